@@ -21,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/griffe check otel_loopguard --search . --against "$$(git log -1 --format=%H -- .ci/released)"
+	$(BIN)/griffe check otel_loopguard --search . --against "$$(cat .ci/released)"
 
 format: .venv/installed
 	$(BIN)/ruff check --fix .
