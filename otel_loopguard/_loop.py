@@ -18,8 +18,8 @@ from ._engine.steps import ToolCall
 from ._own_span import OwnSpan
 from ._policy_file import PolicySource, load_policy
 from ._registry.records import Loop
-from ._spans.dialects import genai
-from ._spans.values import to_arguments, to_content, to_number
+from ._sources.dialects import genai
+from ._sources.values import to_arguments, to_content, to_number
 
 _UNSET: Any = object()
 

@@ -20,7 +20,7 @@ from ._engine.decision import Decision
 from ._engine.policy import Policy
 from ._processor import LoopGuardProcessor, default_processor, newest_processor
 from ._registry.records import Loop, Node, Report, Trace
-from ._spans.answers import UNRECORDED_SPAN_KEY, current_node, current_trace_id
+from ._sources.answers import UNRECORDED_SPAN_KEY, current_node, current_trace_id
 
 _NO_PROVIDER = (
     "loop() has no tracer provider, so it exports no spans and does not see the model and tool spans inside it. "

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ._engine.checks import PolicyError
+from ._engine.detectors.defaults import DETECTORS_BY_NAME
 from ._engine.detectors.protocol import Detector
-from ._engine.policy import DEFAULT_DETECTORS, Policy, Price
+from ._engine.policy import Policy, Price
 from ._engine.tool_policy import ToolPolicy
 from ._toml import TomlError, read_toml
 
 FORMAT_VERSION = 1
 
-_DETECTOR_NAMES = ("tool_repeat", "dead_end", "semantic_oscillation", "token_velocity", "stagnation")
-_DETECTORS = dict(zip(_DETECTOR_NAMES, DEFAULT_DETECTORS, strict=True))
 _LOOP_KEYS = ("mode", "long_wait_seconds", "budget", "convergence", "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder")
 
@@ -84,9 +83,9 @@ def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
 
 
 def _detectors(table: Mapping[str, Any], base: Policy, where: str) -> list[Detector]:
-    _check_keys(table, _DETECTOR_NAMES, where)
+    _check_keys(table, DETECTORS_BY_NAME, where)
     chosen = []
-    for name, default in _DETECTORS.items():
+    for name, default in DETECTORS_BY_NAME.items():
         inherited = next((each for each in base.detectors if type(each) is type(default)), None)
         settings = dict(_table(table, name, where))
         enabled = settings.pop("enabled", name in table or inherited is not None)

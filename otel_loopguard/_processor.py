@@ -17,13 +17,13 @@ from opentelemetry.trace import TracerProvider
 from ._engine.checks import PolicyError
 from ._engine.decision import Action, Decision
 from ._engine.policy import Policy
+from ._outputs.metrics import metrics_for
+from ._outputs.spans import SpanWriter, write_state
 from ._policy_file import PolicySource, resolve_policy
 from ._registry.events import Decided, Event, FaultContained, Listener, Output
 from ._registry.memory import default_registry
-from ._spans.answers import Answers, TraceId
-from ._spans.tracker import Tracker
-from ._telemetry.metrics import metrics_for
-from ._telemetry.spans import SpanWriter, write_state
+from ._sources.answers import Answers, TraceId
+from ._sources.tracker import Tracker
 
 
 class LoopGuardProcessor(SpanProcessor):
@@ -75,11 +75,11 @@ class LoopGuardProcessor(SpanProcessor):
         self._ends_early = False
         self._outputs: list[Output] = []
         if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
-            from ._journal.writer import JournalWriter
+            from ._outputs.journal import JournalWriter
 
             self._add_output("journal", JournalWriter(journal, self._report_problem))
         if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
-            from ._shared.answers import SharedAnswers
+            from ._stores.redis.answers import SharedAnswers
 
             self._answers = shared = SharedAnswers(self._tracker, redis_url, self._report_problem)
             self._add_output("redis", shared)

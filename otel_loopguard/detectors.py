@@ -3,13 +3,13 @@
 from ._embedding import SentenceTransformerEmbedder
 from ._engine.decision import Finding
 from ._engine.detectors.dead_end import DeadEnd
+from ._engine.detectors.defaults import DEFAULT_DETECTORS
 from ._engine.detectors.protocol import Detector
 from ._engine.detectors.semantic_oscillation import Embedder, SemanticOscillation
 from ._engine.detectors.stagnation import Stagnation
 from ._engine.detectors.token_velocity import TokenVelocity
 from ._engine.detectors.tool_repeat import ToolRepeat
 from ._engine.history import History
-from ._engine.policy import DEFAULT_DETECTORS
 from ._engine.steps import Round, Step, ToolCall
 
 __all__ = [

@@ -16,7 +16,7 @@ from .._policy_file import resolve_policy
 from .output import ACTION_STYLES, fail, plain, print_json, stderr, stdout, warn
 
 if TYPE_CHECKING:
-    from .._replay.loading import Progress
+    from .._recordings.loading import Progress
     from .._replay.results import Replay
 
 commands = typer.Typer()
@@ -47,9 +47,9 @@ def replay(
     ] = False,
 ) -> None:
     """Show what the guard would have done with recorded traces."""
+    from .._recordings.errors import RecordingError
+    from .._recordings.loading import Loader, name_of
     from .._replay import player
-    from .._replay.errors import RecordingError
-    from .._replay.loading import Loader, name_of
     from .._replay.results import is_cut_off
 
     try:

@@ -52,7 +52,7 @@ def tune(
 ) -> None:
     """Learn when to stop each scored loop from its recorded runs."""
     from .._journal.format import JournalError
-    from .._replay.errors import RecordingError
+    from .._recordings.errors import RecordingError
     from .._tune import inputs, policy_text, tuning
 
     if not math.isfinite(miss_cost) or miss_cost < 0:

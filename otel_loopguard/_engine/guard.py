@@ -8,11 +8,12 @@ from math import inf
 from .budget import limit_reached
 from .convergence import Score, Trajectory
 from .decision import ADVICE_PREFIX, Action, Decision, Finding, Reason, State, Totals, Trend
+from .detectors.defaults import DEFAULT_DETECTORS
 from .detectors.token_velocity import TokenVelocity
 from .detectors.tool_repeat import ToolRepeat
 from .history import History
 from .outcome import was_waiting
-from .policy import DEFAULT_DETECTORS, Policy
+from .policy import Policy
 from .steps import Outcome, Round, Step, ToolCall, Usage
 from .text import MAX_EXAMINED, excerpt
 

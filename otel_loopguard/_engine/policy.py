@@ -9,25 +9,12 @@ from typing import Any, Literal, cast
 from .budget import Budget
 from .checks import PolicyError, check_number, check_type
 from .convergence import Convergence
-from .detectors.dead_end import DeadEnd
+from .detectors.defaults import DEFAULT_DETECTORS
 from .detectors.protocol import Detector
-from .detectors.semantic_oscillation import SemanticOscillation
-from .detectors.stagnation import Stagnation
-from .detectors.token_velocity import TokenVelocity
-from .detectors.tool_repeat import ToolRepeat
 from .steps import Usage
 from .tool_policy import ToolPolicy
 
 Mode = Literal["enforce", "observe"]
-
-# The most specific come first, because the first finding is the one that is shown.
-DEFAULT_DETECTORS: tuple[Detector, ...] = (
-    ToolRepeat(),
-    DeadEnd(),
-    SemanticOscillation(),
-    TokenVelocity(),
-    Stagnation(),
-)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

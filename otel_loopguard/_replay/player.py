@@ -13,6 +13,10 @@ from .. import _names as names
 from .._engine.decision import Action
 from .._engine.policy import Policy
 from .._faults import Notices
+from .._recordings.loading import PROGRESS_EVERY, Progress
+from .._recordings.ordering import in_time_order
+from .._recordings.span import RecordedSpan
+from .._recordings.tree import StandIn
 from .._registry.events import (
     BlindSpotFound,
     Decided,
@@ -26,12 +30,8 @@ from .._registry.events import (
 )
 from .._registry.memory import Registry
 from .._registry.records import Loop
-from .._spans.tracker import Tracker
-from .loading import PROGRESS_EVERY, Progress
-from .ordering import in_time_order
+from .._sources.tracker import Tracker
 from .results import Replay, ReplayedLoop, ReplayedTrace, Stretch, Tally, TimelineEvent
-from .span import RecordedSpan
-from .tree import StandIn
 
 
 def replay(spans: Sequence[RecordedSpan], policy: Policy, progress: Progress) -> Replay:

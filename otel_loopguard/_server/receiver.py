@@ -18,12 +18,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .._replay.compression import gunzip
-from .._replay.errors import RecordingError, TooLargeError
-from .._replay.otlp_json import spans_from_json
-from .._replay.otlp_protobuf import spans_from_protobuf
-from .._spans.answers import parse_trace_id
-from .._spans.values import to_label
+from .._recordings.compression import gunzip
+from .._recordings.errors import RecordingError, TooLargeError
+from .._recordings.otlp_json import spans_from_json
+from .._recordings.otlp_protobuf import spans_from_protobuf
+from .._sources.answers import parse_trace_id
+from .._sources.values import to_label
 from .ingest.judge import Judge
 
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 
 from .._engine.policy import Policy
 from .._faults import Notices
-from .._journal.writer import JournalWriter
+from .._outputs.journal import JournalWriter
 from .._registry.events import Listener
 from .app import create_app
 from .feeds import EventFeed

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import _names as names
+from .._recordings.span import RecordedSpan
+from .._recordings.tree import ROUNDING_NS
 from .._registry.events import IterationEnded
 from .._replay.player import enclosing, is_decision_span
 from .._replay.results import Replay, ReplayedLoop
-from .._replay.span import RecordedSpan
-from .._replay.tree import ROUNDING_NS
 from .runs import RecordedRun
 
 

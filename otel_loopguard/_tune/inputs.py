@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._engine.policy import Policy
-from .._replay.loading import Loader, Progress, name_of
+from .._recordings.loading import Loader, Progress, name_of
 from .._replay.player import replay
 from .from_journals import Journals, is_journal
 from .from_spans import runs_in

@@ -11,7 +11,7 @@ from langchain_core.outputs import LLMResult
 from langgraph.config import get_config
 from opentelemetry.trace import Span
 
-from .._spans.dialects import genai
+from .._sources.dialects import genai
 from ._verdict import Verdict, ask, contained
 
 _CURE = "Call LangChainInstrumentor().instrument(), from openinference.instrumentation.langchain."

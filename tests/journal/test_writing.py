@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from otel_loopguard import LoopGuardProcessor, Policy, PolicyError
-from otel_loopguard._journal import writer
+from otel_loopguard._outputs import journal as writer
 from tests.journal.lines import metrics, objects, program, run, written
 
 

@@ -3,7 +3,8 @@ import subprocess
 import sys
 
 from otel_loopguard import Policy, decision, should_stop
-from otel_loopguard._replay import loading, player
+from otel_loopguard._recordings import loading
+from otel_loopguard._replay import player
 from tests.replay.recordings import (
     command,
     finished,

@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from otel_loopguard import Policy
-from otel_loopguard._replay.compression import gunzip
-from otel_loopguard._replay.errors import RecordingError
-from otel_loopguard._replay.files import iterate_spans
-from otel_loopguard._replay.otlp_json import spans_from_json
-from otel_loopguard._replay.otlp_protobuf import spans_from_protobuf
+from otel_loopguard._recordings.compression import gunzip
+from otel_loopguard._recordings.errors import RecordingError
+from otel_loopguard._recordings.files import iterate_spans
+from otel_loopguard._recordings.otlp_json import spans_from_json
+from otel_loopguard._recordings.otlp_protobuf import spans_from_protobuf
 from otel_loopguard._replay.player import replay
 from otel_loopguard._replay.timeline import describe_loop
 from otel_loopguard._tune.from_spans import runs_in

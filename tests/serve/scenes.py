@@ -7,7 +7,7 @@ import json
 from starlette.testclient import TestClient
 
 from otel_loopguard import Policy
-from otel_loopguard._replay.span import RecordedSpan
+from otel_loopguard._recordings.span import RecordedSpan
 from otel_loopguard._server.ingest.judge import Judge
 from otel_loopguard._server.ingest.kept import Bounds
 from otel_loopguard._server.receiver_app import receiver_app

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._journal.recording import fields_of
+from otel_loopguard._outputs.journal_lines import fields_of
 from otel_loopguard._replay.player import replay
 from otel_loopguard._server.ingest.judge import Judge
 from tests.serve.scenes import AGENT, Scene

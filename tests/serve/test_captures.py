@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from otel_loopguard import Policy
-from otel_loopguard._replay.otlp_json import spans_from_json
+from otel_loopguard._recordings.otlp_json import spans_from_json
 from otel_loopguard._replay.player import replay
 from otel_loopguard._replay.results import is_cut_off
 from tests.serve.scenes import one_by_one

@@ -6,7 +6,7 @@ import pytest
 
 from otel_loopguard import Budget, Policy
 from otel_loopguard._server.ingest.judge import Judge
-from otel_loopguard._spans.tracker import Tracker
+from otel_loopguard._sources.tracker import Tracker
 from tests.serve.scenes import AGENT, STALL, Scene, one_by_one
 
 

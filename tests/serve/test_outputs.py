@@ -3,7 +3,7 @@
 import json
 
 from otel_loopguard import Policy
-from otel_loopguard._journal.recording import fields_of
+from otel_loopguard._outputs.journal_lines import fields_of
 from otel_loopguard._server.ingest.judge import Judge
 from otel_loopguard._server.ingest.kept import Bounds
 from tests.replay.recordings import command, json_of

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_loopguard import Decision
-from otel_loopguard._replay import ordering
+from otel_loopguard._recordings import ordering
 from otel_loopguard._server import receiver
 from otel_loopguard._server.ingest import kept
 from tests.replay.recordings import as_json, command, otlp, protobuf, raw_span, request_of

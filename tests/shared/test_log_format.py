@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from otel_loopguard._engine.convergence import Score, Trajectory
 from otel_loopguard._engine.guard import Guard
 from otel_loopguard._engine.line_fit import LineFit
-from otel_loopguard._shared import snapshot
-from otel_loopguard._shared.entries import WHOLE, Entry, decode, encode, entry_id, policy_from, redis_key, to_json
-from otel_loopguard._shared.ledger import WINDOW, Ledger
+from otel_loopguard._stores.redis import snapshot
+from otel_loopguard._stores.redis.entries import WHOLE, Entry, decode, encode, entry_id, policy_from, redis_key, to_json
+from otel_loopguard._stores.redis.ledger import WINDOW, Ledger
 
 RULES = '{"max_iterations":null,"patience":40}'
 OPEN = Entry("open", "open", 0, "writer", data=["joined", "work", RULES, None, 1, None, False])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..._recordings.span import RecordedSpan
 from ..._registry.records import Marks
 from ..._replay.player import is_decision_span
-from ..._replay.span import RecordedSpan
-from ..._spans.reading import RELEVANT_KEYS, Reading, attributes_of, read_span
+from ..._sources.reading import RELEVANT_KEYS, Reading, attributes_of, read_span
 
 _EVENTS_READ = ("gen_ai.", "exception")
 _MAX_PLAIN_NAME = 200

@@ -12,15 +12,15 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._engine.decision import Decision
 from ..._engine.policy import Policy
+from ..._recordings.errors import TooLargeError
+from ..._recordings.ordering import in_time_order
+from ..._recordings.span import RecordedSpan
+from ..._recordings.tree import StandIn
 from ..._registry.events import BlindSpotFound, Event, FaultContained, Listener
 from ..._registry.memory import Registry
 from ..._registry.records import Loop
-from ..._replay.errors import TooLargeError
-from ..._replay.ordering import in_time_order
-from ..._replay.span import RecordedSpan
-from ..._replay.tree import StandIn
-from ..._spans.answers import Answers
-from ..._spans.tracker import Tracker
+from ..._sources.answers import Answers
+from ..._sources.tracker import Tracker
 from .arrivals import Arrival, by_trace
 from .herald import Heard, Herald
 from .kept import MAX_KEPT_BYTES, MAX_KEPT_SPANS, Bounds, Cohort, Kept, KeptTrace

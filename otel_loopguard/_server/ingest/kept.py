@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from time import monotonic
 
+from ..._recordings.span import RecordedSpan
+from ..._recordings.tree import ROUNDING_NS
 from ..._registry.memory import DEFAULT_EXPIRY_SECONDS, DEFAULT_MAX_LOOPS
-from ..._replay.span import RecordedSpan
-from ..._replay.tree import ROUNDING_NS
 from .arrivals import Arrival
 from .herald import Told
 from .layout import Layout

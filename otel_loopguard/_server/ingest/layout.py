@@ -9,10 +9,10 @@ from weakref import ref
 from opentelemetry.context import Context
 
 from ... import _names as names
-from ..._replay.span import RecordedSpan
-from ..._replay.tree import StandIn
-from ..._spans.dialects import genai
-from ..._spans.tracker import Tracker
+from ..._recordings.span import RecordedSpan
+from ..._recordings.tree import StandIn
+from ..._sources.dialects import genai
+from ..._sources.tracker import Tracker
 from .arrivals import Arrival, has_remote_parent
 from .families import NO_PARENT, Family, Role, Top, cast, survey, tops_of
 

@@ -15,14 +15,14 @@ from typing import Any
 from ..._engine.decision import Decision, Reason
 from ..._registry.events import Decided, IterationEnded, LoopStarted, StepEnded, UsageAdded
 from ..._registry.memory import Registry
-from ..._shared.answers import SharedAnswers
-from ..._shared.entries import Entry, Key, Kind, entry_id
-from ..._shared.ledger import Ledger
-from ..._shared.mirror import id_in_log
-from ..._shared.recorder import Recorder, key_of
-from ..._shared.replica import Replica
-from ..._shared.view import Reach
-from ..._spans.tracker import Tracker
+from ..._sources.tracker import Tracker
+from ..._stores.redis.answers import SharedAnswers
+from ..._stores.redis.entries import Entry, Key, Kind, entry_id
+from ..._stores.redis.ledger import Ledger
+from ..._stores.redis.mirror import id_in_log
+from ..._stores.redis.recorder import Recorder, key_of
+from ..._stores.redis.replica import Replica
+from ..._stores.redis.view import Reach
 from .herald import LoopEvent
 from .kept import KeptTrace, Shared
 

@@ -2,7 +2,7 @@ import pytest
 
 from otel_loopguard import _processor
 from otel_loopguard._registry.memory import Registry
-from otel_loopguard._shared.syncer import Syncer
+from otel_loopguard._stores.redis.syncer import Syncer
 from tests.support.redis_server import redis_server  # noqa: F401
 
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from otel_loopguard import Budget, Policy, loop
-from otel_loopguard._shared import syncer
+from otel_loopguard._stores.redis import syncer
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
 
@@ -64,7 +64,7 @@ def test_with_the_server_gone_a_joined_loop_is_judged_on_what_the_process_knows(
 
 
 def test_a_late_reply_is_no_reason_to_judge_a_part_of_a_loop(make_process, redis_server, monkeypatch):
-    monkeypatch.setattr("otel_loopguard._shared.store.SOCKET_TIMEOUT_SECONDS", 100)
+    monkeypatch.setattr("otel_loopguard._stores.redis.store.SOCKET_TIMEOUT_SECONDS", 100)
     other, rig = make_process(Policy(budget=Budget(max_iterations=12))), make_process()
     work(other, 5)
     assert other.guard.force_flush()

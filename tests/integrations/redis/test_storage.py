@@ -8,9 +8,9 @@ from opentelemetry.trace import SpanContext
 
 from otel_loopguard import Budget, Policy, loop
 from otel_loopguard._registry.memory import Registry
-from otel_loopguard._shared import cache, syncer
-from otel_loopguard._shared.answers import SharedAnswers
-from otel_loopguard._spans.tracker import Tracker
+from otel_loopguard._sources.tracker import Tracker
+from otel_loopguard._stores.redis import cache, syncer
+from otel_loopguard._stores.redis.answers import SharedAnswers
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
 

@@ -8,8 +8,8 @@ from enum import Enum, auto
 from time import time_ns
 from typing import Any, NamedTuple
 
-from .._engine.decision import ADVICE_PREFIX, Action, Decision, Finding
-from .._spans.answers import GRAVITY
+from ..._engine.decision import ADVICE_PREFIX, Action, Decision, Finding
+from ..._sources.answers import GRAVITY
 from .entries import LINK, WHOLE, Key
 from .fold import SharedLoop
 from .ledger import Ledger, Verdict

@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from .._engine.decision import Decision
+from .._journal.format import MAX_EVIDENCE, MAX_TEXT, VERSION
 from .._registry.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, StepEnded
 from .._registry.records import Loop
-from .format import MAX_EVIDENCE, MAX_TEXT, VERSION
 
 Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""

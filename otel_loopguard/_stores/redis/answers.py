@@ -10,11 +10,11 @@ from typing import Any
 from opentelemetry.baggage import get_baggage
 from opentelemetry.trace import get_current_span
 
-from .. import _names as names
-from .._engine.decision import Decision, Finding
-from .._registry.events import Event, ReportProblem
-from .._registry.records import Loop, Node, Trace
-from .._spans.answers import (
+from ... import _names as names
+from ..._engine.decision import Decision, Finding
+from ..._registry.events import Event, ReportProblem
+from ..._registry.records import Loop, Node, Trace
+from ..._sources.answers import (
     Answers,
     TraceId,
     begins_a_loop,
@@ -24,10 +24,10 @@ from .._spans.answers import (
     parse_trace_id,
     stop_over,
 )
-from .._spans.membership import joined_id, marks_of
-from .._spans.tracker import Tracker
-from .._spans.update import Update
-from .._spans.values import to_label
+from ..._sources.membership import joined_id, marks_of
+from ..._sources.tracker import Tracker
+from ..._sources.update import Update
+from ..._sources.values import to_label
 from .entries import LINK, Entry, Key, Kind
 from .guard import SharedGuard
 from .mirror import is_superseded

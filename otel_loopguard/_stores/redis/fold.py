@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .._engine.convergence import Score
-from .._engine.decision import Action
-from .._engine.guard import Guard
-from .._engine.steps import Usage
+from ..._engine.convergence import Score
+from ..._engine.decision import Action
+from ..._engine.guard import Guard
+from ..._engine.steps import Usage
 from .entries import LINK, WHOLE, Entry, policy_from
 from .snapshot import dump_guard, load_guard
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from .._engine.checks import PolicyError
+from ..._engine.checks import PolicyError
 from .entries import Key, redis_key
 
 DEFAULT_PREFIX = "loopguard"

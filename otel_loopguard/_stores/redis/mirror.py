@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 
-from .._engine.decision import Action
-from .._engine.guard import Guard
-from .._registry.events import Decided, Event
-from .._registry.memory import Registry
-from .._registry.records import Loop, Trace
-from .._spans.update import Update
+from ..._engine.decision import Action
+from ..._engine.guard import Guard
+from ..._registry.events import Decided, Event
+from ..._registry.memory import Registry
+from ..._registry.records import Loop, Trace
+from ..._sources.update import Update
 from .entries import WHOLE, Entry, entry_id
 from .fold import SharedLoop
 from .guard import SharedGuard

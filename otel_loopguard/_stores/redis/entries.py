@@ -9,10 +9,10 @@ from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-from .._engine.budget import Budget
-from .._engine.convergence import Convergence
-from .._engine.decision import Finding, Reason
-from .._engine.policy import Policy
+from ..._engine.budget import Budget
+from ..._engine.convergence import Convergence
+from ..._engine.decision import Finding, Reason
+from ..._engine.policy import Policy
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Status, StatusCode
 
 from .. import _names as names
-from .._spans.values import parse_json, to_text
+from .._sources.values import parse_json, to_text
 from .json_fields import Object, id_in, integer_in, objects_in, read_each, text_in
 from .span import RecordedSpan, make_status
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Any
 
-from .._engine.guard import Guard
-from .._engine.policy import Policy
-from .._engine.steps import Usage
-from .._registry.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, UsageAdded
-from .._registry.records import Loop, Node, Trace
-from .._spans.membership import marks_of
-from .._spans.tracker import Tracker
+from ..._engine.guard import Guard
+from ..._engine.policy import Policy
+from ..._engine.steps import Usage
+from ..._registry.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, UsageAdded
+from ..._registry.records import Loop, Node, Trace
+from ..._sources.membership import marks_of
+from ..._sources.tracker import Tracker
 from .entries import LINK, WHOLE, Entry, Key, Kind, entry_id, rules_of
 from .guard import SharedGuard
 from .ledger import Verdict, dump_verdict

@@ -16,7 +16,7 @@ from typing import Any
 
 from opentelemetry import context as otel_context
 
-from .._registry.events import ReportProblem
+from ..._registry.events import ReportProblem
 from .cache import ReplicaCache
 from .entries import Entry, Key
 from .mirror import mirror

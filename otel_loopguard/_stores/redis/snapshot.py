@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from .._engine.convergence import Convergence, Score, Trajectory
-from .._engine.decision import Action, State
-from .._engine.guard import Guard
-from .._engine.line_fit import LineFit
+from ..._engine.convergence import Convergence, Score, Trajectory
+from ..._engine.decision import Action, State
+from ..._engine.guard import Guard
+from ..._engine.line_fit import LineFit
 from .entries import dump_finding, load_finding
 
 _GUARD = {

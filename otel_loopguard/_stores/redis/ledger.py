@@ -11,7 +11,7 @@ from bisect import insort
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from .._engine.decision import ADVICE_PREFIX, Action, Decision, Finding, Reason
+from ..._engine.decision import ADVICE_PREFIX, Action, Decision, Finding, Reason
 from .entries import LINK, WHOLE, Entry, dump_finding, entry_id, load_finding
 from .fold import MAX_LOOPS_IN_A_TRACE, Fold, SharedLoop
 

@@ -47,9 +47,9 @@ def _send(
     from .._engine.checks import PolicyError
     from .._engine.policy import Policy
     from .._registry.memory import Registry
-    from .._shared.answers import SharedAnswers
-    from .._shared.syncer import Syncer
-    from .._spans.tracker import Tracker
+    from .._sources.tracker import Tracker
+    from .._stores.redis.answers import SharedAnswers
+    from .._stores.redis.syncer import Syncer
 
     key = _key(trace_id, loop_id)
     if not url:
@@ -76,8 +76,8 @@ def _send(
 
 
 def _key(trace_id: str | None, loop_id: str | None) -> int | str:
-    from .._spans.answers import parse_trace_id
-    from .._spans.values import to_label
+    from .._sources.answers import parse_trace_id
+    from .._sources.values import to_label
 
     if (trace_id is None) == (loop_id is None):
         fail("give a TRACE_ID or --loop-id, one of the two")

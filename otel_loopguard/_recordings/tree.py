@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .. import _names as names
-from .._spans.reading import ITERATION_KEYS
+from .._sources.reading import ITERATION_KEYS
 from .span import RecordedSpan
 
 ROUNDING_NS = 2000

@@ -7,8 +7,8 @@ from contextlib import suppress
 from operator import itemgetter
 
 from .. import _names as names
-from .._spans.reading import RELEVANT_KEYS, Reading, attributes_of, read_span
-from .._spans.values import to_number
+from .._sources.reading import RELEVANT_KEYS, Reading, attributes_of, read_span
+from .._sources.values import to_number
 from .errors import TooLargeError
 from .span import RecordedSpan
 from .tree import ROUNDING_NS, Branch, plant, walk

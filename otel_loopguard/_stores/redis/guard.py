@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import SpanContext
 
-from .._engine.convergence import Trajectory
-from .._engine.guard import Guard
-from .._engine.policy import Policy
-from .._registry.records import Loop
+from ..._engine.convergence import Trajectory
+from ..._engine.guard import Guard
+from ..._engine.policy import Policy
+from ..._registry.records import Loop
 
 if TYPE_CHECKING:
     from .syncer import Syncer

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import Event
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Status
 
-from .._spans.values import to_text
+from .._sources.values import to_text
 from .errors import RecordingError
 from .json_fields import (
     Object,

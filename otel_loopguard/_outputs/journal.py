@@ -14,11 +14,11 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from .._engine.checks import PolicyError
+from .._journal.locking import is_current, locked
+from .._journal.processes import HEARTBEAT_SECONDS, this_process
 from .._registry.events import Event, LoopEnded, LoopStarted, ReportProblem
 from .._registry.records import Loop
-from .locking import is_current, locked
-from .processes import HEARTBEAT_SECONDS, this_process
-from .recording import Fields, fields_of, header
+from .journal_lines import Fields, fields_of, header
 
 MAX_QUEUED = 20_000
 # Iterations and steps go first: a lost loop_end would leave its loop running for as long as the process lives.

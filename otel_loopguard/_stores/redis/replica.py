@@ -8,7 +8,7 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
-from .._registry.records import Loop
+from ..._registry.records import Loop
 from .entries import LINK, WHOLE, Entry, Key, decode, encode, to_json
 from .fold import MAX_LOOPS_IN_A_TRACE
 from .guard import SharedGuard

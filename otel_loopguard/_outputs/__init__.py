@@ -1,0 +1,1 @@
+"""Publishes events: spans, metrics and the journal."""

@@ -1,0 +1,1 @@
+"""Parses recorded spans, and puts them in order."""

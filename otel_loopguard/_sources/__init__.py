@@ -1,0 +1,1 @@
+"""Makes facts from spans."""

@@ -1,1 +1,0 @@
-"""Spans in: reading them, and finding the loop and the step that each belongs to."""

@@ -1,0 +1,1 @@
+"""Where loop trees are kept: in memory, and in Redis."""

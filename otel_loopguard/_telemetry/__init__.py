@@ -1,1 +1,0 @@
-"""Decisions out: span events, decision spans and metrics."""
