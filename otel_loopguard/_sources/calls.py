@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -14,7 +14,6 @@ from .messages import Message, RequestedCall, block_text
 from .values import (
     REDACTION_STARTS,
     Attributes,
-    first_amount,
     first_value,
     parse_json,
     to_arguments,
@@ -39,6 +38,15 @@ class ModelCall:
     """By its finish reason, which shows even when content does not."""
     read_input: Callable[[], list[Message]] = list
     """Put off until it is needed, because requests are long."""
+    provider: str | None = None
+    hit_token_cap: bool = False
+    """The reply was cut short by the request's limit on output tokens."""
+
+    def set_finish_reasons(self, reasons: object) -> None:
+        if reasons is not None:
+            text = str(reasons).lower()
+            self.wants_tools = "tool" in text
+            self.hit_token_cap = "length" in text or "max_tokens" in text or "max_output_tokens" in text
 
     def set_reply(self, messages: list[Message]) -> ModelCall:
         if len(messages) == 1:
@@ -63,37 +71,6 @@ class Dialect(Protocol):
     def read_model(self, span: ReadableSpan, attributes: Attributes) -> ModelCall: ...
 
     def read_tool(self, span: ReadableSpan, attributes: Attributes) -> ToolCall: ...
-
-
-def make_usage(
-    input_tokens: float | None,
-    output_tokens: float | None,
-    cached: float | None = None,
-    cache_write: float | None = None,
-    cost_usd: float | None = None,
-) -> Usage | None:
-    if input_tokens is None and output_tokens is None and cost_usd is None:
-        return None
-    usage = Usage(int(input_tokens or 0), int(output_tokens or 0), int(cached or 0), int(cache_write or 0), cost_usd)
-    # Anthropic's own counts leave the cache out of the input.
-    if usage.cached_tokens + usage.cache_write_tokens > usage.input_tokens:
-        usage.input_tokens += usage.cached_tokens + usage.cache_write_tokens
-    return usage
-
-
-def provider_usage(counts: object, cost_usd: float | None = None) -> Usage | None:
-    """Usage from the object that OpenAI, Anthropic, LangChain or Langfuse reports."""
-    if not isinstance(counts, Mapping):
-        return make_usage(None, None, cost_usd=cost_usd)
-    details = first_value(counts, "prompt_tokens_details", "input_tokens_details", "input_token_details")
-    cached = first_amount(details, "cached_tokens", "cache_read") if isinstance(details, Mapping) else None
-    cached_apart = first_amount(counts, "cache_read_input_tokens", "input_cached_tokens", "input_cache_read") or 0
-    written_apart = first_amount(counts, "cache_creation_input_tokens", "input_cache_creation") or 0
-    plain = first_amount(counts, "prompt_tokens", "input_tokens", "input")
-    if plain is not None and "prompt_tokens" not in counts:
-        plain += cached_apart + written_apart
-    output = first_amount(counts, "completion_tokens", "output_tokens", "output")
-    return make_usage(plain, output, cached or cached_apart, written_apart, cost_usd)
 
 
 def make_tool_call(

@@ -16,7 +16,7 @@ from . import blind_spots
 from .blind_spots import BlindSpot
 from .calls import Dialect, Kind, ModelCall
 from .dialects import genai, langfuse, openinference, openllmetry
-from .values import Attributes, to_content, to_label, to_number
+from .values import Attributes, first_value, to_content, to_label, to_number
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
 _DIALECTS: tuple[Dialect, ...] = (openinference, openllmetry, langfuse, genai)
@@ -29,6 +29,24 @@ ITERATION_KEYS = frozenset({names.ERROR_SIGNAL, names.SCORE, names.ATTEMPT})
 RELEVANT_KEYS = _MARK_KEYS | _ROUND_KEYS | ITERATION_KEYS
 _OWN_KEYS = ITERATION_KEYS | _ROUND_KEYS | _LOOP_KEYS | {names.WORKER}
 _MAX_REFERENCE = 2048
+_USER_KEYS = (
+    "user.id",
+    "enduser.id",
+    "enduser.pseudo.id",
+    "langfuse.user.id",
+    "traceloop.association.properties.user_id",
+    "ai.telemetry.metadata.userId",
+)
+_CONVERSATION_KEYS = (
+    "gen_ai.conversation.id",
+    "session.id",
+    "langfuse.session.id",
+    "traceloop.association.properties.session_id",
+    "traceloop.association.properties.thread_id",
+    "gcp.vertex.agent.session_id",
+    "ai.telemetry.metadata.sessionId",
+)
+IDENTITY_KEYS = frozenset({*_USER_KEYS, *_CONVERSATION_KEYS})
 
 
 @dataclass(slots=True)
@@ -56,6 +74,11 @@ def read_marks(span_name: str, attributes: Attributes) -> Marks | None:
         return None
     dialect, kind = _classify(attributes)
     return _marks(span_name, attributes, dialect if kind == "agent" else None)
+
+
+def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
+    """The user and the conversation that a span names, in any dialect's spelling."""
+    return to_label(first_value(attributes, *_USER_KEYS)), to_label(first_value(attributes, *_CONVERSATION_KEYS))
 
 
 def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None, reading: Reading) -> None:

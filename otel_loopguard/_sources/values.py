@@ -8,11 +8,13 @@ import re
 from collections.abc import Mapping, Sized
 from typing import Any
 
+from .._usage import MAX_COUNT as MAX_COUNT
+from .._usage import first_amount as first_amount
+
 Attributes = dict[str, Any]
 
 MAX_PARSED = 262_144
 _MAX_LABEL = 200
-MAX_COUNT = 10**15
 _DECODER = json.JSONDecoder()
 _TRUTH = {"true": 1.0, "false": 0.0}
 _REDACTION = re.compile(
@@ -38,21 +40,6 @@ def to_number(value: object) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
-
-
-def first_amount(values: Mapping[str, Any], *keys: str) -> float | None:
-    """The first of these keys that holds a number of zero or more."""
-    for key in keys:
-        if key not in values:
-            continue
-        value = values[key]
-        if type(value) is int and 0 <= value < MAX_COUNT:
-            return value
-        if isinstance(value, int | float | str):
-            number = to_number(value)
-            if number is not None and 0 <= number < MAX_COUNT:
-                return number
-    return None
 
 
 def first_value(values: Mapping[str, Any], *keys: str) -> Any:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._engine.steps import ToolCall, Usage
-from ..calls import Kind, ModelCall, make_tool_call, make_usage
+from ..._usage import MAX_COUNT, first_amount, make_usage
+from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import Message, read_messages
-from ..values import MAX_COUNT, Attributes, first_amount, first_value, parse_json, to_label
+from ..values import Attributes, first_value, parse_json, to_label
 
 OPERATION = "gen_ai.operation.name"
 _TOOL_NAME = "gen_ai.tool.name"
@@ -22,6 +23,7 @@ _INPUT_COST = "gen_ai.usage.input_cost"
 _COST_KEYS = ("operation.cost", COST, "gen_ai.cost.total_cost")
 _CACHE_READ_KEYS = (CACHED_TOKENS, "gen_ai.usage.cache_read_input_tokens")
 _CACHE_WRITE_KEYS = (
+    "gen_ai.usage.cache_write.input_tokens",
     "gen_ai.usage.cache_creation.input_tokens",
     "gen_ai.usage.cache_creation_input_tokens",
     "gen_ai.usage.cache_write_input_tokens",
@@ -75,14 +77,14 @@ def read_usage(attributes: Attributes) -> Usage | None:
 
 
 def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
-    reasons = attributes.get("gen_ai.response.finish_reasons")
     model = attributes.get("gen_ai.response.model") or attributes.get(MODEL) or None
     call = ModelCall(
         model and to_label(model),
         read_usage(attributes),
-        wants_tools=reasons is not None and "tool" in str(reasons),
         read_input=lambda: _input_messages(span, attributes),
+        provider=to_label(attributes.get("gen_ai.provider.name") or attributes.get("gen_ai.system")),
     )
+    call.set_finish_reasons(attributes.get("gen_ai.response.finish_reasons"))
     reply = attributes.get("gen_ai.output.messages") or attributes.get(_ADK + "llm_response")
     if reply is None:
         reply = _event_value(span, "gen_ai.client.inference.operation.details", "gen_ai.output.messages")

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._engine.steps import ToolCall
-from ..calls import Kind, ModelCall, make_tool_call, provider_usage
+from ..._usage import first_amount, provider_usage
+from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import Message, read_messages
-from ..values import Attributes, first_amount, parse_json, to_content, to_label
+from ..values import Attributes, parse_json, to_content, to_label
 
 _PREFIX = "langfuse.observation."
 _TYPE = _PREFIX + "type"

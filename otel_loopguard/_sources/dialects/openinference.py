@@ -5,9 +5,10 @@ from __future__ import annotations
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._engine.steps import ToolCall
-from ..calls import Kind, ModelCall, make_tool_call, make_usage
+from ..._usage import first_amount, make_usage
+from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import read_flattened, read_messages
-from ..values import Attributes, first_amount, first_value, to_label
+from ..values import Attributes, first_value, to_label
 
 _KIND = "openinference.span.kind"
 # The kind is written last, so a span that reaches the attribute limit can lose it.
@@ -36,11 +37,12 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
             first_amount(attributes, "llm.token_count.prompt_details.cache_write"),
             first_amount(attributes, "llm.cost.total"),
         ),
-        wants_tools="tool" in str(attributes.get("llm.finish_reason")),
+        provider=to_label(first_value(attributes, "llm.provider", "llm.system")),
         read_input=lambda: (
             read_messages(attributes.get("input.value")) or read_flattened(attributes, "llm.input_messages.")
         ),
     )
+    call.set_finish_reasons(attributes.get("llm.finish_reason"))
     return call.set_reply(read_flattened(attributes, "llm.output_messages."))
 
 
