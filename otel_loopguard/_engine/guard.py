@@ -8,19 +8,11 @@ from math import inf
 from .budget import limit_reached
 from .convergence import Score, Trajectory
 from .decision import ADVICE_PREFIX, Action, Decision, Finding, Reason, State, Totals, Trend
-from .detectors.defaults import DEFAULT_DETECTORS
-from .detectors.token_velocity import TokenVelocity
-from .detectors.tool_repeat import ToolRepeat
-from .history import History
-from .outcome import was_waiting
+from .detection import Detection
 from .policy import Policy
-from .steps import Outcome, Round, Step, ToolCall, Usage
-from .text import MAX_EXAMINED, excerpt
+from .steps import Round, ToolCall, Usage
 
-_BUILT_IN = frozenset(type(detector) for detector in DEFAULT_DETECTORS)
 _TARGET_MET = State.TARGET_MET
-_SHORTEST_HISTORY = 16
-_LONGEST_HISTORY = 256
 _MANUAL_STOP = Finding(
     reason=Reason.MANUAL,
     message="The loop was stopped by hand.",
@@ -36,9 +28,6 @@ class Guard:
         "_history",
         "_is_last_scored",
         "_on_fault",
-        "_rounds",
-        "_steps_at_round",
-        "_suspicions",
         "action",
         "cached_tokens",
         "cost_usd",
@@ -62,7 +51,6 @@ class Guard:
         self.policy = policy
         self.started_ns = self.latest_ns = started_ns
         self.iterations = self.steps = self.own_steps = self.tool_calls = 0
-        self._rounds = self._steps_at_round = 0
         self.input_tokens = self.output_tokens = self.cached_tokens = 0
         self.cost_usd: float | None = None
         self.trajectory: Trajectory | None = None
@@ -72,12 +60,10 @@ class Guard:
         self.is_stopped = False
         """Stopped, and the stop is enforced."""
         self._on_fault = on_fault
-        self._history: History | None = None
+        self._history: Detection | None = None
         self.turn: str | None = None
         self._is_last_scored = False
         self._convergence_warning: Finding | None = None
-        # The detectors' findings that are in force, by reason, each with the moment it was first made.
-        self._suspicions: dict[str, tuple[int, Finding]] | None = None
 
     def add_iteration(self, score: Score | None, now_ns: int) -> None:
         self.iterations += 1
@@ -94,69 +80,29 @@ class Guard:
         self.check_budget(now_ns)
 
     def add_round(self, round_: Round) -> None:
-        # A round that comes with a step is the same moment, or a warning could turn into a stop at once.
-        self._rounds += self.own_steps == self._steps_at_round
-        self._steps_at_round = self.own_steps
-        self.history._add_round(round_)
-        self._run_detectors(settled=True)
+        self.detection.add_round(round_)
+        self._take_finding()
 
     def begin_step(self, thought: str | None, tokens: int | None, waited_seconds: float, *, is_reply: bool) -> None:
-        """The step before must be settled. `is_reply` says that no tool call is expected."""
         self.own_steps += 1
-        if thought and len(thought) > MAX_EXAMINED:
-            thought = excerpt(thought)
-        step = Step(self.own_steps, thought, tokens, (), waited_seconds)
-        step._is_settled = is_reply
-        history = self._history or self.history
-        before = history.steps[-1].tokens if history.steps else None
-        history._begin_step(step)
-        has_grown = tokens and before and tokens >= before * history._growth_to_watch
-        if has_grown or is_reply or self._suspicions or history._keeps_text:
-            self._run_detectors(settled=is_reply)
+        self.detection.begin_step(self.own_steps, thought, tokens, waited_seconds, is_reply=is_reply)
+        self._take_finding()
 
     def add_tool_call(self, call: ToolCall, waited_seconds: float, *, is_last: bool) -> None:
-        """Add a digested call to the open step. `is_last` says that no other is expected."""
-        history = self._history or self.history
-        if not history.steps:
-            history._begin_step(Step(self.own_steps))
-        step = history.steps[-1]
-        if (call._outcome is Outcome.OK and not call.is_error) or was_waiting(call):
-            waited_seconds += (call.ended_ns - call.started_ns) / 1e9
-        if waited_seconds > step.waited_seconds:
-            step.waited_seconds = waited_seconds
-        step._is_settled = is_last
-        history._add_call(call)
-        # Most calls bring something new, which gives no built-in detector anything to find.
-        if (
-            step._is_stale
-            or call._has_old_result
-            or call._outcome is Outcome.NOTHING
-            or self._suspicions
-            or history._keeps_text
-        ):
-            self._run_detectors(settled=is_last)
+        self.detection.add_call(call, waited_seconds, is_last=is_last)
+        self._take_finding()
 
     def describe_step(self, thought: str | None, tokens: int | None) -> None:
-        """Give the open step its model call, when that is reported after its tool calls."""
-        if steps := self.history.steps:
-            steps[-1].thought, steps[-1].tokens = thought and excerpt(thought), tokens
-            steps[-1]._is_settled = False
+        self.detection.describe_step(thought, tokens)
 
-    def drop_unknown_call(self, name: str) -> bool:
-        """Take a call without content out of the open step, because a fuller report of it has come."""
-        step = self.history.steps[-1] if self.history.steps else None
-        for index, call in enumerate(step.calls if step else ()):
-            if step and call.name == name and call.call_key is None:
-                step.calls = step.calls[:index] + step.calls[index + 1 :]
-                return True
-        return False
+    def replace_call(self, index: int, call: ToolCall, *, is_last: bool) -> None:
+        self.detection.replace_call(index, call, is_last=is_last)
+        self._take_finding()
 
     def settle_step(self) -> None:
-        """No more calls will join the open step."""
-        steps = self._history.steps if self._history else None
-        if steps and not steps[-1]._is_settled:
-            steps[-1]._is_settled = True
-            self._run_detectors(settled=True)
+        if self._history:
+            self._history.settle_step()
+            self._take_finding()
 
     def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
         self.steps += steps
@@ -180,7 +126,7 @@ class Guard:
 
     def release_history(self) -> None:
         """Free what only further steps would need. The verdict stays."""
-        self._history = self._suspicions = None
+        self._history = None
 
     def check_budget(self, now_ns: int) -> None:
         if now_ns > self.latest_ns:
@@ -206,9 +152,9 @@ class Guard:
         return limit_reached(Reason.MAX_SECONDS, round((now_ns - self.started_ns) / 1e9, 3), limit)
 
     @property
-    def history(self) -> History:
+    def detection(self) -> Detection:
         if self._history is None:
-            self._history = _new_history(self.policy)
+            self._history = Detection(self.policy)
         return self._history
 
     def totals(self) -> Totals:
@@ -263,35 +209,17 @@ class Guard:
         if finding or self.finding:
             self._show_warning()
 
-    def _run_detectors(self, *, settled: bool) -> None:
-        if self.action is Action.STOP:
-            return
-        history, earlier = self.history, self._suspicions or {}
-        moment = self.own_steps + self._rounds
-        current: dict[str, tuple[int, Finding]] = {}
-        for detector in self.policy.detectors:
-            try:
-                finding = detector(history)
-                if finding is not None and not isinstance(finding, Finding):
-                    raise TypeError(f"a detector must return a Finding or None, and {detector!r} did not")
-            except Exception as error:
-                self._on_fault(error)
-                continue
-            if finding is None or finding.reason in current:
-                continue
-            since = earlier[finding.reason][0] if finding.reason in earlier else moment
-            if finding.may_stop and since != moment:
-                self._stop(finding)
-                return
-            current[finding.reason] = since, finding
-        if current or earlier:
-            # A step that may still gain calls is no proof of recovery.
-            self._suspicions = current if settled else {**earlier, **current}
-            self._show_warning()
+    def _take_finding(self) -> None:
+        detection = self.detection
+        for fault in detection.take_faults():
+            self._on_fault(fault)
+        if detection.finding and detection.is_final and self.action is not Action.STOP:
+            self._stop(detection.finding)
+        self._show_warning()
 
     def _show_warning(self) -> None:
         if self.action is not Action.STOP:
-            suspicion = next(iter(self._suspicions.values()))[1] if self._suspicions else None
+            suspicion = self._history.finding if self._history else None
             self.finding = self._convergence_warning or suspicion
             self.action = Action.WARN if self.finding else Action.CONTINUE
 
@@ -310,18 +238,3 @@ class Guard:
         if budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
             return limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd)
         return None if budget.max_seconds is None else self.overtime(self.latest_ns)
-
-
-def _new_history(policy: Policy) -> History:
-    # Twice a threshold leaves room for the steps that a streak skips.
-    thresholds = [getattr(each, "stop_after", None) for each in (*policy.detectors, *policy.tools.values())]
-    needed = 2 * max((each for each in thresholds if isinstance(each, int)), default=0)
-    growth = [min(each.growth_ratio, each.spike_ratio) for each in policy.detectors if isinstance(each, TokenVelocity)]
-    return History(
-        length=min(max(_SHORTEST_HISTORY, needed), _LONGEST_HISTORY),
-        keeps_text=any(type(detector) not in _BUILT_IN for detector in policy.detectors),
-        watches_repeats=any(isinstance(detector, ToolRepeat) for detector in policy.detectors),
-        growth_to_watch=min(growth, default=inf),
-        wait_seconds=policy.long_wait_seconds,
-        tools=policy.tools,
-    )

@@ -6,15 +6,16 @@ import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from .masking import mask_volatile
 from .steps import Outcome, Round, Step, ToolCall
-from .text import excerpt, term_set, words
+from .text import NUMBER_BITS, canonical_arguments, excerpt, stable_key, term_set, what_is_asked, words
 from .tool_policy import ToolPolicy
 
 MAX_CYCLE_STEPS = 5
 _NO_MATCHES = [0] * MAX_CYCLE_STEPS
 _REMEMBERED_CALLS = 48
 _KEY = struct.Struct("<q")
-_CALL_KEYS = struct.Struct("<3q")
+_CALL_KEYS = struct.Struct("<2q")
 _SHORTEST_LIST = 20
 _WORK_LIST_LENGTH = 1500
 
@@ -47,8 +48,6 @@ class History:
     """The latest steps and rounds of the current turn, oldest first. Read it; do not change it."""
 
     __slots__ = (
-        "_growth_to_watch",
-        "_keeps_text",
         "_last_failure",
         "_length",
         "_matches",
@@ -66,21 +65,19 @@ class History:
         self,
         *,
         length: int,
-        keeps_text: bool,
         watches_repeats: bool,
-        growth_to_watch: float,
         wait_seconds: float,
         tools: Mapping[str, ToolPolicy],
     ) -> None:
         self.steps: list[Step] = []
         self.rounds: list[Round] = []
-        self._length, self._keeps_text, self._watches_repeats = length, keeps_text, watches_repeats
-        self._growth_to_watch, self._wait_seconds, self._tools = growth_to_watch, wait_seconds, tools
+        self._length, self._watches_repeats = length, watches_repeats
+        self._wait_seconds, self._tools = wait_seconds, tools
         self._seen = _Keys()
         self._work_list = ""
         """The last good result, which may list the things that the agent is working through."""
-        self._last_failure: tuple[int, int | None] | None = None
-        """Set while calls fail. The last one's layout, and its gist if the one before it looked alike."""
+        self._last_failure: int | None = None
+        """Set while calls fail. The gist of the last one."""
         # For each cycle length, how many steps in a row have equalled the step that long before.
         self._matches = self._matches_before = _NO_MATCHES
 
@@ -95,6 +92,7 @@ class History:
 
     def _add_call(self, call: ToolCall) -> None:
         step = self.steps[-1]
+        self._compare(call)
         step.calls += (call,)
         keys = frozenset([each._key for each in step.calls] if len(step.calls) > 1 else (call._key,))
         was_stale = step._is_stale
@@ -121,7 +119,7 @@ class History:
     def _add_round(self, round_: Round) -> None:
         if round_.finding:
             round_._terms = term_set(words(round_.finding))
-            round_.finding = excerpt(round_.finding) if self._keeps_text else None
+            round_.finding = excerpt(round_.finding)
         self.rounds.append(round_)
         if len(self.rounds) > self._length:
             del self.rounds[0]
@@ -129,19 +127,28 @@ class History:
     def _retire(self, step: Step) -> None:
         for call in step.calls:
             if call._key is not None:
-                self._seen.add(call._layout_key, call._key, call._raw_key)
-            call.started_ns = call.ended_ns = 0
-            if not self._keeps_text:
-                call.arguments = call.result = None
-        # A thought's terms are needed only in a rut of two steps or more, so its text waits one step longer.
-        before = self.steps[-2] if len(self.steps) > 1 else None
-        is_in_a_rut = _is_in_a_rut(step)
-        if before is not None and before.thought and not self._keeps_text:
-            if is_in_a_rut:
-                self._thought_terms(before)
-            before.thought = None
-        if not (self._keeps_text or is_in_a_rut):
-            step.thought = None
+                self._seen.add(call._key, call.result_key or 0)
+
+    def _compare(self, call: ToolCall) -> None:
+        if call._key is None:
+            return
+        arguments, listed = canonical_arguments(call.arguments or ""), set(words(self._work_list))
+        if call._outcome is Outcome.OK:
+            self._last_failure = None
+            call._has_old_result = call._is_answer and self._seen.has(call.result_key)
+        elif call._shows_one_failure:
+            gist = call.result_key
+            if call._outcome is not Outcome.NOTHING and call.name not in self._tools and len(call.result or "") <= 400:
+                quoted = set(words(arguments)) - listed
+                said = words(mask_volatile(call.result or "", failed_again=False))
+                gist = stable_key(" ".join(word for word in said if word not in quoted))
+            call._has_old_result = self._seen.has(call.result_key) or gist == self._last_failure
+            self._last_failure = gist
+        if call._outcome is Outcome.NOTHING or (call._has_old_result and call._outcome is Outcome.OK):
+            text, call._is_phrase = what_is_asked(arguments)
+            asked = words(text)
+            call._terms = term_set(asked)
+            call._item_terms = term_set([word for word in asked if word in listed]) | (call._terms & NUMBER_BITS)
 
     def _thought_terms(self, step: Step) -> int:
         # Worked out on demand, because a step that learnt something never needs them.
@@ -183,7 +190,3 @@ class History:
         policies = (self._tools.get(call.name) for step in steps for call in step.calls)
         own = [(p.warn_after, p.stop_after) for p in policies if p and p.warn_after and p.stop_after]
         return max(own, default=(warn_after, stop_after))
-
-
-def _is_in_a_rut(step: Step) -> bool:
-    return step._is_stale or not step.calls or step.calls[0]._has_old_result or bool(step.calls[0]._terms)

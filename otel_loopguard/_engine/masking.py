@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import string
 
-from .text import MAX_EXAMINED
+from .text import MAX_EXAMINED, stable_key
 
 _MAX_NOISY = 1000
 _MAX_SLICED = 262_144
@@ -88,19 +87,10 @@ def _unless_progress(match: re.Match[str]) -> str:
     return "#" if is_noise else match[0]
 
 
-def layout_key(text: str) -> int:
-    """A key that timestamps, ids and durations cannot change: the punctuation and spacing of the text's start."""
-    return hash(text[:_LAYOUT_TEXT].encode(errors="replace").translate(None, _NOT_LAYOUT)[:_LAYOUT_LENGTH])
-
-
-_NOT_LAYOUT = (string.ascii_letters + string.digits + ".,_-").encode()
-_LAYOUT_TEXT, _LAYOUT_LENGTH = 1000, 80
-
-
 def long_text_key(text: str, masked_ends: str) -> int:
     """A key for text of any length: its masked ends, and whatever lies between them unchanged."""
     if len(text) <= MAX_EXAMINED:
-        return hash(masked_ends)
+        return stable_key(masked_ends)
     if len(text) <= _MAX_SLICED:
-        return hash((masked_ends, text[MAX_EXAMINED // 2 : -MAX_EXAMINED // 2]))
-    return hash(text)
+        return stable_key(masked_ends + (text[MAX_EXAMINED // 2 : -MAX_EXAMINED // 2]))
+    return stable_key(text)

@@ -49,8 +49,9 @@ class ToolCall:
     """Equal for the same result, timestamps, ids and durations aside."""
     _key: int | None = None
     _outcome: Outcome = Outcome.OK
-    _raw_key: int = 0
-    _layout_key: int = 0
+    _fault: Exception | None = None
+    _is_answer: bool = False
+    _shows_one_failure: bool = False
     _has_old_result: bool = False
     _terms: int = 0
     _item_terms: int = 0

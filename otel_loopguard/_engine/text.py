@@ -6,6 +6,7 @@ import ast
 import json
 import re
 import unicodedata
+from hashlib import blake2b
 from zlib import crc32
 
 MAX_EXAMINED = 4000
@@ -16,6 +17,11 @@ _WORD_BITS = 1789
 _NUMBER_SLOTS = 251
 NUMBER_BITS = (1 << _NUMBER_SLOTS) - 1
 _STEM_LENGTH = 5
+
+
+def stable_key(text: str) -> int:
+    """A 64-bit hash that is the same in every process, unlike `hash()`."""
+    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest(), "big", signed=True)
 
 
 def excerpt(text: str, length: int = MAX_EXAMINED) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._engine.decision import ADVICE_PREFIX
-from .._engine.digest import digest
+from .._engine.measuring import measure_call
 from .._engine.steps import ToolCall, Usage
 from .._registry.events import Event, StepEnded
 from .._registry.records import Loop
@@ -102,14 +102,13 @@ class StepAssembler:
 
     def add_tool(self, call: ToolCall, events: list[Event], *, is_duplicate: bool = False) -> None:
         guard = self._loop.guard
-        try:
-            digest(call, guard.history)
-        except Exception as error:
-            call.call_key = call.result_key = call._key = None
-            self._loop.owner.detector_fault(error)
+        call = measure_call(call, guard.policy)
         if is_duplicate:
-            if call.call_key is not None and guard.drop_unknown_call(call.name):
-                guard.add_tool_call(call, self._waited_seconds, is_last=self._is_complete)
+            reported = list(zip(self._tools, self._call_keys, strict=True))
+            if call.call_key is not None and (call.name, None) in reported:
+                index = reported.index((call.name, None))
+                self._call_keys[index] = call.call_key
+                guard.replace_call(index, call, is_last=self._is_complete)
             return
         if (self._tools or not self._is_open) and self._needs_new_step(call):
             self.close(events)
