@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ._engine.checks import PolicyError
+from ._engine import checks
+from ._engine.checks import PolicyError, checked
 from ._engine.detectors.defaults import DETECTORS_BY_NAME
 from ._engine.detectors.protocol import Detector
-from ._engine.policy import Policy, Price
+from ._engine.policy import Policy, Price, check_mode
 from ._engine.tool_policy import ToolPolicy
 from ._toml import TomlError, read_toml
 
 FORMAT_VERSION = 1
 
-_LOOP_KEYS = ("mode", "long_wait_seconds", "budget", "convergence", "detectors", "tools", "prices")
+_VALUES = ("mode", "long_wait_seconds")
+_SECTIONS = ("budget", "convergence")
+_LOOP_KEYS = (*_VALUES, *_SECTIONS, "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder")
+_check_version = checks.whole_number(f"the number {FORMAT_VERSION}", least=0)
 
 PolicySource = Policy | str | os.PathLike[str] | None
 
@@ -28,9 +31,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     """Read a policy from a TOML file. Raises `PolicyError`, naming the file and the key, if anything is wrong."""
     try:
         table = read_toml(Path(path))
-        version = table.pop("version", FORMAT_VERSION)
-        if type(version) is not int:
-            raise PolicyError(f"version must be the number {FORMAT_VERSION}, not {version!r}")
+        version = checked("version", table.pop("version", FORMAT_VERSION), _check_version)
         if version != FORMAT_VERSION:
             raise PolicyError(
                 f"version {version!r} is unknown. This release reads version {FORMAT_VERSION}: upgrade it"
@@ -53,9 +54,11 @@ def resolve_policy(source: PolicySource) -> Policy:
     mode: Any = os.environ.get("LOOPGUARD_MODE", "").strip().lower()
     if not mode:
         return policy
-    if mode not in ("enforce", "observe"):
-        raise PolicyError(f'LOOPGUARD_MODE must be "enforce" or "observe", not {mode!r}')
-    return replace(policy, mode=mode) if source is None else policy._with_default_mode(mode)
+    checked("LOOPGUARD_MODE", mode, check_mode)
+    if source is not None:
+        return policy if "mode" in policy._given() else replace(policy, mode=mode)
+    loops = {name: replace(each, mode=mode) if "mode" in each._given() else each for name, each in policy.loops.items()}
+    return replace(policy, mode=mode, loops=loops)
 
 
 def _override(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
@@ -65,8 +68,8 @@ def _override(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
 
 def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
     """A policy of only what the table sets. Inside a section, each key that is left out comes from `base`."""
-    settings = {key: table[key] for key in ("mode", "long_wait_seconds") if key in table}
-    for key in ("budget", "convergence"):
+    settings = {key: table[key] for key in _VALUES if key in table}
+    for key in _SECTIONS:
         if key in table:
             settings[key] = _section(getattr(base, key), _table(table, key, where), f"{where}{key}.")
     if "detectors" in table:
@@ -89,8 +92,7 @@ def _detectors(table: Mapping[str, Any], base: Policy, where: str) -> list[Detec
         inherited = next((each for each in base.detectors if type(each) is type(default)), None)
         settings = dict(_table(table, name, where))
         enabled = settings.pop("enabled", name in table or inherited is not None)
-        if not isinstance(enabled, bool):
-            raise PolicyError(f"{where}{name}.enabled must be true or false, not {enabled!r}")
+        checked(f"{where}{name}.enabled", enabled, checks.flag)
         detector = _section(inherited or default, settings, f"{where}{name}.")
         if enabled:
             chosen.append(detector)
@@ -116,17 +118,14 @@ def _section(base: Any, table: Mapping[str, Any], where: str) -> Any:
 
 
 def _table(parent: Mapping[str, Any], key: str, where: str) -> Mapping[str, Any]:
-    table = parent.get(key, {})
-    if not isinstance(table, Mapping):
-        raise PolicyError(f"{where}{key} must be a table, written [{where}{key}], not {table!r}")
-    return table
+    return checked(where + key, parent.get(key, {}), checks.table(where + key))
 
 
 def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
     for key, value in table.items():
         if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The keys here are {', '.join(known)}."
+            close = checks.closest(key, known)
+            hint = f"Did you mean {close!r}?" if close else f"The keys here are {', '.join(known)}."
             if where.count(".") > 1 and isinstance(value, Mapping) and not close:
                 hint += ' A name with a dot needs quotes, as in [prices."gpt-4.1"].'
             raise PolicyError(f"unknown key {where}{key}. {hint}")

@@ -1,20 +1,99 @@
-"""Checks that make a wrong setting fail at construction."""
+"""Checks on values from outside: settings in code, policy files, loop files and journal lines.
+
+A check takes a value and returns it, or raises `WrongValueError`. The caller knows the value's name, and adds it.
+"""
 
 from __future__ import annotations
 
+import difflib
+import functools
 import math
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+Check = Callable[[Any], _T]
+
+_LARGEST_SETTING = 1e300
 
 
 class PolicyError(ValueError):
     """A setting is wrong. The message names it and says what it takes."""
 
 
+class WrongValueError(ValueError):
+    """The message says what was wanted, such as "true or false"."""
+
+
+def number(wanted: str, *, least: float = -sys.float_info.max, most: float = sys.float_info.max) -> Check[float]:
+    def check(value: object) -> float:
+        if isinstance(value, (float, int)) and type(value) is not bool and least <= value <= most:
+            return float(value)
+        raise WrongValueError(wanted)
+
+    return check
+
+
+def whole_number(wanted: str, *, least: int, most: float = math.inf, takes_floats: bool = False) -> Check[int]:
+    def check(value: Any) -> int:
+        is_int = isinstance(value, int) and type(value) is not bool
+        if (is_int or (takes_floats and type(value) is float and value.is_integer())) and least <= value <= most:
+            return int(value)
+        raise WrongValueError(wanted)
+
+    return check
+
+
+def instance_of(kind: type[_T], wanted: str) -> Check[_T]:
+    def check(value: object) -> _T:
+        if isinstance(value, kind):
+            return value
+        raise WrongValueError(wanted)
+
+    return check
+
+
+def one_of(*words: str, wanted: str = "") -> Check[str]:
+    def check(value: object) -> str:
+        if value in words:
+            return words[words.index(value)]
+        raise WrongValueError(wanted or f"one of {', '.join(words)}")
+
+    return check
+
+
+def texts(wanted: str) -> Check[tuple[str, ...]]:
+    def check(value: object) -> tuple[str, ...]:
+        if isinstance(value, (list, tuple)) and all(isinstance(each, str) for each in value):
+            return tuple(value)
+        raise WrongValueError(wanted)
+
+    return check
+
+
+def table(name: str) -> Check[Mapping[str, Any]]:
+    return instance_of(dict, f"a table, written [{name}]")
+
+
+flag = instance_of(bool, "true or false")
+
+
+def closest(word: str, known: Collection[str], *, cutoff: float = 0.6) -> str | None:
+    """What a misspelt key may have meant."""
+    return next(iter(difflib.get_close_matches(word[:100], sorted(known), n=1, cutoff=cutoff)), None)
+
+
+def checked(name: str, value: object, check: Check[_T]) -> _T:
+    """The value of a setting. Raises `PolicyError` if it is wrong."""
+    try:
+        return check(value)
+    except WrongValueError as wanted:
+        raise PolicyError(f"{name} must be {wanted}, not {value!r}") from None
+
+
 def check_count(settings: object, name: str, *, least: int = 1, optional: bool = False) -> None:
-    value = getattr(settings, name)
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise PolicyError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    _check_field(settings, name, whole_number(f"a whole number of at least {least}", least=least), optional)
 
 
 def check_number(
@@ -26,20 +105,11 @@ def check_number(
     most: float = math.inf,
     optional: bool = False,
 ) -> None:
-    value = getattr(settings, name)
-    if value is None and optional:
-        return
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
-    if not (is_number and above < value and least <= value <= most):
-        bounds = {"above": above, "at least": least, "at most": most}
-        wanted = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
-        raise PolicyError(f"{name} must be a finite number{wanted and ' ' + wanted}, not {value!r}")
+    _check_field(settings, name, _number_within(above, least, most), optional)
 
 
 def check_type(settings: object, name: str, kind: type) -> None:
-    value = getattr(settings, name)
-    if not isinstance(value, kind):
-        raise PolicyError(f"{name} must be a {kind.__name__}, not {value!r}")
+    _check_field(settings, name, instance_of(kind, f"a {kind.__name__}"), optional=False)
 
 
 def check_escalation(settings: object, warn: str = "warn_after", stop: str = "stop_after", *, least: int = 1) -> None:
@@ -50,3 +120,17 @@ def check_escalation(settings: object, warn: str = "warn_after", stop: str = "st
             f"{stop} ({getattr(settings, stop)}) must be above {warn} ({getattr(settings, warn)}), "
             "because a warning comes first"
         )
+
+
+@functools.cache
+def _number_within(above: float, least: float, most: float) -> Check[float]:
+    bounds = {"above": above, "at least": least, "at most": most}
+    within = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+    lowest = max(math.nextafter(above, math.inf), least, -_LARGEST_SETTING)
+    return number(f"a finite number {within}".strip(), least=lowest, most=min(most, _LARGEST_SETTING))
+
+
+def _check_field(settings: object, name: str, check: Check[object], optional: bool) -> None:
+    value = getattr(settings, name)
+    if value is not None or not optional:
+        checked(name, value, check)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, Literal
 
 from .budget import Budget
-from .checks import PolicyError, check_number, check_type
+from .checks import PolicyError, check_number, check_type, checked, one_of
 from .convergence import Convergence
 from .detectors.defaults import DEFAULT_DETECTORS
 from .detectors.protocol import Detector
@@ -15,6 +15,7 @@ from .steps import Usage
 from .tool_policy import ToolPolicy
 
 Mode = Literal["enforce", "observe"]
+check_mode = one_of("enforce", "observe", wanted='"enforce" or "observe"')
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +52,7 @@ class _DefaultSeconds(float):
 
 
 # Compared by identity, which tells a setting that was left out from one that was set to the same value.
+# To be inherited, a new setting takes its default from here. It must be an object that no caller can pass by chance.
 _LEFT_OUT: dict[str, Any] = {
     "mode": _DefaultMode("enforce"),
     "budget": Budget(),
@@ -79,8 +81,7 @@ class Policy:
     """By loop or agent name. What an override leaves out comes from this policy."""
 
     def __post_init__(self) -> None:
-        if self.mode not in ("enforce", "observe"):
-            raise PolicyError(f'mode must be "enforce" or "observe", not {self.mode!r}')
+        checked("mode", self.mode, check_mode)
         check_type(self, "budget", Budget)
         check_type(self, "convergence", Convergence)
         check_number(self, "long_wait_seconds", above=0)
@@ -95,13 +96,23 @@ class Policy:
         if any(override.loops for override in self.loops.values()):
             raise PolicyError("an override in loops cannot have loops of its own: list every name at the top")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a default would count as given, so pickle and deepcopy pass on only the given settings.
+        return _rebuild, (type(self), self._given())
+
+    def _given(self) -> dict[str, Any]:
+        """The settings that were not left out."""
+        settings = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        return {name: value for name, value in settings.items() if value is not _LEFT_OUT.get(name, MISSING)}
+
     def _over(self, base: Policy) -> Policy:
         """This policy, with what it leaves out taken from `base`."""
         inherited = {name: getattr(base, name) for name, unset in _LEFT_OUT.items() if getattr(self, name) is unset}
         return replace(self, **inherited, tools={**base.tools, **self.tools}, prices={**base.prices, **self.prices})
 
-    def _with_default_mode(self, mode: str) -> Policy:
-        return replace(self, mode=cast(Mode, mode)) if self.mode is _LEFT_OUT["mode"] else self
+
+def _rebuild(kind: type[Policy], settings: Mapping[str, Any]) -> Policy:
+    return kind(**settings)
 
 
 def _checked_table(name: str, table: object, kind: type) -> Mapping[str, Any]:

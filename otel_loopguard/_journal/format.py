@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
+
+from .._engine import checks
 
 VERSION = 1
 MAX_TEXT = 1000
@@ -90,7 +91,7 @@ def to_record(fields: object, complain: Callable[[str], None]) -> Record:
         if known is not None and value is not None:
             try:
                 setattr(record, known[0], known[1](value))
-            except ValueError as wanted:
+            except checks.WrongValueError as wanted:
                 complain(f"{key} was ignored: it must be {wanted}, not {value!r:.40}")
     if not record.loop_id and event in LOOP_EVENTS:
         raise NotARecordError("it has no loopId")
@@ -133,58 +134,28 @@ def _text(value: object) -> str:
         return value[:MAX_TEXT]
     if type(value) is int:
         return str(value)[:MAX_TEXT]
-    raise ValueError("text")
+    raise checks.WrongValueError("text")
 
 
-def _number(value: Any) -> float:
-    if (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < 1e308):
-        return float(value)
-    raise ValueError("a finite number")
-
-
-def _amount(value: Any) -> float:
-    if type(value) in (float, int) and 0 <= value <= _MAX_AMOUNT:
-        return float(value)
-    raise ValueError("a number of at least 0")
-
-
-def _count(value: Any) -> int:
-    if (type(value) is int or (type(value) is float and value.is_integer())) and 0 <= value <= _MAX_AMOUNT:
-        return int(value)
-    raise ValueError("a whole number of at least 0")
-
-
-def _flag(value: object) -> bool:
-    if type(value) is bool:
-        return value
-    raise ValueError("true or false")
-
-
-def _one_of(*words: str) -> Callable[[object], str]:
-    def check(value: object) -> str:
-        if value in words:
-            return words[words.index(value)]
-        raise ValueError(f"one of {', '.join(words)}")
-
-    return check
+_number = checks.number("a finite number")
+_amount = checks.number("a number of at least 0", least=0, most=_MAX_AMOUNT)
+_count = checks.whole_number("a whole number of at least 0", least=0, most=_MAX_AMOUNT, takes_floats=True)
+_any_texts = checks.texts("a list of text")
+_object = checks.instance_of(dict, "an object")
 
 
 def _texts(value: object) -> tuple[str, ...]:
-    if isinstance(value, list | tuple) and all(type(each) is str for each in value):
-        return tuple(each[:MAX_TEXT] for each in value[:_MAX_LIST])
-    raise ValueError("a list of text")
+    return tuple(each[:MAX_TEXT] for each in _any_texts(value)[:_MAX_LIST])
 
 
 def _evidence(value: object) -> dict[str, bool | float | str]:
-    if not isinstance(value, dict):
-        raise ValueError("an object")
     return {
         key[:MAX_TEXT]: each if isinstance(each, int | float) and abs(each) < 1e308 else str(each)[:MAX_TEXT]
-        for key, each in list(value.items())[:MAX_EVIDENCE]
+        for key, each in list(_object(value).items())[:MAX_EVIDENCE]
     }
 
 
-_FIELDS: dict[str, tuple[str, Callable[[Any], object]]] = {
+_FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "loopId": ("loop_id", _text),
     "loopName": ("loop_name", _text),
     "parentLoopId": ("parent_id", _text),
@@ -194,21 +165,21 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "pattern": ("pattern", _text),
     "iterationNum": ("number", _count),
     "stepNum": ("number", _count),
-    "status": ("status", _one_of("success", "failed", "timeout", "completed", "abandoned")),
+    "status": ("status", checks.one_of("success", "failed", "timeout", "completed", "abandoned")),
     "workerId": ("worker", _text),
     "tokensUsed": ("tokens", _count),
     "costUsd": ("cost_usd", _amount),
     "durationMs": ("duration_ms", _amount),
     "value": ("value", _number),
-    "higherIsBetter": ("higher_is_better", _flag),
+    "higherIsBetter": ("higher_is_better", checks.flag),
     "target": ("target", _number),
     "outputRef": ("output_ref", _text),
     "tools": ("tools", _texts),
     "error": ("error", _text),
     "state": ("state", _text),
-    "decision": ("action", _one_of("continue", "warn", "stop")),
+    "decision": ("action", checks.one_of("continue", "warn", "stop")),
     "reason": ("reason", _text),
-    "enforced": ("enforced", _flag),
+    "enforced": ("enforced", checks.flag),
     "message": ("message", _text),
     "evidence": ("evidence", _evidence),
     "blindSpots": ("blind_spots", _texts),

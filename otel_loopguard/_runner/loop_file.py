@@ -4,17 +4,18 @@
 # ruff: noqa: RUF009
 from __future__ import annotations
 
-import difflib
 import itertools
+import math
 import os
 import re
 import reprlib
 import shlex
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from .._engine import checks
 from .._toml import TomlError, read_toml
 
 HANDBACK_CONDITIONS = ("budget-exceeded", "goal-reached", "needs-human", "no-progress", "verify-failed-twice")
@@ -41,12 +42,17 @@ def _shown(value: object) -> str:
         return "a number of thousands of digits"
 
 
+_any_text = checks.instance_of(str, "text in quotes")
+_any_texts = checks.texts('a list of texts, such as ["a", "b"]')
+_above_zero = checks.number("a number above 0, without quotes", least=math.ulp(0))
+_at_least_one = checks.whole_number("a whole number of at least 1, without quotes", least=1, takes_floats=True)
+
+
 def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise LoopError(f"must be text in quotes, not {_shown(value)}")
-    if "\0" in value:
+    text = _any_text(value)
+    if "\0" in text:
         raise LoopError("must not hold a NUL character")
-    return value.strip()
+    return text.strip()
 
 
 def _choice(value: object) -> str:
@@ -54,9 +60,7 @@ def _choice(value: object) -> str:
 
 
 def _texts(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
-        raise LoopError(f'must be a list of texts, such as ["a", "b"], not {_shown(value)}')
-    return tuple(filter(None, map(_text, value)))
+    return tuple(filter(None, map(_text, _any_texts(value))))
 
 
 def _choices(value: object) -> tuple[str, ...]:
@@ -67,29 +71,21 @@ def _events(value: object) -> tuple[str, ...]:
     return _texts([value] if isinstance(value, str) else value)
 
 
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise LoopError(f"must be true or false, not {_shown(value)}")
-    return value
-
-
 def _flag_or_count(value: object) -> bool:
-    return value > 1 if type(value) is int else _flag(value)
+    return value > 1 if type(value) is int else checks.flag(value)
 
 
-def _amount(value: object, wanted: str = "a number above 0") -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise LoopError(f"must be {wanted}, without quotes, not {_shown(value)}")
-    if value > _LARGEST:
+def _amount(value: Any, check: checks.Check[float] = _above_zero) -> Any:
+    if isinstance(value, int | float) and value > _LARGEST:
         raise LoopError("is too large to be a limit. Lower it, or leave it out")
+    check(value)
     return value
 
 
 def _count(value: object) -> int:
-    number = _amount(value, "a whole number of at least 1")
-    if number != int(number):
-        raise LoopError(f"must be a whole number, not {number!r}")
-    return int(number)
+    if isinstance(value, float) and 0 < value <= _LARGEST and not value.is_integer():
+        raise checks.WrongValueError("a whole number")
+    return int(_amount(value, _at_least_one))
 
 
 def _pattern(value: object) -> re.Pattern[str] | None:
@@ -128,7 +124,7 @@ def _runs_prompt_as_code(words: Command) -> bool:
     return False
 
 
-def _key(name: str, read: Callable[[object], object], default: object = None) -> Any:
+def _key(name: str, read: checks.Check[object], default: object = None) -> Any:
     return field(default=default, metadata={"key": name, "read": read})
 
 
@@ -156,7 +152,7 @@ class LoopFile:
     act: Command = _key("act.command", _command, ())
     prompt_file: str = _key("act.prompt_file", _text, "")
     is_parallel: bool = _key("act.parallel", _flag_or_count, False)
-    reports_usage: bool = _key("act.reports_usage", _flag, False)
+    reports_usage: bool = _key("act.reports_usage", checks.flag, False)
     verify: Command = _key("verify.command", _command, ())
     review: Command = _key("verify.reviewer_command", _command, ())
     error_pattern: re.Pattern[str] | None = _key("verify.error_pattern", _pattern)
@@ -170,11 +166,11 @@ class LoopFile:
     max_tokens: int | None = _key("budget.max_tokens", _count)
     max_cost_usd: float | None = _key("budget.max_cost_usd", _amount)
     markers: tuple[str, ...] = _key("progress.markers", _texts, ())
-    needs_progress_first: bool = _key("progress.require_before_handback", _flag, False)
-    needs_eval_progress: bool = _key("progress.require_eval_progress", _flag, False)
+    needs_progress_first: bool = _key("progress.require_before_handback", checks.flag, False)
+    needs_eval_progress: bool = _key("progress.require_eval_progress", checks.flag, False)
     no_progress_limit: int | None = _key("progress.no_progress_limit", _count)
     fallback: Command = _key("progress.fallback_command", _command, ())
-    stops_after_fallback: bool = _key("progress.stop_after_fallback_no_progress", _flag, False)
+    stops_after_fallback: bool = _key("progress.stop_after_fallback_no_progress", checks.flag, False)
     owner: str = _key("handback.owner", _text, "")
     handback_on: tuple[str, ...] = _key("handback.on", _choices, ())
     notify: Command = _key("handback.notify", _command, ())
@@ -262,10 +258,8 @@ def _flatten(document: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in document.items():
         if name not in _TABLES:
             flat[name] = value
-        elif isinstance(value, dict):
-            flat.update({f"{name}.{key}": each for key, each in value.items()})
         else:
-            raise LoopError(f"{name} must be a table, written [{name}], not {_shown(value)}")
+            flat.update({f"{name}.{key}": each for key, each in _read(name, value, checks.table(name)).items()})
     return flat
 
 
@@ -277,10 +271,7 @@ def _read_keys(flat: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
                 warnings.append(f"unknown key {key} is ignored.{_suggestion(key, {*_FIELDS, *_TABLES})}")
             continue
         known = _FIELDS[key]
-        try:
-            read = values[known.name] = known.metadata["read"](value)
-        except LoopError as error:
-            raise LoopError(f"{key} {error}") from None
+        read = values[known.name] = _read(key, value, known.metadata["read"])
         if known.metadata["read"] is _command and (operators := _SHELL_OPERATORS.intersection(read)):
             warnings.append(f"{key} runs without a shell, so {min(operators)} is only an argument. Use sh -c '...'")
     warnings += [
@@ -291,8 +282,17 @@ def _read_keys(flat: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return values, warnings
 
 
+def _read(key: str, value: object, check: checks.Check[Any]) -> Any:
+    try:
+        return check(value)
+    except checks.WrongValueError as wanted:
+        raise LoopError(f"{key} must be {wanted}, not {_shown(value)}") from None
+    except LoopError as error:
+        raise LoopError(f"{key} {error}") from None
+
+
 def _suggestion(word: str, known: Collection[str]) -> str:
     # A key in the wrong table is likelier than a slip of the pen.
     moved = sorted(each for each in known if each.rpartition(".")[2] == word.rpartition(".")[2])
-    close = moved or difflib.get_close_matches(word[:100], sorted(known), n=1, cutoff=0.75)
-    return f" Did you mean {close[0]}?" if close else ""
+    close = moved[0] if moved else checks.closest(word, known, cutoff=0.75)
+    return f" Did you mean {close}?" if close else ""

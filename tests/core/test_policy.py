@@ -1,6 +1,8 @@
 """Settings from code, TOML and the environment."""
 
+import copy
 import dataclasses
+import pickle
 
 import pytest
 
@@ -131,3 +133,42 @@ def test_argument_then_environment_then_default(policy_file, monkeypatch):
     monkeypatch.setenv("LOOPGUARD_MODE", "of")
     with pytest.raises(PolicyError, match="LOOPGUARD_MODE"):
         LoopGuardProcessor()
+
+
+COPIES = {
+    "pickle": lambda policy: pickle.loads(pickle.dumps(policy)),
+    "deepcopy": copy.deepcopy,
+    "copy": copy.copy,
+    "replace": lambda policy: dataclasses.replace(
+        policy, loops={name: dataclasses.replace(each) for name, each in policy.loops.items()}
+    ),
+}
+
+
+@pytest.mark.parametrize("copied", COPIES.values(), ids=COPIES)
+def test_a_copy_inherits_what_was_left_out_and_keeps_what_was_given(make_rig, copied):
+    loops = {
+        "inherits": Policy(long_wait_seconds=3),
+        "enforces": Policy(mode="enforce"),
+        "has the default": Policy(mode="enforce", convergence=Convergence()),
+    }
+    policy = Policy(mode="observe", convergence=Convergence(patience=2), loops=loops)
+    assert copied(policy) == policy
+    rig = make_rig(copied(policy))
+    assert [rig.run_errors([3] * 9, name=name).totals.iterations for name in loops] == [9, 3, 6]
+
+
+@pytest.mark.parametrize("copied", COPIES.values(), ids=COPIES)
+def test_the_mode_variable_applies_to_a_copy_that_sets_no_mode(monkeypatch, copied):
+    monkeypatch.setenv("LOOPGUARD_MODE", "observe")
+    assert LoopGuardProcessor(copied(Policy())).policy.mode == "observe"
+    assert LoopGuardProcessor(copied(Policy(mode="enforce"))).policy.mode == "enforce"
+
+
+@pytest.mark.parametrize(("variable", "in_file", "iterations"), [("observe", "enforce", 9), ("enforce", "observe", 6)])
+def test_the_mode_variable_beats_an_override_in_the_file(
+    policy_file, make_rig, monkeypatch, variable, in_file, iterations
+):
+    monkeypatch.setenv("LOOPGUARD_POLICY", str(policy_file(f"[loops.fix]\nmode = '{in_file}'")))
+    monkeypatch.setenv("LOOPGUARD_MODE", variable)
+    assert make_rig(None).run_errors([3] * 9, name="fix").totals.iterations == iterations
