@@ -13,7 +13,7 @@ from .compression import GZIP_MAGIC, gunzip
 from .errors import RecordingError, TooLargeError
 from .jaeger import iterate_jaeger_trace
 from .json_fields import Object, decode_at, line_at, read_each
-from .otlp_json import GROUP_KEYS, iterate_otlp
+from .otlp_json import GROUP_KEYS, read_otlp
 from .otlp_protobuf import RESOURCE_SPANS_TAG, iterate_length_prefixed, iterate_protobuf_file
 from .span import RecordedSpan
 
@@ -123,7 +123,7 @@ def _iterate_document(document: Any) -> Iterator[RecordedSpan]:
         raise RecordingError(f"a JSON object was expected. {_FORMATS}")
     document = next((document[key] for key in _WRAPPERS if type(document.get(key)) is dict), document)
     if any(key in document for key in (*GROUP_KEYS, "resource_spans")):
-        return iterate_otlp(document)
+        return iter(read_otlp(document))
     if "data" in document:
         return read_each(document, "data", _iterate_jaeger)
     if document.keys() <= _OTHER_SIGNALS:

@@ -6,6 +6,7 @@ import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from .errors import RecordingError
@@ -17,6 +18,20 @@ T = TypeVar("T")
 _DECODER = json.JSONDecoder()
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+
+
+def decode_object(body: bytes) -> Object:
+    """The one JSON object in a request's body."""
+    try:
+        text = body.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise RecordingError(f"byte {error.start} is not valid UTF-8") from None
+    request, end = decode_at(text, 0)
+    if end < len(text):
+        raise RecordingError("not valid JSON: more follows the request").at(line_at(text, end))
+    if type(request) is not dict:
+        raise wrong_type("the request", "an object", request)
+    return request
 
 
 def decode_at(text: str, start: int) -> tuple[Any, int]:
@@ -77,7 +92,7 @@ def read_each(parent: Object, key: str, read: Callable[[Object], Iterable[T]]) -
             raise error.at(f"{key}[{index}]") from None
 
 
-def integer_in(parent: Object, key: str, least: int = 0) -> int:
+def integer_in(parent: Object, key: str) -> int:
     """A 64-bit integer, which writers give as a number or as text."""
     value = parent.get(key)
     if value is None:
@@ -86,24 +101,9 @@ def integer_in(parent: Object, key: str, least: int = 0) -> int:
         number = int(value)
     except (TypeError, ValueError, OverflowError):
         number = None
-    if number is None or not least <= number < 2**64:
-        raise RecordingError(f"{key} must be a whole number of 64 bits{'' if least else ', and not negative'}")
+    if number is None or not 0 <= number < 2**64:
+        raise RecordingError(f"{key} must be a whole number of 64 bits, and not negative")
     return number
-
-
-def float_in(parent: Object, key: str) -> float:
-    try:
-        return float(parent[key])
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise RecordingError(f"{key} must be a number") from None
-
-
-def bytes_in(parent: Object, key: str) -> bytes:
-    text = text_in(parent, key)
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-    except ValueError:
-        raise RecordingError(f"{key} must be base64") from None
 
 
 def id_in(parent: Object, key: str, size: int) -> int:
@@ -113,6 +113,7 @@ def id_in(parent: Object, key: str, size: int) -> int:
         return 0
     if len(text) <= 2 * size and _HEX.fullmatch(text):
         return int(text, 16)
-    if text.endswith("=") and len(raw := bytes_in(parent, key)) == size:
-        return int.from_bytes(raw, "big")
+    with suppress(ValueError):
+        if text.endswith("=") and len(raw := base64.b64decode(text, altchars=b"-_", validate=True)) == size:
+            return int.from_bytes(raw, "big")
     raise RecordingError(f"{key} must be {2 * size} hex digits, not {text[:40]!r}")

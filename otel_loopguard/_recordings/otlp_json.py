@@ -1,125 +1,74 @@
-"""OTLP JSON as spans, and Tempo's JSON, which is the same under older names."""
+"""OTLP JSON, and Tempo's JSON, which is the same under older names. Protobuf's own parser reads it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import base64
+import json
+import math
+from typing import Any, TypeVar
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Status
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from .._sources.values import to_text
 from .errors import RecordingError
-from .json_fields import (
-    Object,
-    bytes_in,
-    decode_at,
-    float_in,
-    id_in,
-    integer_in,
-    line_at,
-    object_in,
-    objects_in,
-    read_each,
-    text_in,
-    wrong_type,
-)
-from .span import MAX_VALUE_DEPTH, TOO_DEEP, RecordedSpan, make_resource, make_status, says_parent_is_remote
+from .json_fields import Object, decode_object, id_in
+from .otlp_protobuf import iterate_message
+from .span import TOO_DEEP, RecordedSpan
 
 GROUP_KEYS = ("resourceSpans", "batches")
-_SCOPE_KEYS = ("scopeSpans", "instrumentationLibrarySpans")
-_STATUS_CODES = {"STATUS_CODE_UNSET": 0, "STATUS_CODE_OK": 1, "STATUS_CODE_ERROR": 2}
+
+_TEMPO_NAMES = {
+    "batches": "resourceSpans",
+    "instrumentationLibrarySpans": "scopeSpans",
+    "instrumentationLibrary": "scope",
+}
+_ID_BYTES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
+_MAX_CAUSE = 300
+
+MessageT = TypeVar("MessageT", bound=Message)
 
 
 def spans_from_json(body: bytes) -> list[RecordedSpan]:
     """The spans of one `ExportTraceServiceRequest`. Raises `RecordingError`, and nothing else."""
-    try:
-        text = body.decode("utf-8-sig").strip()
-    except UnicodeDecodeError as error:
-        raise RecordingError(f"byte {error.start} is not valid UTF-8") from None
-    request, end = decode_at(text, 0)
-    if end < len(text):
-        raise RecordingError("not valid JSON: more follows the request").at(line_at(text, end))
-    if type(request) is not dict:
-        raise wrong_type("the request", "an object", request)
-    return list(iterate_otlp(request))
+    return read_otlp(decode_object(body))
 
 
-def iterate_otlp(request: Object) -> Iterator[RecordedSpan]:
+def read_otlp(request: Object) -> list[RecordedSpan]:
     if "resource_spans" in request:
         raise RecordingError("OTLP JSON has its keys in lowerCamelCase: write resourceSpans, not resource_spans")
-    for key in GROUP_KEYS:
-        yield from read_each(request, key, _read_group)
+    return list(iterate_message(to_message(request, TracesData())))
 
 
-def _read_group(group: Object) -> Iterator[RecordedSpan]:
-    resource = make_resource(_attributes(object_in(group, "resource")))
-
-    def read_scoped(scoped: Object) -> Iterator[RecordedSpan]:
-        library = object_in(scoped, "scope") or object_in(scoped, "instrumentationLibrary")
-        scope = InstrumentationScope(text_in(library, "name"), text_in(library, "version") or None)
-        return read_each(scoped, "spans", lambda span: (_read_span(span, scope, resource),))
-
-    for key in _SCOPE_KEYS:
-        yield from read_each(group, key, read_scoped)
-
-
-def _read_span(span: Object, scope: InstrumentationScope, resource: Resource) -> RecordedSpan:
-    return RecordedSpan(
-        text_in(span, "name"),
-        id_in(span, "traceId", 16),
-        id_in(span, "spanId", 8),
-        id_in(span, "parentSpanId", 8),
-        integer_in(span, "startTimeUnixNano"),
-        integer_in(span, "endTimeUnixNano"),
-        attributes=_attributes(span),
-        events=tuple(
-            Event(text_in(event, "name"), _attributes(event), integer_in(event, "timeUnixNano"))
-            for event in objects_in(span, "events")
-        ),
-        status=_status(object_in(span, "status")),
-        scope=scope,
-        resource=resource,
-        dropped_attributes=integer_in(span, "droppedAttributesCount"),
-        has_remote_parent=says_parent_is_remote(integer_in(span, "flags")),
-    )
+def to_message(request: Object, message: MessageT) -> MessageT:
+    try:
+        return json_format.ParseDict(_to_protobuf_json(request), message, ignore_unknown_fields=True)
+    except RecursionError:
+        raise RecordingError(TOO_DEEP) from None
+    except (json_format.ParseError, OverflowError) as error:
+        # Each level wraps the message of the one inside, and only the innermost has the cause.
+        cause = str(error).rpartition("Failed to parse ")[2].rstrip(".")[:_MAX_CAUSE]
+        raise RecordingError(TOO_DEEP if "too deep" in cause else f"not OTLP JSON: {cause}") from None
 
 
-def _status(status: Object) -> Status:
-    code = status.get("code")
-    number = _STATUS_CODES[code] if type(code) is str and code in _STATUS_CODES else integer_in(status, "code")
-    return make_status(number, text_in(status, "message"))
+def _to_protobuf_json(value: Any) -> Any:
+    if type(value) is str:
+        # JavaScript cuts text in the middle of a character, and protobuf refuses the half.
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if type(value) is list:
+        return [_to_protobuf_json(each) for each in value]
+    return dict(_field(value, key) for key in value) if type(value) is dict else value
 
 
-def _attributes(parent: Object, key: str = "attributes", depth: int = 0) -> dict[str, Any]:
-    attributes = {}
-    for pair in objects_in(parent, key):
-        name = text_in(pair, "key")
-        try:
-            attributes[name] = _value(object_in(pair, "value"), depth)
-        except RecordingError as error:
-            raise (error if depth else error.at(f"attribute {name[:80]!r}")) from None
-    return attributes
-
-
-def _value(value: Object, depth: int) -> Any:
-    if depth > MAX_VALUE_DEPTH:
-        raise RecordingError(TOO_DEEP)
-    if value.get("stringValue") is not None:
-        # Grafana's download has a map under this key, and any float without a fraction under the next.
-        return to_text(value["stringValue"]) if type(value["stringValue"]) is dict else text_in(value, "stringValue")
-    if value.get("intValue") is not None:
-        return value["intValue"] if type(value["intValue"]) is float else integer_in(value, "intValue", -(2**63))
-    if value.get("doubleValue") is not None:
-        return float_in(value, "doubleValue")
-    if (flag := value.get("boolValue")) is not None:
-        if type(flag) is not bool:
-            raise wrong_type("boolValue", "true or false", flag)
-        return flag
-    if value.get("arrayValue") is not None:
-        return tuple(_value(each, depth + 1) for each in objects_in(object_in(value, "arrayValue"), "values"))
-    if value.get("kvlistValue") is not None:
-        return _attributes(object_in(value, "kvlistValue"), "values", depth + 1)
-    return None if value.get("bytesValue") is None else bytes_in(value, "bytesValue")
+def _field(parent: Object, key: str) -> tuple[str, Any]:
+    value = parent[key]
+    if size := _ID_BYTES.get(key):
+        return key, base64.b64encode(id_in(parent, key, size).to_bytes(size, "big")).decode()
+    if key == "stringValue" and type(value) is dict:  # Grafana's download
+        value = to_text(value)
+    elif key == "intValue" and type(value) in (int, float) and not (type(value) is int and abs(value) < 2**63):
+        key = "doubleValue"  # JavaScript takes any number without a fraction for an integer
+    if type(value) is float and not math.isfinite(value):
+        value = json.dumps(value)
+    return _TEMPO_NAMES.get(key, key), _to_protobuf_json(value)

@@ -30,6 +30,10 @@ def iterate_protobuf(body: bytes) -> Iterator[RecordedSpan]:
         raise RecordingError(
             f"not OTLP protobuf of traces: it is cut short, damaged, or nested over {MAX_VALUE_DEPTH} levels deep"
         ) from None
+    return iterate_message(message)
+
+
+def iterate_message(message: TracesData) -> Iterator[RecordedSpan]:
     for index, group in enumerate(message.resource_spans):
         try:
             yield from _read_group(group)

@@ -27,7 +27,7 @@ def require_extra() -> None:
     """Call this before importing `app`."""
     for package in ("starlette", "uvicorn", "websockets"):
         if importlib.util.find_spec(package) is None:
-            raise ServerError(f"This needs {package}. Install it with: pip install 'otel-loopguard[server]'")
+            raise ServerError(f'This needs {package}. In your clone of otel-loopguard, run: pip install ".[server]"')
 
 
 def bind(host: str, port: int) -> socket.socket:

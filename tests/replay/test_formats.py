@@ -101,6 +101,13 @@ def test_grafana_writes_times_as_floats_and_maps_as_text():
     assert (read.start_ns, read.parent, dict(read.attributes)) == (18 * 10**17, None, {"map": '{"a": 1}', "n": 1e30})
 
 
+def test_what_javascript_and_python_write_beyond_the_standard_is_read():
+    values = {"half": {"stringValue": "é\ud83d"}, "big": {"intValue": 10**19}, "top": {"doubleValue": float("inf")}}
+    span = raw_span(1) | {"attributes": [{"key": key, "value": value} for key, value in values.items()], "new": 1}
+    (read,) = spans_from_json(request_of([span]))
+    assert dict(read.attributes) == {"half": "é?", "big": 1e19, "top": float("inf")}
+
+
 def test_jaeger_logs_are_events_and_links_are_not_parents(rig):
     with rig.span() as span:
         span.add_event("gen_ai.choice", {"message": "hi"})
@@ -131,12 +138,12 @@ GOOD = request_of([raw_span(1)])
 BROKEN = {
     "line 2, column 20: not valid JSON: it is cut short": GOOD + b'\n{"resourceSpans": [',
     "line 1, column 19: not valid JSON: Expecting value": b'{"resourceSpans": oops}',
-    "line 2: resourceSpans[0]: scopeSpans[0]: spans[1]: spanId must be 16 hex digits, not 'xyz'": (
+    "line 2: spanId must be 16 hex digits, not 'xyz'": (
         GOOD + b"\n" + request_of([raw_span(1), raw_span(2) | {"spanId": "xyz"}])
     ),
     "spans[0]: the span has no trace id": request_of([raw_span(1, trace_id=0)]),
-    "endTimeUnixNano must be a whole number": request_of([raw_span(1) | {"endTimeUnixNano": "soon"}]),
-    "line 1: resourceSpans must be a list, not text": b'{"resourceSpans": "none"}',
+    "line 1: not OTLP JSON: endTimeUnixNano": request_of([raw_span(1) | {"endTimeUnixNano": "soon"}]),
+    "line 1: not OTLP JSON: resourceSpans": b'{"resourceSpans": "none"}',
     "write resourceSpans, not resource_spans": b'{"resource_spans": []}',
     "line 1: it is neither JSON nor protobuf": b"name,value\n",
     "byte 2 is not valid UTF-8": b'{"\xe9": 1}',
@@ -149,7 +156,7 @@ BROKEN = {
     "byte 4: the protobuf message is cut short by 98 bytes": b"\x0a\x02\x12\x00\x0a\x64\x12\x00",
     "byte 0: not OTLP protobuf of traces": b"\0\0\0\x03\x0a\x7f\x00",
     "trace_id has 1 bytes, and must have 16": b"\x0a\x07\x12\x05\x12\x03\x0a\x01\x01",
-    "attribute 'deep': it is nested too deeply": nested(31),
+    "spans[0]: it is nested too deeply": nested(31),
     "line 1: it is nested too deeply": b"[" * 1_000_000,
     "it is neither JSON nor protobuf": bytes(1000),
     "There are no spans in": b"",

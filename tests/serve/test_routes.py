@@ -79,7 +79,7 @@ def test_a_bad_id_is_refused_with_the_cure(client, path):
         (PROTOBUF, b"\x0a\xff", 400, "not OTLP protobuf"),
         (PROTOBUF | GZIP, b"plain text", 400, "gzip"),
         (JSON, b'{"resourceSpans": [', 400, "cut short"),
-        (JSON, request_of([raw_span(1, error_signal=0), {"traceId": "xyz"}]), 400, "spans[1]: traceId"),
+        (JSON, request_of([raw_span(1, error_signal=0), {"traceId": "xyz"}]), 400, "traceId must be 32 hex digits"),
         (JSON, b" " * (2**20 + 1), 413, "1 MiB"),
         (PROTOBUF | GZIP, gzip.compress(bytes(2**20 + 1)), 413, "--max-body-mb"),
     ],
