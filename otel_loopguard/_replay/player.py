@@ -16,7 +16,7 @@ from .._faults import Notices
 from .._recordings.loading import PROGRESS_EVERY, Progress
 from .._recordings.ordering import in_time_order
 from .._recordings.span import RecordedSpan
-from .._recordings.tree import StandIn
+from .._recordings.trees import PlaceholderSpan
 from .._registry.events import (
     BlindSpotFound,
     Decided,
@@ -118,7 +118,9 @@ class _Player:
             replayed.ending, replayed.ended_ns = "open", None
         elif isinstance(event, LoopEnded):
             replayed.ended_ns = event.time_ns
-            replayed.ending = "unknown" if isinstance(span, StandIn) or event.ending == "abandoned" else event.ending
+            replayed.ending = (
+                "unknown" if isinstance(span, PlaceholderSpan) or event.ending == "abandoned" else event.ending
+            )
 
     def _stretch(self, loop: Loop) -> Stretch:
         replayed = self._loops.get(loop) or self._loops.setdefault(loop, ReplayedLoop(loop))

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import _names as names
 from .._recordings.span import RecordedSpan
-from .._recordings.tree import ROUNDING_NS
+from .._recordings.trees import ROUNDING_NS
 from .._registry.events import IterationEnded
 from .._replay.player import enclosing, is_decision_span
 from .._replay.results import Replay, ReplayedLoop

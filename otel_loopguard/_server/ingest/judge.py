@@ -15,7 +15,7 @@ from ..._engine.policy import Policy
 from ..._recordings.errors import TooLargeError
 from ..._recordings.ordering import in_time_order
 from ..._recordings.span import RecordedSpan
-from ..._recordings.tree import StandIn
+from ..._recordings.trees import PlaceholderSpan
 from ..._registry.events import BlindSpotFound, Event, FaultContained, Listener
 from ..._registry.memory import Registry
 from ..._registry.records import Loop
@@ -175,7 +175,7 @@ class Judge:
             for is_end, span in moments:
                 self._playing = cohort.traces[span.trace_id]
                 self._playing.layout.play(self._tracker, span, is_end=is_end)
-                if is_end and not isinstance(span, StandIn):
+                if is_end and not isinstance(span, PlaceholderSpan):
                     cohort.last_played = max(cohort.last_played, (span.end_ns, span.start_ns))
         finally:
             heard, self._heard, self._playing = self._heard, [], None

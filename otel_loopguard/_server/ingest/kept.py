@@ -9,7 +9,7 @@ from itertools import islice
 from time import monotonic
 
 from ..._recordings.span import RecordedSpan
-from ..._recordings.tree import ROUNDING_NS
+from ..._recordings.trees import ROUNDING_NS
 from ..._registry.memory import DEFAULT_EXPIRY_SECONDS, DEFAULT_MAX_LOOPS
 from .arrivals import Arrival
 from .herald import Told

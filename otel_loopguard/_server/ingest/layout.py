@@ -10,7 +10,7 @@ from opentelemetry.context import Context
 
 from ... import _names as names
 from ..._recordings.span import RecordedSpan
-from ..._recordings.tree import StandIn
+from ..._recordings.trees import PlaceholderSpan
 from ..._sources.dialects import genai
 from ..._sources.tracker import Tracker
 from .arrivals import Arrival, has_remote_parent
@@ -45,7 +45,7 @@ class Plan:
         missing = {top.missing_id for top in self.tops.values()} - {NO_PARENT}
         stand_ins = [_stand_in(trace_id, each, self.roles.get(each), *times) for each in sorted(missing)]
         if not self.has_root:
-            stand_ins.append(StandIn("", trace_id, _ROOT_ID, 0, *times))
+            stand_ins.append(PlaceholderSpan("", trace_id, _ROOT_ID, 0, *times))
         return [*stand_ins, *spans]
 
     @property
@@ -122,7 +122,7 @@ class Layout:
         self.is_empty &= not plan.spans
 
     def play(self, tracker: Tracker, span: RecordedSpan, *, is_end: bool) -> None:
-        if isinstance(span, StandIn):
+        if isinstance(span, PlaceholderSpan):
             if not is_end and span.span_id not in self._stand_ins:
                 self._open(tracker, span)
         elif is_end:
@@ -173,7 +173,7 @@ class Layout:
     def _open(self, tracker: Tracker, span: RecordedSpan) -> None:
         if span.span_id == _ROOT_ID and self._remote_parent_id:
             parent_id = self._remote_parent_id
-            span = StandIn("", self.trace_id, _ROOT_ID, parent_id, span.start_ns, 0, has_remote_parent=True)
+            span = PlaceholderSpan("", self.trace_id, _ROOT_ID, parent_id, span.start_ns, 0, has_remote_parent=True)
         if len(self._stand_ins) >= _MAX_STAND_INS:
             oldest = self._stand_ins.pop(next(each for each in self._stand_ins if each != _ROOT_ID))
             self._over_iterations.discard(oldest.span_id)
@@ -193,20 +193,22 @@ class Layout:
         del self._stand_ins[_ROOT_ID]
         while self._stand_ins:
             tracker.end(_ended(self._stand_ins.popitem()[1], real_root.end_ns))
-        tracker.end(StandIn("", self.trace_id, _ROOT_ID, 0, root.start_ns, real_root.end_ns, status=real_root.status))
+        tracker.end(
+            PlaceholderSpan("", self.trace_id, _ROOT_ID, 0, root.start_ns, real_root.end_ns, status=real_root.status)
+        )
 
 
 def _changes_work(top: Top, roles: Container[int], *, has_scores: bool) -> bool:
     return top.has_marks or top.missing_id in roles or (top.has_target and has_scores)
 
 
-def _stand_in(trace_id: int, span_id: int, role: Role | None, started_ns: int, ended_ns: int) -> StandIn:
+def _stand_in(trace_id: int, span_id: int, role: Role | None, started_ns: int, ended_ns: int) -> PlaceholderSpan:
     if role is None:
-        return StandIn("", trace_id, span_id, _ROOT_ID, started_ns, ended_ns)
+        return PlaceholderSpan("", trace_id, span_id, _ROOT_ID, started_ns, ended_ns)
     as_agent = {genai.OPERATION: "invoke_agent", "gen_ai.agent.name": UNNAMED}
     attributes = as_agent if role.kind == "agent" else {names.NAME: role.name or UNNAMED}
-    return StandIn("", trace_id, span_id, _ROOT_ID, role.started_ns, ended_ns, attributes=attributes)
+    return PlaceholderSpan("", trace_id, span_id, _ROOT_ID, role.started_ns, ended_ns, attributes=attributes)
 
 
-def _ended(stand_in: RecordedSpan, end_ns: int) -> StandIn:
-    return StandIn("", stand_in.trace_id, stand_in.span_id, _ROOT_ID, stand_in.start_ns, end_ns)
+def _ended(stand_in: RecordedSpan, end_ns: int) -> PlaceholderSpan:
+    return PlaceholderSpan("", stand_in.trace_id, stand_in.span_id, _ROOT_ID, stand_in.start_ns, end_ns)
