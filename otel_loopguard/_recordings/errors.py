@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+FORMATS = "The formats are OTLP JSON, JSON Lines and protobuf, and Jaeger's and Tempo's JSON"
+MAX_PART_BYTES = 256 << 20
+"""Of one JSON document or protobuf message, which is parsed whole. A file can have any number."""
+
 
 class RecordingError(ValueError):
     """Bytes that cannot be read as spans. The message has the position and the cause; the caller adds the source."""
@@ -13,3 +17,11 @@ class RecordingError(ValueError):
 
 class TooLargeError(RecordingError):
     """The input is past a size limit."""
+
+
+def check_part_size(size: int, position: str) -> None:
+    if size > MAX_PART_BYTES:
+        raise TooLargeError(
+            f"{position}: one document or message is larger than the limit of {MAX_PART_BYTES >> 20} MiB. "
+            "Export fewer traces at a time, or use JSON Lines, which may be of any size"
+        )

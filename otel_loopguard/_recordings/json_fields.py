@@ -20,6 +20,10 @@ _HEX = re.compile(r"[0-9a-fA-F]+")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
+class CutShortError(RecordingError):
+    """The text ends before its JSON value does."""
+
+
 def decode_object(body: bytes) -> Object:
     """The one JSON object in a request's body."""
     try:
@@ -28,29 +32,26 @@ def decode_object(body: bytes) -> Object:
         raise RecordingError(f"byte {error.start} is not valid UTF-8") from None
     request, end = decode_at(text, 0)
     if end < len(text):
-        raise RecordingError("not valid JSON: more follows the request").at(line_at(text, end))
+        raise RecordingError("not valid JSON: more follows the request")
     if type(request) is not dict:
         raise wrong_type("the request", "an object", request)
     return request
 
 
-def decode_at(text: str, start: int) -> tuple[Any, int]:
-    """The JSON value that begins at `start`, and where it ends."""
+def decode_at(text: str, start: int, line: int = 1) -> tuple[Any, int]:
+    """The JSON value that begins at `start`, which is on `line`, and where it ends."""
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        cause = "it is cut short" if is_cut else error.msg.removesuffix(" at")
-        raise RecordingError(f"line {error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
+        line += text.count("\n", start, error.pos)
+        position = f"line {line}, column {error.colno}"
+        if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+            raise CutShortError(f"{position}: not valid JSON: it is cut short") from None
+        raise RecordingError(f"{position}: not valid JSON: {error.msg.removesuffix(' at')}") from None
     except RecursionError:
-        raise RecordingError(TOO_DEEP).at(line_at(text, start)) from None
+        raise RecordingError(f"line {line}: {TOO_DEEP}") from None
     except ValueError:
-        raise RecordingError("a number has too many digits").at(line_at(text, start)) from None
-
-
-def line_at(text: str, offset: int) -> str:
-    number = text.count("\n", 0, offset) + 1
-    return f"line {number}"
+        raise RecordingError(f"line {line}: a number has too many digits") from None
 
 
 def wrong_type(key: str, wanted: str, value: object) -> RecordingError:

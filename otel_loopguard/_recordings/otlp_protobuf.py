@@ -15,22 +15,16 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from .errors import RecordingError
 from .span import MAX_VALUE_DEPTH, TOO_DEEP, RecordedSpan, make_resource, make_status, says_parent_is_remote
 
-RESOURCE_SPANS_TAG = 0x0A
-
 
 def spans_from_protobuf(body: bytes) -> list[RecordedSpan]:
     """The spans of one `ExportTraceServiceRequest`. Raises `RecordingError`, and nothing else."""
-    return list(iterate_protobuf(body))
-
-
-def iterate_protobuf(body: bytes) -> Iterator[RecordedSpan]:
     try:
         message = TracesData.FromString(body)  # the same on the wire as the request
     except (DecodeError, RecursionError, UnicodeDecodeError):
         raise RecordingError(
             f"not OTLP protobuf of traces: it is cut short, damaged, or nested over {MAX_VALUE_DEPTH} levels deep"
         ) from None
-    return iterate_message(message)
+    return list(iterate_message(message))
 
 
 def iterate_message(message: TracesData) -> Iterator[RecordedSpan]:
@@ -39,44 +33,6 @@ def iterate_message(message: TracesData) -> Iterator[RecordedSpan]:
             yield from _read_group(group)
         except RecordingError as error:
             raise error.at(f"resource_spans[{index}]") from None
-
-
-def iterate_protobuf_file(data: bytes) -> Iterator[RecordedSpan]:
-    """One request, or several end to end. Its fields are parsed one by one, so that an error has a position."""
-    start = 0
-    while start < len(data):
-        end = _end_of_field(data, start)
-        yield from _iterate_part(data, start, start, end)
-        start = end
-
-
-def iterate_length_prefixed(data: bytes) -> Iterator[RecordedSpan]:
-    """The Collector's file exporter: each request comes after its length, in four big-endian bytes."""
-    start = 0
-    while start < len(data):
-        end = start + 4 + int.from_bytes(data[start : start + 4], "big")
-        yield from _iterate_part(data, start, start + 4, end)
-        start = end
-
-
-def _iterate_part(data: bytes, position: int, start: int, end: int) -> Iterator[RecordedSpan]:
-    if end > len(data):
-        raise RecordingError(f"byte {position}: the protobuf message is cut short by {end - len(data):,} bytes")
-    try:
-        yield from iterate_protobuf(data[start:end])
-    except RecordingError as error:
-        raise error.at(f"byte {position}") from None
-
-
-def _end_of_field(data: bytes, start: int) -> int:
-    """Of the `resource_spans` at `start`. Anything else is left to the parser, with all that follows."""
-    length = 0
-    if data[start] == RESOURCE_SPANS_TAG:
-        for index, byte in enumerate(data[start + 1 : start + 6]):
-            length |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                return start + index + 2 + length
-    return len(data)
 
 
 def _read_group(group: ResourceSpans) -> Iterator[RecordedSpan]:

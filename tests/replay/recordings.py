@@ -1,6 +1,7 @@
 """Writes the SDK's spans in each format that replay reads, and runs the commands on them."""
 
 import base64
+import io
 import json
 import struct
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from opentelemetry.trace import StatusCode, use_span
 from typer.testing import CliRunner
 
 from otel_loopguard._cli.app import app
+from otel_loopguard._recordings.files import Input, iterate_spans
 
 T0 = 1_800_000_000 * 10**9
 
@@ -110,6 +112,10 @@ def raw_span(span_id, parent_id=0, start=0, end=None, trace_id=1, name="span", *
 
 def request_of(raw_spans):
     return as_json({"resourceSpans": [{"scopeSpans": [{"spans": list(raw_spans)}]}]})
+
+
+def spans_of(data, warn=print):
+    return list(iterate_spans(Input(io.BytesIO(data)), warn))
 
 
 def command(*arguments, stdin=None):

@@ -7,7 +7,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from opentelemetry.sdk.trace import SpanLimits
 from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
 
-from otel_loopguard._recordings import files, loading
+from otel_loopguard._recordings import errors, json_stream
 from otel_loopguard._recordings.compression import gunzip
 from otel_loopguard._recordings.errors import RecordingError, TooLargeError
 from otel_loopguard._recordings.otlp_json import spans_from_json
@@ -26,6 +26,7 @@ from tests.replay.recordings import (
     replayed,
     request_of,
     run_stuck_agent,
+    spans_of,
     tempo,
 )
 from tests.support.rig import SHARED_DATA, needs_shared_data
@@ -113,7 +114,7 @@ def test_jaeger_logs_are_events_and_links_are_not_parents(rig):
         span.add_event("gen_ai.choice", {"message": "hi"})
     document = jaeger(finished(rig))
     document["data"][0]["spans"][0]["references"] = [{"refType": "FOLLOWS_FROM", "traceID": "1", "spanID": "2"}]
-    (read,) = files.iterate_spans(as_json(document))
+    (read,) = spans_of(as_json(document))
     assert (read.parent, read.events[0].name, read.events[0].attributes) == (None, "gen_ai.choice", {"message": "hi"})
 
 
@@ -136,7 +137,8 @@ def nested_protobuf(depth):
 
 GOOD = request_of([raw_span(1)])
 BROKEN = {
-    "line 2, column 20: not valid JSON: it is cut short": GOOD + b'\n{"resourceSpans": [',
+    "line 2, column 20: not valid JSON: it is cut short": b'\n{"resourceSpans": [',
+    "line 2, column 12: not valid JSON": GOOD + b'\n{"resource"' + GOOD + b"\n" + GOOD,
     "line 1, column 19: not valid JSON: Expecting value": b'{"resourceSpans": oops}',
     "line 2: spanId must be 16 hex digits, not 'xyz'": (
         GOOD + b"\n" + request_of([raw_span(1), raw_span(2) | {"spanId": "xyz"}])
@@ -192,18 +194,35 @@ def test_a_value_may_be_nested_up_to_the_limit_in_both_encodings():
             spans_from_protobuf(nested_protobuf(depth))
 
 
-def test_size_limits_are_stated(tmp_path, monkeypatch):
-    with (path := tmp_path / "huge.json").open("wb") as file:
-        file.truncate(files.MAX_FILE_BYTES + 1)
-    assert "larger than the limit of 256 MiB" in command("replay", path).stderr
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 20)
-    assert (
-        "unpacks to more than the limit of 1 MiB" in command("replay", "-", stdin=gzip.compress(bytes(2 << 20))).stderr
-    )
-    monkeypatch.setattr(files, "MAX_JSON_BRACKETS", 99)
-    assert "limit of 99 JSON objects and lists" in command("replay", "-", stdin=b"{}" * 100).stderr
-    monkeypatch.setattr(loading, "MAX_SPANS", 2)
-    assert "limit of 2 spans" in command("replay", "-", stdin=GOOD * 3).stderr
+@pytest.mark.parametrize("write", [json_lines, length_prefixed])
+def test_a_torn_last_record_is_skipped_with_a_warning(rig, write):
+    rig.run_errors([3, 2], name="é")
+    *whole, last = finished(rig)
+    record = write([last]).replace(rb"\u00e9", "é".encode()).removesuffix(b"\n")
+    for length in range(1, len(record)):
+        warnings = []
+        assert len(spans_of(write(whole) + record[:length], warnings.append)) == 2
+        assert "cut short, and was skipped" in warnings[0]
+    result = command("replay", "--json", "-", stdin=write(whole) + record[:-5])
+    assert (json_of(result)[0]["iterations"], "was skipped" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["json lines", "indented, after a blank line", "utf-16", "byte order marks"])
+def test_where_a_read_ends_changes_nothing(rig, monkeypatch, name):
+    run_stuck_agent(rig, steps=2)
+    data = FORMATS[name](finished(rig))
+    wanted = [span.to_json() for span in spans_of(data)]
+    for size in (1, 7, 1000):
+        monkeypatch.setattr(json_stream, "CHUNK_BYTES", size)
+        assert [span.to_json() for span in spans_of(data)] == wanted
+
+
+def test_the_size_limits_are_for_one_document_and_not_for_the_file(monkeypatch):
+    monkeypatch.setattr(errors, "MAX_PART_BYTES", 1 << 20)
+    assert len(spans_of((GOOD + b" " * 100_000 + b"\n") * 40)) == 40
+    assert "larger than the limit of 1 MiB" in command("replay", "-", stdin=gzip.compress(b"[" + b" " * 2**23)).stderr
+    monkeypatch.setattr(json_stream, "MAX_JSON_BRACKETS", 99)
+    assert "limit of 99 objects and lists" in command("replay", "-", stdin=b"{}" * 100).stderr
 
 
 def test_gunzip_allows_exactly_its_limit():

@@ -14,13 +14,22 @@ from hypothesis import strategies as st
 from otel_loopguard import Policy
 from otel_loopguard._recordings.compression import gunzip
 from otel_loopguard._recordings.errors import RecordingError
-from otel_loopguard._recordings.files import iterate_spans
 from otel_loopguard._recordings.otlp_json import spans_from_json
 from otel_loopguard._recordings.otlp_protobuf import spans_from_protobuf
 from otel_loopguard._replay.player import replay
 from otel_loopguard._replay.timeline import describe_loop
 from otel_loopguard._tune.from_spans import runs_in
-from tests.replay.recordings import as_json, finished, jaeger, json_lines, length_prefixed, otlp, protobuf, tempo
+from tests.replay.recordings import (
+    as_json,
+    finished,
+    jaeger,
+    json_lines,
+    length_prefixed,
+    otlp,
+    protobuf,
+    spans_of,
+    tempo,
+)
 from tests.support.rig import Rig
 
 seeded = settings(
@@ -68,7 +77,7 @@ def exercise(data):
         with suppress(RecordingError):
             read(data)
     try:
-        spans = list(iterate_spans(data))
+        spans = spans_of(data)
     except RecordingError as error:
         message = str(error)
     else:
