@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import math
+from time import monotonic
 from typing import Any
 
 from google.rpc import code_pb2  # type: ignore[import-untyped]
@@ -28,10 +29,14 @@ from .ingest.judge import Judge
 
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
 _PARSERS = {_PROTOBUF: spans_from_protobuf, _JSON: spans_from_json}
-_RPC_CODES = {413: code_pb2.RESOURCE_EXHAUSTED, 503: code_pb2.UNAVAILABLE}
+_HEADERS = {408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_RPC_CODES = {408: code_pb2.DEADLINE_EXCEEDED, 413: code_pb2.RESOURCE_EXHAUSTED, 503: code_pb2.UNAVAILABLE}
 # One can wait for Redis while the other works. More would only take the interpreter from questions.
 _WORKERS = 2
 _WAITING_BODIES = 8
+# A sender that vanishes in mid-upload would hold its share of that room until its connection closes.
+_SILENCE_SECONDS = 8.0
+_BODY_SECONDS = 60.0
 
 
 class _RefusalError(Exception):
@@ -70,8 +75,9 @@ class Receiver:
         return _success(media_type, rejected, cause)
 
     async def _read(self, request: Request, body: bytearray) -> None:
+        chunks, deadline = request.stream(), monotonic() + _BODY_SECONDS
         try:
-            async for chunk in request.stream():
+            while chunk := await asyncio.wait_for(anext(chunks, b""), min(_SILENCE_SECONDS, deadline - monotonic())):
                 if len(body) + len(chunk) > self._max_body_bytes:
                     raise self._too_large()
                 if self._waiting_bytes + len(chunk) > _WAITING_BODIES * self._max_body_bytes:
@@ -80,6 +86,9 @@ class Receiver:
                 self._waiting_bytes += len(chunk)
         except ClientDisconnect:
             raise _RefusalError(400, "The body is cut short.") from None
+        except asyncio.TimeoutError:
+            limits = f"within {_BODY_SECONDS:g} seconds, with no pause over {_SILENCE_SECONDS:g}"
+            raise _RefusalError(408, f"The body must come {limits}. Send it again, or send smaller batches.") from None
 
     def _take(self, body: bytearray, media_type: str, *, is_packed: bool) -> tuple[int, str]:
         try:
@@ -133,7 +142,7 @@ def _success(media_type: str, rejected: int, cause: str) -> Response:
 def _failure(media_type: str, refusal: _RefusalError) -> Response:
     code = _RPC_CODES.get(refusal.status, code_pb2.INVALID_ARGUMENT)
     message = str(refusal).encode(errors="replace").decode()
-    headers = {"Retry-After": "1"} if refusal.status == 503 else None
+    headers = _HEADERS.get(refusal.status)
     if media_type == _PROTOBUF:
         return Response(Status(code=code, message=message).SerializeToString(), refusal.status, headers, _PROTOBUF)
     return _json({"code": code, "message": message}, refusal.status, headers)
