@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable
 
 logger = logging.getLogger("otel_loopguard")
 
 _MAX_REMEMBERED = 256
 
 
-class Notices:
-    """Logs a blind spot or an internal fault the first time that it happens."""
+class Problems:
+    """Logs a blind spot or an internal fault the first time that it happens. `count` is told of every fault."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: Callable[[str], object] = lambda component: None) -> None:
+        self._count = count
         self._logged: set[object] = set()
         self._raises = os.environ.get("LOOPGUARD_RAISE_FAULTS") == "1"
 
@@ -21,9 +23,15 @@ class Notices:
         if self._is_first(message):
             logger.warning("%s", message)
 
+    def report(self, component: str, message: str) -> None:
+        """A fault outside the guard, such as a full disk."""
+        self.warn(message)
+        self._count(component)
+
     def fault(self, component: str, error: Exception) -> None:
         if self._raises:
             raise error
+        self._count(component)
         if self._is_first((component, type(error))):
             logger.error(
                 "A fault in the %s was contained, and the loop goes on under its hard limits. "

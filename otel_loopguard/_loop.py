@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
+from contextvars import ContextVar
 from time import time_ns
 from types import TracebackType
 from typing import Any
 
 from opentelemetry import context as otel_context
-from opentelemetry.trace import Span, TracerProvider
+from opentelemetry.context import Context
+from opentelemetry.trace import TracerProvider
 
 from . import _names as names
+from ._attempt import Attempt
+from ._engine.budget import limit_reached
 from ._engine.checks import PolicyError
-from ._engine.decision import Decision, State
+from ._engine.decision import Decision, Finding, Reason, State
 from ._engine.policy import Policy
-from ._engine.steps import ToolCall
+from ._loops.reference import LoopRef
 from ._own_span import OwnSpan
 from ._policy_file import PolicySource, load_policy
-from ._registry.records import Loop
-from ._sources.dialects import genai
-from ._sources.values import to_arguments, to_content, to_number
+from ._sources.open_spans import process_spans
+from ._sources.questions import current_span
+from ._sources.values import to_number
 
-_UNSET: Any = object()
+_attached: ContextVar[bool] = ContextVar("loopguard-attached")
 
 
 def loop(
@@ -52,97 +56,6 @@ def loop(
     return Run(attributes, own_policy, tracer_provider)
 
 
-class Attempt:
-    """One iteration of a `Run`, and its span."""
-
-    def __init__(self, number: int, span: OwnSpan) -> None:
-        self._number, self._span = number, span
-        self._output: Any = None
-        span.set_attributes({names.ATTEMPT: number})
-
-    @property
-    def number(self) -> int:
-        """Counted from 1."""
-        return self._number
-
-    @property
-    def span(self) -> Span:
-        return self._span.span
-
-    def report(
-        self,
-        *,
-        error_signal: object = None,
-        score: object = None,
-        output: Any = _UNSET,
-        output_ref: str | None = None,
-        thought: str | None = None,
-        tool: str | None = None,
-        arguments: object = None,
-        result: object = _UNSET,
-        is_error: bool = False,
-        model: str | None = None,
-        input_tokens: int | None = None,
-        output_tokens: int | None = None,
-        cached_tokens: int | None = None,
-        cost_usd: float | None = None,
-        finding: str | None = None,
-        confidence: float | None = None,
-        progress: bool | None = None,
-        turn: str | int | None = None,
-        worker: str | None = None,
-    ) -> None:
-        """Say how the attempt went. It is judged when it ends.
-
-        Call it as often as you like: tool calls and usage add up, and the rest is replaced. Outputs, thoughts,
-        arguments, results and findings stay in this process, and are not put on the span.
-
-        Args:
-            error_signal: How wrong the output is. A list, such as that of failing tests, counts as its length.
-            score: The same, where higher is better.
-            output: Kept, as it is and not as a copy, for as long as it is the best.
-            output_ref: Where the output is, such as a commit.
-            tool: The name of a tool that was called with `arguments` and gave `result`. What is left out
-                is unknown, so give `{}` for no arguments.
-        """
-        if tool is None and (arguments is not None or result is not _UNSET):
-            raise TypeError("report() needs the tool's name with its arguments or result: pass tool=...")
-        report = self._span.report
-        if output is not _UNSET:
-            self._output = output
-        if thought is not None:
-            report.thought = to_content(thought)
-        if tool is not None:
-            returned = None if result is _UNSET else "null" if result is None else to_content(result)
-            report.calls.append(ToolCall(str(tool), to_arguments(arguments), returned, bool(is_error)))
-        if finding is not None:
-            report.attributes[names.FINDING] = finding
-        numbers = {names.ERROR_SIGNAL: error_signal, names.SCORE: score, names.CONFIDENCE: confidence}
-        for key, value in numbers.items():
-            if value is not None:
-                number = to_number(value)
-                self._span.set_attributes({key: float("nan") if number is None else number})
-        usage = {
-            genai.INPUT_TOKENS: input_tokens,
-            genai.OUTPUT_TOKENS: output_tokens,
-            genai.CACHED_TOKENS: cached_tokens,
-            genai.COST: cost_usd,
-        }
-        for key, used in usage.items():
-            if (amount := to_number(used)) is not None:
-                total = report.attributes.get(key, 0) + amount
-                self._span.set_attributes({key: total if key == genai.COST else int(total)})
-        self._span.set_attributes(
-            {
-                names.OUTPUT_REF: output_ref,
-                names.PROGRESS: None if progress is None else bool(progress),
-                names.TURN: turn,
-                names.WORKER: worker,
-                genai.MODEL: model,
-            }
-        )
-
-
 class Run:
     """What `loop()` returns. Iterate over it inside its `with` block."""
 
@@ -150,22 +63,21 @@ class Run:
         self, attributes: dict[str, Any], policy: Policy | None, tracer_provider: TracerProvider | None
     ) -> None:
         self._attributes, self._policy, self._tracer_provider = attributes, policy, tracer_provider
-        self._entered: tuple[OwnSpan, Loop] | None = None
-        self._token: Any = None
+        self._span: OwnSpan | None = None
+        self._attachment: _Attachment | None = None
         self._attempt: Attempt | None = None
-        self._attempt_token: Any = None
+        self._attempt_attachment: _Attachment | None = None
         self._left_at_ns: int | None = None
+        self._decision = Decision()
         self._best_output: Any = None
         self._best_before: int | None = None
+        self._attempts = self._resets = 0
 
     @property
     def decision(self) -> Decision:
         """The verdict on the attempts that have ended. While it is a warning, give its `advice` to the model."""
-        if self._entered is None:
-            return Decision()
         self._end_attempt_if_left()
-        span, guarded = self._entered
-        return span.decision_of(guarded)
+        return self._read_decision()
 
     @property
     def best_output(self) -> Any:
@@ -176,27 +88,44 @@ class Run:
     @property
     def trace_id(self) -> str | None:
         """In hex, for `stop()` and for links. None before the `with` block."""
-        return f"{self._entered[0].trace_id:032x}" if self._entered else None
+        return f"{self._span.trace_id:032x}" if self._span else None
+
+    def stop(self, reason: str, message: str = "") -> None:
+        """End this loop, and no other, for a reason of your own. It holds in observe mode too.
+
+        Args:
+            reason: A short code, such as "needs_human". It labels metrics, so use few different ones.
+            message: For people. It is exported, so keep prompts and results out.
+        """
+        if self._span is None:
+            raise RuntimeError("this loop has not begun: call stop() inside `with loop(name) as run:`")
+        if not isinstance(reason, str) or not reason:
+            raise ValueError(f'a stop needs a reason, such as "needs_human", not {reason!r}')
+        finding = Finding(reason=reason, message=message or f"The loop was stopped: {reason}.")
+        self._span.processor._control.stop_loop(self._loop, finding)
 
     def __enter__(self) -> Run:
-        if self._entered is not None:
+        if self._span is not None:
             raise RuntimeError("this loop has already run: call loop() again for a new one")
-        span = OwnSpan(self._attributes[names.NAME], self._tracer_provider)
+        span = self._span = OwnSpan(self._attributes[names.NAME], self._tracer_provider)
         span.set_attributes(self._attributes)
-        self._entered = span, span.open_loop(self._policy)
-        self._token = otel_context.attach(span.context)
+        span.report.policy = self._policy
+        span.known.owner.open_loop(span.known)
+        self._attachment = _Attachment(span.context)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        assert self._entered is not None
+        assert self._span is not None
+        assert self._attachment is not None
         try:
             self._end_attempt(error)
         finally:
-            otel_context.detach(self._token)
-            self._token = None
-            self._entered[0].end(error)
+            self._attachment.detach()
+            self._attachment = None
+            self._span.end(error)
+            self._read_decision(refreshes=False)
 
     async def __aenter__(self) -> Run:
         return self.__enter__()
@@ -212,28 +141,65 @@ class Run:
     def __aiter__(self) -> AsyncIterator[Attempt]:
         return _Attempts(self)
 
+    @property
+    def _loop(self) -> LoopRef:
+        assert self._span is not None
+        assert self._span.known.loop is not None
+        return self._span.known.loop
+
+    def _read_decision(self, *, refreshes: bool = True) -> Decision:
+        """The store's, or the last that it gave if it has since forgotten the loop."""
+        if self._span is not None:
+            decision = self._span.processor._control.decision_of(self._loop, refreshes=refreshes)
+            if decision.loop_id is not None or decision.should_stop:
+                self._decision = decision
+        return self._decision
+
     def _next_attempt(self) -> Attempt | None:
-        if self._entered is None or self._token is None:
+        span = self._span
+        if span is None or self._attachment is None:
             raise RuntimeError("iterate inside the block: `with loop(name) as run:`, then `for attempt in run:`")
         self._end_attempt()
-        span, guarded = self._entered
-        if span.is_stopped(guarded) or _has_run_out(guarded):
+        decision = self._read_decision()
+        # In observe mode nothing else would end the `for`, so it still ends at the target and the iteration limit.
+        if decision.should_stop or decision.state is State.TARGET_MET:
             return None
-        own = OwnSpan("attempt", span.tracer_provider)
-        self._best_before = _best_iteration(guarded)
-        self._attempt = Attempt(guarded.guard.iterations + 1, own)
-        self._attempt_token = otel_context.attach(own.context)
+        number = self._count_attempt(decision)
+        if number is None:
+            return None
+        own = OwnSpan("attempt", span.tracer_provider, self._context_of_attempt(span))
+        self._best_before = decision.best_iteration
+        self._attempt, self._attempt_attachment = Attempt(number, own), _Attachment(own.context)
         return self._attempt
+
+    def _count_attempt(self, decision: Decision) -> int | None:
+        """The next attempt's number, or None past the limit. The run's own count holds if the store loses the loop."""
+        assert self._span is not None
+        loop = self._span.processor._control.find_loop(self._loop)
+        if loop is not None and loop.resets > self._resets:
+            self._resets, self._attempts = loop.resets, 0
+        limit = (loop.state.policy.budget if loop else self._loop.policy.budget).max_iterations
+        made = max(self._attempts, decision.totals.iterations)
+        if limit is not None and made >= limit:
+            if loop is None or loop.state.iterations < limit:
+                self._span.processor._control.stop_loop(self._loop, limit_reached(Reason.MAX_ITERATIONS, made, limit))
+            return None
+        self._attempts = made + 1
+        return self._attempts
+
+    def _context_of_attempt(self, span: OwnSpan) -> Context:
+        """The caller's, if that is inside this loop. A web server may run each turn of a generator in another."""
+        context = otel_context.get_current()
+        current = current_span(process_spans)
+        nearest = next((each for each in current.outwards() if each.marks.name), None) if current else None
+        return context if nearest is span.known else span.set_in(context)
 
     def _leave_attempt(self) -> None:
         """After `break` or an exception. The span stays open until it is known which of the two it was."""
-        if (
-            self._attempt_token is not None
-            and self._attempt
-            and otel_context.get_current() is self._attempt._span.context
-        ):
-            otel_context.detach(self._attempt_token)
-            self._attempt_token, self._left_at_ns = None, time_ns()
+        attempt, attachment = self._attempt, self._attempt_attachment
+        if attempt and attachment and otel_context.get_current() is attempt._span.context:
+            attachment.detach()
+            self._attempt_attachment, self._left_at_ns = None, time_ns()
 
     def _end_attempt_if_left(self) -> None:
         if self._left_at_ns is not None:
@@ -241,17 +207,32 @@ class Run:
 
     def _end_attempt(self, error: BaseException | None = None) -> None:
         attempt, self._attempt = self._attempt, None
-        if attempt is None or self._entered is None:
+        if attempt is None:
             return
-        if self._attempt_token is not None:
-            otel_context.detach(self._attempt_token)
-        ended_ns, self._attempt_token, self._left_at_ns = self._left_at_ns, None, None
-        guarded = self._entered[1]
+        if self._attempt_attachment is not None:
+            self._attempt_attachment.detach()
+        ended_ns, self._attempt_attachment, self._left_at_ns = self._left_at_ns, None, None
         attempt._span.end(error, ended_ns)
-        best = _best_iteration(guarded)
-        if best != self._best_before or (best is None and attempt._output is not None):
+        decision = self._read_decision(refreshes=False)
+        best = decision.best_iteration
+        is_best = best is not None and (best == decision.totals.iterations or best != self._best_before)
+        if is_best or (best is None and attempt._output is not None):
             self._best_output = attempt._output
         attempt._output = None
+
+
+class _Attachment:
+    """Makes a context current, until `detach`."""
+
+    def __init__(self, context: Context) -> None:
+        self._marker, self._token = _attached.set(True), otel_context.attach(context)
+
+    def detach(self) -> None:
+        try:
+            _attached.reset(self._marker)
+        except ValueError:
+            return  # a generator was resumed in another task or thread, where nothing of ours is attached
+        otel_context.detach(self._token)
 
 
 class _Attempts:
@@ -278,15 +259,3 @@ class _Attempts:
 
     def __del__(self) -> None:
         self._run._leave_attempt()
-
-
-def _best_iteration(guarded: Loop) -> int | None:
-    trajectory = guarded.guard.trajectory
-    return trajectory.best_iteration if trajectory else None
-
-
-def _has_run_out(guarded: Loop) -> bool:
-    """In observe mode nothing else would end the `for`, so it still ends at the target and the iteration limit."""
-    guard = guarded.guard
-    limit = guard.policy.budget.max_iterations
-    return guard.state is State.TARGET_MET or (limit is not None and guard.iterations >= limit)

@@ -16,11 +16,10 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TracerProvider
 
 from . import _names as names
-from ._engine.decision import Decision
-from ._engine.policy import Policy
-from ._processor import LoopGuardProcessor, default_processor, newest_processor
-from ._registry.records import Loop, Node, Report, Trace
-from ._sources.answers import UNRECORDED_SPAN_KEY, current_node, current_trace_id
+from ._processor import default_processor, newest_processor
+from ._sources.marks import Report
+from ._sources.open_spans import OpenSpan, process_spans
+from ._sources.questions import current_span, with_unsampled_span
 
 _NO_PROVIDER = (
     "loop() has no tracer provider, so it exports no spans and does not see the model and tool spans inside it. "
@@ -30,7 +29,7 @@ _SCOPE = InstrumentationScope(names.SCOPE)
 _NO_RESOURCE = Resource.get_empty()
 
 
-class _StandIn(ReadableSpan):
+class _UnsampledSpan(ReadableSpan):
     """Takes the place of a span that is not sampled, or that no processor has seen."""
 
     def __init__(self, name: str, context: SpanContext, parent: SpanContext | None) -> None:
@@ -48,52 +47,39 @@ class _StandIn(ReadableSpan):
 
 
 class OwnSpan:
-    """Starts when it is made, under the current span. It is not made current: attach `context` for that."""
+    """Starts when it is made, under the current span or `parent`. Attach `context` to make it current."""
 
-    def __init__(self, name: str, tracer_provider: TracerProvider | None = None) -> None:
+    def __init__(self, name: str, tracer_provider: TracerProvider | None = None, parent: Context | None = None) -> None:
+        parent = otel_context.get_current() if parent is None else parent
         processor = self.processor = default_processor()
-        self.tracer_provider = tracer_provider or _provider_of(processor)
-        self.span = self.tracer_provider.get_tracer(names.SCOPE).start_span(name)
-        # With no SDK behind the provider, the current span stays: the host's own spans must not lose their parent.
-        is_own = self.span.get_span_context() not in (trace_api.INVALID_SPAN_CONTEXT, _current_ids())
-        self.context: Context = trace_api.set_span_in_context(self.span) if is_own else otel_context.get_current()
+        self.tracer_provider = tracer_provider or processor._tracer_provider or trace_api.get_tracer_provider()
         if processor is newest_processor() and isinstance(self.tracer_provider, trace_api.ProxyTracerProvider):
-            processor._tracker.notices.warn(_NO_PROVIDER)
-        self.report = Report()
+            processor._problems.warn(_NO_PROVIDER)
+        self.span = self.tracer_provider.get_tracer(names.SCOPE).start_span(name, parent)
+        ids, outer_ids = self.span.get_span_context(), trace_api.get_current_span(parent).get_span_context()
+        # With no SDK behind the provider, the current span stays: the host's own spans must not lose their parent.
+        self._is_own = ids not in (trace_api.INVALID_SPAN_CONTEXT, outer_ids)
+        self._unsampled: _UnsampledSpan | None = None
+        known = process_spans.find(ids) if self._is_own else None
+        if known is None or known.span() is not self.span:  # type: ignore[comparison-overlap]
+            known = self._start_unsampled(name, ids, outer_ids, parent)
+        self.known, self.context = known, self.set_in(parent)
+        self.report = known.report = Report()
         """Told to the guard when the span ends."""
-        self._stand_in: _StandIn | None = None
-        ids = self.span.get_span_context()
-        trace = processor._tracker.registry.traces.get(ids.trace_id)
-        node = trace.nodes.get(ids.span_id) if trace else None
-        if trace is None or node is None or node.span() is not self.span:  # type: ignore[comparison-overlap]
-            trace, node = self._stand_in_for(name, ids)
-        self._trace, self._node = trace, node
-        node.report = self.report
 
     @property
     def trace_id(self) -> int:
-        return int(self._trace.key)
+        return self.known.trace.id
+
+    def set_in(self, context: Context) -> Context:
+        context = trace_api.set_span_in_context(self.span, context) if self._is_own else context
+        return context if self._unsampled is None else with_unsampled_span(self._unsampled, context)
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         """Set those that are not None, for the guard and on the span."""
         given = {key: value for key, value in attributes.items() if value is not None}
         self.report.attributes.update(given)
         self.span.set_attributes(given)
-
-    def open_loop(self, policy: Policy | None) -> Loop:
-        """Make the span a loop, once it has a `loopguard.name`."""
-        self.report.policy = policy
-        span = self._node.span()
-        assert span is not None
-        self._node.owner.open_loop(self._trace, self._node, span)
-        assert self._node.loop is not None
-        return self._node.loop
-
-    def decision_of(self, loop: Loop) -> Decision:
-        return self.processor._answers.decision_of(loop, self._trace)
-
-    def is_stopped(self, loop: Loop) -> bool:
-        return self.processor._answers.is_stopped(loop, self._trace)
 
     def end(self, error: BaseException | None = None, ended_ns: int | None = None) -> None:
         status = Status()
@@ -102,28 +88,17 @@ class OwnSpan:
             self.span.set_status(status)
             self.span.record_exception(error)
         self.span.end(ended_ns)
-        if self._stand_in is not None:
-            self._stand_in.ended_ns, self._stand_in.outcome = ended_ns or time_ns(), status
-            self.processor._tracker.end(self._stand_in)
+        if self._unsampled is not None:
+            self._unsampled.ended_ns, self._unsampled.outcome = ended_ns or time_ns(), status
+            self.processor._tracker.end(self._unsampled)
 
-    def _stand_in_for(self, name: str, ids: SpanContext) -> tuple[Trace, Node]:
-        tracker = self.processor._tracker
+    def _start_unsampled(self, name: str, ids: SpanContext, outer_ids: SpanContext, parent: Context) -> OpenSpan:
+        outer = current_span(process_spans, parent)
+        if outer is not None and ids.trace_id in (0, outer.trace.id, outer_ids.trace_id):
+            outer_ids = SpanContext(outer.trace.id, outer.id, False)
         # Not the global random generator: the host may have seeded it, and we must not advance it.
-        trace_id = ids.trace_id or current_trace_id() or secrets.randbits(128) | 1
-        parent_node = current_node(tracker.registry.traces.get(trace_id))
-        outer = _current_ids()
-        parent = SpanContext(trace_id, parent_node.span_id, False) if parent_node else outer if outer.is_valid else None
-        self._stand_in = _StandIn(name, SpanContext(trace_id, secrets.randbits(64) | 1, False), parent)
-        tracker.start(self._stand_in, trace_api.set_span_in_context(trace_api.INVALID_SPAN))
-        trace = tracker.registry.traces[trace_id]
-        node = trace.nodes[self._stand_in.context.span_id]
-        self.context = otel_context.set_value(UNRECORDED_SPAN_KEY, (trace_id, node), self.context)
-        return trace, node
-
-
-def _current_ids() -> SpanContext:
-    return trace_api.get_current_span().get_span_context()
-
-
-def _provider_of(processor: LoopGuardProcessor) -> TracerProvider:
-    return processor._tracer_provider or trace_api.get_tracer_provider()
+        trace_id = outer_ids.trace_id or ids.trace_id or secrets.randbits(128) | 1
+        own_ids = SpanContext(trace_id, secrets.randbits(64) | 1, False)
+        self._unsampled = _UnsampledSpan(name, own_ids, outer_ids if outer_ids.is_valid else None)
+        self.processor._tracker.start(self._unsampled, trace_api.set_span_in_context(trace_api.INVALID_SPAN, parent))
+        return process_spans.spans[trace_id, own_ids.span_id]

@@ -1,13 +1,12 @@
-"""The span processor, and the module functions that ask it."""
+"""The span processor, which wires a source, a store and the outputs together; and the functions that ask it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import MeterProvider
@@ -17,13 +16,18 @@ from opentelemetry.trace import TracerProvider
 from ._engine.checks import PolicyError
 from ._engine.decision import Action, Decision
 from ._engine.policy import Policy
+from ._faults import Problems
+from ._loops.events import Decided, Event
+from ._loops.store import LoopStore
 from ._outputs.metrics import metrics_for
-from ._outputs.spans import SpanWriter, write_state
+from ._outputs.publisher import Publisher
+from ._outputs.spans import SpanWriter
 from ._policy_file import PolicySource, resolve_policy
-from ._registry.events import Decided, Event, FaultContained, Listener, Output
-from ._registry.memory import default_registry
-from ._sources.answers import Answers, TraceId
+from ._sources.control import Control
+from ._sources.open_spans import process_spans
+from ._sources.questions import TraceId
 from ._sources.tracker import Tracker
+from ._stores.memory import check_bounds, process_store
 
 
 class LoopGuardProcessor(SpanProcessor):
@@ -58,35 +62,26 @@ class LoopGuardProcessor(SpanProcessor):
         if on_decision is not None and not callable(on_decision):
             raise PolicyError(f"on_decision must be a function that takes a Decision, not {on_decision!r}")
         is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
-        self._metrics = metrics_for(meter_provider)
-        self._tracker = Tracker(
-            resolve_policy(policy),
-            default_registry,
-            self._deliver,
-            is_configured=is_configured,
-            tally_for=self._metrics.tally_for,
-        )
-        default_registry.set_bounds(max_loops, expiry_seconds)
-        self._answers = Answers(self._tracker)
+        resolved = resolve_policy(policy)
+        check_bounds(max_loops, expiry_seconds)
         self._tracer_provider = tracer_provider
-        self._span_writer = SpanWriter(tracer_provider, self._tracker.notices)
-        self._on_decision = on_decision
-        self._listeners: dict[str, Listener] = {"callback": self._call_back} if on_decision else {}
         self._ends_early = False
-        self._outputs: list[Output] = []
-        if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
-            from ._outputs.journal import JournalWriter
+        self._problems = Problems(lambda component: metrics.count_fault(component))
+        self._publisher = Publisher(self._problems)
+        store = self._open_outputs(journal, redis_url)
 
-            self._add_output("journal", JournalWriter(journal, self._report_problem))
-        if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
-            from ._stores.redis.answers import SharedAnswers
-
-            self._answers = shared = SharedAnswers(self._tracker, redis_url, self._report_problem)
-            self._add_output("redis", shared)
-        if not self._outputs:
-            self._tracker.drop_detail(write_state)
-        if type(self) is LoopGuardProcessor:
-            self.on_start = self._tracker.start  # type: ignore[method-assign]  # one call less for every span
+        # Nothing can be refused from here on, so what the process shares may change.
+        process_store.max_loops = max_loops or process_store.max_loops
+        process_store.expiry_seconds = expiry_seconds or process_store.expiry_seconds
+        metrics = metrics_for(meter_provider)
+        metrics.watch(self._publisher, process_store.open_loops)
+        self._publisher.add_listener("telemetry", metrics.listen)
+        span_writer = SpanWriter(tracer_provider, process_spans.find_span, self._problems)
+        self._publisher.add_listener("telemetry", span_writer.listen)
+        if on_decision is not None:
+            self._publisher.add_listener("callback", functools.partial(_call_back, on_decision))
+        self._tracker = Tracker(resolved, store, self._publisher, process_spans, is_configured=is_configured)
+        self._control = Control(self._tracker)
         _processors.append(weakref.ref(self, _forget))
 
     @property
@@ -96,19 +91,19 @@ class LoopGuardProcessor(SpanProcessor):
 
     def should_stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:
         """See `otel_loopguard.should_stop`."""
-        return self._answers.should_stop(trace_id, loop_id)
+        return self._control.should_stop(trace_id, loop_id)
 
     def decision(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> Decision:
         """See `otel_loopguard.decision`."""
-        return self._answers.decision(trace_id, loop_id)
+        return self._control.decision(trace_id, loop_id)
 
     def stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
         """See `otel_loopguard.stop`."""
-        self._answers.stop(trace_id, loop_id)
+        self._control.stop(trace_id, loop_id)
 
     def reset(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
         """See `otel_loopguard.reset`."""
-        self._answers.reset(trace_id, loop_id)
+        self._control.reset(trace_id, loop_id)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         self._tracker.start(span, parent_context)
@@ -117,9 +112,6 @@ class LoopGuardProcessor(SpanProcessor):
         # The SDK calls this from 1.40, but keeps what is written here only from 1.46.1.
         if self._ends_early or span.is_recording():
             self._ends_early = True
-            if type(self) is LoopGuardProcessor:
-                self._on_ending = self._tracker.end  # type: ignore[method-assign]
-                self.on_end = id  # type: ignore[method-assign,assignment]  # the cheapest way to do nothing
             self._tracker.end(span)
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -128,44 +120,34 @@ class LoopGuardProcessor(SpanProcessor):
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Write out what the journal and Redis have not got yet."""
-        deadline = time.monotonic() + timeout_millis / 1000
-        flushed = [output.flush(max(0.0, deadline - time.monotonic())) for output in self._outputs]
-        return all(flushed)
+        return self._publisher.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
         """Verdicts stay readable afterwards."""
         _forget(weakref.ref(self))
-        for output in self._outputs:
-            output.close()
+        self._publisher.close()
 
-    def _add_output(self, component: str, output: Output) -> None:
-        self._listeners[component] = output.listen
-        self._outputs.append(output)
-
-    def _report_problem(self, component: str, message: str) -> None:
-        self._tracker.notices.warn(message)
-        self._metrics.record([FaultContained(component)])
-
-    def _deliver(self, events: Sequence[Event], span: ReadableSpan | None) -> None:
+    def _open_outputs(self, journal: str | os.PathLike[str] | None, redis_url: str | None) -> LoopStore:
+        store: LoopStore = process_store
         try:
-            self._metrics.record(events)
-            self._span_writer.write(events, span)
-        except Exception as error:
-            self._contain("telemetry", error)
-        for component, listener in self._listeners.items():
-            for event in events:
-                try:
-                    listener(event)
-                except Exception as error:
-                    self._contain(component, error)
+            if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
+                from ._stores.redis.store import RedisStore
 
-    def _contain(self, component: str, error: Exception) -> None:
-        self._tracker.notices.fault(component, error)
-        self._metrics.record([FaultContained(component)])
+                store = shared = RedisStore(process_store, redis_url, self._problems.report)
+                self._publisher.add_output("redis", shared)
+            if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
+                from ._outputs.journal import JournalWriter
 
-    def _call_back(self, event: Event) -> None:
-        if type(event) is Decided and event.decision.action is not Action.CONTINUE and self._on_decision:
-            self._on_decision(event.decision)
+                self._publisher.add_output("journal", JournalWriter(journal, self._problems.report))
+        except PolicyError:
+            self._publisher.close()
+            raise
+        return store
+
+
+def _call_back(on_decision: Callable[[Decision], object], event: Event) -> None:
+    if isinstance(event, Decided) and event.decision.action is not Action.CONTINUE:
+        on_decision(event.decision)
 
 
 _processors: list[weakref.ref[LoopGuardProcessor]] = []
@@ -206,19 +188,19 @@ def should_stop(trace_id: TraceId = None, *, loop_id: str | None = None) -> bool
         trace_id: An int or a hex string. Defaults to the current span's.
         loop_id: Ask about the loop with this `loopguard.id` instead.
     """
-    return default_processor()._answers.should_stop(trace_id, loop_id)
+    return default_processor().should_stop(trace_id, loop_id=loop_id)
 
 
 def decision(trace_id: TraceId = None, *, loop_id: str | None = None) -> Decision:
     """The verdict behind `should_stop`, with its reason, advice, evidence, totals and best iteration."""
-    return default_processor()._answers.decision(trace_id, loop_id)
+    return default_processor().decision(trace_id, loop_id=loop_id)
 
 
 def stop(trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
     """A person's brake: stop every loop of the trace, now and until `reset`, in observe mode too."""
-    default_processor()._answers.stop(trace_id, loop_id)
+    default_processor().stop(trace_id, loop_id=loop_id)
 
 
 def reset(trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
     """Lift any stop, and start the trace's loops afresh: history, best iteration and budgets."""
-    default_processor()._answers.reset(trace_id, loop_id)
+    default_processor().reset(trace_id, loop_id=loop_id)

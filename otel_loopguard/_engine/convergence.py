@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .checks import check_count, check_number
 from .decision import Finding, Reason, State, Trend
@@ -13,8 +15,11 @@ from .line_fit import LineFit
 _ZERO_CROSSING_DECADES = 1.0
 _MAX_DECADES = 300.0
 _ROUNDING = 1e-9
-# Looking a member up on its enum is slow, and these are needed for every iteration.
-_TARGET_MET, _FAST, _CONVERGING = State.TARGET_MET, State.FAST_CONVERGE, State.CONVERGING
+_SAVED = (
+    *("value", "higher_is_better", "target", "gain", "best_value", "best_iteration", "best_output_ref", "progressed"),
+    *("_level", "_progress_level", "_smoothed", "_peak_smoothed"),
+    *("_idle", "_falls_in_a_row", "_reversals", "_has_fallen", "_rising"),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,7 +65,7 @@ class Convergence:
             check_number(self, name, above=0, most=1)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Score:
     """How good one iteration was."""
 
@@ -70,38 +75,12 @@ class Score:
     output_ref: str | None = None
 
 
-class Trajectory:
+class ScoreTrend:
     """One loop's scores, in constant memory.
 
     A *level* is log10 of the error over the first error. It is summed from the gain of each step, which lets
     scores, zeros and negative numbers share one method.
     """
-
-    __slots__ = (
-        "_falls_in_a_row",
-        "_fast_level",
-        "_has_fallen",
-        "_idle",
-        "_level",
-        "_overall",
-        "_peak_smoothed",
-        "_progress_level",
-        "_reversals",
-        "_rising",
-        "_settings",
-        "_short_cut_floor",
-        "_since_progress",
-        "_smoothed",
-        "best_iteration",
-        "best_output_ref",
-        "best_value",
-        "gain",
-        "higher_is_better",
-        "progressed",
-        "state",
-        "target",
-        "value",
-    )
 
     def __init__(self, settings: Convergence, first: Score, iteration: int) -> None:
         self._settings = settings
@@ -115,7 +94,6 @@ class Trajectory:
         self._level = self._progress_level = 0.0
         self._fast_level = math.log10(settings.fast_reduction) + _ROUNDING
         self._smoothed: float | None = None
-        self._short_cut_floor = math.inf
         self._peak_smoothed = -math.inf
         self._overall = LineFit()
         self._overall.add(0.0)
@@ -134,9 +112,6 @@ class Trajectory:
         else:
             step = self._decades(before, value)
             self.gain = _gain(before, value, step)
-        # The floor of `add_improvement` also keeps its ratio from underflowing.
-        is_usual = not self.higher_is_better and not settings.min_improvement and value < 1e100
-        self._short_cut_floor = max(self.target or 0, 1e-100) if is_usual else math.inf
         self.value = value
         level = self._level = self._level + step
         self._overall.add(level)
@@ -151,30 +126,10 @@ class Trajectory:
                 if not self.progressed:
                     self._mark_progress()
                 self._progress_level = level
-                collapsed = level <= self._fast_level
-                self.state = _TARGET_MET if self._meets_target() else _FAST if collapsed else _CONVERGING
+                falling = State.FAST_CONVERGE if level <= self._fast_level else State.CONVERGING
+                self.state = State.TARGET_MET if self._meets_target() else falling
                 return
         self.state = self._add_setback(step)
-
-    def add_improvement(self, error: float, iteration: int) -> bool:
-        """What `add` does for an error that keeps falling and is short of its target, with less work.
-
-        Returns False, having changed nothing, in any other case.
-        """
-        before, smoothed = self.value, self._smoothed
-        if smoothed is None or not (self.progressed and self._short_cut_floor < error < before):
-            return False
-        gain = self.gain = error / before
-        step = math.log10(gain)
-        level = self._level = self._progress_level = self._level + step
-        self._overall.add(level)
-        smoothed = self._smoothed = smoothed + self._settings.gain_smoothing * (step - smoothed)
-        if smoothed > self._peak_smoothed:
-            self._peak_smoothed = smoothed
-        self.value = self.best_value = error
-        self.best_iteration, self.best_output_ref = iteration, None
-        self.state = _FAST if level <= self._fast_level else _CONVERGING
-        return True
 
     def finding(self) -> Finding | None:
         """What is to be said about the loop, if anything. `may_stop` means that it is over."""
@@ -215,6 +170,20 @@ class Trajectory:
             eta_iterations=self._eta(),
             gain_margin=_power(-self._peak_smoothed),
         )
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+        recent = self._since_progress and self._since_progress.to_dict()
+        return {**saved, "overall": self._overall.to_dict(), "since_progress": recent, "state": self.state.value}
+
+    @classmethod
+    def from_dict(cls, settings: Convergence, saved: Mapping[str, Any]) -> ScoreTrend:
+        trend = cls(settings, Score(saved["value"]), 0)
+        for name in _SAVED:
+            setattr(trend, name, saved[name.lstrip("_")])
+        trend.state, trend._overall = State(saved["state"]), LineFit.from_dict(saved["overall"])
+        trend._since_progress = saved["since_progress"] and LineFit.from_dict(saved["since_progress"])
+        return trend
 
     def _decades(self, before: float, after: float) -> float:
         """How much worse `after` is, as a log10 ratio."""

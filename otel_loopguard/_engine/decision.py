@@ -11,6 +11,8 @@ Evidence = Mapping[str, bool | int | float | str]
 
 # Every piece of advice starts with this, so that it is never mistaken for a user's new turn.
 ADVICE_PREFIX = "[loopguard] "
+_MAX_STORED_TEXT = 1000
+_MAX_STORED_EVIDENCE = 32
 
 
 class Code(str, Enum):
@@ -74,6 +76,19 @@ class Finding:
     advice: str = ""
     evidence: Evidence = field(default_factory=dict)
     may_stop: bool = True
+
+    def _to_row(self) -> list[Any]:
+        """For storing. A user's detector can give anything, at any length."""
+        evidence = {
+            str(name): value if isinstance(value, int | float) else str(value)[:_MAX_STORED_TEXT]
+            for name, value in list(self.evidence.items())[:_MAX_STORED_EVIDENCE]
+        }
+        return [str(self.reason), self.message[:_MAX_STORED_TEXT], self.advice[:_MAX_STORED_TEXT], evidence]
+
+    @classmethod
+    def _from_row(cls, row: list[Any]) -> Finding:
+        reason = next((known for known in Reason if known == row[0]), row[0])
+        return cls(reason=reason, message=row[1], advice=row[2], evidence=dict(row[3]))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 _TINY = 1e-300
 _MAX_TERMS = 200
@@ -24,6 +26,15 @@ class LineFit:
         self._mean = y - after
         self._sum_xy += 0.5 * count * after
         self._sum_yy += before * after
+
+    def to_dict(self) -> dict[str, float]:
+        return {"count": self.count, "mean": self._mean, "sum_xy": self._sum_xy, "sum_yy": self._sum_yy}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> LineFit:
+        fit = cls()
+        fit.count, fit._mean, fit._sum_xy, fit._sum_yy = saved["count"], saved["mean"], saved["sum_xy"], saved["sum_yy"]
+        return fit
 
     @property
     def slope(self) -> float:

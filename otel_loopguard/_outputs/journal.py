@@ -16,8 +16,9 @@ from queue import Empty, SimpleQueue
 from .._engine.checks import PolicyError
 from .._journal.locking import is_current, locked
 from .._journal.processes import HEARTBEAT_SECONDS, this_process
-from .._registry.events import Event, LoopEnded, LoopStarted, ReportProblem
-from .._registry.records import Loop
+from .._locks import Serialiser
+from .._loops.events import Event, LoopEnded, LoopStarted, ReportProblem
+from .._loops.reference import Address
 from .journal_lines import Fields, fields_of, header
 
 MAX_QUEUED = 20_000
@@ -59,15 +60,14 @@ class JournalWriter:
         if self._thread is None:
             self._start_thread()
         if type(event) is LoopStarted:
-            self._open_loops.add(event.loop)
+            self._open_loops.add(event.loop.address)
         elif type(event) is LoopEnded:
-            self._open_loops.discard(event.loop)
+            self._open_loops.discard(event.loop.address)
         queued = self._queue.qsize()
         if queued < MAX_QUEUED - _KEPT_FOR_VERDICTS or (queued < MAX_QUEUED and "tokensUsed" not in fields):
             self._queue.put(fields)
         else:
-            with self._overflow_lock:
-                self._overflow += 1
+            self._overflow.run(self._count_overflow)
 
     def flush(self, timeout_seconds: float) -> bool:
         """False if time ran out, or if the file cannot be written."""
@@ -85,17 +85,20 @@ class JournalWriter:
         if self._thread is not None:
             self._queue.put(None)
             self._thread.join(_CLOSE_SECONDS)
-        if lost := self._all_drops + self._overflow + max(0, self._queue.qsize() - 1):
+        if lost := self._all_drops + self._overflowed - self._overflow_reported + max(0, self._queue.qsize() - 1):
             self._report_problem("journal", f"In all, {lost} events did not reach the journal {self._path}.")
 
     def _start_afresh(self) -> None:
         """Also in a forked child, where what is queued is the parent's to write."""
         self._queue: SimpleQueue[Fields | threading.Event | None] = SimpleQueue()
-        self._open_loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+        self._open_loops: set[Address] = set()
         self._thread: threading.Thread | None = None
         self._first_start = threading.Lock()
-        self._overflow_lock = threading.RLock()
-        self._overflow = self._unrecorded_drops = self._all_drops = 0
+        self._overflow = Serialiser()
+        self._overflowed = self._overflow_reported = self._unrecorded_drops = self._all_drops = 0
+
+    def _count_overflow(self) -> None:
+        self._overflowed += 1
 
     def _start_thread(self) -> None:
         if not self._first_start.acquire(blocking=False):
@@ -134,9 +137,8 @@ class JournalWriter:
         return items
 
     def _write(self, batch: list[Fields], process: str) -> None:
-        with self._overflow_lock:
-            overflow, self._overflow = self._overflow, 0
-        if overflow:
+        if overflow := self._overflowed - self._overflow_reported:
+            self._overflow_reported += overflow
             self._drop(overflow, "its queue is full. Put it on a faster disk")
         lines = []
         for fields in batch:

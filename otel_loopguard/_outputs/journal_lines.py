@@ -8,8 +8,8 @@ from typing import Any
 
 from .._engine.decision import Decision
 from .._journal.format import MAX_EVIDENCE, MAX_TEXT, VERSION
-from .._registry.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, StepEnded
-from .._registry.records import Loop
+from .._loops.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, StepEnded
+from .._loops.reference import LoopRef
 
 Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""
@@ -28,6 +28,8 @@ def fields_of(event: Event) -> Fields | None:
     if type(event) is LoopStarted:
         fields = _about("loop_start", event.loop, event.time_ns)
         fields["orchestratorId"], fields["pattern"] = event.loop.title, event.loop.kind
+        if remote_parent := event.loop.outermost.remote_parent:
+            fields["parentSpanId"] = f"{remote_parent[0]:016x}"
         return fields
     if type(event) is Decided:
         return _about("decision", event.loop, event.time_ns) | _verdict(event.decision)
@@ -41,7 +43,7 @@ def header(event: str, time_ns: int) -> Fields:
     return {"v": VERSION, "timestamp": moment.isoformat(timespec="microseconds") + "Z", "event": event}
 
 
-def _about(event: str, loop: Loop, time_ns: int) -> Fields:
+def _about(event: str, loop: LoopRef, time_ns: int) -> Fields:
     fields = header(event, time_ns)
     fields["loopId"], fields["loopName"] = loop.id, loop.name
     fields["parentLoopId"] = loop.outer.id if loop.outer else None
@@ -58,11 +60,12 @@ def _work(name: str, event: IterationEnded | StepEnded) -> Fields:
 
 
 def _iteration(event: IterationEnded) -> Fields:
-    fields, guard, score = _work("iteration", event), event.loop.guard, event.score
-    fields["iterationNum"], fields["state"], fields["decision"] = event.number, event.state.value, guard.action.value
+    fields, score = _work("iteration", event), event.score
+    fields["iterationNum"], fields["spanId"] = event.number, event.span_id and f"{event.span_id:016x}"
+    fields["state"], fields["decision"] = event.state.value, event.verdict.action.value
     if score is not None:
         fields["value"], fields["higherIsBetter"] = score.value, score.higher_is_better
-        fields["target"] = guard.trajectory.target if guard.trajectory else score.target
+        fields["target"] = event.target
         fields["outputRef"] = score.output_ref
     return fields
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -14,10 +14,9 @@ from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TracerProvider, set_span_in_context
 
 from .. import _names as names
-from .._engine.decision import Action, Decision, State
-from .._faults import Notices
-from .._registry.events import Decided, Event, IterationEnded, LoopEnded
-from .._registry.records import Loop
+from .._engine.decision import Action
+from .._faults import Problems
+from .._loops.events import Decided, Event, IterationEnded, LoopEnded
 
 _NO_PROVIDER = (
     "Warnings and stops get no span of their own, because there is no global tracer provider. "
@@ -29,51 +28,63 @@ _MAX_EVIDENCE = 32
 _MAX_HANDED_OFF = 64
 
 
+FindSpan = Callable[[int, int | None], ReadableSpan | None]
+"""By trace id and span id."""
+
+
 class SpanWriter:
-    def __init__(self, tracer_provider: TracerProvider | None, notices: Notices) -> None:
-        self._provider, self._notices = tracer_provider, notices
+    """From SDK 1.46.1 a span is still writable while it ends. Before that, its loop's span is written to."""
+
+    def __init__(self, tracer_provider: TracerProvider | None, find_span: FindSpan, problems: Problems) -> None:
+        self._provider, self._find_span, self._problems = tracer_provider, find_span, problems
         self._hand_off_slots = threading.BoundedSemaphore(_MAX_HANDED_OFF)
 
-    def write(self, events: Sequence[Event], span: ReadableSpan | None) -> None:
-        """`span` caused the events. From SDK 1.46.1 it is still writable while it ends."""
-        own: Any = span if span is not None and hasattr(span, "is_recording") and span.is_recording() else None
-        for event in events:
-            if type(event) is IterationEnded:
-                if event.score is not None:
-                    write_state(
-                        event.loop,
-                        span,
-                        event.state,
-                        event.state_before,
-                        event.number,
-                        event.score.value,
-                        event.gain,
-                        event.time_ns,
-                    )
-            elif type(event) is Decided:
-                if event.decision.action is not Action.CONTINUE:
-                    self._write_decision(event, span, own)
-            elif type(event) is LoopEnded and own is not None and own.end_time and _takes_outcome(event.loop, own):
-                own.set_attributes(_outcome(event.loop))
+    def listen(self, event: Event) -> None:
+        if isinstance(event, IterationEnded) and event.score is not None:
+            self._write_state(event, event.score.value)
+        elif isinstance(event, Decided) and event.decision.action is not Action.CONTINUE:
+            self._write_decision(event)
+        elif isinstance(event, LoopEnded) and _takes_outcome(event) and (own := self._writable(event, event.span_id)):
+            own.set_attributes(_outcome(event))
 
-    def _write_decision(self, event: Decided, span: ReadableSpan | None, own: Span | None) -> None:
-        loop, decision = event.loop, event.decision
-        attributes = _decision_attributes(loop, decision)
-        loop_span = _open_span_of(loop)
+    def _writable(self, event: IterationEnded | Decided | LoopEnded, span_id: int | None) -> Span | None:
+        span = self._find_span(event.loop.trace_id, span_id)
+        return span if isinstance(span, Span) and span.is_recording() else None
+
+    def _write_state(self, event: IterationEnded, value: float) -> None:
+        """Each attribute costs 5% of a span, so steady progress gets the state alone."""
+        state, gain, has_changed = event.state.value, event.gain, event.state is not event.state_before
+        attributes: dict[str, Any] = {names.STATE: state}
+        if gain is not None and (gain >= 1 or has_changed):
+            attributes[names.GAIN] = gain
+        if holder := self._writable(event, event.span_id):
+            if event.verdict.finding is not None:
+                holder.set_attributes(
+                    {names.ACTION: event.verdict.action.value, names.REASON: str(event.verdict.reason)}
+                )
+        elif has_changed and (holder := self._writable(event, event.loop.span_id)):
+            attributes |= {names.ITERATION: event.number, names.VALUE: value}
+        if holder is not None:
+            holder.add_event(names.STATE_EVENT, attributes, event.time_ns)
+            holder.set_attribute(names.STATE, state)
+
+    def _write_decision(self, event: Decided) -> None:
+        loop, decision, attributes = event.loop, event.decision, _decision_attributes(event)
+        own, loop_span = self._writable(event, event.span_id), self._writable(event, loop.span_id)
         if own is not None:
             own.set_attributes({names.ACTION: decision.action.value, names.REASON: str(decision.reason)})
         if (holder := own or loop_span) is not None:
             holder.add_event(names.DECISION_EVENT, attributes, event.time_ns)
         if loop_span is not None and decision.action is Action.STOP:
-            loop_span.set_attributes(_outcome(loop))
-        parent = span or loop_span
+            loop_span.set_attributes(_outcome(event))
+        parent = self._find_span(loop.trace_id, event.span_id) or loop_span
         if parent is not None and parent.context.trace_flags.sampled:
             self._add_span(parent.context, {**attributes, _AGENT_NAME: loop.title}, event.time_ns)
 
     def _add_span(self, parent: SpanContext, attributes: dict[str, Any], time_ns: int) -> None:
         provider = self._provider or trace_api.get_tracer_provider()
         if isinstance(provider, trace_api.ProxyTracerProvider):
-            self._notices.warn(_NO_PROVIDER)
+            self._problems.warn(_NO_PROVIDER)
             return
 
         def add() -> None:
@@ -108,62 +119,34 @@ def _is_on_processor_pool() -> bool:
     return False
 
 
-def write_state(
-    loop: Loop, span: Any, state: State, before: State | None, number: int, value: float, gain: float | None, at_ns: int
-) -> None:
-    """Show a classified iteration. Each attribute costs 5% of a span, so steady progress gets the state alone."""
-    text = state._value_
-    attributes: dict[str, Any]
-    if hasattr(span, "add_event"):  # only the hook that may write is given the span itself
-        is_routine = gain is None or (gain < 1 and state is before)
-        attributes = {names.STATE: text} if is_routine else {names.STATE: text, names.GAIN: gain}
-        span.add_event(names.STATE_EVENT, attributes, at_ns)
-        span.set_attribute(names.STATE, text)
-        if (finding := loop.guard.finding) is not None:
-            span.set_attributes({names.ACTION: loop.guard.action.value, names.REASON: str(finding.reason)})
-    elif state is not before and (holder := _open_span_of(loop)):
-        attributes = {names.STATE: text, names.ITERATION: number, names.VALUE: value}
-        holder.add_event(names.STATE_EVENT, attributes if gain is None else {**attributes, names.GAIN: gain}, at_ns)
-        holder.set_attribute(names.STATE, text)
-
-
-def _open_span_of(loop: Loop) -> Span | None:
-    span = loop.anchor.span() if loop.anchor else None
-    return span if isinstance(span, Span) and span.is_recording() else None
-
-
-def _takes_outcome(loop: Loop, span: Span) -> bool:
-    if loop.kind == "trace":
+def _takes_outcome(event: LoopEnded) -> bool:
+    if event.loop.kind == "trace":
         # This is the host's own root span, which is left alone unless there is a verdict.
-        return loop.guard.finding is not None and (span.parent is None or span.parent.is_remote)
-    return loop.kind == "joined" or loop.id == f"{span.context.span_id:016x}"
+        return event.decision.reason is not None
+    return not event.was_only_work
 
 
-def _outcome(loop: Loop) -> dict[str, Any]:
-    guard, trajectory = loop.guard, loop.guard.trajectory
-    depth = sum([each.is_started for each in loop.outwards()]) - 1 if loop.outer else 0
-    attributes: dict[str, Any] = {names.ACTION: guard.action._value_, names.LOOP_DEPTH: depth}
-    if loop.name is not None:
-        attributes[names.LOOP_NAME] = loop.name
-    if guard.finding is not None:
-        attributes[names.REASON], attributes[names.LOOP_ID] = str(guard.finding.reason), loop.id
-        attributes[names.MODE] = "enforce" if guard.is_stopped else str(guard.policy.mode)
-    if trajectory is not None:
-        attributes[names.STATE], attributes[names.BEST_VALUE] = guard.state._value_, trajectory.best_value
-        attributes[names.BEST_ITERATION] = trajectory.best_iteration
-        if trajectory.best_output_ref is not None:
-            attributes[names.BEST_OUTPUT_REF] = trajectory.best_output_ref
+def _outcome(event: Decided | LoopEnded) -> dict[str, Any]:
+    decision = event.decision
+    attributes: dict[str, Any] = {names.ACTION: decision.action.value, names.LOOP_DEPTH: event.depth}
+    if decision.loop_name is not None:
+        attributes[names.LOOP_NAME] = decision.loop_name
+    if decision.reason is not None:
+        attributes[names.REASON], attributes[names.LOOP_ID] = str(decision.reason), decision.loop_id
+        attributes[names.MODE] = "enforce" if decision.enforced else "observe"
+    if decision.best_iteration is not None:
+        attributes[names.STATE], attributes[names.BEST_VALUE] = decision.state.value, decision.best_value
+        attributes[names.BEST_ITERATION] = decision.best_iteration
+    if decision.best_output_ref is not None:
+        attributes[names.BEST_OUTPUT_REF] = decision.best_output_ref
     return attributes
 
 
-def _decision_attributes(loop: Loop, decision: Decision) -> dict[str, Any]:
+def _decision_attributes(event: Decided) -> dict[str, Any]:
+    decision = event.decision
     evidence = list(decision.evidence.items())[:_MAX_EVIDENCE]
     return {
-        **_outcome(loop),
-        names.ACTION: decision.action.value,
-        names.REASON: str(decision.reason),
-        names.MODE: "enforce" if decision.enforced else "observe",
-        names.LOOP_ID: loop.id,
+        **_outcome(event),
         names.STATE: decision.state.value,
         names.MESSAGE: decision.message,
         names.ITERATION: decision.totals.iterations,

@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from .. import _names as names
-
-
-class BlindSpot(NamedTuple):
-    code: str
-    message: str
-
+from .._loops.blind_spots import BlindSpot
 
 NOT_SAMPLED = BlindSpot(
     "not_sampled",
@@ -37,20 +30,10 @@ ATTRIBUTES_DROPPED = BlindSpot(
     "A model span reached the attribute limit and lost its token counts, so token and cost totals are too low "
     "and their budgets are unreliable. Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
 )
-NO_USAGE = BlindSpot(
-    "no_usage",
-    "A token or cost limit is set, but a step has no token counts, so the limit is unreliable. Instrument the "
-    "model client, and when streaming ask it for usage (stream_usage=True, or include_usage).",
-)
 CONTENT_CUT = BlindSpot(
     "content_cut",
     "Tool arguments or results are cut short, so they cannot be compared and repeats go unseen. Raise or unset "
     "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT.",
-)
-MIXED_SIGNALS = BlindSpot(
-    "bad_value",
-    "One loop has both loopguard.error_signal and loopguard.score. The kind that came first is used; the other "
-    "is skipped, and its iteration still counts towards the limit. Report only one of them.",
 )
 
 _GENAI_SWITCHES = (

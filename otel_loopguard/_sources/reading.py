@@ -10,12 +10,12 @@ from opentelemetry.trace import StatusCode
 from .. import _names as names
 from .._engine.convergence import Score
 from .._engine.steps import Round, ToolCall
-from .._registry.events import Status
-from .._registry.records import Marks, Report
+from .._loops.blind_spots import BlindSpot
+from .._loops.facts import Status
 from . import blind_spots
-from .blind_spots import BlindSpot
 from .calls import Dialect, Kind, ModelCall
 from .dialects import genai, langfuse, openinference, openllmetry
+from .marks import Marks, Report
 from .values import Attributes, first_value, to_content, to_label, to_number
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
@@ -65,8 +65,8 @@ class Reading:
 
 
 def attributes_of(span: ReadableSpan) -> Attributes:
-    # One copy is cheaper than a few look-ups through the SDK's mapping, and safe from other threads.
-    return span.attributes.copy()  # type: ignore[attr-defined,no-any-return]
+    attributes = span.attributes or {}
+    return {key: attributes.get(key) for key in attributes}  # another thread may still be writing to the span
 
 
 def read_marks(span_name: str, attributes: Attributes) -> Marks | None:
@@ -172,13 +172,10 @@ def _read_score(attributes: Attributes, reading: Reading) -> None:
     if value is None or (value < 0 and not is_score):
         reading.blind_spots += (blind_spots.bad_value(key),)
         return
-    score = reading.score = Score(value, is_score)
-    if names.TARGET in attributes:
-        score.target = to_number(attributes[names.TARGET])
-        if score.target is None:
-            reading.blind_spots += (blind_spots.bad_value(names.TARGET),)
-    if names.OUTPUT_REF in attributes:
-        score.output_ref = to_label(attributes[names.OUTPUT_REF], _MAX_REFERENCE)
+    target = to_number(attributes[names.TARGET]) if names.TARGET in attributes else None
+    if target is None and names.TARGET in attributes:
+        reading.blind_spots += (blind_spots.bad_value(names.TARGET),)
+    reading.score = Score(value, is_score, target, to_label(attributes.get(names.OUTPUT_REF), _MAX_REFERENCE))
 
 
 def _read_round(attributes: Attributes) -> Round:

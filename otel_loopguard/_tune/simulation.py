@@ -8,8 +8,8 @@ from typing import NamedTuple
 from .._engine.budget import Budget
 from .._engine.convergence import Convergence, Score
 from .._engine.decision import State
-from .._engine.guard import Guard
 from .._engine.policy import Policy
+from .._engine.state import LoopState
 from .runs import RecordedRun
 
 _NO_LIMIT = Budget(max_iterations=None)
@@ -46,14 +46,14 @@ class Case:
 
 
 def to_case(run: RecordedRun, convergence: Convergence) -> Case:
-    guard = _guard(Policy(mode="observe", convergence=convergence, budget=_NO_LIMIT))
+    loop = LoopState(Policy(mode="observe", convergence=convergence, budget=_NO_LIMIT), 0)
     for score in run.scores:
-        guard.add_iteration(score, 0)
-        if guard.state is State.TARGET_MET:
+        loop.add_iteration(score, 0)
+        if loop.state is State.TARGET_MET:
             break
-    assert guard.trajectory is not None
-    is_cut_short = run.is_cut_short and guard.state is not State.TARGET_MET
-    return Case(run.scores[: guard.iterations], guard.trajectory.best_iteration, is_cut_short)
+    assert loop.trend is not None
+    is_cut_short = run.is_cut_short and loop.state is not State.TARGET_MET
+    return Case(run.scores[: loop.iterations], loop.trend.best_iteration, is_cut_short)
 
 
 def policy_without_limit(convergence: Convergence, patience: int, divergence_patience: int) -> Policy:
@@ -62,17 +62,9 @@ def policy_without_limit(convergence: Convergence, patience: int, divergence_pat
 
 
 def iterations_run(case: Case, policy: Policy) -> int:
-    guard = _guard(policy)
+    loop = LoopState(policy, 0)
     for score in case.scores:
-        guard.add_iteration(score, 0)
-        if guard.is_stopped:
+        loop.add_iteration(score, 0)
+        if loop.verdict.is_stopped:
             break
-    return guard.iterations
-
-
-def _guard(policy: Policy) -> Guard:
-    return Guard(policy, 0, _reraise)
-
-
-def _reraise(error: Exception) -> None:
-    raise error
+    return loop.iterations

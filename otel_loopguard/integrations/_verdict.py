@@ -12,7 +12,7 @@ from opentelemetry import context as otel_context
 from opentelemetry.trace import Span, set_span_in_context
 
 from .._engine.decision import ADVICE_PREFIX, Action, Decision, Reason, State, Totals, Trend
-from .._faults import Notices
+from .._faults import Problems
 from .._processor import newest_processor
 
 METADATA_KEY = "loopguard"
@@ -57,7 +57,7 @@ class _Said:
 
 
 _advised, _unseen = _Said(), _Said()
-_notices = Notices()
+_problems = Problems()
 
 
 def ask(span: Span | None = None, *, may_advise: bool = True, if_unseen: str | None = None) -> Verdict:
@@ -112,7 +112,7 @@ def stop_in(metadata: object) -> Decision | None:
 def warn(message: str) -> None:
     """Log it once."""
     processor = newest_processor()
-    (processor._tracker.notices if processor else _notices).warn(message)
+    (processor._problems if processor else _problems).warn(message)
 
 
 @contextmanager
@@ -122,9 +122,9 @@ def contained() -> Iterator[None]:
         yield
     except Exception as error:
         if processor := newest_processor():
-            processor._contain("framework hook", error)
+            processor._problems.fault("framework hook", error)
         else:
-            _notices.fault("framework hook", error)
+            _problems.fault("framework hook", error)
 
 
 @contextmanager

@@ -137,7 +137,8 @@ def test_finished_loops_are_evicted_before_a_live_stop(make_rig):
 def test_loops_that_never_end_are_bounded_too(make_rig):
     rig = make_rig(max_loops=20)
     roots = [rig.tracer.start_span("live", attributes={"loopguard.name": "work"}) for _ in range(100)]
-    assert sum(decision(trace_id(root)).observed for root in roots) <= 20
+    assert sum(decision(trace_id(root)).loop_name == "work" for root in roots) <= 20
+    assert rig.total("loopguard.blind_spots", blind_spot="evicted") >= 80
     assert rig.total("loopguard.loops.active") <= 20
 
 
@@ -228,18 +229,3 @@ def test_a_stop_holds(rig, errors):
 @given(st.sets(st.floats(0, allow_infinity=False) | st.floats(1, 1.0001), min_size=1, max_size=60))
 def test_a_strictly_falling_error_is_stopped_only_by_its_target_or_a_budget(rig, errors):
     assert rig.run_errors(sorted(errors, reverse=True)).reason in (None, "target_met", "max_iterations")
-
-
-@settings(seeded, max_examples=80)
-@given(st.lists(st.floats(0, 100) | st.integers(0, 9), max_size=25), st.booleans(), st.none() | st.floats(0, 5))
-def test_the_short_lane_for_plain_iterations_changes_no_result(make_rig, values, is_sorted, target):
-    rig = make_rig(Policy(mode="observe", budget=Budget(max_iterations=20)))
-
-    def decisions(**more):
-        with rig.named("work", **({} if target is None else {"target": target})):
-            for value in sorted(values, reverse=True) if is_sorted else values:
-                rig.iteration(value, **more)
-                verdict = decision()
-                yield verdict.action, verdict.reason, verdict.state, verdict.best_iteration, verdict.trend
-
-    assert list(decisions()) == list(decisions(worker="takes the long way"))

@@ -1,68 +1,65 @@
-"""What outputs are told. Events are made under the registry's lock, and delivered after it is released.
-
-None holds a prompt, an argument or a result. Times are Unix nanoseconds, taken from the spans.
-"""
+"""What outputs are told. None holds a prompt, an argument or a result."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from .._engine.convergence import Score
 from .._engine.decision import Decision, State
+from .._engine.state import Verdict
 from .._engine.steps import Usage
-from .records import Loop, Node
-
-Status = Literal["success", "failed", "timeout"]
-Ending = Literal["completed", "failed", "abandoned"]
+from .facts import Ending, Status
+from .reference import LoopRef
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class LoopStarted:
     """Comes again after `LoopEnded` when a loop that spans several requests takes up work again."""
 
-    loop: Loop
+    loop: LoopRef
     time_ns: int
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class IterationEnded:
-    loop: Loop
+    loop: LoopRef
     time_ns: int
+    span_id: int | None
     started_ns: int
-    span_id: int
     number: int
     status: Status
     score: Score | None
+    target: float | None
     state: State
     state_before: State | None
     gain: float | None
+    progressed: bool
+    verdict: Verdict
     worker: str | None
     tokens: int
     """Used since the iteration before, inner loops included; likewise the cost."""
     cost_usd: float | None
-    node: Node | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class UsageAdded:
-    """What one span added to a loop, and so to the loops around it."""
+    """What one span added to a loop, and so to the loops around it. Negative when a call has moved to an inner loop."""
 
-    loop: Loop
+    loop: LoopRef
     time_ns: int
-    span_id: int
+    span_id: int | None
     usage: Usage | None
     steps: int
     tool_calls: int
-    node: Node | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class StepEnded:
     """Known only when the next step begins, or when its iteration or loop ends."""
 
-    loop: Loop
+    loop: LoopRef
     time_ns: int
     started_ns: int
     number: int
@@ -71,47 +68,57 @@ class StepEnded:
     worker: str | None
     tokens: int
     cost_usd: float | None
+    features: Mapping[str, float]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Decided:
-    """The action or its reason changed. "continue" is a warning that cleared, or a reset."""
+    """The action or its reason changed. "continue" is a warning that cleared, or a stop that was lifted."""
 
-    loop: Loop
+    loop: LoopRef
     time_ns: int
+    span_id: int | None
     decision: Decision
+    verdict: Verdict
+    depth: int
+    step: int
+    """How many steps of its own the loop had begun."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class LoopEnded:
-    loop: Loop
+    loop: LoopRef
     time_ns: int
-    snapshot: Decision | None
-    """Taken under the lock if the loop's owner wants detail. It costs as much as a span."""
+    span_id: int | None
+    decision: Decision
+    depth: int
     ending: Ending
-    """"failed" when its span has an error status; "abandoned" when it expired or was evicted while open."""
-
-    @property
-    def decision(self) -> Decision:
-        return self.snapshot or self.loop.decision()
+    """"failed" when its span has an error status; "abandoned" when the span was lost, or the loop was evicted."""
+    was_only_work: bool = False
+    """The span had a name, but turned out to be one iteration of the loop around it."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class BlindSpotFound:
     """Once for each loop and code. There is no loop when the guard was asked about a trace it cannot see."""
 
-    loop: Loop | None
+    loop: LoopRef | None
     time_ns: int
     code: str
     message: str
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class FaultContained:
     component: str
+    error: Exception
 
 
 Event = LoopStarted | IterationEnded | UsageAdded | StepEnded | Decided | LoopEnded | BlindSpotFound | FaultContained
+
+Publish = Callable[[Sequence[Event]], None]
+"""Takes the events of one span. No lock of the guard's is held."""
+
 Listener = Callable[[Event], None]
 """Runs inside a span hook, on any thread. It must not block or do I/O."""
 

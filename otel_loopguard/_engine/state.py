@@ -1,0 +1,178 @@
+"""One loop's totals, trend and verdict. It holds no prompts, arguments or results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .budget import limit_reached
+from .convergence import Score, ScoreTrend
+from .decision import ADVICE_PREFIX, Action, Decision, Finding, Reason, State, Totals, Trend
+from .policy import Policy
+from .steps import Usage
+
+_SAVED = ("iterations", "steps", "tool_calls", "input_tokens", "output_tokens", "cached_tokens", "cost_usd")
+
+
+class Verdict(NamedTuple):
+    action: Action = Action.CONTINUE
+    finding: Finding | None = None
+    is_stopped: bool = False
+    """Stopped, and the stop is enforced."""
+
+    @property
+    def reason(self) -> str | None:
+        return self.finding.reason if self.finding else None
+
+    def says_the_same_as(self, other: Verdict) -> bool:
+        return (self.action, self.reason, self.is_stopped) == (other.action, other.reason, other.is_stopped)
+
+
+GO_ON = Verdict()
+
+
+class LoopState:
+    """One writer at a time, and any number of readers. Times are nanoseconds on the caller's clock."""
+
+    def __init__(self, policy: Policy, started_ns: int) -> None:
+        self.policy = policy
+        self.started_ns = self.latest_ns = started_ns
+        self.iterations = self.steps = self.tool_calls = 0
+        self.input_tokens = self.output_tokens = self.cached_tokens = 0
+        self.cost_usd: float | None = None
+        self.trend: ScoreTrend | None = None
+        self.verdict = GO_ON
+        self._is_last_scored = False
+        self._trend_warning: Finding | None = None
+        self._detector_warning: Finding | None = None
+        self._limit_reached_ns: int | None = None
+
+    @property
+    def state(self) -> State:
+        return self.trend.state if self.trend else State.INIT
+
+    def add_iteration(self, score: Score | None, now_ns: int) -> None:
+        self.iterations += 1
+        self._is_last_scored = score is not None
+        if score is not None:
+            if self.trend is None:
+                self.trend = ScoreTrend(self.policy.convergence, score, self.iterations)
+            else:
+                self.trend.add(score, self.iterations)
+            if self.trend.state is State.TARGET_MET and self._limit_reached_ns == now_ns:
+                self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
+            self._judge(self.trend)
+        self.check_budget(now_ns)
+
+    def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
+        self.steps += steps
+        self.tool_calls += tool_calls
+        if usage is not None:
+            self.input_tokens += usage.input_tokens
+            self.output_tokens += usage.output_tokens
+            self.cached_tokens += usage.cached_tokens
+            if usage.cost_usd is not None:
+                self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
+
+    def check_budget(self, now_ns: int) -> None:
+        self.latest_ns = max(self.latest_ns, now_ns)
+        if self.verdict.action is not Action.STOP and (finding := self.reached_limit()):
+            self._limit_reached_ns = now_ns
+            self.stop(finding)
+
+    def warn(self, finding: Finding | None) -> None:
+        """Set what the detectors suspect, or with None that they suspect nothing."""
+        self._detector_warning = finding
+        self._show_warning()
+
+    def stop(self, finding: Finding, *, is_forced: bool = False) -> None:
+        """The first stop holds. A forced one is enforced in observe mode too."""
+        if self.verdict.action is not Action.STOP or (is_forced and not self.verdict.is_stopped):
+            self.verdict = Verdict(Action.STOP, finding, is_forced or self.policy.mode == "enforce")
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        if self.trend is not None:
+            self.trend = ScoreTrend.from_dict(policy.convergence, self.trend.to_dict())
+
+    def reached_limit(self) -> Finding | None:
+        budget = self.policy.budget
+        if budget.max_iterations is not None and self.iterations >= budget.max_iterations:
+            return limit_reached(Reason.MAX_ITERATIONS, self.iterations, budget.max_iterations)
+        if budget.max_steps is not None and self.steps >= budget.max_steps:
+            return limit_reached(Reason.MAX_STEPS, self.steps, budget.max_steps)
+        if budget.max_tokens is not None and (tokens := self.input_tokens + self.output_tokens) >= budget.max_tokens:
+            return limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens)
+        if budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
+            return limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd)
+        return self.overtime(self.latest_ns)
+
+    def overtime(self, now_ns: int) -> Finding | None:
+        limit = self.policy.budget.max_seconds
+        if limit is None or now_ns - self.started_ns < limit * 1e9:
+            return None
+        return limit_reached(Reason.MAX_SECONDS, round((now_ns - self.started_ns) / 1e9, 3), limit)
+
+    def decision(self, **about_the_loop: Any) -> Decision:
+        trend, (action, finding, is_stopped) = self.trend, self.verdict
+        counts = {name: getattr(self, name) for name in _SAVED}
+        return Decision(
+            action=action,
+            state=self.state,
+            reason=finding.reason if finding else None,
+            observed=True,
+            enforced=is_stopped or self.policy.mode == "enforce",
+            message=finding.message if finding else "",
+            advice=ADVICE_PREFIX + finding.advice if finding and finding.advice else "",
+            evidence=dict(finding.evidence) if finding else {},
+            totals=Totals(**counts, seconds=(self.latest_ns - self.started_ns) / 1e9),
+            trend=trend.trend() if trend else Trend(),
+            best_iteration=trend.best_iteration if trend else None,
+            best_value=trend.best_value if trend else None,
+            best_output_ref=trend.best_output_ref if trend else None,
+            rollback=bool(trend and (trend.value != trend.best_value or not self._is_last_scored)),
+            **about_the_loop,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain values. Redis stores these, so keys may be added, but not changed."""
+        action, finding, is_stopped = self.verdict
+        return {
+            **{name: getattr(self, name) for name in (*_SAVED, "started_ns", "latest_ns")},
+            "is_last_scored": self._is_last_scored,
+            "action": action.value,
+            "finding": finding and finding._to_row(),
+            "is_stopped": is_stopped,
+            "warning": self._trend_warning and self._trend_warning._to_row(),
+            "trajectory": self.trend and self.trend.to_dict(),
+        }
+
+    @classmethod
+    def from_dict(cls, policy: Policy, saved: Mapping[str, Any]) -> LoopState:
+        state = cls(policy, saved["started_ns"])
+        for name in (*_SAVED, "latest_ns"):
+            setattr(state, name, saved[name])
+        finding, warning = (saved[key] and Finding._from_row(saved[key]) for key in ("finding", "warning"))
+        state.verdict = Verdict(Action(saved["action"]), finding, saved["is_stopped"])
+        state._is_last_scored, state._trend_warning = saved["is_last_scored"], warning
+        state._detector_warning = finding if state.verdict.action is Action.WARN and warning is None else None
+        state.trend = saved["trajectory"] and ScoreTrend.from_dict(policy.convergence, saved["trajectory"])
+        return state
+
+    def _judge(self, trend: ScoreTrend) -> None:
+        if self.verdict.action is Action.STOP:
+            return
+        finding = trend.finding()
+        was_warned = self._trend_warning is not None or self.policy.convergence.patience == 1
+        if finding and finding.may_stop and (was_warned or trend.state is State.TARGET_MET):
+            self.stop(finding)
+            return
+        self._trend_warning = finding
+        if trend.progressed:
+            self._detector_warning = None  # measured progress outranks whatever the detectors suspect
+        self._show_warning()
+
+    def _show_warning(self) -> None:
+        if self.verdict.action is not Action.STOP:
+            finding = self._trend_warning or self._detector_warning
+            self.verdict = Verdict(Action.WARN, finding) if finding else GO_ON

@@ -1,0 +1,1 @@
+"""Facts go into a `LoopTree`, and events come out."""

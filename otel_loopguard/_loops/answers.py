@@ -1,0 +1,102 @@
+"""Which loop a question is about, and what the answer is. Nothing here changes a loop or takes a lock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .._engine.decision import ADVICE_PREFIX, Action, Decision, Finding
+from .._engine.state import LoopState
+from .loop import Loop
+from .reference import Key, LoopRef
+from .tree import LoopTree
+
+FindTree = Callable[[Key], LoopTree | None]
+
+_GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    key: Key
+    now_ns: int
+    loop: LoopRef | None = None
+    """The caller's loop, which may not have opened yet. From outside, the trace, while its root span is open."""
+    is_inside: bool = False
+
+
+def should_stop(find: FindTree, question: Question) -> bool:
+    subject = subject_of(find, question)
+    return subject is not None and _stop_over(find, subject, question) is not None
+
+
+def decision(find: FindTree, question: Question) -> Decision:
+    subject = subject_of(find, question)
+    if subject is None:
+        return Decision()
+    loop = find_loop(find, subject)
+    while loop and loop.is_scored_outside and loop.state.verdict.finding is None and loop.ref.outer:
+        loop = find_loop(find, loop.ref.outer)
+    own = loop.decision() if loop else Decision(observed=True, trace_id=f"{subject.trace_id:032x}")
+    stop = None if own.should_stop else _stop_over(find, subject, question)
+    if stop is None:
+        return own
+    advice = stop.advice and ADVICE_PREFIX + stop.advice
+    return replace(
+        own,
+        action=Action.STOP,
+        enforced=True,
+        reason=stop.reason,
+        message=stop.message,
+        advice=advice,
+        evidence=dict(stop.evidence),
+    )
+
+
+def find_loop(find: FindTree, ref: LoopRef) -> Loop | None:
+    tree = find(ref.key)
+    return tree.loops.get(ref.id) if tree else None
+
+
+def subject_of(find: FindTree, question: Question) -> LoopRef | None:
+    """Inside a loop, that loop. From anywhere else, the open loop that is worst off, or else the last to end."""
+    tree, own = find(question.key), question.loop
+    if tree is None or (own is not None and own.kind != "trace"):
+        return own
+    if isinstance(question.key, str) or (question.is_inside and tree.root.is_open):
+        return own or tree.root.ref
+    listed = [(ref, loop) for ref in list(tree.listed.values()) if (loop := find_loop(find, ref))]
+    # A joined loop that has ended in another trace is still listed here.
+    candidates = [(ref, loop) for ref, loop in listed if loop.is_open or loop.state.verdict.is_stopped]
+    if not candidates:
+        return tree.last_ended or (listed[0][0] if listed else own or tree.root.ref)
+
+    def gravity(candidate: tuple[LoopRef, Loop]) -> tuple[bool, int, bool]:
+        ref, loop = candidate
+        return _stop_over(find, ref, question) is not None, _GRAVITY[loop.state.verdict.action], ref.kind != "agent"
+
+    return max(reversed(candidates), key=gravity)[0]
+
+
+def _stop_over(find: FindTree, subject: LoopRef, question: Question) -> Finding | None:
+    """The enforced stop of this loop or of one around it, counting a deadline that has passed unnoticed."""
+    inner_runs = inner_shares_budget = False
+    for ref in subject.outwards():
+        loop = find_loop(find, ref)
+        if isinstance(question.key, str) and ref is not subject and not (loop and loop.is_open):
+            return None  # a joined loop outlives the loops that were around it
+        if loop is not None and loop.state.verdict.is_stopped:
+            return loop.state.verdict.finding
+        if loop is not None and loop.is_started:
+            runs = loop.is_open
+        elif ref.kind == "trace" and ref is not subject:
+            runs = inner_runs and inner_shares_budget
+        else:
+            runs = ref.span_id is not None and (loop is None or loop.has_span)
+        policy = loop.state.policy if loop else ref.policy
+        if runs and policy.mode == "enforce" and policy.budget.max_seconds is not None:
+            state = loop.state if loop else LoopState(policy, ref.started_ns)
+            if overtime := state.overtime(question.now_ns):
+                return overtime
+        inner_runs, inner_shares_budget = runs, ref.shares_budget
+    return None

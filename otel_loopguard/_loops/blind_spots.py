@@ -1,0 +1,26 @@
+"""What the guard can fail to see of a loop, whatever the source. Each message has its cure."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class BlindSpot(NamedTuple):
+    code: str
+    message: str
+
+
+NO_USAGE = BlindSpot(
+    "no_usage",
+    "A token or cost limit is set, but a step has no token counts, so the limit is unreliable. Instrument the "
+    "model client, and when streaming ask it for usage (stream_usage=True, or include_usage).",
+)
+MIXED_SIGNALS = BlindSpot(
+    "bad_value",
+    "One loop has both loopguard.error_signal and loopguard.score. The kind that came first is used; the other "
+    "is skipped, and its iteration still counts towards the limit. Report only one of them.",
+)
+EVICTED = BlindSpot(
+    "evicted",
+    "A loop that had not ended was forgotten to make room, so if it goes on, its budget starts again. Raise max_loops.",
+)

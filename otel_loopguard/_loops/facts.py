@@ -1,0 +1,161 @@
+"""What a source can tell a tree. Times are Unix nanoseconds, taken from the spans."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .._engine.convergence import Score
+from .._engine.decision import Finding
+from .._engine.state import Verdict
+from .._engine.steps import Round, ToolCall, Usage
+from .blind_spots import BlindSpot
+from .reference import LoopRef
+
+Status = Literal["success", "failed", "timeout"]
+Ending = Literal["completed", "failed", "abandoned"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The end of what a model was sent."""
+
+    messages: int
+    user_text: str | None
+    """The last message, if it is a user's."""
+    unreported_calls: tuple[ToolCall, ...] = ()
+    """Calls of the step before that had no span of their own, with the results that this request shows."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReply:
+    thought: str | None
+    usage: Usage | None
+    started_ns: int
+    ended_ns: int
+    requested_calls: int = 0
+    wants_tools: bool = False
+    """By its finish reason, which shows even when content does not."""
+    hit_token_cap: bool = False
+    request: Request | None = None
+    """Read only when no tool span has come since the loop's last model call."""
+    encloses_tools: bool = False
+    """Its span held its tool spans, and so ended after them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None = None
+    """The span that it was read from."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoopOpened(Fact):
+    """Any fact opens the loops that it names. This one says no more than that."""
+
+    overrules: bool = False
+    """Its name and policy replace the loop's, even after work has begun."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallsMade(Fact):
+    """What one span did: a model call, tool calls, or both."""
+
+    model: ModelReply | None = None
+    tools: tuple[ToolCall, ...] = ()
+    usage: Usage | None = None
+    """As far as no other report of the call had it."""
+    is_fuller_report: bool = False
+    """Another span has reported the call already, but without its content."""
+    lacks_content: BlindSpot | None = None
+    """What to say, unless a fuller report follows."""
+    turn: str | None = None
+    worker: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelCallMoved(Fact):
+    """The loop's last model call turns out to be that of a loop inside it, which will count it."""
+
+    usage: Usage | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UsageReported(Fact):
+    """Usage whose steps were put together elsewhere: in another tree, or another process."""
+
+    usage: Usage | None
+    steps: int
+    tool_calls: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class IterationMade(Fact):
+    started_ns: int
+    score: Score | None = None
+    status: Status = "success"
+    turn: str | None = None
+    worker: str | None = None
+    agents: tuple[LoopRef, ...] = ()
+    """Those whose spans hold the iteration. It is not theirs, but its progress is."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AgentsScored(Fact):
+    """An iteration of `loop` has ended inside these agents' spans."""
+
+    agents: tuple[LoopRef, ...]
+    progressed: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RoundMade(Fact):
+    round: Round
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlindSpotSeen(Fact):
+    spot: BlindSpot
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoopClosed(Fact):
+    """The span that held the loop open has ended."""
+
+    ending: Ending = "completed"
+    may_resume: bool = False
+    """A later request may take the loop up again, so the detectors keep their history."""
+    was_work: bool = False
+    """The span was itself an iteration or a call, which says nothing about when a loop is over."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StopRequested(Fact):
+    """Holds in observe mode too. For a tree's outermost loop, it stops every open loop of the tree."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResetRequested(Fact):
+    """The loop and those inside it start afresh."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VerdictReported(Fact):
+    """What another process has decided. Only that one saw the content of its steps."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoopRestored(Fact):
+    """The loop as a checkpoint has it, or as the facts of all processes add up."""
+
+    saved: Mapping[str, Any]
+    """From `LoopState.to_dict`."""
+    is_open: bool
+    limits_apply: bool

@@ -1,0 +1,31 @@
+"""What a source needs of the place where trees are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from .answers import Question
+from .events import Publish
+from .facts import Fact
+from .reference import Key
+from .tree import LoopTree
+
+
+class LoopStore(Protocol):
+    """All but `refresh` are called from span hooks, so they must not raise, block or do I/O."""
+
+    def apply(self, facts: Sequence[Fact], publish: Publish) -> None:
+        """Give the facts of one span, or one command, to each tree that they name."""
+
+    def find(self, key: Key) -> LoopTree | None:
+        """The tree as this process knows it, for reading."""
+
+    def publisher_of(self, key: Key) -> Publish | None:
+        """Where the tree's latest events went."""
+
+    def forget(self, trace_id: int) -> None:
+        """A new trace has taken the id of an old one."""
+
+    def refresh(self, question: Question) -> None:
+        """Catch up with other processes, before the question is answered."""

@@ -1,1 +1,0 @@
-"""Where loops are kept, and what happens to them."""

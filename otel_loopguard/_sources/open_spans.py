@@ -1,0 +1,177 @@
+"""What is remembered of each span: its place in its trace. It is remembered for as long as the host keeps the span."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Protocol
+from weakref import ref
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanContext, get_current_span
+
+from .. import _names as names
+from .._engine.policy import Policy
+from .._loops.reference import Address, LoopRef
+from .marks import Marks, Report
+from .reading import attributes_of, read_marks
+from .values import Attributes
+
+NO_MARKS = Marks()
+
+
+class Owner(Protocol):
+    """The tracker whose settings and outputs apply to a span."""
+
+    policy: Policy
+    is_configured: bool
+
+    def judge(self, span: OpenSpan, ended: ReadableSpan) -> None: ...
+
+    def open_loop(self, span: OpenSpan) -> None: ...
+
+    def abandon(self, span: OpenSpan) -> None: ...
+
+
+class OpenTrace:
+    """What the spans of one trace share, while any is open."""
+
+    __slots__ = ("id", "last_call_loop", "last_tool_ns", "recent_calls", "requests", "roots")
+
+    def __init__(self, trace_id: int) -> None:
+        self.id = trace_id
+        self.roots: dict[int, OpenSpan] = {}
+        """The open spans that have no parent in this process."""
+        self.recent_calls: list[Any] = []
+        self.requests: dict[Address, Any] = {}
+        """For each loop, its last model call, until a tool span follows."""
+        self.last_call_loop: LoopRef | None = None
+        self.last_tool_ns = 0
+
+    @property
+    def root(self) -> OpenSpan | None:
+        return next(iter(self.roots.copy().values()), None)
+
+
+class OpenSpan:
+    # Most spans never differ from these.
+    is_ended = False
+    contains = 0
+    """What has ended inside it, as the bits in `duplicates`."""
+    report: Report | None = None
+    loop: LoopRef | None = None
+    """The loop that the span is, once a tree has been told of it."""
+    trace_loop: LoopRef | None = None
+    """Of a root span: its trace as a loop."""
+    _marks = NO_MARKS
+    _marks_stamp: object = None
+
+    def __init__(
+        self,
+        table: SpanTable,
+        span: ReadableSpan,
+        key: tuple[int, int],
+        parent: OpenSpan | None,
+        trace: OpenTrace,
+        baggage: Any,
+        owner: Owner,
+    ) -> None:
+        self._table, self.key = table, key
+        self.span = ref(span, self._forget)
+        self.parent, self.trace, self.baggage, self.owner = parent, trace, baggage, owner
+
+    @property
+    def id(self) -> int:
+        return self.key[1]
+
+    @property
+    def marks(self) -> Marks:
+        """Read when a span inside needs them, not when this one starts: most frameworks set them later."""
+        span = None if self.is_ended else self.span()
+        if span is not None:
+            attributes = self.attributes(span) if self.report else span.attributes or {}
+            # A name, an id or a kind is set once, which shows in the count. Only these two are changed later.
+            stamp = len(attributes), attributes.get(names.TARGET), attributes.get(names.TURN)
+            if stamp != self._marks_stamp:
+                self._marks_stamp = stamp
+                self.set_marks(read_marks(span.name, self.attributes(span)))
+        return self._marks
+
+    def set_marks(self, marks: Marks | None) -> None:
+        self._marks = marks or NO_MARKS
+
+    def attributes(self, span: ReadableSpan) -> Attributes:
+        return attributes_of(span) | self.report.attributes if self.report else attributes_of(span)
+
+    def outwards(self) -> Iterator[OpenSpan]:
+        span: OpenSpan | None = self
+        while span is not None:
+            yield span
+            span = span.parent
+
+    def _forget(self, _: object) -> None:
+        table = self._table
+        if table.spans.get(self.key) is self:
+            table.spans.pop(self.key, None)
+        if not self.is_ended and (self.loop is not None or self.parent is None):
+            table.lost.append(self)
+
+
+class SpanTable:
+    """It takes no lock: each change is one operation on a dict."""
+
+    def __init__(self) -> None:
+        self.spans: dict[tuple[int, int], OpenSpan] = {}
+        self.traces: dict[int, OpenTrace] = {}
+        """Those with an open root span."""
+        self.lost: deque[OpenSpan] = deque()
+        """Roots and loops' spans that were collected without being ended."""
+
+    def find(self, ids: SpanContext) -> OpenSpan | None:
+        return self.spans.get((ids.trace_id, ids.span_id))
+
+    def find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
+        known = self.spans.get((trace_id, span_id or 0))
+        return known.span() if known else None
+
+    def add(
+        self, span: ReadableSpan, key: tuple[int, int], context: Context | None, baggage: Any, owner: Owner
+    ) -> OpenSpan:
+        ids = span.parent
+        parent = ids and (self.spans.get((key[0], ids.span_id)) or self._find_parent(ids, context, baggage, owner))
+        # Skipping what has ended keeps a chain of spans, each the child of the last, from growing.
+        while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
+            parent = parent.parent
+        trace = parent.trace if parent else self.traces.get(key[0]) or OpenTrace(key[0])
+        added = self.spans[key] = OpenSpan(self, span, key, parent, trace, baggage, owner)
+        if parent is None:
+            trace.roots[key[1]] = added
+            self.traces[key[0]] = trace
+        return added
+
+    def close_root(self, root: OpenSpan) -> bool:
+        """Whether that was the trace's last open root span."""
+        trace = root.trace
+        trace.roots.pop(root.id, None)
+        if not trace.roots and self.traces.get(trace.id) is trace:
+            self.traces.pop(trace.id, None)
+        return not trace.roots
+
+    def _find_parent(self, ids: SpanContext, context: Context | None, baggage: Any, owner: Owner) -> OpenSpan | None:
+        """A parent that started before the processor was added, or that the host has let go."""
+        if ids.is_remote:
+            return None
+        span = get_current_span(context)
+        if isinstance(span, ReadableSpan) and span.context.span_id == ids.span_id and span.end_time is None:
+            return self.add(span, (ids.trace_id, ids.span_id), Context(), baggage, owner)
+        trace = self.traces.get(ids.trace_id)
+        return trace.root if trace else None
+
+
+def _begins_a_loop(span: OpenSpan) -> bool:
+    return span.loop is not None or span.marks.loop_id is not None
+
+
+process_spans = SpanTable()
+"""Shared by all processors, so that two on one provider count a span once."""

@@ -1,0 +1,164 @@
+"""Trees in this process's memory, with bounds on how many are kept and for how long."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from time import monotonic
+from types import SimpleNamespace
+
+from .._engine.checks import check_count, check_number
+from .._locks import Serialiser
+from .._loops.answers import Question
+from .._loops.blind_spots import EVICTED
+from .._loops.events import Event, Publish
+from .._loops.facts import BlindSpotSeen, Fact, LoopClosed
+from .._loops.loop import Loop
+from .._loops.reference import Key
+from .._loops.tree import LoopTree, for_outer_trees
+
+DEFAULT_MAX_LOOPS = 10_000
+DEFAULT_EXPIRY_SECONDS = 3600.0
+OPEN_EXPIRY_FACTOR = 24
+"""An open loop may be waiting for a person, so it is kept this many times as long as a finished one."""
+_FINISHED_SHARE = 0.2
+_STOPS_PASSED_OVER = 8
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    tree: LoopTree
+    publish: Publish
+    """Where the tree's latest events went. Commands and eviction report there too."""
+    changes: Serialiser = field(default_factory=Serialiser)
+    touched: float = 0.0
+    group: OrderedDict[Key, _Entry] | None = None
+
+
+class MemoryStore:
+    """A `LoopStore`. Each tree has its own lock, so no trace waits for the detectors of another."""
+
+    def __init__(self, max_loops: int = DEFAULT_MAX_LOOPS, expiry_seconds: float = DEFAULT_EXPIRY_SECONDS) -> None:
+        self.max_loops, self.expiry_seconds = max_loops, expiry_seconds
+        self._entries: dict[Key, _Entry] = {}
+        self._filing = Serialiser()
+        # Each from the least recently used. An idle tree has an open loop, but no open span: it awaits a request.
+        self._finished: OrderedDict[Key, _Entry] = OrderedDict()
+        self._idle: OrderedDict[Key, _Entry] = OrderedDict()
+        self._running: OrderedDict[Key, _Entry] = OrderedDict()
+
+    def apply(self, facts: Sequence[Fact], publish: Publish) -> None:
+        loops = {ref.key: fact for fact in facts for ref in fact.loop.outwards()}
+        home, *others = (self._entry(key, fact, publish) for key, fact in loops.items())
+
+        def pass_on(events: Sequence[Event]) -> None:
+            outer_facts = for_outer_trees(facts, events) if others else ()
+            for entry in others:
+                self._change(entry, outer_facts, publish)
+            publish(events)
+
+        self._change(home, facts, pass_on)
+
+    def find(self, key: Key) -> LoopTree | None:
+        entry = self._entries.get(key)
+        return entry.tree if entry else None
+
+    def forget(self, trace_id: int) -> None:
+        if entry := self._entries.get(trace_id):
+            self._filing.run(lambda: self._drop(entry), lambda _: _abandon(entry, is_early=False))
+
+    def refresh(self, question: Question) -> None:
+        """There is nothing to catch up with."""
+
+    def publisher_of(self, key: Key) -> Publish | None:
+        entry = self._entries.get(key)
+        return entry.publish if entry else None
+
+    def open_loops(self, publish: Publish) -> Iterator[Loop]:
+        """Those whose events go to `publish`."""
+        for entry in list(self._entries.values()):
+            if entry.publish == publish and entry.group is not self._finished:
+                yield from (loop for loop in list(entry.tree.loops.values()) if loop.is_open)
+
+    def _entry(self, key: Key, fact: Fact, publish: Publish) -> _Entry:
+        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, fact.loop), publish))
+        entry.publish = publish
+        return entry
+
+    def _change(self, entry: _Entry, facts: Sequence[Fact], then: Publish) -> None:
+        def file_and_go_on(events: list[Event]) -> None:
+            self._filing.run(lambda: self._file(entry), _abandon_all)
+            then(events)
+
+        entry.changes.run(lambda: entry.tree.apply(*facts), file_and_go_on)
+
+    def _file(self, entry: _Entry) -> list[tuple[_Entry, bool]]:
+        """Note that a tree was used. Returns those that made room for it, and whether each went before its time."""
+        tree, entry.touched = entry.tree, monotonic()
+        if self._entries.get(tree.key) is not entry:
+            return []
+        dropped = self._make_room(entry.touched) if entry.group is None else []
+        if entry.group is not None:
+            del entry.group[tree.key]
+        entry.group = self._running if tree.root.has_span else self._idle if tree.root.is_open else self._finished
+        entry.group[tree.key] = entry
+        return dropped
+
+    def _make_room(self, now: float) -> list[tuple[_Entry, bool]]:
+        dropped = []
+        for group in (self._finished, self._idle, self._running):
+            lifetime = self.expiry_seconds * (1 if group is self._finished else OPEN_EXPIRY_FACTOR)
+            for entry in list(islice(group.values(), 2)):  # two for each that comes, so the old ones drain
+                if now - entry.touched > lifetime:
+                    dropped.append((self._drop(entry), False))
+        while len(self._finished) + len(self._idle) + len(self._running) >= self.max_loops:
+            dropped.append((self._drop(self._least_needed()), True))
+        return dropped
+
+    def _least_needed(self) -> _Entry:
+        # Joined loops have no end of their own, so idle ones pile up, and must leave room for fresh verdicts.
+        is_crowded = len(self._finished) < self.max_loops * _FINISHED_SHARE
+        if group := (is_crowded and self._idle) or self._finished or self._idle:
+            return next(iter(group.values()))
+        oldest = list(islice(self._running.values(), _STOPS_PASSED_OVER))
+        return min(oldest, key=lambda entry: any(loop.state.verdict.is_stopped for loop in _loops(entry)))
+
+    def _drop(self, entry: _Entry) -> _Entry:
+        key = entry.tree.key
+        if self._entries.get(key) is entry:
+            del self._entries[key]
+            if entry.group is not None:
+                del entry.group[key]
+        return entry
+
+
+def check_bounds(max_loops: int | None, expiry_seconds: float | None) -> None:
+    wanted = SimpleNamespace(max_loops=max_loops, expiry_seconds=expiry_seconds)
+    check_count(wanted, "max_loops", least=2, optional=True)
+    check_number(wanted, "expiry_seconds", above=0, optional=True)
+
+
+def _loops(entry: _Entry) -> list[Loop]:
+    return list(entry.tree.loops.values())
+
+
+def _abandon_all(dropped: list[tuple[_Entry, bool]]) -> None:
+    for entry, is_early in dropped:
+        _abandon(entry, is_early=is_early)
+
+
+def _abandon(entry: _Entry, *, is_early: bool) -> None:
+    """Tell the outputs of the loops that were still open."""
+    facts: list[Fact] = []
+    for loop in reversed(_loops(entry)):
+        if loop.is_open:
+            facts += [BlindSpotSeen(loop.ref, loop.state.latest_ns, spot=EVICTED)] if is_early else []
+            facts.append(LoopClosed(loop.ref, loop.state.latest_ns, ending="abandoned"))
+    if facts:
+        entry.changes.run(lambda: entry.tree.apply(*facts), entry.publish)
+
+
+process_store = MemoryStore()
+"""Shared by all processors, so that the module's functions can answer for any trace."""
