@@ -6,15 +6,17 @@ no hook may depend on getting one.
 
 from __future__ import annotations
 
+import gc
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
+from threading import Lock, get_ident
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _MAX_WAIT_SECONDS = 0.1
 _forks = 0
+_collecting_thread: int | None = None
 
 
 class Serialiser:
@@ -23,42 +25,45 @@ class Serialiser:
     __slots__ = ("_forks", "_holder", "_left", "_lock")
 
     def __init__(self) -> None:
-        self._start_afresh()
+        self._lock, self._forks = Lock(), _forks
+        self._holder: int | None = None
+        self._left: deque[tuple[Callable[[], Any], Callable[[Any], object] | None]] = deque()
 
     def run(self, work: Callable[[], _Result], then: Callable[[_Result], object] | None = None) -> None:
         """`then` is given the result, after the lock is released."""
         if self._forks != _forks:
-            self._start_afresh()  # the thread that held the lock does not exist in a forked child
-        if self._holder != threading.get_ident() and self._lock.acquire(timeout=_MAX_WAIT_SECONDS):
-            self._work_and_release((work, then))
+            # The thread that held the lock does not exist in a forked child.
+            self._lock, self._forks, self._holder = Lock(), _forks, None
+        left, thread = self._left, get_ident()
+        if not left and self._holder != thread and self._lock.acquire(True, _MAX_WAIT_SECONDS):
+            self._work_and_release(thread, work, then)
         else:
-            self._left.append((work, then))
-        while self._left and self._lock.acquire(blocking=False):
-            self._work_and_release(None)
+            left.append((work, then))
+        while left and self._lock.acquire(False):
+            if left:
+                self._work_and_release(thread, *left.popleft())
+            else:
+                self._lock.release()
 
-    def _work_and_release(self, own: _Job | None) -> None:
-        done = []
+    def _work_and_release(self, thread: int, work: Callable[[], Any], then: Callable[[Any], object] | None) -> None:
         try:
-            self._holder = threading.get_ident()
-            if own is not None:
-                self._left.append(own)
-            while self._left:
-                work, then = self._left.popleft()
-                done.append((then, work()))
+            self._holder = thread
+            result = work()
         finally:
             self._holder = None
             self._lock.release()
-        for then, result in done:
-            if then is not None:
-                then(result)
-
-    def _start_afresh(self) -> None:
-        self._lock, self._forks = threading.Lock(), _forks
-        self._holder: int | None = None
-        self._left: deque[_Job] = deque()
+        if then is not None:
+            then(result)
 
 
-_Job = tuple[Callable[[], Any], Callable[[Any], object] | None]
+def is_in_finaliser() -> bool:
+    """Whether the garbage collector has interrupted this thread, which may hold any of the SDK's locks."""
+    return _collecting_thread == get_ident()
+
+
+def _note_collection(phase: str, _: object) -> None:
+    global _collecting_thread
+    _collecting_thread = get_ident() if phase == "start" else None
 
 
 def _count_fork() -> None:
@@ -66,5 +71,6 @@ def _count_fork() -> None:
     _forks += 1
 
 
+gc.callbacks.append(_note_collection)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_fork)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .checks import check_count, check_number
 from .decision import Finding, Reason, State, Trend
@@ -65,8 +65,7 @@ class Convergence:
             check_number(self, name, above=0, most=1)
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
+class Score(NamedTuple):
     """How good one iteration was."""
 
     value: float

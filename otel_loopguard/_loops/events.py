@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .._engine.convergence import Score
 from .._engine.decision import Decision, State
@@ -14,16 +13,14 @@ from .facts import Ending, Status
 from .reference import LoopRef
 
 
-@dataclass(frozen=True, slots=True)
-class LoopStarted:
+class LoopStarted(NamedTuple):
     """Comes again after `LoopEnded` when a loop that spans several requests takes up work again."""
 
     loop: LoopRef
     time_ns: int
 
 
-@dataclass(frozen=True, slots=True)
-class IterationEnded:
+class IterationEnded(NamedTuple):
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -43,8 +40,7 @@ class IterationEnded:
     cost_usd: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class UsageAdded:
+class UsageAdded(NamedTuple):
     """What one span added to a loop, and so to the loops around it. Negative when a call has moved to an inner loop."""
 
     loop: LoopRef
@@ -55,8 +51,7 @@ class UsageAdded:
     tool_calls: int
 
 
-@dataclass(frozen=True, slots=True)
-class StepEnded:
+class StepEnded(NamedTuple):
     """Known only when the next step begins, or when its iteration or loop ends."""
 
     loop: LoopRef
@@ -71,8 +66,7 @@ class StepEnded:
     features: Mapping[str, float]
 
 
-@dataclass(frozen=True, slots=True)
-class Decided:
+class Decided(NamedTuple):
     """The action or its reason changed. "continue" is a warning that cleared, or a stop that was lifted."""
 
     loop: LoopRef
@@ -85,8 +79,7 @@ class Decided:
     """How many steps of its own the loop had begun."""
 
 
-@dataclass(frozen=True, slots=True)
-class LoopEnded:
+class LoopEnded(NamedTuple):
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -98,8 +91,7 @@ class LoopEnded:
     """The span had a name, but turned out to be one iteration of the loop around it."""
 
 
-@dataclass(frozen=True, slots=True)
-class BlindSpotFound:
+class BlindSpotFound(NamedTuple):
     """Once for each loop and code. There is no loop when the guard was asked about a trace it cannot see."""
 
     loop: LoopRef | None
@@ -108,8 +100,7 @@ class BlindSpotFound:
     message: str
 
 
-@dataclass(frozen=True, slots=True)
-class FaultContained:
+class FaultContained(NamedTuple):
     component: str
     error: Exception
 

@@ -15,7 +15,8 @@ class Loop:
         self.ref = self._last_described_by = ref
         self.state = LoopState(ref.policy, ref.started_ns)
         self.assembler: StepAssembler | None = None
-        self.is_open = self.is_started = self.has_span = self.has_work = False
+        self.is_open = self.is_started = self.has_work = False
+        self.has_span = ref.span_id is not None
         # A trace is a loop only once something belongs to it. Until then it just sums usage.
         self.limits_apply = ref.kind != "trace"
         self.is_scored_outside = False
@@ -42,7 +43,7 @@ class Loop:
         span_id = self.ref.span_id if ref.kind == "joined" and self.has_span else ref.span_id
         if own is not ref or span_id != ref.span_id:
             ref = replace(ref, name=own.name, title=own.title, policy=own.policy, target=target, span_id=span_id)
-        self.ref = ref
+        self.ref, self.has_span = ref, self.has_span or ref.span_id is not None
 
     def assemble(self) -> StepAssembler:
         if self.assembler is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from .._engine.policy import Policy
@@ -41,6 +41,11 @@ class LoopRef:
     """Of a trace: when its root span began, if it began in this process."""
     remote_parent: tuple[int, int] | None = None
     """Of a trace: the span in another process that this work is under, and when the work began."""
+    key: Key = field(init=False)
+    """Its tree. A joined loop has one of its own, since it outlives each trace that it is in."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", self.id if self.kind == "joined" else self.trace_id)
 
     @classmethod
     def of_tree(cls, key: Key, policy: Policy, now_ns: int) -> LoopRef:
@@ -48,11 +53,6 @@ class LoopRef:
         if isinstance(key, str):
             return cls("joined", key, 0, policy, now_ns, title=key)
         return cls("trace", f"{key:032x}", key, policy, now_ns, title="trace")
-
-    @property
-    def key(self) -> Key:
-        """A joined loop has a tree of its own, since it outlives each trace that it is in."""
-        return self.id if self.kind == "joined" else self.trace_id
 
     @property
     def address(self) -> Address:

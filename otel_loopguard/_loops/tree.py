@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from .._engine.decision import Action
@@ -54,7 +53,8 @@ class LoopTree:
 
     def apply(self, *facts: Fact) -> list[Event]:
         """The facts of one span go in together, so that only the verdict after all of them is announced."""
-        self._events = events = []
+        events: list[Event] = []
+        self._events = events
         for fact in facts:
             self._fact = fact
             try:
@@ -106,7 +106,7 @@ class LoopTree:
             self._note(loop, blind_spots.MIXED_SIGNALS)
             score = None
         if score is not None and score.target is None and loop.ref.target is not None:
-            score = replace(score, target=loop.ref.target)
+            score = score._replace(target=loop.ref.target)
         if loop.assembler is not None:
             loop.assembler.close_if_answered()
             loop.assembler.set_turn(fact.turn)
@@ -116,9 +116,10 @@ class LoopTree:
         self._changed[loop] = None
         trend = state.trend if score else None
         progressed = trend is not None and trend.progressed
-        if progressed:
+        if progressed and loop.assembler is not None:
             loop.restart_detectors()
-        self._score_agents(fact.agents, progressed=progressed)
+        if fact.agents:
+            self._score_agents(fact.agents, progressed=progressed)
         tokens, cost = state.input_tokens + state.output_tokens, state.cost_usd
         self._events.append(
             IterationEnded(
@@ -158,7 +159,7 @@ class LoopTree:
         self._announce_changes()
         ref, loop = fact.loop, self._own(fact.loop)
         if loop is None:
-            if not fact.was_work and self.listed.pop(ref.address, None):
+            if not fact.was_work and self.listed.pop(ref.address, None) is not None:
                 self.last_ended = ref
             return
         loop.has_span = False
@@ -167,7 +168,6 @@ class LoopTree:
             self._end(loop, fact.ending, may_resume=fact.may_resume, was_only_work=was_only_work)
 
     def _stop(self, fact: StopRequested) -> None:
-        self.root.has_span |= fact.loop.kind == "trace" and fact.loop.span_id is not None
         for loop in self._within(fact.loop):
             if loop.is_open or loop.ref.id == fact.loop.id:
                 loop.state.stop(fact.finding, is_forced=True)
@@ -217,23 +217,23 @@ class LoopTree:
 
     def _enter(self, fact: Fact) -> Loop | None:
         """Open the loops that a fact names. Returns the innermost, if it is this tree's."""
-        loop = None
-        for ref in reversed(list(fact.loop.outwards())):
-            if ref.key != self.key:
-                loop = None
-                if ref.kind == "joined" and isinstance(self.key, int):
-                    self._list(ref)
-                continue
-            loop = self.loops.get(ref.id) or self.loops.setdefault(ref.id, Loop(ref))
-            loop.describe(ref)
-            is_work = ref is fact.loop and isinstance(fact, _WORK)
-            loop.has_work |= is_work or (ref is not fact.loop and ref.kind != "trace")
-            loop.has_span |= ref.span_id is not None
-            if not loop.is_open and _starts(loop, is_work=is_work):
-                self._start(loop, fact.time_ns if loop.is_started else loop.state.started_ns)
-            if ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
-                # Agents that run one after another, each within its limits, can still be one runaway trace.
-                self.root.limits_apply = True
+        return self._enter_loop(fact.loop, has_work=isinstance(fact, _WORK))
+
+    def _enter_loop(self, ref: LoopRef, *, has_work: bool) -> Loop | None:
+        if ref.outer is not None:
+            self._enter_loop(ref.outer, has_work=ref.outer.kind != "trace")
+        if ref.key != self.key:
+            if ref.kind == "joined" and isinstance(self.key, int):
+                self._list(ref)
+            return None
+        loop = self.loops.get(ref.id) or self.loops.setdefault(ref.id, Loop(ref))
+        loop.describe(ref)
+        loop.has_work |= has_work
+        if not loop.is_open and _starts(loop, is_work=has_work):
+            self._start(loop, self._fact.time_ns if loop.is_started else loop.state.started_ns)
+        if ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
+            # Agents that run one after another, each within its limits, can still be one runaway trace.
+            self.root.limits_apply = True
         return loop
 
     def _start(self, loop: Loop, time_ns: int) -> None:
@@ -322,6 +322,8 @@ class LoopTree:
         changed, self._changed = self._changed, {}
         for loop in changed:
             verdict = loop.state.verdict
+            if verdict is loop.announced:
+                continue
             is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
             if not loop.is_started and (is_repeat or (isinstance(self._fact, StopRequested) and self.listed)):
                 loop.announced = verdict  # the trace only wraps loops whose own stops say the same
@@ -331,7 +333,7 @@ class LoopTree:
     def _announce(self, loop: Loop) -> bool:
         """Tell the outputs, if the loop's verdict has changed."""
         verdict, fact = loop.state.verdict, self._fact
-        if verdict is loop.announced or verdict.says_the_same_as(loop.announced):
+        if verdict.says_the_same_as(loop.announced):
             return False
         loop.announced = verdict
         if not loop.is_started:

@@ -32,9 +32,9 @@ class Publisher:
                 except Exception as error:
                     self._problems.fault(component, error)
         for event in events:
-            if isinstance(event, BlindSpotFound):
+            if type(event) is BlindSpotFound:
                 self._problems.warn(event.message)
-            elif isinstance(event, FaultContained):
+            elif type(event) is FaultContained:
                 self._problems.fault(event.component, event.error)
 
     def flush(self, timeout_seconds: float) -> bool:

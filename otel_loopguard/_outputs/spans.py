@@ -16,6 +16,7 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, TracerProvider, s
 from .. import _names as names
 from .._engine.decision import Action
 from .._faults import Problems
+from .._locks import is_in_finaliser
 from .._loops.events import Decided, Event, IterationEnded, LoopEnded
 
 _NO_PROVIDER = (
@@ -48,8 +49,10 @@ class SpanWriter:
             own.set_attributes(_outcome(event))
 
     def _writable(self, event: IterationEnded | Decided | LoopEnded, span_id: int | None) -> Span | None:
-        span = self._find_span(event.loop.trace_id, span_id)
-        return span if isinstance(span, Span) and span.is_recording() else None
+        if span_id != event.span_id and is_in_finaliser():
+            return None  # the thread may have been interrupted while it held that span's lock
+        span: Any = self._find_span(event.loop.trace_id, span_id)
+        return span if hasattr(span, "is_recording") and span.is_recording() else None
 
     def _write_state(self, event: IterationEnded, value: float) -> None:
         """Each attribute costs 5% of a span, so steady progress gets the state alone."""
@@ -98,7 +101,7 @@ class SpanWriter:
             finally:
                 self._hand_off_slots.release()
 
-        if not _is_on_processor_pool():
+        if not (is_in_finaliser() or _is_on_processor_pool()):
             add()
         elif self._hand_off_slots.acquire(blocking=False):
             threading.Thread(target=add_and_free_slot, name="loopguard-decision", daemon=True).start()

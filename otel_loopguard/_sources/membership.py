@@ -37,6 +37,8 @@ class LoopResolver:
         """For a call or an iteration that has just ended."""
         marks = span.marks
         place = self.place_inside(span.parent, purpose) if span.parent else Place(trace_loop(span))
+        if marks is NO_MARKS and not span.baggage:
+            return place
         if loop_id := _joined_id(span, marks):
             return Place(self._joined(place.loop, span, loop_id, marks.name, holds_it_open=False))
         # A name on the iterations themselves names their loop, which helps when its span is not to be had.
@@ -48,10 +50,8 @@ class LoopResolver:
 
     def place_inside(self, innermost: OpenSpan, purpose: Purpose) -> Place:
         """For whatever happens inside a span. A question leaves no mark."""
-        spans = list(innermost.outwards())
-        marked = [(span, marks) for span in spans if (marks := span.marks) is not NO_MARKS or span.baggage]
-        nearest = next((span for span, marks in marked if marks.name or marks.agent or _joined_id(span, marks)), None)
-        loop, target, turn = trace_loop(spans[-1]), None, None
+        marked, nearest, top = _marked_spans(innermost)
+        loop, target, turn = trace_loop(top), None, None
         agents: tuple[LoopRef, ...] = ()
         for span, marks in reversed(marked):
             inner = self._loop_at(span, marks, loop, purpose if span is nearest else None)
@@ -109,6 +109,20 @@ class LoopResolver:
         return LoopRef(
             "joined", loop_id, outer.trace_id, policy, started_ns, name, name or loop_id, outer, span_id, target
         )
+
+
+def _marked_spans(innermost: OpenSpan) -> tuple[list[tuple[OpenSpan, Marks]], OpenSpan | None, OpenSpan]:
+    """From the inside out, the spans that say anything; the first that may begin a loop; and the root."""
+    marked, nearest, span = [], None, innermost
+    while True:
+        marks = span.marks
+        if marks is not NO_MARKS or span.baggage:
+            marked.append((span, marks))
+            if nearest is None and (marks.name or marks.agent or _joined_id(span, marks)):
+                nearest = span
+        if span.parent is None:
+            return marked, nearest, span
+        span = span.parent
 
 
 def trace_loop(top: OpenSpan) -> LoopRef:

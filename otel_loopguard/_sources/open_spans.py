@@ -27,7 +27,7 @@ class Owner(Protocol):
     policy: Policy
     is_configured: bool
 
-    def judge(self, span: OpenSpan, ended: ReadableSpan) -> None: ...
+    def judge(self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes) -> None: ...
 
     def open_loop(self, span: OpenSpan) -> None: ...
 
@@ -71,31 +71,27 @@ class OpenSpan:
         self,
         table: SpanTable,
         span: ReadableSpan,
-        key: tuple[int, int],
+        span_id: int,
         parent: OpenSpan | None,
         trace: OpenTrace,
         baggage: Any,
         owner: Owner,
     ) -> None:
-        self._table, self.key = table, key
+        self._table, self.id = table, span_id
         self.span = ref(span, self._forget)
         self.parent, self.trace, self.baggage, self.owner = parent, trace, baggage, owner
-
-    @property
-    def id(self) -> int:
-        return self.key[1]
 
     @property
     def marks(self) -> Marks:
         """Read when a span inside needs them, not when this one starts: most frameworks set them later."""
         span = None if self.is_ended else self.span()
         if span is not None:
-            attributes = self.attributes(span) if self.report else span.attributes or {}
+            attributes = self.attributes(span)
             # A name, an id or a kind is set once, which shows in the count. Only these two are changed later.
             stamp = len(attributes), attributes.get(names.TARGET), attributes.get(names.TURN)
             if stamp != self._marks_stamp:
                 self._marks_stamp = stamp
-                self.set_marks(read_marks(span.name, self.attributes(span)))
+                self.set_marks(read_marks(span.name, attributes))
         return self._marks
 
     def set_marks(self, marks: Marks | None) -> None:
@@ -111,9 +107,9 @@ class OpenSpan:
             span = span.parent
 
     def _forget(self, _: object) -> None:
-        table = self._table
-        if table.spans.get(self.key) is self:
-            table.spans.pop(self.key, None)
+        table, key = self._table, (self.trace.id, self.id)
+        if table.spans.get(key) is self:
+            table.spans.pop(key, None)
         if not self.is_ended and (self.loop is not None or self.parent is None):
             table.lost.append(self)
 
@@ -144,7 +140,7 @@ class SpanTable:
         while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
             parent = parent.parent
         trace = parent.trace if parent else self.traces.get(key[0]) or OpenTrace(key[0])
-        added = self.spans[key] = OpenSpan(self, span, key, parent, trace, baggage, owner)
+        added = self.spans[key] = OpenSpan(self, span, key[1], parent, trace, baggage, owner)
         if parent is None:
             trace.roots[key[1]] = added
             self.traces[key[0]] = trace

@@ -65,8 +65,8 @@ class Reading:
 
 
 def attributes_of(span: ReadableSpan) -> Attributes:
-    attributes = span.attributes or {}
-    return {key: attributes.get(key) for key in attributes}  # another thread may still be writing to the span
+    # Iterating would take the span's lock, which the thread may hold if a finaliser has interrupted it.
+    return span.attributes.copy()  # type: ignore[attr-defined,no-any-return]
 
 
 def read_marks(span_name: str, attributes: Attributes) -> Marks | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
 from time import time_ns
 
 from opentelemetry.baggage import get_all as get_baggage
@@ -14,13 +12,14 @@ from .. import _names as names
 from .._engine.policy import Policy
 from .._loops.events import FaultContained, Publish
 from .._loops.facts import BlindSpotSeen, CallsMade, Ending, Fact, IterationMade, LoopClosed, LoopOpened, RoundMade
+from .._loops.reference import LoopRef
 from .._loops.store import LoopStore
 from . import blind_spots, duplicates
 from .call_facts import CallFacts
 from .membership import LoopResolver, trace_loop
 from .open_spans import OpenSpan, SpanTable
 from .pricing import load_catalogue
-from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, read_span, status_of
+from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_span, status_of
 from .truncation import LengthLimit
 from .values import Attributes
 
@@ -56,8 +55,8 @@ class Tracker:
             if span.parent is None:
                 self._begin_trace(ids.trace_id)
             opened = self.spans.add(span, key, context, get_baggage(context) or None, self)
-            attributes = span.attributes
-            if attributes and names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
+            attributes = attributes_of(span)
+            if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
                 self.open_loop(opened)
         except Exception as error:
             self.publish([FaultContained("span hook", error)])
@@ -67,7 +66,8 @@ class Tracker:
             opened = self.spans.find(span.context)
             if opened is not None and opened.is_ended:
                 return
-            is_relevant = not RELEVANT_KEYS.isdisjoint(span.attributes or ())
+            attributes = attributes_of(span)
+            is_relevant = not RELEVANT_KEYS.isdisjoint(attributes)
             if opened is None:
                 if not is_relevant:
                     return
@@ -75,7 +75,7 @@ class Tracker:
                 opened = self.spans.add(span, (span.context.trace_id, span.context.span_id), Context(), None, self)
             opened.is_ended = True
             if is_relevant or opened.report or opened.loop or opened.parent is None:
-                opened.owner.judge(opened, span)
+                opened.owner.judge(opened, span, attributes)
             if opened.contains:
                 duplicates.pass_to_parent(opened)
         except Exception as error:
@@ -86,8 +86,9 @@ class Tracker:
         loop = self.resolver.place_inside(span, "call").loop
         self.store.apply([LoopOpened(loop, loop.started_ns, span.id, overrules=overrules)], self.publish)
 
-    def judge(self, span: OpenSpan, ended: ReadableSpan) -> None:
-        attributes = span.attributes(ended)
+    def judge(self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes) -> None:
+        if span.report is not None:
+            attributes |= span.report.attributes
         reading = self._read(span, ended, attributes)
         span.set_marks(reading.marks)
         is_work = reading.is_iteration or reading.model is not None or bool(reading.tools)
@@ -101,8 +102,9 @@ class Tracker:
                 # A span that only marks a new turn, such as the user's message.
                 facts.append(CallsMade(span.trace.last_call_loop, ended.end_time or 0, span.id, turn=reading.turn))
         finally:
-            ending: Ending = "completed" if ended.status.is_ok else "failed"
-            facts += self._closing_facts(span, ended.end_time or time_ns(), ending, facts, was_work=is_work)
+            if span.loop is not None or span.parent is None:
+                ending: Ending = "completed" if ended.status.is_ok else "failed"
+                facts += self._closing_facts(span, ended.end_time or time_ns(), ending, facts, was_work=is_work)
             if facts:
                 self.store.apply(facts, self.publish)
 
@@ -148,17 +150,13 @@ class Tracker:
 
     def _iteration_facts(
         self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes, reading: Reading
-    ) -> Iterator[Fact]:
+    ) -> list[Fact]:
         loop, target, turn, agents = self.resolver.place_of_work(span, "iteration")
         score, about = reading.score, (loop, ended.end_time or 0, span.id)
         if score is not None and score.target is None and target is not None:
-            score = replace(score, target=target)
-        for around in span.parent.outwards() if span.parent else ():
-            if around.loop is not None and around.loop.address == loop.address:
-                around.contains |= duplicates.SCORED
-                break
-            around.contains |= duplicates.LOOP | duplicates.ITERATION
-        yield IterationMade(
+            score = score._replace(target=target)
+        _mark_iteration_inside(span.parent, loop)
+        iteration = IterationMade(
             *about,
             started_ns=ended.start_time or about[1],
             score=score,
@@ -167,11 +165,13 @@ class Tracker:
             worker=reading.worker,
             agents=agents,
         )
+        facts: list[Fact] = [iteration]
         if reading.round is not None:
-            yield RoundMade(*about, round=reading.round)
-        yield from (BlindSpotSeen(*about, spot=spot) for spot in reading.blind_spots)
-        if ended.parent is None and loop.kind == "trace":
-            yield BlindSpotSeen(*about, spot=blind_spots.NO_ENCLOSING_SPAN)
+            facts.append(RoundMade(*about, round=reading.round))
+        is_alone = span.parent is None and ended.parent is None and loop.kind == "trace"
+        for spot in (*reading.blind_spots, blind_spots.NO_ENCLOSING_SPAN) if is_alone else reading.blind_spots:
+            facts.append(BlindSpotSeen(*about, spot=spot))
+        return facts
 
     def _closing_facts(
         self, span: OpenSpan, time_ns: int, ending: Ending, earlier: list[Fact], *, was_work: bool
@@ -186,3 +186,12 @@ class Tracker:
             may_resume = loop.remote_parent is not None
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
         return facts
+
+
+def _mark_iteration_inside(span: OpenSpan | None, loop: LoopRef) -> None:
+    """Note it on the spans between an iteration and its loop's span."""
+    while span is not None and not (span.loop and span.loop.id == loop.id):
+        span.contains |= duplicates.LOOP | duplicates.ITERATION
+        span = span.parent
+    if span is not None:
+        span.contains |= duplicates.SCORED

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from time import monotonic
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from .._loops.blind_spots import EVICTED
 from .._loops.events import Event, Publish
 from .._loops.facts import BlindSpotSeen, Fact, LoopClosed
 from .._loops.loop import Loop
-from .._loops.reference import Key
+from .._loops.reference import Key, LoopRef
 from .._loops.tree import LoopTree, for_outer_trees
 
 DEFAULT_MAX_LOOPS = 10_000
@@ -50,16 +51,14 @@ class MemoryStore:
         self._running: OrderedDict[Key, _Entry] = OrderedDict()
 
     def apply(self, facts: Sequence[Fact], publish: Publish) -> None:
-        loops = {ref.key: fact for fact in facts for ref in fact.loop.outwards()}
-        home, *others = (self._entry(key, fact, publish) for key, fact in loops.items())
+        home = facts[0].loop.key
 
         def pass_on(events: Sequence[Event]) -> None:
-            outer_facts = for_outer_trees(facts, events) if others else ()
-            for entry in others:
-                self._change(entry, outer_facts, publish)
+            for key, loop in _outer_trees(facts, home).items():
+                self._change(key, loop, for_outer_trees(facts, events), publish, publish)
             publish(events)
 
-        self._change(home, facts, pass_on)
+        self._change(home, facts[0].loop, facts, publish, pass_on)
 
     def find(self, key: Key) -> LoopTree | None:
         entry = self._entries.get(key)
@@ -82,17 +81,14 @@ class MemoryStore:
             if entry.publish == publish and entry.group is not self._finished:
                 yield from (loop for loop in list(entry.tree.loops.values()) if loop.is_open)
 
-    def _entry(self, key: Key, fact: Fact, publish: Publish) -> _Entry:
-        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, fact.loop), publish))
+    def _change(self, key: Key, loop: LoopRef, facts: Sequence[Fact], publish: Publish, then: Publish) -> None:
+        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, loop), publish))
         entry.publish = publish
-        return entry
-
-    def _change(self, entry: _Entry, facts: Sequence[Fact], then: Publish) -> None:
-        def file_and_go_on(events: list[Event]) -> None:
-            self._filing.run(lambda: self._file(entry), _abandon_all)
-            then(events)
-
-        entry.changes.run(lambda: entry.tree.apply(*facts), file_and_go_on)
+        entry.changes.run(partial(entry.tree.apply, *facts), then)
+        # A running tree is the last to go in any case, so its place need not be exact.
+        is_filed = entry.group is self._running and entry.tree.root.has_span and monotonic() - entry.touched < 1
+        if not is_filed:
+            self._filing.run(partial(self._file, entry), _abandon_all)
 
     def _file(self, entry: _Entry) -> list[tuple[_Entry, bool]]:
         """Note that a tree was used. Returns those that made room for it, and whether each went before its time."""
@@ -138,6 +134,17 @@ def check_bounds(max_loops: int | None, expiry_seconds: float | None) -> None:
     wanted = SimpleNamespace(max_loops=max_loops, expiry_seconds=expiry_seconds)
     check_count(wanted, "max_loops", least=2, optional=True)
     check_number(wanted, "expiry_seconds", above=0, optional=True)
+
+
+def _outer_trees(facts: Sequence[Fact], home: Key) -> dict[Key, LoopRef]:
+    others = {}
+    for fact in facts:
+        loop: LoopRef | None = fact.loop
+        while loop is not None:
+            if loop.key != home:
+                others[loop.key] = loop
+            loop = loop.outer
+    return others
 
 
 def _loops(entry: _Entry) -> list[Loop]:
