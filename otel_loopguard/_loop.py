@@ -191,7 +191,7 @@ class Run:
         """The caller's, if that is inside this loop. A web server may run each turn of a generator in another."""
         context = otel_context.get_current()
         current = current_span(process_spans)
-        nearest = next((each for each in current.outwards() if each.marks.name), None) if current else None
+        nearest = next((each for each in current.outwards() if each.read_marks().name), None) if current else None
         return context if nearest is span.known else span.set_in(context)
 
     def _leave_attempt(self) -> None:

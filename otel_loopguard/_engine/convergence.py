@@ -28,8 +28,11 @@ class Convergence:
 
     target: float | None = None
     """Good enough, unless a span has `loopguard.target`. None is 0 for an error, and no target for a score."""
-    patience: int = 5
-    """Stop after this many iterations without a new best. Real loops break through after four flat ones."""
+    patience: int | None = 5
+    """Stop after this many iterations without a new best. Real loops break through after four flat ones.
+
+    None never warns of a trend or stops for one. The target still ends the loop.
+    """
     warn_after: int = 3
     """Warn after this many, and always before the stop."""
     divergence_patience: int = 2
@@ -55,7 +58,7 @@ class Convergence:
 
     def __post_init__(self) -> None:
         for name in ("patience", "warn_after", "divergence_patience", "recovery_steps"):
-            check_count(self, name)
+            check_count(self, name, optional=name == "patience")
         check_number(self, "target", optional=True)
         check_number(self, "divergence_ratio", least=1)
         check_number(self, "trend_patience", least=1)
@@ -137,7 +140,7 @@ class ScoreTrend:
             evidence = {"value": self.value, "target": self.target or 0.0}
             message = f"The {self._noun} is {self.value:g}, which meets the target of {self.target:g}."
             return Finding(reason=Reason.TARGET_MET, message=message, evidence=evidence)
-        if not idle:
+        if not idle or settings.patience is None:
             return None
         patience = settings.patience
         # Two points are no trend, but a bad first revision is worth a word of advice.
@@ -227,7 +230,7 @@ class ScoreTrend:
         if self._reversals >= 2 and recent.scatter >= settings.oscillation_scatter:
             return State.OSCILLATING
         if (self._idle == 1 and self._level < -_ROUNDING and not self._is_flat()) or (
-            self._idle < settings.patience and self._trend_excuses()
+            self._idle < self._patience and self._trend_excuses()
         ):
             return State.CONVERGING
         return State.STALLING
@@ -247,7 +250,7 @@ class ScoreTrend:
         return (
             recent is not None
             and self._has_fallen
-            and self._idle < settings.patience * settings.trend_patience
+            and self._idle < self._patience * settings.trend_patience
             and self._overall.slope < 0
             and recent.scatter > -self._overall.slope / 2
             and self._overall.p_value < settings.significance
@@ -257,7 +260,7 @@ class ScoreTrend:
         """Whether there is enough data to rule out a useful trend, so that any new best is luck."""
         settings, fit = self._settings, self._overall
         return (
-            fit.count >= 2 * settings.patience
+            fit.count >= 2 * self._patience
             and not self.higher_is_better  # a score near its ceiling can only gain a little at a time
             and _power(fit.slope - 2 * fit.slope_error) > settings.flat_gain
             and (fit.slope >= 0 or fit.p_value >= settings.significance)
@@ -289,6 +292,10 @@ class ScoreTrend:
             },
             may_stop=over,
         )
+
+    @property
+    def _patience(self) -> float:
+        return self._settings.patience or math.inf
 
     @property
     def _worsening(self) -> float:

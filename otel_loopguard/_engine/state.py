@@ -59,7 +59,7 @@ class LoopState:
                 self.trend = ScoreTrend(self.policy.convergence, score, self.iterations)
             else:
                 self.trend.add(score, self.iterations)
-            if self.trend.state is State.TARGET_MET and self._limit_reached_ns == now_ns:
+            if self._limit_reached_ns == now_ns and self.trend.state is State.TARGET_MET:
                 self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
             self._judge(self.trend)
         self.check_budget(now_ns)
@@ -75,8 +75,9 @@ class LoopState:
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
 
     def check_budget(self, now_ns: int) -> None:
-        self.latest_ns = max(self.latest_ns, now_ns)
-        if self.verdict.action is not Action.STOP and (finding := self.reached_limit()):
+        if now_ns > self.latest_ns:
+            self.latest_ns = now_ns
+        if (finding := self.reached_limit()) and self.verdict.action is not Action.STOP:
             self._limit_reached_ns = now_ns
             self.stop(finding)
 
@@ -105,7 +106,7 @@ class LoopState:
             return limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens)
         if budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
             return limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd)
-        return self.overtime(self.latest_ns)
+        return None if budget.max_seconds is None else self.overtime(self.latest_ns)
 
     def overtime(self, now_ns: int) -> Finding | None:
         limit = self.policy.budget.max_seconds
@@ -153,16 +154,16 @@ class LoopState:
         for name in (*_SAVED, "latest_ns"):
             setattr(state, name, saved[name])
         finding, warning = (saved[key] and Finding._from_row(saved[key]) for key in ("finding", "warning"))
-        state.verdict = Verdict(Action(saved["action"]), finding, saved["is_stopped"])
+        state.verdict = Verdict(Action(saved["action"]), finding, saved["is_stopped"]) if finding else GO_ON
         state._is_last_scored, state._trend_warning = saved["is_last_scored"], warning
         state._detector_warning = finding if state.verdict.action is Action.WARN and warning is None else None
         state.trend = saved["trajectory"] and ScoreTrend.from_dict(policy.convergence, saved["trajectory"])
         return state
 
     def _judge(self, trend: ScoreTrend) -> None:
-        if self.verdict.action is Action.STOP:
-            return
         finding = trend.finding()
+        if (finding is None and self.verdict is GO_ON) or self.verdict.action is Action.STOP:
+            return
         was_warned = self._trend_warning is not None or self.policy.convergence.patience == 1
         if finding and finding.may_stop and (was_warned or trend.state is State.TARGET_MET):
             self.stop(finding)

@@ -99,7 +99,7 @@ class LoopTree:
         self._charge(fact.loop, fact.usage, fact.steps, fact.tool_calls)
 
     def _add_iteration(self, fact: IterationMade) -> None:
-        if not (loop := self._enter(fact)):
+        if not (loop := self._enter_loop(fact.loop, has_work=True)):
             return
         state, score = loop.state, fact.score
         if score is not None and state.trend is not None and score.higher_is_better != state.trend.higher_is_better:

@@ -1,6 +1,7 @@
 """Metrics. Hooks only add to plain sums, which the SDK reads when it collects.
 
-A hook must not call the SDK's instruments: a finaliser can end a span while its thread holds their locks.
+A hook must not call the SDK's instruments: a finaliser can end a span while its thread holds their locks. The sums
+need no lock, as CPython does not switch threads within `+=` on a dict.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from .. import _names as names
 from .._engine.decision import Action
-from .._locks import Serialiser
 from .._loops.events import BlindSpotFound, Decided, Event, IterationEnded, LoopEnded, LoopStarted, UsageAdded
 from .._loops.loop import Loop
 
@@ -52,10 +52,9 @@ class Metrics:
     """One for each meter provider, because the SDK ignores the callbacks of an instrument made twice."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self._changes = Serialiser()
         self._sums: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(int) for name in _COUNTERS}
         self._sums[names.FAULTS_METRIC]["span hook",] = 0  # so that "none" can be told from "no data"
-        self._unrecorded: Counter[tuple[Histogram, str, float]] = Counter()
+        self._unrecorded: dict[tuple[Histogram, str, float], int] = defaultdict(int)
         self._sources: weakref.WeakKeyDictionary[object, OpenLoops] = weakref.WeakKeyDictionary()
         self._active: set[tuple[str, str]] = set()
         self._names: set[str] = set()
@@ -83,16 +82,13 @@ class Metrics:
         """Count `open_loops(publisher)` as active, for as long as the publisher lives."""
         self._sources[publisher] = open_loops
 
-    def listen(self, event: Event) -> None:
-        self._changes.run(partial(self._count, event))
-
     def count_fault(self, component: str) -> None:
-        self._changes.run(partial(self._add, names.FAULTS_METRIC, component))
+        self._add(names.FAULTS_METRIC, component)
 
-    def _count(self, event: Event) -> None:
+    def listen(self, event: Event) -> None:
         match event:
             case IterationEnded():
-                self._add(names.ITERATIONS_METRIC, self._label(event.loop.name), event.state.value)
+                self._sums[names.ITERATIONS_METRIC][self._label(event.loop.name), str(event.state)] += 1
             case UsageAdded():
                 name, usage = self._label(event.loop.name), event.usage
                 self._add(names.STEPS_METRIC, name, amount=event.steps)
@@ -113,7 +109,7 @@ class Metrics:
 
     def _count_end(self, event: LoopEnded) -> None:
         name, decision = self._label(event.loop.name), event.decision
-        self._add(names.ENDED_LOOPS_METRIC, name, decision.state.value)
+        self._add(names.ENDED_LOOPS_METRIC, name, str(decision.state))
         if length := decision.totals.iterations or decision.totals.steps:
             self._unrecorded[self._length, name, length] += 1
         if (gain := decision.trend.fitted_gain) is not None:
@@ -133,7 +129,7 @@ class Metrics:
 
     def _read_active(self, options: CallbackOptions) -> Iterable[Observation]:
         # The SDK runs its callbacks first, so what is recorded here is in this collection.
-        self._changes.run(self._take_unrecorded, _record)
+        self._record_histograms()
         loops = [loop for publisher, open_loops in list(self._sources.items()) for loop in open_loops(publisher)]
         counts = Counter((self._label(loop.ref.name), loop.state.state.value) for loop in loops)
         self._active.update(counts)  # a series that empties goes to 0, where it would otherwise linger
@@ -142,14 +138,11 @@ class Metrics:
             for name, state in self._active.copy()
         ]
 
-    def _take_unrecorded(self) -> Counter[tuple[Histogram, str, float]]:
-        unrecorded, self._unrecorded = self._unrecorded, Counter()
-        return unrecorded
-
-
-def _record(values: Counter[tuple[Histogram, str, float]]) -> None:
-    for histogram, name, value in values.elements():
-        histogram.record(value, {names.LOOP_NAME: name}, _NO_EXEMPLAR)
+    def _record_histograms(self) -> None:
+        for key in list(self._unrecorded):
+            histogram, name, value = key
+            for _ in range(self._unrecorded.pop(key, 0)):
+                histogram.record(value, {names.LOOP_NAME: name}, _NO_EXEMPLAR)
 
 
 def _bounded(label: str, known: set[str], limit: int) -> str:

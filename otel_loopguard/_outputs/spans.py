@@ -41,11 +41,11 @@ class SpanWriter:
         self._hand_off_slots = threading.BoundedSemaphore(_MAX_HANDED_OFF)
 
     def listen(self, event: Event) -> None:
-        if isinstance(event, IterationEnded) and event.score is not None:
+        if type(event) is IterationEnded and event.score is not None:
             self._write_state(event, event.score.value)
-        elif isinstance(event, Decided) and event.decision.action is not Action.CONTINUE:
+        elif type(event) is Decided and event.decision.action is not Action.CONTINUE:
             self._write_decision(event)
-        elif isinstance(event, LoopEnded) and _takes_outcome(event) and (own := self._writable(event, event.span_id)):
+        elif type(event) is LoopEnded and _takes_outcome(event) and (own := self._writable(event, event.span_id)):
             own.set_attributes(_outcome(event))
 
     def _writable(self, event: IterationEnded | Decided | LoopEnded, span_id: int | None) -> Span | None:
@@ -56,7 +56,7 @@ class SpanWriter:
 
     def _write_state(self, event: IterationEnded, value: float) -> None:
         """Each attribute costs 5% of a span, so steady progress gets the state alone."""
-        state, gain, has_changed = event.state.value, event.gain, event.state is not event.state_before
+        state, gain, has_changed = str(event.state), event.gain, event.state is not event.state_before
         attributes: dict[str, Any] = {names.STATE: state}
         if gain is not None and (gain >= 1 or has_changed):
             attributes[names.GAIN] = gain

@@ -115,7 +115,7 @@ def _marked_spans(innermost: OpenSpan) -> tuple[list[tuple[OpenSpan, Marks]], Op
     """From the inside out, the spans that say anything; the first that may begin a loop; and the root."""
     marked, nearest, span = [], None, innermost
     while True:
-        marks = span.marks
+        marks = span.read_marks()
         if marks is not NO_MARKS or span.baggage:
             marked.append((span, marks))
             if nearest is None and (marks.name or marks.agent or _joined_id(span, marks)):
@@ -142,7 +142,7 @@ def trace_loop(top: OpenSpan) -> LoopRef:
             started_ns,
             title=title,
             span_id=span_id,
-            target=top.marks.target,
+            target=top.read_marks().target,
             root_ns=started_ns if span and parent is None else None,
             remote_parent=parent and (parent.span_id, started_ns),
         )

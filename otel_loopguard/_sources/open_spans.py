@@ -64,7 +64,8 @@ class OpenSpan:
     """The loop that the span is, once a tree has been told of it."""
     trace_loop: LoopRef | None = None
     """Of a root span: its trace as a loop."""
-    _marks = NO_MARKS
+    marks = NO_MARKS
+    """As they were last read."""
     _marks_stamp: object = None
 
     def __init__(
@@ -81,24 +82,18 @@ class OpenSpan:
         self.span = ref(span, self._forget)
         self.parent, self.trace, self.baggage, self.owner = parent, trace, baggage, owner
 
-    @property
-    def marks(self) -> Marks:
+    def read_marks(self) -> Marks:
         """Read when a span inside needs them, not when this one starts: most frameworks set them later."""
         span = None if self.is_ended else self.span()
         if span is not None:
-            attributes = self.attributes(span)
+            attributes = attributes_of(span)
+            if self.report is not None:
+                attributes |= self.report.attributes
             # A name, an id or a kind is set once, which shows in the count. Only these two are changed later.
             stamp = len(attributes), attributes.get(names.TARGET), attributes.get(names.TURN)
             if stamp != self._marks_stamp:
-                self._marks_stamp = stamp
-                self.set_marks(read_marks(span.name, attributes))
-        return self._marks
-
-    def set_marks(self, marks: Marks | None) -> None:
-        self._marks = marks or NO_MARKS
-
-    def attributes(self, span: ReadableSpan) -> Attributes:
-        return attributes_of(span) | self.report.attributes if self.report else attributes_of(span)
+                self.marks, self._marks_stamp = read_marks(span.name, attributes) or NO_MARKS, stamp
+        return self.marks
 
     def outwards(self) -> Iterator[OpenSpan]:
         span: OpenSpan | None = self

@@ -175,7 +175,8 @@ def _read_score(attributes: Attributes, reading: Reading) -> None:
     target = to_number(attributes[names.TARGET]) if names.TARGET in attributes else None
     if target is None and names.TARGET in attributes:
         reading.blind_spots += (blind_spots.bad_value(names.TARGET),)
-    reading.score = Score(value, is_score, target, to_label(attributes.get(names.OUTPUT_REF), _MAX_REFERENCE))
+    output_ref = to_label(attributes[names.OUTPUT_REF], _MAX_REFERENCE) if names.OUTPUT_REF in attributes else None
+    reading.score = Score(value, is_score, target, output_ref)
 
 
 def _read_round(attributes: Attributes) -> Round:

@@ -17,7 +17,7 @@ from .._loops.store import LoopStore
 from . import blind_spots, duplicates
 from .call_facts import CallFacts
 from .membership import LoopResolver, trace_loop
-from .open_spans import OpenSpan, SpanTable
+from .open_spans import NO_MARKS, OpenSpan, SpanTable
 from .pricing import load_catalogue
 from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_span, status_of
 from .truncation import LengthLimit
@@ -63,7 +63,9 @@ class Tracker:
 
     def end(self, span: ReadableSpan) -> None:
         try:
-            opened = self.spans.find(span.context)
+            ids = span.context
+            key = ids.trace_id, ids.span_id
+            opened = self.spans.spans.get(key)
             if opened is not None and opened.is_ended:
                 return
             attributes = attributes_of(span)
@@ -72,7 +74,7 @@ class Tracker:
                 if not is_relevant:
                     return
                 # It started before the processor was added.
-                opened = self.spans.add(span, (span.context.trace_id, span.context.span_id), Context(), None, self)
+                opened = self.spans.add(span, key, Context(), None, self)
             opened.is_ended = True
             if is_relevant or opened.report or opened.loop or opened.parent is None:
                 opened.owner.judge(opened, span, attributes)
@@ -90,7 +92,7 @@ class Tracker:
         if span.report is not None:
             attributes |= span.report.attributes
         reading = self._read(span, ended, attributes)
-        span.set_marks(reading.marks)
+        span.marks = reading.marks or NO_MARKS
         is_work = reading.is_iteration or reading.model is not None or bool(reading.tools)
         facts: list[Fact] = []
         try:
