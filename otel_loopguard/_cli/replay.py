@@ -16,8 +16,8 @@ from .._policy_file import resolve_policy
 from .output import ACTION_STYLES, fail, plain, print_json, stderr, stdout, warn
 
 if TYPE_CHECKING:
-    from .._recordings.loading import Progress
-    from .._replay.results import Replay
+    from .._recordings.recording import Progress
+    from .._replay.timeline import Line
 
 commands = typer.Typer()
 
@@ -43,34 +43,43 @@ def replay(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each trace.")] = False,
     fail_on_stop: Annotated[
-        bool, typer.Option("--fail-on-stop", help="Exit with 1 if a loop is stopped before it meets its target.")
+        bool,
+        typer.Option(
+            "--fail-on-stop",
+            help="Exit with 1 if a loop is stopped short of its target, and 2 if none is found.",
+        ),
     ] = False,
 ) -> None:
     """Show what the guard would have done with recorded traces."""
     from .._recordings.errors import RecordingError
-    from .._recordings.loading import Loader, name_of
-    from .._replay import player
-    from .._replay.results import is_cut_off
+    from .._recordings.files import name_of
+    from .._recordings.recording import open_recording
+    from .._replay.player import Replay
+    from .._replay.printout import open_printout
 
     try:
         settings = resolve_policy(policy)
-        with showing_progress() as progress:
-            loader = Loader(progress)
-            for path in files:
-                loader.add(path, loader.read(path))
-            result = player.replay(loader.spans, settings, progress)
+        with open_printout(as_json=as_json) as printout:
+            with showing_progress() as progress, open_recording(progress) as recording:
+                for path in files:
+                    recording.add(path)
+                replayed = Replay(recording, settings)
+                for trace in replayed:
+                    printout.add(trace)
+            for entry in printout:
+                print_json(entry) if as_json else _show(entry)
     except (PolicyError, RecordingError) as error:
         fail(error)
-    if not loader.spans:
-        fail(f"There are no spans in {', '.join(map(name_of, files))}. Give a recording of traces.")
-    if as_json:
-        for trace in result.traces:
-            print_json(trace.to_dict())
-    else:
-        _show(result)
-    for message in (*loader.warnings, *result.warnings, *([] if result.loops else [_NO_LOOPS])):
+    for message in (*recording.warnings, *replayed.warnings):
         warn(message)
-    if fail_on_stop and any(is_cut_off(each.decision) for each in result.loops):
+    summary = printout.summary
+    if not summary.traces:
+        fail(f"There are no spans in {', '.join(map(name_of, files))}. Give a recording of traces.")
+    if not as_json:
+        stdout.print(plain(summary.describe(replayed.after_stop), "bold"), soft_wrap=True)
+    if not summary.loops:
+        (fail if fail_on_stop else warn)(_NO_LOOPS)
+    if fail_on_stop and summary.stopped:
         raise typer.Exit(_EXIT_STOPPED)
 
 
@@ -96,11 +105,7 @@ def showing_progress() -> Iterator[Progress]:
         status.stop()
 
 
-def _show(result: Replay) -> None:
-    from .._replay.timeline import describe_loop, summarise
-
-    for replayed in result.loops:
-        lines = [plain(text, ACTION_STYLES[action] if action else "") for text, action in describe_loop(replayed)]
-        lines[0].stylize("bold")
-        stdout.print(Text("\n").join(lines), end="\n\n", soft_wrap=True)
-    stdout.print(plain(summarise(result), "bold"), soft_wrap=True)
+def _show(described: list[Line]) -> None:
+    lines = [plain(text, ACTION_STYLES[action] if action else "") for text, action in described]
+    lines[0].stylize("bold")
+    stdout.print(Text("\n").join(lines), end="\n\n", soft_wrap=True)

@@ -20,8 +20,6 @@ from .otlp_json import GROUP_KEYS, read_otlp
 from .protobuf_stream import is_protobuf, iterate_protobuf_file
 from .span import RecordedSpan
 
-__all__ = ["Input", "is_protobuf", "iterate_spans", "name_of", "open_input"]
-
 STANDARD_INPUT = "-"
 HEAD_BYTES = 1 << 20
 

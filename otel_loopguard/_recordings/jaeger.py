@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from opentelemetry.sdk.trace import Event
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Status, StatusCode
 
 from .. import _names as names
@@ -39,8 +38,9 @@ def _read_span(span: Object) -> RecordedSpan:
         attributes=tags,
         events=tuple(_event(log) for log in objects_in(span, "logs")),
         status=_status(tags),
-        scope=InstrumentationScope(to_text(tags.get("otel.scope.name") or tags.get("otel.library.name")) or ""),
+        scope=(to_text(tags.get("otel.scope.name") or tags.get("otel.library.name")) or "", ""),
         dropped_attributes=integer_in(tags, "otel.dropped_attributes_count"),
+        has_remote_parent=tags.get("span.kind") in ("server", "consumer"),
     )
 
 

@@ -1,97 +1,179 @@
-"""The order in which a live processor would have seen recorded spans start and end."""
+"""Puts a trace's spans in the order in which a live processor would have seen them end, however they come."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import suppress
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
-from .. import _names as names
-from .._sources.reading import RELEVANT_KEYS, Reading, attributes_of, read_span
-from .._sources.values import to_number
 from .errors import TooLargeError
+from .nodes import FIRST, LAST, Position, SpanNode
+from .orphans import PLACEHOLDER_NAME, Orphans, PlaceholderSpan, group_orphans
 from .span import RecordedSpan
-from .trees import ROUNDING_NS, SpanTree, build_trees, walk
 
 MAX_SPAN_DEPTH = 2000
+MISSING_ROOT_ID = 2**64 - 1
 
-_Times = dict[SpanTree, tuple[int, int]]
+
+class RecordedTrace:
+    """The spans of one trace so far. What it says depends only on which have come, and not on their order."""
+
+    def __init__(self, trace_id: int) -> None:
+        self.id = trace_id
+        self.nodes: dict[int, SpanNode] = {}
+        self.earliest_ns = 0.0
+        """Spans that ended before this have been let go. One that comes now is put after them."""
+        self.has_lost_children = False
+        """A span came after those inside it were let go, so it cannot be their loop."""
+        self.has_ended = False
+        self._roots: list[SpanNode] = []
+        self._orphans: dict[int, Orphans] = {}
+        """By the id of the missing parent. Under 0 are the roots."""
+        self._placeholders: dict[int, dict[str, str]] = {}
+        self._arrivals = 0
+
+    @property
+    def root(self) -> SpanNode | None:
+        """Several spans without a parent are taken as siblings."""
+        return self._roots[0] if len(self._roots) == 1 else None
+
+    def add(self, spans: Sequence[RecordedSpan]) -> Position:
+        """Returns the first position at which anything has changed. Raises `TooLargeError`, and then adds none."""
+        _check_depth(spans)
+        new = self._unknown(spans)
+        changed = [LAST]
+        if not self.nodes.keys().isdisjoint(new):
+            new = {span_id: node.span for span_id, node in self.nodes.items()} | new
+            self.nodes, self._orphans, self._roots = {}, {}, []
+            changed.append(FIRST)
+        nodes = [SpanNode(span, self._arrivals + index, self.earliest_ns) for index, span in enumerate(new.values())]
+        self._arrivals += len(nodes)
+        for node in sorted(nodes, key=attrgetter("span.start_ns")):
+            changed += self._add(node)
+        before, self._placeholders = self._placeholders, group_orphans(self._orphans)
+        for parent_id in self._orphans.keys() & (before.keys() | self._placeholders.keys()):
+            if before.get(parent_id) != self._placeholders.get(parent_id):
+                changed.append(self._orphans[parent_id].first)
+        if (root := self.root) and root.holds_a_loop:
+            for parent_id, orphans in self._orphans.items():
+                was_at = root.position
+                changed += [was_at] if parent_id and root.wait_for(orphans.last) else []
+        return min(changed)
+
+    def in_order(self, since: Position = FIRST) -> list[SpanNode]:
+        played = [node for node in self.nodes.values() if node.position >= since and node.is_played]
+        return sorted(played, key=attrgetter("position"))
+
+    def around(self, node: SpanNode) -> Iterator[RecordedSpan]:
+        """The spans that are open when this one ends, innermost first, with placeholders for missing ones."""
+        top = node
+        while parent := self.nodes.get(top.parent_id):
+            top = parent
+            if parent.is_played and parent.position > node.position and not parent.ended_before(node):
+                yield parent.span
+        root = self.root
+        if top is root and (top is node or top.position > node.position):
+            return
+        if attributes := self._placeholders.get(top.parent_id):
+            yield PlaceholderSpan(PLACEHOLDER_NAME, self.id, top.parent_id, 0, 0, 0, attributes=attributes)
+        if root is not None and root.position > node.position:
+            yield root.span
+        elif not (top.span.has_remote_parent and top.position >= node.position):
+            yield PlaceholderSpan(PLACEHOLDER_NAME, self.id, MISSING_ROOT_ID, 0, 0, 0)
+
+    def is_rerun_by(self, span: RecordedSpan) -> bool:
+        known = self.nodes.get(span.span_id)
+        return known is not None and span.is_rerun_of(known.span)
+
+    def let_go(self, before_ns: float) -> None:
+        self.earliest_ns = max(self.earliest_ns, before_ns)
+        self.nodes = {span_id: node for span_id, node in self.nodes.items() if node.position[0] >= before_ns}
+        recent = sorted(self._orphans.items(), key=lambda item: item[1].last)[-MAX_SPAN_DEPTH:]
+        self._orphans = dict(recent)
+
+    def _unknown(self, spans: Sequence[RecordedSpan]) -> dict[int, RecordedSpan]:
+        """Of two reports of one span, the fuller counts."""
+        new: dict[int, RecordedSpan] = {}
+        for span in spans:
+            node = self.nodes.get(span.span_id)
+            known = new.get(span.span_id) or (node.span if node else None)
+            if known is None or (len(span.values) > len(known.values) and not self.earliest_ns):
+                new[span.span_id] = span
+        return new
+
+    def _add(self, node: SpanNode) -> list[Position]:
+        """Returns the positions that it has changed."""
+        span = node.span
+        inside = self._orphans.pop(span.span_id, None)
+        self.has_ended |= not span.parent_id
+        if node.is_played and self._comes_too_late(node, inside):
+            self.has_lost_children, node.is_played = True, node.is_work
+        elif not span.parent_id:
+            self._roots.append(node)
+        changed = [min(each.first for each in self._orphans.values())] if not span.parent_id and self._orphans else []
+        if inside is not None:
+            node.wait_for(inside.last)
+        work = inside and inside.under(node)
+        if node.is_played:
+            work = Orphans.of(node).joined_by(work)
+        # A plain span changes nothing, unless it leads its children to another that is played.
+        matters = node.is_played or span.span_id in self._placeholders
+        self._skip_ended_parents(node)
+        parent_id = node.parent_id
+        while work is not None and (parent := self.nodes.get(parent_id)):
+            was_at = parent.position
+            if parent.wait_for(work.last):
+                changed.append(was_at)
+                work = work._replace(last=parent.position)
+            work, parent_id, matters = work.under(parent), parent.parent_id, matters or parent.is_played
+        self.nodes[span.span_id] = node
+        if work is not None:
+            self._orphans[parent_id] = work.joined_by(self._orphans.get(parent_id))
+            changed += [work.first] if matters or parent_id in self._placeholders else []
+        return changed
+
+    def _comes_too_late(self, node: SpanNode, inside: Orphans | None) -> bool:
+        if not self.earliest_ns:
+            return False
+        held = [inside] if node.span.parent_id else [inside, *self._orphans.values()]
+        return any(each is not None and each.first[0] < self.earliest_ns for each in held)
+
+    def _skip_ended_parents(self, node: SpanNode) -> None:
+        """This keeps a chain of spans, each the child of the last, short. It also cuts a ring of spans."""
+        while (parent := self.nodes.get(node.parent_id)) and parent.parent_id:
+            if parent.is_played and not parent.ended_before(node):
+                break
+            node.parent_id = parent.parent_id
+        top_id = node.parent_id
+        while parent := self.nodes.get(top_id):
+            top_id = parent.parent_id
+        if top_id == node.span.span_id:
+            node.parent_id = 0
 
 
-def in_time_order(spans: Iterable[RecordedSpan]) -> list[tuple[bool, RecordedSpan]]:
-    """Each span's start (False) and end (True), for whole traces. At one instant, a parent is outermost.
+def with_times(spans: Sequence[RecordedSpan]) -> list[RecordedSpan]:
+    """One trace's spans. One that has no times is put where the span before it in the list ended."""
+    time_ns = next((span.start_ns for span in spans if span.has_end), 0)
+    timed = []
+    for span in spans:
+        timed.append(span if span.has_end or not time_ns else span.moved(end_ns=time_ns))
+        time_ns = timed[-1].end_ns if time_ns else 0
+    return timed
 
-    Raises `TooLargeError` for spans that are nested too deeply.
-    """
-    roots = build_trees(spans)
-    times = _times(roots)
-    _lift_late_starters(roots, times)
-    # A walk round the trees gives the order among equal times, which the stable sort then keeps.
-    moments: list[tuple[int, bool, RecordedSpan]] = []
-    pending = [(False, 1, root) for root in sorted(roots, key=_sibling_order)[::-1]]
-    while pending:
-        is_end, depth, tree = pending.pop()
-        moments.append((times[tree][is_end], is_end, tree.span))
-        if is_end:
-            continue
-        if depth > MAX_SPAN_DEPTH:
+
+def _check_depth(spans: Sequence[RecordedSpan]) -> None:
+    if len(spans) <= MAX_SPAN_DEPTH:
+        return
+    by_id, depths = {span.span_id: span for span in spans}, dict[int, int]()
+    for span in spans:
+        path: dict[int, None] = {}
+        each: RecordedSpan | None = span
+        while each is not None and each.span_id not in depths and each.span_id not in path:
+            path[each.span_id] = None
+            parent = by_id.get(each.parent_id)
+            each = parent if parent is not None and each.start_ns <= parent.end_ns else None
+        outside = depths.get(each.span_id, 0) if each else 0
+        depths.update((span_id, outside + depth) for depth, span_id in enumerate(reversed(path), 1))
+        if depths[span.span_id] > MAX_SPAN_DEPTH:
             raise TooLargeError(
-                f"trace {tree.span.trace_id:032x}: its spans are nested past the limit of {MAX_SPAN_DEPTH:,} levels"
+                f"trace {span.trace_id:032x}: its spans are nested past the limit of {MAX_SPAN_DEPTH:,} levels"
             )
-        pending.append((True, depth, tree))
-        tree.children.sort(key=_sibling_order)
-        for child in reversed(tree.children):
-            if child.span.parent_id != tree.span.span_id:
-                child.span = child.span.under(tree.span.span_id)
-            pending.append((False, depth + 1, child))
-    moments.sort(key=itemgetter(0))
-    return [(is_end, span) for _, is_end, span in moments]
-
-
-def _sibling_order(tree: SpanTree) -> tuple[int, int, float]:
-    """Where all of this is equal, the order of the file decides."""
-    span = tree.span
-    attempt = (span.attributes or {}).get(names.ATTEMPT)
-    return span.start_ns, span.end_ns, 0 if attempt is None else to_number(attempt) or 0
-
-
-def _times(roots: list[SpanTree]) -> _Times:
-    """When each span is to start and end. Clocks differ, so a parent's times may not cover its children's."""
-    times: _Times = {}
-    latest: dict[SpanTree, int] = {}
-    tops = set(roots)
-    for tree in reversed(list(walk(roots))):
-        start_ns, end_ns = tree.span.start_ns, tree.span.end_ns
-        latest_ns = end_ns
-        for child in tree.children:
-            child_start_ns, child_end_ns = times[child]
-            start_ns, latest_ns = min(start_ns, child_start_ns), max(latest_ns, latest.pop(child))
-            if child_start_ns <= tree.span.end_ns and end_ns < child_end_ns <= tree.span.end_ns + ROUNDING_NS:
-                end_ns = child_end_ns
-        if latest_ns > end_ns and _holds_a_loop(tree.span, is_root=tree in tops):
-            end_ns = latest_ns
-        times[tree], latest[tree] = (start_ns, end_ns), latest_ns
-    return times
-
-
-def _holds_a_loop(span: RecordedSpan, *, is_root: bool) -> bool:
-    """Such a span waits for all that is inside it. An iteration or a call cannot: its end is its turn."""
-    attributes, reading = attributes_of(span), Reading()
-    if not RELEVANT_KEYS.isdisjoint(attributes):
-        with suppress(Exception):  # the tracker reads it again, and reports the fault
-            read_span(span, attributes, None, reading)
-    is_work = reading.is_iteration or reading.model is not None or bool(reading.tools)
-    return not is_work and (is_root or reading.marks is not None)
-
-
-def _lift_late_starters(roots: list[SpanTree], times: _Times) -> None:
-    """Hand a span that starts after its parent's end to the nearest ancestor that is still open."""
-    parents: dict[SpanTree, SpanTree] = {}
-    for tree in list(walk(roots)):
-        children, tree.children = tree.children, []
-        for child in children:
-            parent = tree
-            while times[parent][1] < times[child][0] and parent in parents:
-                parent = parents[parent]
-            parents[child] = parent
-            parent.children.append(child)

@@ -8,12 +8,13 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, TracesData
-from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from .errors import RecordingError
-from .span import MAX_VALUE_DEPTH, TOO_DEEP, RecordedSpan, make_resource, make_status, says_parent_is_remote
+from .span import MAX_VALUE_DEPTH, TOO_DEEP, RecordedSpan, make_status
+
+_KNOWS_IF_REMOTE, _IS_REMOTE = 0x100, 0x200  # in a span's flags, of its parent
+_ENTRY_KINDS = (Span.SPAN_KIND_SERVER, Span.SPAN_KIND_CONSUMER)
 
 
 def spans_from_protobuf(body: bytes) -> list[RecordedSpan]:
@@ -36,17 +37,16 @@ def iterate_message(message: TracesData) -> Iterator[RecordedSpan]:
 
 
 def _read_group(group: ResourceSpans) -> Iterator[RecordedSpan]:
-    resource = make_resource(_attributes(group.resource.attributes))
     for scope_index, scoped in enumerate(group.scope_spans):
-        scope = InstrumentationScope(scoped.scope.name, scoped.scope.version or None)
+        scope = scoped.scope.name, scoped.scope.version
         for index, span in enumerate(scoped.spans):
             try:
-                yield _read_span(span, scope, resource)
+                yield _read_span(span, scope)
             except RecordingError as error:
                 raise error.at(f"scope_spans[{scope_index}].spans[{index}]") from None
 
 
-def _read_span(span: Span, scope: InstrumentationScope, resource: Resource) -> RecordedSpan:
+def _read_span(span: Span, scope: tuple[str, str]) -> RecordedSpan:
     return RecordedSpan(
         span.name,
         _id(span.trace_id, 16, "trace_id"),
@@ -58,9 +58,8 @@ def _read_span(span: Span, scope: InstrumentationScope, resource: Resource) -> R
         events=tuple(Event(each.name, _attributes(each.attributes), each.time_unix_nano) for each in span.events),
         status=make_status(span.status.code, span.status.message),
         scope=scope,
-        resource=resource,
         dropped_attributes=span.dropped_attributes_count,
-        has_remote_parent=says_parent_is_remote(span.flags),
+        has_remote_parent=bool(span.flags & _IS_REMOTE) if span.flags & _KNOWS_IF_REMOTE else span.kind in _ENTRY_KINDS,
     )
 
 

@@ -1,167 +1,137 @@
-"""Plays recorded spans through the tracker that live spans go through, and notes what it says."""
+"""Replays a recording. Only the traces that are open at one moment are in memory."""
 
 from __future__ import annotations
 
-import math
-import sys
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 
-from opentelemetry.context import Context
-from opentelemetry.sdk.trace import ReadableSpan
-
-from .. import _names as names
-from .._engine.decision import Action
 from .._engine.policy import Policy
-from .._faults import Notices
-from .._recordings.loading import PROGRESS_EVERY, Progress
-from .._recordings.ordering import in_time_order
+from .._faults import Problems
+from .._loops.events import Event, FaultContained, Listener
+from .._recordings.nodes import Position, SpanNode
+from .._recordings.ordering import RecordedTrace
+from .._recordings.player import Player
+from .._recordings.recording import PROGRESS_EVERY, Progress, Recording, open_recording
 from .._recordings.span import RecordedSpan
-from .._recordings.trees import PlaceholderSpan
-from .._registry.events import (
-    BlindSpotFound,
-    Decided,
-    Event,
-    FaultContained,
-    IterationEnded,
-    LoopEnded,
-    LoopStarted,
-    StepEnded,
-    UsageAdded,
-)
-from .._registry.memory import Registry
-from .._registry.records import Loop
-from .._sources.tracker import Tracker
-from .results import Replay, ReplayedLoop, ReplayedTrace, Stretch, Tally, TimelineEvent
+from .collector import Collector
+from .results import ReplayedTrace
 
 
-def replay(spans: Sequence[RecordedSpan], policy: Policy, progress: Progress) -> Replay:
-    """Raises `TooLargeError` for spans that are nested too deeply."""
-    moments = in_time_order(span for span in spans if not is_decision_span(span))
-    player = _Player(policy)
-    for index, (is_end, span) in enumerate(moments, 1):
-        player.play(span, is_end=is_end)
-        if index % (2 * PROGRESS_EVERY) == 0:
-            progress(f"Replaying: {index // 2:,} of {len(moments) // 2:,} spans")
-    return player.finish()
+def replay_files(
+    paths: Sequence[str], policy: Policy, listen: Listener, progress: Progress = lambda line: None
+) -> list[str]:
+    """Give `listen` the events that a live guard would have had. Returns warnings, and raises `RecordingError`.
+
+    Every loop gets a `LoopEnded`. Its ending is "abandoned" when the recording lacks the loop's own end.
+    """
+    with open_recording(progress) as recording:
+        for path in paths:
+            recording.add(path)
+        replay = Replay(recording, policy, listen)
+        for _ in replay:
+            pass
+        return [*recording.warnings, *replay.warnings]
 
 
-def is_decision_span(span: RecordedSpan) -> bool:
-    """One that a live guard added to the trace."""
-    return span.name == names.DECISION_SPAN and names.ACTION in (span.attributes or ())
+@dataclass(slots=True)
+class _OpenTrace:
+    result: ReplayedTrace
+    runs: list[tuple[RecordedTrace, list[SpanNode]]]
+    """What is left to play, the next last."""
+    loop_ids: set[str]
 
 
-class _UnloggedWarnings(Notices):
-    """Blind spots are in the result, for the caller to show."""
+class Replay:
+    """Iterate over it once. Each trace comes when its last span has been played."""
 
-    def warn(self, message: str) -> None:
-        pass
+    def __init__(self, recording: Recording, policy: Policy, listen: Listener | None = None) -> None:
+        self._recording, self._listen = recording, listen
+        self._player = Player(policy, self._publish)
+        self._collector = Collector(self._player.store.find)
+        self._problems = Problems()
+        self._traces_left: dict[str, int] = {}
+        """For each `loopguard.id`."""
+        self.after_stop = self._collector.after_stop
+        """Over all loops, with each call counted once."""
+        self.warnings = self._collector.warnings
 
+    def __iter__(self) -> Iterator[ReplayedTrace]:
+        """Raises `TooLargeError` for spans that are nested too deeply."""
+        waiting: list[tuple[Position, int, _OpenTrace]] = []
+        numbers, played = count(), 0
+        for spans in self._recording.traces():
+            yield from self._play_until(waiting, min(span.start_ns for span in spans))
+            trace = _open(spans, next(numbers))
+            heapq.heappush(waiting, (_next_position(trace), trace.result.number, trace))
+            before, played = played, played + len(spans)
+            if played // PROGRESS_EVERY > before // PROGRESS_EVERY:
+                self._recording.progress(f"Replaying: {played:,} of {self._recording.span_count:,} spans")
+        yield from self._play_until(waiting, float("inf"))
 
-class _Player:
-    def __init__(self, policy: Policy) -> None:
-        # The recording is in memory and bounded, so nothing need be evicted.
-        self._tracker = Tracker(policy, Registry(sys.maxsize, math.inf), self._listen)
-        self._tracker.notices = _UnloggedWarnings()
-        self._context = Context()
-        self._traces: dict[int, ReplayedTrace] = {}
-        self._loops: dict[Loop, ReplayedLoop] = {}
-        self._latest: dict[Loop, Stretch] = {}
-        self._steps_before: dict[int, int] = {}
-        self._warnings: dict[str, None] = {}
-        self._after_stop = Tally()
-        self._trace = ReplayedTrace(0)
+    def _play_until(self, waiting: list[tuple[Position, int, _OpenTrace]], time_ns: float) -> Iterator[ReplayedTrace]:
+        while waiting and waiting[0][0][0] < time_ns:
+            _, number, trace = heapq.heappop(waiting)
+            self._collector.trace = trace.result
+            run, nodes = trace.runs[-1]
+            if nodes:
+                self._player.play(run, nodes.pop())
+            if not nodes:
+                self._player.abandon(run.id)
+                self._finish(run.id)
+                trace.runs.pop()
+            if trace.runs:
+                heapq.heappush(waiting, (_next_position(trace), number, trace))
+            else:
+                self._leave_joined_loops(trace)
+                yield trace.result
 
-    def play(self, span: RecordedSpan, *, is_end: bool) -> None:
-        if span.trace_id not in self._traces:
-            self._traces[span.trace_id] = ReplayedTrace(span.trace_id)
-        self._trace = self._traces[span.trace_id]
-        if is_end:
-            self._tracker.end(span)
-        else:
-            self._tracker.start(span, self._context)
+    def _leave_joined_loops(self, trace: _OpenTrace) -> None:
+        for loop_id in sorted(trace.loop_ids):
+            left = (self._traces_left.pop(loop_id, None) or self._recording.count_traces_in(loop_id)) - 1
+            if left > 0:
+                self._traces_left[loop_id] = left
+            else:
+                self._finish(loop_id)
 
-    def finish(self) -> Replay:
-        for loop, replayed in self._loops.items():
-            replayed.decision = self._latest[loop].decision = loop.decision()
-            if loop.assembler is not None:
-                # The last step of a loop that never ended, for the timeline. The verdict is taken already.
-                last_step: list[StepEnded] = []
-                loop.assembler.close(last_step)
-                for event in last_step:
-                    self._add_to_timeline(self._latest[loop], event)
-            for timeline in (replayed.timeline, *(each.timeline for each in replayed.stretches.values())):
-                timeline.sort(key=self._place)
-        loops = sorted(self._loops.values(), key=_start_order)
-        for replayed in loops:
-            for trace_id, stretch in replayed.stretches.items():
-                self._traces[trace_id].stretches.append(stretch)
-        return Replay(list(self._traces.values()), loops, self._after_stop, list(self._warnings))
+    def _finish(self, key: int | str) -> None:
+        with self._collector.finishing(key):
+            self._player.store.drop(key)
 
-    def _listen(self, events: Sequence[Event], span: ReadableSpan | None) -> None:
+    def _publish(self, events: Sequence[Event]) -> None:
         for event in events:
-            if isinstance(event, BlindSpotFound):
-                self._warnings[event.message] = None
-            if not isinstance(event, FaultContained) and event.loop is not None:
-                self._note(self._stretch(event.loop), event, span)
-
-    def _note(self, stretch: Stretch, event: Event, span: ReadableSpan | None) -> None:
-        replayed = stretch.owner
-        if isinstance(event, IterationEnded | UsageAdded):
-            self._count(event)
-        if isinstance(event, IterationEnded | StepEnded | Decided):
-            self._add_to_timeline(stretch, event)
-        if isinstance(event, Decided) and event.decision.action is Action.STOP:
-            replayed.stop = replayed.stop or event
-        elif isinstance(event, BlindSpotFound):
-            replayed.warnings.append(event.message)
-        elif isinstance(event, LoopStarted):
-            replayed.ending, replayed.ended_ns = "open", None
-        elif isinstance(event, LoopEnded):
-            replayed.ended_ns = event.time_ns
-            replayed.ending = (
-                "unknown" if isinstance(span, PlaceholderSpan) or event.ending == "abandoned" else event.ending
-            )
-
-    def _stretch(self, loop: Loop) -> Stretch:
-        replayed = self._loops.get(loop) or self._loops.setdefault(loop, ReplayedLoop(loop))
-        stretch = replayed.stretches.get(self._trace.trace_id)
-        if stretch is None:
-            stretch = replayed.stretches[self._trace.trace_id] = Stretch(replayed, replayed.decision)
-        if loop.kind == "joined":
-            stretch.decision = loop.decision()  # it may go on in another trace
-        self._latest[loop] = stretch
-        return stretch
-
-    def _count(self, event: IterationEnded | UsageAdded) -> None:
-        self._trace.totals.count(event)
-        is_after_stop = False
-        for loop in reversed(enclosing(event.loop)):
-            replayed = self._loops.get(loop)
-            is_after_stop |= replayed is not None and replayed.stop is not None
-            # As in a loop's totals, usage rolls up and iterations do not.
-            if replayed and is_after_stop and (loop is event.loop or isinstance(event, UsageAdded)):
-                replayed.after_stop.count(event)
-                self._stretch(loop).after_stop.count(event)
-        if is_after_stop:
-            self._after_stop.count(event)
-
-    def _add_to_timeline(self, stretch: Stretch, event: TimelineEvent) -> None:
-        stretch.timeline.append(event)
-        stretch.owner.timeline.append(event)
-        self._steps_before[id(event)] = event.loop.guard.own_steps
-
-    def _place(self, event: TimelineEvent) -> tuple[int, bool]:
-        """A step is reported when the next one begins, but belongs before the verdicts that it caused."""
-        return (event.number, False) if isinstance(event, StepEnded) else (self._steps_before[id(event)], True)
+            if isinstance(event, FaultContained):
+                self._problems.fault(event.component, event.error)
+            self._collector.listen(event)
+            if self._listen is not None:
+                self._listen(event)
 
 
-def enclosing(loop: Loop) -> list[Loop]:
-    """The loop and those around it, innermost first."""
-    chain = [loop]
-    while chain[-1].outer is not None:
-        chain.append(chain[-1].outer)
-    return chain
+def _open(spans: list[RecordedSpan], number: int) -> _OpenTrace:
+    runs = []
+    for run_spans in _split_runs([span for span in spans if not span.is_decision]):
+        run = RecordedTrace(spans[0].trace_id)
+        run.add(run_spans)
+        runs.append((run, run.in_order()[::-1]))
+    loop_ids = {node.marks.loop_id for _, nodes in runs for node in nodes if node.marks.loop_id}
+    return _OpenTrace(ReplayedTrace(spans[0].trace_id, number, spans), runs[::-1], loop_ids)
 
 
-def _start_order(replayed: ReplayedLoop) -> tuple[int, int]:
-    return replayed.loop.guard.started_ns, len(enclosing(replayed.loop))
+def _split_runs(spans: list[RecordedSpan]) -> list[list[RecordedSpan]]:
+    """A seeded random generator gives each run of a program the same ids."""
+    if len({span.span_id for span in spans}) == len(spans):
+        return [spans]
+    runs: list[list[RecordedSpan]] = [[]]
+    known: dict[int, RecordedSpan] = {}
+    for span in sorted(spans, key=lambda span: span.start_ns):
+        if span.is_rerun_of(known.setdefault(span.span_id, span)):
+            runs.append([])
+            known = {span.span_id: span}
+        runs[-1].append(span)
+    return runs
+
+
+def _next_position(trace: _OpenTrace) -> Position:
+    nodes = trace.runs[-1][1]
+    return nodes[-1].position if nodes else (0,)

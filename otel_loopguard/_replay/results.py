@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .._engine.decision import Action, Decision, Reason
-from .._registry.events import Decided, IterationEnded, StepEnded, UsageAdded
-from .._registry.records import Loop
+from .._loops.events import Decided, IterationEnded, StepEnded, UsageAdded
+from .._loops.reference import LoopRef
+from .._recordings.span import RecordedSpan
 
 TimelineEvent = IterationEnded | StepEnded | Decided
 
@@ -17,7 +18,7 @@ _LIVE_ONLY = ("observed", "enforced", "should_stop", "trace_id")
 
 
 @dataclass(slots=True)
-class Tally:
+class Counts:
     iterations: int = 0
     steps: int = 0
     tool_calls: int = 0
@@ -46,10 +47,10 @@ class Stretch:
     decision: Decision
     """When the loop was last active in this trace."""
     timeline: list[TimelineEvent] = field(default_factory=list)
-    after_stop: Tally = field(default_factory=Tally)
+    after_stop: Counts = field(default_factory=Counts)
 
     def to_dict(self) -> dict[str, Any]:
-        owner, outer = self.owner, self.owner.loop.started_outer
+        owner, outer = self.owner, self.owner.outer
         return {
             **{key: value for key, value in self.decision.to_dict().items() if key not in _LIVE_ONLY},
             "title": owner.loop.title,
@@ -57,31 +58,42 @@ class Stretch:
             "ending": owner.ending,
             "warnings": list(owner.warnings),
             "after_stop": asdict(self.after_stop),
-            "timeline": [_event_to_dict(event) for event in self.timeline],
+            "timeline": [_event_to_dict(event, owner.started_ns) for event in self.timeline],
         }
 
 
 @dataclass(slots=True, eq=False)
 class ReplayedLoop:
-    loop: Loop
+    loop: LoopRef
+    started_ns: int = 0
+    outer: LoopRef | None = None
     decision: Decision = field(default_factory=Decision)
     stop: Decided | None = None
     ending: str = "open"
     """Or "completed", "failed", or "unknown" when the loop's own span is not in the recording."""
     ended_ns: int | None = None
     timeline: list[TimelineEvent] = field(default_factory=list)
-    after_stop: Tally = field(default_factory=Tally)
+    after_stop: Counts = field(default_factory=Counts)
     """After its own stop, or that of a loop around it."""
     warnings: list[str] = field(default_factory=list)
     stretches: dict[int, Stretch] = field(default_factory=dict)
     """By trace id."""
 
+    @property
+    def start_order(self) -> tuple[int, int]:
+        return self.started_ns, len(list(self.loop.outwards()))
+
 
 @dataclass(slots=True)
 class ReplayedTrace:
     trace_id: int
-    totals: Tally = field(default_factory=Tally)
+    number: int
+    """From 0, in the order in which the traces began."""
+    spans: list[RecordedSpan]
+    totals: Counts = field(default_factory=Counts)
     stretches: list[Stretch] = field(default_factory=list)
+    finished: list[ReplayedLoop] = field(default_factory=list)
+    """The loops that no later trace has a part in."""
 
     def gravest(self) -> Decision:
         """Of all verdicts in the trace, warnings that cleared included. Of equals, the first."""
@@ -96,19 +108,8 @@ class ReplayedTrace:
             "action": str(verdict.action),
             "reason": verdict.reason and str(verdict.reason),
             **asdict(self.totals),
-            "loops": [each.to_dict() for each in self.stretches],
+            "loops": [each.to_dict() for each in sorted(self.stretches, key=lambda each: each.owner.start_order)],
         }
-
-
-@dataclass(slots=True)
-class Replay:
-    """Traces and loops are in the order in which they started."""
-
-    traces: list[ReplayedTrace]
-    loops: list[ReplayedLoop]
-    after_stop: Tally
-    """Over all loops, with each call counted once."""
-    warnings: list[str]
 
 
 def is_cut_off(decision: Decision) -> bool:
@@ -124,8 +125,8 @@ def _gravest(decisions: Iterable[Decision]) -> Decision:
     )
 
 
-def _event_to_dict(event: TimelineEvent) -> dict[str, Any]:
-    seconds = round((event.time_ns - event.loop.guard.started_ns) / 1e9, 6)
+def _event_to_dict(event: TimelineEvent, started_ns: int) -> dict[str, Any]:
+    seconds = round((event.time_ns - started_ns) / 1e9, 6)
     if isinstance(event, Decided):
         decision = event.decision
         return {

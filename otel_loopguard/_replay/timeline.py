@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from .._engine.decision import Action, Decision
-from .._registry.events import Decided, StepEnded
-from .results import Replay, ReplayedLoop, Tally, TimelineEvent, is_cut_off
+from .._loops.events import Decided, StepEnded
+from .results import Counts, ReplayedLoop, ReplayedTrace, TimelineEvent, is_cut_off
 
 Line = tuple[str, Action | None]
 
@@ -19,37 +20,49 @@ def describe_loop(replayed: ReplayedLoop) -> Iterator[Line]:
     loop, decision = replayed.loop, replayed.decision
     traces = [f"{trace_id:032x}" for trace_id in replayed.stretches]
     where = f"trace {traces[0]}" if len(traces) == 1 else f"{len(traces):,} traces with the id {loop.id}"
-    inside = f", inside {outer.title}" if (outer := loop.started_outer) else ""
+    inside = f", inside {outer.title}" if (outer := replayed.outer) else ""
     yield f"{loop.title} ({where}{inside})", None
-    yield from _describe_timeline(replayed.timeline)
+    yield from _describe_timeline(replayed.timeline, replayed.started_ns)
     yield f"  Verdict: {_verdict(decision)}", decision.action
     if decision.evidence:
         yield "  Evidence: " + ", ".join(f"{key}={value}" for key, value in decision.evidence.items()), None
     if decision.best_iteration is not None:
         advice = ". Roll back to it" if decision.rollback else ""
         yield f"  Best: {decision.best_value:g}, at iteration {decision.best_iteration}{advice}", None
-    if replayed.stop is not None or replayed.after_stop != Tally():
+    if replayed.stop is not None or replayed.after_stop != Counts():
         whose = "the stop" if replayed.stop else "an outer loop's stop"
-        yield f"  After {whose}: {_amounts(replayed.after_stop)}", None
+        yield f"  After {whose}: {_describe_amounts(replayed.after_stop)}", None
     if decision.blind_spots:
         yield f"  Blind spots: {', '.join(decision.blind_spots)}", Action.WARN
     if replayed.ending == "unknown":
         yield "  The span around this loop is not in the recording, so the loop may have gone on.", None
 
 
-def summarise(replay: Replay) -> str:
-    stopped = sum(is_cut_off(each.decision) for each in replay.loops)
-    met = sum(each.stop is not None for each in replay.loops) - stopped
-    summary = f"{counted(len(replay.traces), 'trace')}, {counted(len(replay.loops), 'loop')}: {stopped:,} stopped"
-    summary += f", {met:,} met the target." if met else "."
-    return f"{summary} After the stops: {_amounts(replay.after_stop)}." if stopped or met else summary
+@dataclass(slots=True)
+class Summary:
+    traces: int = 0
+    loops: int = 0
+    stopped: int = 0
+    met: int = 0
+
+    def count(self, trace: ReplayedTrace) -> None:
+        self.traces += 1
+        for each in trace.finished:
+            self.loops += 1
+            self.stopped += is_cut_off(each.decision)
+            self.met += each.stop is not None and not is_cut_off(each.decision)
+
+    def describe(self, after_stop: Counts) -> str:
+        text = f"{counted(self.traces, 'trace')}, {counted(self.loops, 'loop')}: {self.stopped:,} stopped"
+        text += f", {self.met:,} met the target." if self.met else "."
+        return f"{text} After the stops: {_describe_amounts(after_stop)}." if self.stopped or self.met else text
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _describe_timeline(timeline: list[TimelineEvent]) -> Iterator[Line]:
+def _describe_timeline(timeline: list[TimelineEvent], started_ns: int) -> Iterator[Line]:
     """A long one keeps its ends, and each verdict with what led up to it."""
     marks = [_CONTEXT - 1, len(timeline) - 1, *(at for at, event in enumerate(timeline) if isinstance(event, Decided))]
     shown = {index for mark in marks for index in range(mark - _CONTEXT, mark + 1)}
@@ -62,7 +75,7 @@ def _describe_timeline(timeline: list[TimelineEvent]) -> Iterator[Line]:
             yield f"{'':13}... {skipped:,} more", None
             skipped = 0
         text, action = _describe_event(event)
-        yield f"{(event.time_ns - event.loop.guard.started_ns) / 1e9:10.2f}s  {text}", action
+        yield f"{(event.time_ns - started_ns) / 1e9:10.2f}s  {text}", action
 
 
 def _describe_event(event: TimelineEvent) -> Line:
@@ -88,14 +101,14 @@ def _verdict(decision: Decision) -> str:
     return f"{decision.action} ({decision.reason}). {decision.message}" if decision.reason else str(decision.action)
 
 
-def _amounts(tally: Tally) -> str:
+def _describe_amounts(amounts: Counts) -> str:
     counts = {
-        "iteration": tally.iterations,
-        "step": tally.steps,
-        "tool call": tally.tool_calls,
-        "token": tally.input_tokens + tally.output_tokens,
+        "iteration": amounts.iterations,
+        "step": amounts.steps,
+        "tool call": amounts.tool_calls,
+        "token": amounts.input_tokens + amounts.output_tokens,
     }
     parts = [counted(count, noun) for noun, count in counts.items() if count]
-    if tally.cost_usd:
-        parts.append(f"{tally.cost_usd:.4g} USD" if tally.cost_usd < 1 else f"{tally.cost_usd:,.2f} USD")
+    if amounts.cost_usd:
+        parts.append(f"{amounts.cost_usd:.4g} USD" if amounts.cost_usd < 1 else f"{amounts.cost_usd:,.2f} USD")
     return ", ".join(parts) or "nothing"

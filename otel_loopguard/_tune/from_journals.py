@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from .._engine.convergence import Score
 from .._journal.format import Record
 from .._journal.reader import Problems, Reader
-from .._recordings.files import is_protobuf
+from .._recordings.protobuf_stream import is_protobuf
 from .runs import RecordedRun
 
 _HEAD_BYTES = 4096

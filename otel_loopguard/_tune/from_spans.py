@@ -7,17 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import _names as names
-from .._recordings.span import RecordedSpan
-from .._recordings.trees import ROUNDING_NS
-from .._registry.events import IterationEnded
-from .._replay.player import enclosing, is_decision_span
-from .._replay.results import Replay, ReplayedLoop
+from .._loops.events import IterationEnded
+from .._recordings.span import ROUNDING_NS, RecordedSpan
+from .._replay.results import ReplayedLoop
 from .runs import RecordedRun
 
 
-def runs_in(replay: Replay, spans: Sequence[RecordedSpan]) -> Iterator[RecordedRun]:
+def runs_in(loops: Sequence[ReplayedLoop], spans: Sequence[RecordedSpan]) -> Iterator[RecordedRun]:
     live = _LiveVerdicts(spans)
-    for replayed in replay.loops:
+    for replayed in loops:
         loop = replayed.loop
         run = RecordedRun(loop.id, loop.name)
         for event in replayed.timeline:
@@ -26,7 +24,7 @@ def runs_in(replay: Replay, spans: Sequence[RecordedSpan]) -> Iterator[RecordedR
         if not run.scores or (replayed.ending == "unknown" and loop.kind == "named"):  # its name is lost
             continue
         # The trace's id is listed too, because a person's brake stops all of a trace's loops.
-        ids = {*(each.id for each in enclosing(loop)), f"{loop.trace_id:032x}"}
+        ids = {*(each.id for each in loop.outwards()), f"{loop.trace_id:032x}"}
         stops_us = [time_us for loop_id in ids for time_us in live.stops_us(loop_id)]
         run.is_cut_short = (
             replayed.ending == "unknown"
@@ -49,7 +47,7 @@ class _LiveVerdicts:
         self._when_made: dict[str, list[int]] = defaultdict(list)
         self._when_ended: dict[str, list[int]] = defaultdict(list)
         for span in spans:
-            self._note(span.attributes, span.end_ns, self._when_made if is_decision_span(span) else self._when_ended)
+            self._note(span.attributes, span.end_ns, self._when_made if span.is_decision else self._when_ended)
             for event in span.events:
                 if event.name == names.DECISION_EVENT:
                     self._note(event.attributes, event.timestamp, self._when_made)

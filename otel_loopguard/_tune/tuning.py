@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._engine.policy import Policy
-from .._recordings.loading import Progress
+from .._recordings.recording import Progress
 from .runs import RecordedRun
 from .search import Figures, Search
 from .simulation import Rule, to_case

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from otel_loopguard import Policy, decision, should_stop
-from otel_loopguard._recordings import loading
+from otel_loopguard._recordings import recording
 from otel_loopguard._replay import player
 from tests.replay.recordings import (
     command,
@@ -139,16 +139,18 @@ def test_missing_content_is_warned_of_once_with_the_switch(rig, tmp_path):
 
 
 def test_a_recording_without_loops_says_so():
-    assert "nothing to judge" in command("replay", "-", stdin=request_of([raw_span(1)])).stderr
+    for options, status in (([], 0), (["--fail-on-stop"], 2)):
+        result = command("replay", *options, "-", stdin=request_of([raw_span(1)]))
+        assert (result.exit_code, "nothing to judge" in result.stderr) == (status, True)
 
 
 def test_big_input_shows_progress_on_stderr_only(rig, monkeypatch):
-    monkeypatch.setattr(loading, "PROGRESS_EVERY", 10)
+    monkeypatch.setattr(recording, "PROGRESS_EVERY", 10)
     monkeypatch.setattr(player, "PROGRESS_EVERY", 10)
     run_stuck_agent(rig)
     result = command("replay", "--json", "-", stdin=protobuf(finished(rig)))
     assert "Reading standard input: 10 spans" in result.stderr
-    assert "Replaying: 10 of 17 spans" in result.stderr
+    assert "Replaying: 19 of 19 spans" in result.stderr
     assert json.loads(result.stdout)["steps"] == 8
 
 

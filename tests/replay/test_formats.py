@@ -92,7 +92,7 @@ def test_a_body_keeps_all_that_the_guard_reads(make_rig, parse):
     assert (dict(read.attributes), read.dropped_attributes) == (dict(span.attributes), 1)
     assert [(event.name, event.attributes, event.timestamp) for event in read.events] == [("note", {"a": "b"}, 5)]
     assert (read.status.status_code, read.status.description) == (StatusCode.ERROR, "broken")
-    assert (read.instrumentation_scope.name, read.resource.attributes["telemetry.sdk.language"]) == ("tests", "python")
+    assert read.instrumentation_scope.name == "tests"
 
 
 def test_grafana_writes_times_as_floats_and_maps_as_text():
@@ -174,11 +174,19 @@ def test_a_broken_file_gets_its_name_the_position_and_the_cause(tmp_path, messag
     assert message in result.stderr
 
 
-def test_a_span_without_times_is_warned_of(rig):
-    run_stuck_agent(rig)
-    document = jaeger(finished(rig))
-    document["data"][0]["spans"][0]["startTime"] = None
-    assert "has spans without times (1)" in command("replay", "-", stdin=as_json(document)).stderr
+@pytest.mark.parametrize("index", [0, 2, 4])
+@pytest.mark.parametrize("keys", [["startTimeUnixNano"], ["startTimeUnixNano", "endTimeUnixNano"]])
+@pytest.mark.parametrize("root_id", [9, 8])
+def test_a_null_time_is_not_the_year_1970(tmp_path, index, keys, root_id):
+    spans = [*(raw_span(n, 9, n * 10**9, error_signal=9 - n) for n in range(1, 5)), raw_span(root_id, 7, 0, 5 * 10**9)]
+    spans[-1] |= {"parentSpanId": ""} if root_id == 9 else {}
+    spans[index] |= dict.fromkeys(keys)
+    (policy := tmp_path / "policy.toml").write_text("[budget]\nmax_seconds = 60\n")
+    result = command("replay", "--json", "--policy", policy, "-", stdin=request_of(spans))
+    (loop,) = json_of(result)[0]["loops"]
+    assert (loop["action"], [each["value"] for each in loop["timeline"]]) == ("continue", [8, 7, 6, 5])
+    assert all(0 <= each["seconds"] <= 5 for each in loop["timeline"])
+    assert "has spans without times (1)" in result.stderr
 
 
 def test_a_path_that_is_no_file_is_named(tmp_path):

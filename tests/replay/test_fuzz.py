@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import io
 import json
 import os
 from contextlib import suppress
@@ -14,11 +15,12 @@ from hypothesis import strategies as st
 from otel_loopguard import Policy
 from otel_loopguard._recordings.compression import gunzip
 from otel_loopguard._recordings.errors import RecordingError
+from otel_loopguard._recordings.files import Input
 from otel_loopguard._recordings.otlp_json import spans_from_json
 from otel_loopguard._recordings.otlp_protobuf import spans_from_protobuf
-from otel_loopguard._replay.player import replay
+from otel_loopguard._recordings.recording import open_recording
+from otel_loopguard._replay.player import Replay
 from otel_loopguard._replay.timeline import describe_loop
-from otel_loopguard._tune.from_spans import runs_in
 from tests.replay.recordings import (
     as_json,
     finished,
@@ -27,7 +29,6 @@ from tests.replay.recordings import (
     length_prefixed,
     otlp,
     protobuf,
-    spans_of,
     tempo,
 )
 from tests.support.rig import Rig
@@ -77,14 +78,14 @@ def exercise(data):
         with suppress(RecordingError):
             read(data)
     try:
-        spans = spans_of(data)
+        with open_recording() as recording:
+            recording.add_stream("fuzz", Input(io.BytesIO(data)))
+            traces = list(Replay(recording, Policy()))
     except RecordingError as error:
         message = str(error)
     else:
-        result = replay(spans, Policy(), print)
-        message = json.dumps([trace.to_dict() for trace in result.traces], allow_nan=False)
-        assert all(list(describe_loop(loop)) for loop in result.loops)
-        assert all(run.scores for run in runs_in(result, spans))
+        message = json.dumps([trace.to_dict() for trace in traces], allow_nan=False)
+        assert all(list(describe_loop(loop)) for trace in traces for loop in trace.finished)
     assert message
 
 

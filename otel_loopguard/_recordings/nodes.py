@@ -1,0 +1,67 @@
+"""A recorded span, with what must be known to put it in order."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from .. import _names as names
+from .._sources.marks import Marks
+from .._sources.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, _classify, read_marks
+from .._sources.values import to_number
+from .span import RecordedSpan
+
+Position = tuple[float, ...]
+"""Spans are played in this order: by their ends, their starts, their attempts' numbers, and then as they came."""
+
+FIRST: Position = ()
+LAST: Position = (float("inf"),)
+
+_READ_KEYS = RELEVANT_KEYS | IDENTITY_KEYS
+# JavaScript's SDK rounds a start down to the millisecond, so a child can seem to outlast its parent.
+_OUTLASTING_NS = 1_000_000
+_NO_MARKS = Marks()
+
+
+class SpanNode:
+    __slots__ = ("is_call", "is_iteration", "is_played", "marks", "parent_id", "position", "span")
+
+    def __init__(self, span: RecordedSpan, arrival: int, earliest_ns: float = 0) -> None:
+        attributes = span.values
+        self.span, self.parent_id = span, span.parent_id
+        self.is_played = not span.parent_id or span.has_remote_parent or not _READ_KEYS.isdisjoint(attributes)
+        """Any other span is only the way from its children to its parent."""
+        self.is_iteration = not ITERATION_KEYS.isdisjoint(attributes)
+        self.is_call, self.marks = False, _NO_MARKS
+        if self.is_played:
+            with suppress(Exception):  # the tracker reads it again, and reports the fault
+                self.is_call = _classify(attributes)[1] not in (None, "agent")
+                self.marks = read_marks(span.name, attributes) or _NO_MARKS
+        attempt = (self.is_iteration and to_number(attributes.get(names.ATTEMPT))) or 0
+        self.position: Position = (max(span.end_ns, earliest_ns), span.start_ns, attempt, arrival, 0)
+
+    @property
+    def is_work(self) -> bool:
+        return self.is_iteration or self.is_call
+
+    @property
+    def holds_a_loop(self) -> bool:
+        """Such a span waits for all that is inside it. An iteration or a call cannot: its end is its turn."""
+        span = self.span
+        return not self.is_work and (self.marks is not _NO_MARKS or not span.parent_id or span.has_remote_parent)
+
+    def ended_before(self, other: SpanNode) -> bool:
+        return self.span.end_ns < other.span.start_ns and not self.holds_a_loop
+
+    def wait_for(self, inside: Position) -> bool:
+        """Move behind a span inside this one, if only the clocks have that end later. Returns whether it moved."""
+        if inside < self.position or not self.is_played:
+            return False
+        is_rounding = inside[1] <= self.span.end_ns and inside[0] <= self.position[0] + _OUTLASTING_NS
+        if is_rounding or self.holds_a_loop:
+            self.position = just_after(inside)
+            return True
+        return False
+
+
+def just_after(position: Position) -> Position:
+    return (*position[:-1], position[-1] + 1)
