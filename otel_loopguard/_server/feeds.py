@@ -13,8 +13,8 @@ from .._journal.format import JournalError, NotARecordError, Record, to_record
 from .._journal.ledger import Ledger
 from .._journal.processes import this_process
 from .._journal.reader import Problems, Reader, cannot_read
+from .._loops.events import Event
 from .._outputs.journal_lines import fields_of
-from .._registry.events import Event
 
 MAX_LOOPS = 2000
 _MAX_POINTS = 200
