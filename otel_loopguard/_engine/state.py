@@ -51,7 +51,7 @@ class LoopState:
     def state(self) -> State:
         return self.trend.state if self.trend else State.INIT
 
-    def add_iteration(self, score: Score | None, now_ns: int) -> None:
+    def add_iteration(self, score: Score | None, now_ns: int, *, judges: bool = True) -> None:
         self.iterations += 1
         self._is_last_scored = score is not None
         if score is not None:
@@ -61,8 +61,9 @@ class LoopState:
                 self.trend.add(score, self.iterations)
             if self._limit_reached_ns == now_ns and self.trend.state is State.TARGET_MET:
                 self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
-            self._judge(self.trend)
-        self.check_budget(now_ns)
+            if judges:
+                self._judge(self.trend)
+        self.check_budget(now_ns, judges=judges)
 
     def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
         self.steps += steps
@@ -74,10 +75,10 @@ class LoopState:
             if usage.cost_usd is not None:
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
 
-    def check_budget(self, now_ns: int) -> None:
+    def check_budget(self, now_ns: int, *, judges: bool = True) -> None:
         if now_ns > self.latest_ns:
             self.latest_ns = now_ns
-        if (finding := self.reached_limit()) and self.verdict.action is not Action.STOP:
+        if judges and (finding := self.reached_limit()) and self.verdict.action is not Action.STOP:
             self._limit_reached_ns = now_ns
             self.stop(finding)
 

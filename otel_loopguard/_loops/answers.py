@@ -23,6 +23,8 @@ class Question:
     loop: LoopRef | None = None
     """The caller's loop, which may not have opened yet. From outside, the trace, while its root span is open."""
     is_inside: bool = False
+    remote_parent: int | None = None
+    """The span in another process that the caller is right under."""
 
 
 def should_stop(find: FindTree, question: Question) -> bool:

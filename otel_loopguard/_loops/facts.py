@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._engine.convergence import Score
-from .._engine.decision import Finding
+from .._engine.decision import Finding, Reason
 from .._engine.state import Verdict
 from .._engine.steps import Round, ToolCall, Usage
 from .blind_spots import BlindSpot
@@ -15,6 +15,12 @@ from .reference import LoopRef
 
 Status = Literal["success", "failed", "timeout"]
 Ending = Literal["completed", "failed", "abandoned"]
+
+MANUAL_STOP = Finding(
+    reason=Reason.MANUAL,
+    message="The loop was stopped by hand.",
+    advice="An operator has stopped this run. Say what is done and what is left.",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,4 +164,7 @@ class LoopRestored(Fact):
     saved: Mapping[str, Any]
     """From `LoopState.to_dict`."""
     is_open: bool
+    """It has begun, in some process."""
     limits_apply: bool
+    is_restart: bool = False
+    """It has been reset since this tree last saw it."""

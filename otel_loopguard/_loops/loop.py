@@ -42,7 +42,15 @@ class Loop:
         target = own.target if ref.target is None else ref.target
         span_id = self.ref.span_id if ref.kind == "joined" and self.has_span else ref.span_id
         if own is not ref or span_id != ref.span_id:
-            ref = replace(ref, name=own.name, title=own.title, policy=own.policy, target=target, span_id=span_id)
+            ref = replace(
+                ref,
+                name=own.name,
+                title=own.title,
+                policy=own.policy,
+                target=target,
+                span_id=span_id,
+                root_ns=own.root_ns or ref.root_ns,
+            )
         self.ref, self.has_span = ref, self.has_span or ref.span_id is not None
 
     def assemble(self) -> StepAssembler:

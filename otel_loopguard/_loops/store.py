@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from .answers import Question
+from .answers import FindTree, Question
 from .events import Publish
 from .facts import Fact
 from .reference import Key
@@ -27,5 +27,5 @@ class LoopStore(Protocol):
     def forget(self, trace_id: int) -> None:
         """A new trace has taken the id of an old one."""
 
-    def refresh(self, question: Question) -> None:
-        """Catch up with other processes, before the question is answered."""
+    def refresh(self, question: Question) -> tuple[FindTree, Question]:
+        """Catch up with other processes. Returns the trees to answer from, and the question as it is put to them."""

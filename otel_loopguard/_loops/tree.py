@@ -31,6 +31,9 @@ from .facts import (
 from .loop import Loop
 from .reference import Address, Key, LoopRef
 
+Judges = Callable[[Loop], bool]
+"""False for a loop of which other processes may have facts. It counts, but its trend and limits give no verdict."""
+
 MAX_ENDED_LOOPS = 128
 _MAX_LISTED = 10_000
 _WORK = (CallsMade, UsageReported, IterationMade, RoundMade)
@@ -50,11 +53,12 @@ class LoopTree:
         self._events: list[Event] = []
         self._changed: dict[Loop, None] = {}
         self._fact = Fact(first, 0)
+        self._judges: Judges | None = None
 
-    def apply(self, *facts: Fact) -> list[Event]:
+    def apply(self, *facts: Fact, judges: Judges | None = None) -> list[Event]:
         """The facts of one span go in together, so that only the verdict after all of them is announced."""
         events: list[Event] = []
-        self._events = events
+        self._events, self._judges = events, judges
         for fact in facts:
             self._fact = fact
             try:
@@ -62,6 +66,7 @@ class LoopTree:
             except Exception as error:
                 events.append(FaultContained("engine", error))
         self._announce_changes()
+        self._judges = None
         return events
 
     # What each fact does. A fact about a loop of another tree only opens and charges the loops around it.
@@ -112,7 +117,7 @@ class LoopTree:
             loop.assembler.set_turn(fact.turn)
             self._take_steps(loop)
         state_before = state.trend.state if state.trend else None
-        state.add_iteration(score, fact.time_ns)
+        state.add_iteration(score, fact.time_ns, judges=self._may_judge(loop))
         self._changed[loop] = None
         trend = state.trend if score else None
         progressed = trend is not None and trend.progressed
@@ -190,19 +195,19 @@ class LoopTree:
     def _restore(self, fact: LoopRestored) -> None:
         ref = fact.loop
         loop = self._own(ref) or self.loops.setdefault(ref.id, Loop(ref))
+        if fact.is_restart:
+            loop.restart(fact.time_ns)
         before, state = loop.state, LoopState.from_dict(ref.policy, fact.saved)
         has_progressed = state.trend and (not before.trend or state.trend.best_iteration > before.trend.best_iteration)
         is_lifted = before.verdict.action is Action.STOP and state.verdict.action is not Action.STOP
-        is_reset = state.started_ns > before.started_ns and state.iterations <= before.iterations
-        if has_progressed or is_lifted or is_reset:
+        if has_progressed or is_lifted:
             loop.restart_detectors()
-        loop.resets += is_reset
         loop.state, loop.limits_apply = state, loop.limits_apply or fact.limits_apply
         loop.has_work |= bool(state.iterations or state.steps)
         loop.tokens_at_iteration = state.input_tokens + state.output_tokens - _tokens_since_iteration(loop, before)
         loop.cost_at_iteration += (state.cost_usd or 0.0) - (before.cost_usd or 0.0)
-        if not loop.has_span and fact.is_open != loop.is_open:
-            self._set_open(loop, is_open=fact.is_open)
+        if fact.is_open and loop.has_span and not loop.is_started:
+            self._start(loop, loop.state.started_ns)
         self._changed[loop] = None
 
     # Opening and ending.
@@ -251,7 +256,7 @@ class LoopTree:
             (loop.assembler.close_if_answered if may_resume else loop.assembler.close)()
             self._take_steps(loop)
         if ending != "abandoned":
-            loop.state.check_budget(fact.time_ns)
+            loop.state.check_budget(fact.time_ns, judges=self._may_judge(loop))
         self._announce(loop)
         self._events.append(
             LoopEnded(loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop), ending, was_only_work)
@@ -302,7 +307,7 @@ class LoopTree:
             if loop := self._own(ref):
                 loop.state.add_usage(usage, steps, tool_calls)
                 if loop.limits_apply:
-                    loop.state.check_budget(fact.time_ns)
+                    loop.state.check_budget(fact.time_ns, judges=self._may_judge(loop))
                     self._changed[loop] = None
             inner = ref
 
@@ -345,6 +350,9 @@ class LoopTree:
         )
         self._events.append(decided)
         return True
+
+    def _may_judge(self, loop: Loop) -> bool:
+        return self._judges is None or self._judges(loop)
 
     def _depth(self, loop: Loop) -> int:
         around = list(loop.ref.outwards())[1:]

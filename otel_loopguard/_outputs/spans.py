@@ -11,7 +11,7 @@ from typing import Any
 from opentelemetry import trace as trace_api
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
-from opentelemetry.trace import NonRecordingSpan, SpanContext, TracerProvider, set_span_in_context
+from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags, TracerProvider, set_span_in_context
 
 from .. import _names as names
 from .._engine.decision import Action
@@ -25,6 +25,7 @@ _NO_PROVIDER = (
 )
 # Without an attribute under gen_ai, the Langfuse SDK does not export a span.
 _AGENT_NAME = "gen_ai.agent.name"
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MAX_EVIDENCE = 32
 _MAX_HANDED_OFF = 64
 
@@ -81,8 +82,10 @@ class SpanWriter:
         if loop_span is not None and decision.action is Action.STOP:
             loop_span.set_attributes(_outcome(event))
         parent = self._find_span(loop.trace_id, event.span_id) or loop_span
-        if parent is not None and parent.context.trace_flags.sampled:
-            self._add_span(parent.context, {**attributes, _AGENT_NAME: loop.title}, event.time_ns)
+        # A verdict that is made on Redis's reply comes after its span is gone.
+        ids = parent.context if parent else SpanContext(loop.trace_id, event.span_id or 0, False, _SAMPLED)
+        if ids.is_valid and ids.trace_flags.sampled:
+            self._add_span(ids, {**attributes, _AGENT_NAME: loop.title}, event.time_ns)
 
     def _add_span(self, parent: SpanContext, attributes: dict[str, Any], time_ns: int) -> None:
         provider = self._provider or trace_api.get_tracer_provider()

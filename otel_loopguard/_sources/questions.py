@@ -58,7 +58,8 @@ def question_for(tracker: Tracker, trace_id: TraceId = None, loop_id: str | None
         return Question(key, time_ns(), trace_loop(root))
     if trace_id is None and not tracker.store.find(key) and (from_baggage := to_label(get_baggage(names.ID))):
         return Question(from_baggage, time_ns())
-    return Question(key, time_ns())
+    ids = get_current_span().get_span_context()
+    return Question(key, time_ns(), remote_parent=ids.span_id if ids.is_remote and ids.trace_id == key else None)
 
 
 def question_inside(tracker: Tracker, span: OpenSpan) -> Question:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -12,13 +12,13 @@ from types import SimpleNamespace
 
 from .._engine.checks import check_count, check_number
 from .._locks import Serialiser
-from .._loops.answers import Question
+from .._loops.answers import FindTree, Question
 from .._loops.blind_spots import EVICTED
 from .._loops.events import Event, Publish
-from .._loops.facts import BlindSpotSeen, Fact, LoopClosed
+from .._loops.facts import BlindSpotSeen, Fact, LoopClosed, ResetRequested
 from .._loops.loop import Loop
 from .._loops.reference import Key, LoopRef
-from .._loops.tree import LoopTree, for_outer_trees
+from .._loops.tree import Judges, LoopTree, for_outer_trees
 
 DEFAULT_MAX_LOOPS = 10_000
 DEFAULT_EXPIRY_SECONDS = 3600.0
@@ -50,15 +50,17 @@ class MemoryStore:
         self._idle: OrderedDict[Key, _Entry] = OrderedDict()
         self._running: OrderedDict[Key, _Entry] = OrderedDict()
 
-    def apply(self, facts: Sequence[Fact], publish: Publish) -> None:
+    def apply(self, facts: Sequence[Fact], publish: Publish, judges: Judges | None = None) -> None:
         home = facts[0].loop.key
+        if type(facts[0]) is ResetRequested and home not in self._entries and facts[0].loop.span_id is None:
+            return
 
         def pass_on(events: Sequence[Event]) -> None:
             for key, loop in _outer_trees(facts, home).items():
-                self._change(key, loop, for_outer_trees(facts, events), publish, publish)
+                self._change(key, loop, for_outer_trees(facts, events), publish, publish, judges)
             publish(events)
 
-        self._change(home, facts[0].loop, facts, publish, pass_on)
+        self._change(home, facts[0].loop, facts, publish, pass_on, judges)
 
     def find(self, key: Key) -> LoopTree | None:
         entry = self._entries.get(key)
@@ -68,8 +70,14 @@ class MemoryStore:
         if entry := self._entries.get(trace_id):
             self._filing.run(lambda: self._drop(entry), lambda _: _abandon(entry, is_early=False))
 
-    def refresh(self, question: Question) -> None:
-        """There is nothing to catch up with."""
+    def refresh(self, question: Question) -> tuple[FindTree, Question]:
+        return self.find, question
+
+    def update(self, key: Key, make_facts: Callable[[LoopTree], Sequence[Fact]], then: Publish) -> None:
+        """Apply facts that depend on the tree as it is, to that tree alone, if there is one."""
+        if entry := self._entries.get(key):
+            entry.changes.run(lambda: entry.tree.apply(*make_facts(entry.tree)), then)
+            self._filing.run(partial(self._file, entry), _abandon_all)
 
     def publisher_of(self, key: Key) -> Publish | None:
         entry = self._entries.get(key)
@@ -81,10 +89,12 @@ class MemoryStore:
             if entry.publish == publish and entry.group is not self._finished:
                 yield from (loop for loop in list(entry.tree.loops.values()) if loop.is_open)
 
-    def _change(self, key: Key, loop: LoopRef, facts: Sequence[Fact], publish: Publish, then: Publish) -> None:
+    def _change(
+        self, key: Key, loop: LoopRef, facts: Sequence[Fact], publish: Publish, then: Publish, judges: Judges | None
+    ) -> None:
         entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, loop), publish))
         entry.publish = publish
-        entry.changes.run(partial(entry.tree.apply, *facts), then)
+        entry.changes.run(partial(entry.tree.apply, *facts, judges=judges), then)
         # A running tree is the last to go in any case, so its place need not be exact.
         is_filed = entry.group is self._running and entry.tree.root.has_span and monotonic() - entry.touched < 1
         if not is_filed:
