@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shlex
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 from rich.text import Text
@@ -120,11 +121,11 @@ def run(
         with _tracing(journal) as provider:
             outcome = Runner(loop, _say, _warn).run(provider)
     if as_json:
-        print_json(asdict(outcome))
+        _tell(json.dumps(asdict(outcome)), sys.stdout)
     else:
         _print_outcome(outcome)
     if outcome.reason == "error":
-        fail(outcome.message)
+        _tell(f"error: {printable(outcome.message)}", sys.stderr)
     raise typer.Exit(outcome.exit_code)
 
 
@@ -190,17 +191,21 @@ def _tracing(journal: Path | None) -> Iterator[TracerProvider]:
 
 
 def _say(line: str) -> None:
-    _tell(printable(line))
+    _tell(printable(line), sys.stderr)
 
 
 def _warn(line: str) -> None:
-    _tell(f"warning: {printable(line)}")
+    _tell(f"warning: {printable(line)}", sys.stderr)
 
 
-def _tell(line: str) -> None:
+def _tell(line: str, stream: TextIO) -> None:
     """Not with Rich, which exits on a closed pipe: a run must end in good order with nobody listening."""
-    with contextlib.suppress(OSError):
-        print(line, file=sys.stderr, flush=True)
+    try:
+        print(line, file=stream, flush=True)
+    except OSError:
+        # Python flushes again as it exits, and a failure then would replace the exit status.
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _print_gaps(loop: LoopFile, gaps: list[Gap], grade: str) -> None:
@@ -238,5 +243,7 @@ def _print_outcome(outcome: Outcome) -> None:
         lines.append(f"Branch {outcome.branch} is at {best}.")
     if outcome.last_branch:
         lines.append(f"What came later is on {outcome.last_branch}.")
+    if outcome.worktree:
+        lines.append(f"Work that no commit holds is in {outcome.worktree}.")
     for line in lines:
-        stdout.print(plain(line), soft_wrap=True)
+        _tell(printable(line), sys.stdout)

@@ -2,37 +2,73 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from xml.parsers import expat
 
 from .processes import Finished
+from .stamps import Stamps, stamps_of, unchanged, written_since
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
-
-Stamps = dict[Path, tuple[int, int]]
+_LONGEST_MATCH = 64 << 10
 
 
 class NoSignal(Exception):  # noqa: N818 - the loop goes on
     """The message says why the errors could not be counted."""
 
 
-def count_in_output(pattern: re.Pattern[str], verify: Finished) -> float:
+class NotJUnitError(NoSignal):
+    """A file is of some other kind, as opposed to a report that is broken."""
+
+
+class PatternCount:
     """The sum of the numbers captured on the last matching line or, with no group, the number of matches."""
-    text = verify.output
-    matches = [match for match in pattern.finditer(text) if match[0]]
-    if not matches:
-        if verify.succeeded:
-            return 0
-        raise NoSignal("verify failed, and verify.error_pattern matches nothing in its output")
-    if not pattern.groups:
-        return len(matches)
-    line_start = text.rfind("\n", 0, matches[-1].start()) + 1
-    captured = [each for match in matches if match.start() >= line_start for each in match.groups() if each]
-    return sum(map(_number, captured))
+
+    def __init__(self, pattern: re.Pattern[str]) -> None:
+        self._pattern = pattern
+        self._stdout, self._stderr = _Matches(pattern), _Matches(pattern)
+        self.readers = self._stdout.read, self._stderr.read
+
+    def count(self, verify: Finished) -> float:
+        matches = self._stdout.count + self._stderr.count
+        if not matches and not verify.succeeded:
+            raise NoSignal("verify failed, and verify.error_pattern matches nothing in its output")
+        if not self._pattern.groups:
+            return matches
+        return sum(map(_number, (self._stderr if self._stderr.count else self._stdout).last_captured))
+
+
+class _Matches:
+    """In one stream. The end of a block waits for the next, since a match may span lines."""
+
+    def __init__(self, pattern: re.Pattern[str]) -> None:
+        self._pattern, self._held, self._position = pattern, "", 0
+        self.count = 0
+        self.last_captured: list[str] = []
+
+    def read(self, block: str, is_last: bool) -> None:
+        text = self._held + block
+        limit = max(0, len(text) - _LONGEST_MATCH)
+        end = len(text) if is_last else text.rfind("\n", 0, limit) + 1 or limit
+        line_end = -1
+        for match in self._pattern.finditer(text, self._position):
+            if match.start() >= end:
+                break
+            if not match[0]:
+                continue
+            if match.start() > line_end:
+                self.last_captured = []
+                newline = text.find("\n", match.start())
+                line_end = newline if newline >= 0 else len(text)
+            self.count += 1
+            self.last_captured += filter(None, match.groups())
+            self._position = match.end()
+        self._held, self._position = text[end:], max(0, self._position - end)
 
 
 def _number(text: str) -> float:
@@ -57,30 +93,51 @@ class JUnitReports:
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._name = folder, name
         self._most_tests = 0
+        self._written: Stamps = {}
+        self._latest: list[TestCounts] = []
+        self._problem: NoSignal | None = None
 
-    def stamps(self) -> Stamps:
-        """Take these before verify runs: a report that it does not write is about other code."""
-        names = {self._name, *glob.glob(self._name, root_dir=self._folder, recursive=True)}  # noqa: PTH207 - may be absolute
-        stamps = {}
-        for path in (self._folder / name for name in names):
-            try:
-                status = path.stat()
-            except OSError:
-                continue
-            stamps[path] = status.st_mtime_ns, status.st_size
-        return stamps
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        """Put this around verify: a report that it does not write is about other code."""
+        before = stamps_of(self._matching())
+        try:
+            yield
+        finally:
+            self._read(written_since(before, self._matching()))
 
-    def count(self, before: Stamps, verify: Finished) -> int:
-        written = [path for path, stamp in self.stamps().items() if stamp != before.get(path)]
-        if not written:
-            raise NoSignal(f"verify wrote no {self._name} in {self._folder}")
-        reports = [read_junit(path) for path in written]
+    def written(self) -> set[Path]:
+        """The reports that are as verify left them. Other files may match the name too, such as a pom.xml."""
+        return unchanged(self._written)
+
+    def count(self, verify: Finished) -> int:
+        if self._problem:
+            raise self._problem
+        reports = self._latest
         ran, failed = sum(each.ran for each in reports), sum(each.failed for each in reports)
         self._most_tests = max(self._most_tests, ran)
         if verify.succeeded and not failed:
             return 0
         # A broken import turns a hundred failures into one error, which is no improvement.
         return failed + self._most_tests - ran
+
+    def _matching(self) -> list[Path]:
+        names = {self._name, *glob.glob(self._name, root_dir=self._folder, recursive=True)}  # noqa: PTH207 - may be absolute
+        return [self._folder / name for name in names]
+
+    def _read(self, written: Stamps) -> None:
+        self._latest, self._problem = [], None
+        nothing = NoSignal(f"verify wrote no {self._name} in {self._folder}")
+        for path, stamp in written.items():
+            try:
+                self._latest.append(read_junit(path))
+                self._written[path] = stamp
+            except NotJUnitError as problem:
+                nothing = problem
+            except NoSignal as problem:
+                self._problem = problem
+        if not self._latest:
+            self._problem = self._problem or nothing
 
 
 def read_junit(path: Path) -> TestCounts:
@@ -94,7 +151,8 @@ def read_junit(path: Path) -> TestCounts:
     except OSError as error:
         raise NoSignal(f"cannot read {path} ({error.strerror})") from None
     except (expat.ExpatError, ValueError, LookupError) as error:
-        raise NoSignal(f"{path} is not a JUnit report: {error}") from None
+        kind = NotJUnitError if reader.is_other_kind else NoSignal
+        raise kind(f"{path} is not a JUnit report: {error}") from None
     return reader.counts
 
 
@@ -107,13 +165,14 @@ class _JUnitReader:
 
     def __init__(self) -> None:
         self.counts = TestCounts()
-        self._has_root = False
+        self._has_root = self.is_other_kind = False
         self._outcomes: set[str] | None = None
         self._bare_suite: dict[str, str] | None = None
 
     def start(self, name: str, attributes: dict[str, str]) -> None:
         tag = name.rpartition(" ")[2]
         if not self._has_root and tag not in ("testsuites", "testsuite"):
+            self.is_other_kind = True
             raise ValueError(f"it starts with <{tag[:40]}>, not <testsuites> or <testsuite>")
         self._has_root = True
         if tag in ("testsuites", "testsuite"):

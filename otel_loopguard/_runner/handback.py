@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..detectors import Finding, History
-from .agent_output import says
 from .loop_file import LoopFile
 from .records import Iteration
 
@@ -19,6 +18,8 @@ class Handback:
         """Iterations without progress, since the last with some or the last fallback."""
         self.due: str | None = None
         """The condition that has been met."""
+        self.message = ""
+        """More about it, where its name is not enough."""
 
     def __call__(self, history: History, /) -> Finding | None:
         stage, count = max(self._failures.items(), key=lambda item: item[1])
@@ -55,5 +56,5 @@ class Handback:
         """Take the agent's NEEDS-HUMAN, if the file allows it."""
         self._has_progressed |= has_tried
         is_premature = self._loop.needs_progress_first and not self._has_progressed
-        if says(iteration.said, "NEEDS-HUMAN") and "needs-human" in self._loop.handback_on and not is_premature:
+        if iteration.markers["act"].needs_human and "needs-human" in self._loop.handback_on and not is_premature:
             self.due = "needs-human"

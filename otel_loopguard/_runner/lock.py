@@ -1,44 +1,54 @@
-"""Keeps two runs of one loop from overlapping."""
+"""Keeps two runs of one loop from overlapping. The locks are outside the tree, where the agent does not tidy up."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from .loop_file import LoopError, LoopFile
 
-
-def lock_path(loop: LoopFile) -> Path:
-    """Beside the file, which is the one place that cron, a shell and another user all agree on."""
-    path = loop.path.resolve()
-    return path.with_name(f".{path.name}.lock")
+# Not TMPDIR, on which cron, a shell and another user would disagree.
+_SHARED_FOLDER = Path("/tmp")
 
 
 @contextlib.contextmanager
-def only_run(loop: LoopFile) -> Iterator[None]:
-    """The system drops the lock when the process dies, so a file that is left behind blocks nothing."""
-    path = lock_path(loop)
-    try:
-        descriptor = _acquire(path)
-    except BlockingIOError:
-        raise LoopError(f"{loop.name} is already running. Wait for that run to end") from None
-    except OSError as error:
-        raise LoopError(f"cannot lock {path} ({error.strerror}). The loop's folder must be writable") from None
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            path.unlink()
-        os.close(descriptor)
+def only_run(loop: LoopFile) -> Iterator[list[int]]:
+    """Yields the locks' descriptors. The system drops a lock with its holders, so a file left behind blocks nothing."""
+    descriptors, problems = [], []
+    with contextlib.ExitStack() as held:
+        for path in _lock_paths(loop.path.resolve()):
+            try:
+                descriptors.append(descriptor := _acquire(path))
+            except BlockingIOError:
+                raise LoopError(f"{loop.name} is already running. Wait for that run to end") from None
+            except OSError as error:
+                problems.append(f"cannot lock {path} ({error.strerror})")
+            else:
+                held.callback(_release, path, descriptor)
+        if not descriptors:
+            raise LoopError(f"{problems[0]}. Its folder must be writable")
+        yield descriptors
+
+
+def _lock_paths(file: Path) -> Iterator[Path]:
+    yield _SHARED_FOLDER / _lock_name(file)
+    # Containers may share a repository, and have a /tmp each.
+    if top := next((folder for folder in file.parents if (folder / ".git").is_dir()), None):
+        yield top / ".git" / _lock_name(file.relative_to(top))
+
+
+def _lock_name(file: Path) -> str:
+    return f"loopguard-{hashlib.sha256(os.fsencode(file)).hexdigest()[:24]}.lock"
 
 
 def _acquire(path: Path) -> int:
     while True:
         with contextlib.ExitStack() as unless_locked:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = _open(path)
             unless_locked.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have removed this file in between.
@@ -46,3 +56,19 @@ def _acquire(path: Path) -> int:
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
                     unless_locked.pop_all()
                     return descriptor
+
+
+def _open(path: Path) -> int:
+    careful = os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT | careful, 0o666)
+    except PermissionError:
+        if not path.exists():
+            raise
+        return os.open(path, os.O_RDONLY | careful)  # another user's, which can still be locked
+
+
+def _release(path: Path, descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+    os.close(descriptor)

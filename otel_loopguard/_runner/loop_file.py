@@ -4,7 +4,6 @@
 # ruff: noqa: RUF009
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import re
@@ -17,18 +16,15 @@ from typing import Any
 
 from .._engine import checks
 from .._toml import TomlError, read_toml
+from .arguments import Command, runs_prompt_as_code
 
 HANDBACK_CONDITIONS = ("budget-exceeded", "goal-reached", "needs-human", "no-progress", "verify-failed-twice")
 
-_INTERPRETER = re.compile(r"(?:a|ba|c|da|fi|k|tc|z)?sh|su|python[\d.]*|node|perl|ruby")
-_SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*|-e")
 _SHELL_OPERATORS = frozenset({"&&", "||", "|", ">", ">>", "<", "2>&1"})
 _NOT_SEARCHED = frozenset({".git", ".tox", ".venv", "node_modules", "site-packages"})
 # Keys of the format that nothing here acts on.
 _DESCRIPTIVE = ("description", "verify.require")
 _LARGEST = 10**15
-
-Command = tuple[str, ...]
 
 
 class LoopError(Exception):
@@ -102,26 +98,12 @@ def _command(value: object) -> Command:
         words = tuple(shlex.split(_text(value)))
     except ValueError as error:
         raise LoopError(f"cannot be split into words: {str(error).lower()}") from None
-    if _runs_prompt_as_code(words):
+    if runs_prompt_as_code(words):
         raise LoopError(
             "has {prompt} inside a script, which would run the prompt as code. Leave it out to use standard input, "
             """use {prompt_file}, or pass an argument: sh -c 'agent "$1"' sh {prompt}"""
         )
     return words if words and words[0] else ()
-
-
-def _runs_prompt_as_code(words: Command) -> bool:
-    """Catches the usual slips. It cannot know every program that runs its arguments."""
-    is_remote = has_interpreter = has_script = False
-    for previous, word in itertools.pairwise(words):
-        is_remote |= Path(previous).name == "ssh"
-        has_interpreter |= bool(_INTERPRETER.fullmatch(Path(previous).name))
-        is_script = has_interpreter and bool(_SCRIPT_OPTION.fullmatch(previous))
-        has_script |= is_script
-        # Options may come between -c and its script.
-        if "{prompt}" in word and (is_remote or is_script or (has_script and " " in word)):
-            return True
-    return False
 
 
 def _key(name: str, read: checks.Check[object], default: object = None) -> Any:

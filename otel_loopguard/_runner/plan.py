@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from .. import Budget, Convergence, Policy
 from ..detectors import Detector, Stagnation
+from .arguments import embeds_prompt
 from .loop_file import LoopError, LoopFile
 from .prompt import waits_for_agent
 from .rules import lint, missing_files
@@ -69,6 +70,12 @@ def cautions(loop: LoopFile) -> Iterator[str]:
         )
     if loop.counts_errors and "verify-failed-twice" in loop.handback_on:
         yield "verify-failed-twice ends the loop even while its error falls. Remove it to let the error decide"
+    for key, command in loop.commands.items():
+        if key in ("act.command", "verify.reviewer_command") and embeds_prompt(command):
+            yield (
+                f"{key} has {{prompt}} inside a longer argument, where it could run as code. So the prompt goes to "
+                "standard input and a file, and the argument says where. Make {prompt} an argument of its own"
+            )
     for name in missing_files(loop, loop.skills):
         yield f"the skill {loop.folder / name} does not exist, so the prompt goes without it"
 

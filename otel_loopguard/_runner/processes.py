@@ -1,28 +1,27 @@
-"""Runs one command, without a shell, in a process group that does not outlive it."""
+"""Runs commands, without a shell, each in a process group that outlives neither it nor the runner."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
-import re
 import selectors
 import signal
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .loop_file import Command, LoopError
+from . import watchdog
+from .arguments import Command, as_argument, fill_in, reads_stdin
+from .loop_file import LoopError
+from .streams import Reader, Stream
 
-_HEAD_BYTES = 64 << 10
-_TAIL_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0
-_PLACEHOLDER = re.compile(r"\{prompt(?:_file)?\}")
-_COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 @dataclass(frozen=True)
@@ -31,56 +30,81 @@ class Finished:
 
     command: Command
     exit_code: int
-    stdout: str
-    stderr: str
+    output: str
+    """The start and the end of standard output, and then of standard error."""
     seconds: float
     was_cut_short: bool
-
-    @property
-    def output(self) -> str:
-        return "\n".join(filter(None, (self.stdout, self.stderr)))
 
     @property
     def succeeded(self) -> bool:
         return self.exit_code == 0 and not self.was_cut_short
 
 
-def run_command(
-    command: Command, prompt: str | None, folder: Path, environment: Mapping[str, str], must_end: Callable[[], bool]
-) -> Finished:
-    """The prompt replaces {prompt}, or is in the file that replaces {prompt_file}, or else is standard input."""
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="loopguard-prompt-") as scratch:
-        prompt_file = Path(scratch, "prompt.md")
-        # Through bytes, so that the locale, which under cron is often ASCII, cannot fail it.
-        data = (prompt or "").replace("\0", "\ufffd").encode(errors="replace")
-        prompt_file.write_bytes(data)
-        values = {"{prompt}": os.fsdecode(data), "{prompt_file}": str(prompt_file)}
-        words = [word if prompt is None else _PLACEHOLDER.sub(lambda it: values[it[0]], word) for word in command]
-        with (prompt_file if tuple(words) == command else Path(os.devnull)).open("rb") as stdin:
-            try:
-                process = subprocess.Popen(
-                    [as_argument(word) for word in words],
-                    stdin=stdin,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    cwd=folder,
-                    env={**environment, "PWD": str(folder)},
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise LoopError(_why_not(command, len(data), folder, error)) from None
-        with process:
-            stdout, stderr, was_cut_short = _watch(process, must_end)
-    return Finished(command, process.returncode, stdout, stderr, time.monotonic() - started, was_cut_short)
+class Commands:
+    """Runs one command at a time, under a watchdog. That holds `locks` too, until the command is dead."""
 
+    def __init__(self, locks: Sequence[int]) -> None:
+        try:
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-I", "-S", watchdog.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                pass_fds=locks,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise LoopError(f"cannot start {sys.executable} to watch the commands ({error.strerror})") from None
 
-def as_argument(text: str) -> bytes:
-    """In the locale's encoding or, where that cannot hold the text, in UTF-8."""
-    try:
-        return os.fsencode(text)
-    except UnicodeEncodeError:
-        return text.encode(errors="replace")
+    def close(self) -> None:
+        self._watchdog.communicate()
+
+    def run(
+        self,
+        command: Command,
+        folder: Path,
+        environment: Mapping[str, str],
+        must_end: Callable[[], bool],
+        *,
+        prompt: str | None = None,
+        is_trusted: bool = False,
+        readers: tuple[Reader | None, Reader | None] = (None, None),
+    ) -> Finished:
+        """The prompt replaces {prompt}, or is in the file that replaces {prompt_file}, or else is standard input."""
+        started = time.monotonic()
+        stdout, stderr = map(Stream, readers)
+        with tempfile.TemporaryDirectory(prefix="loopguard-prompt-") as scratch:
+            prompt_file = Path(scratch, "prompt.md")
+            # Through bytes, so that the locale, which under cron is often ASCII, cannot fail it.
+            data = (prompt or "").replace("\0", "\ufffd").encode(errors="replace")
+            prompt_file.write_bytes(data)
+            text = os.fsdecode(data)
+            words = command if prompt is None else fill_in(command, text, prompt_file, is_trusted=is_trusted)
+            with (prompt_file if reads_stdin(command, is_trusted=is_trusted) else Path(os.devnull)).open("rb") as stdin:
+                try:
+                    process = subprocess.Popen(
+                        [as_argument(word) for word in words],
+                        stdin=stdin,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.PIPE,
+                        cwd=folder,
+                        env={**environment, "PWD": str(folder)},
+                        start_new_session=True,
+                    )
+                except OSError as error:
+                    raise LoopError(_why_not(command, len(data), folder, error)) from None
+                self._tell_watchdog(process.pid)
+            with process:
+                was_cut_short = _watch(process, stdout, stderr, must_end)
+                self._tell_watchdog(0)
+        output = "\n".join(filter(None, (stdout.close(), stderr.close())))
+        return Finished(command, process.returncode, output, time.monotonic() - started, was_cut_short)
+
+    def _tell_watchdog(self, group: int) -> None:
+        assert self._watchdog.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # the run is still good without it
+            self._watchdog.stdin.write(b"%d\n" % group)
 
 
 class Interruption:
@@ -98,49 +122,36 @@ class Interruption:
         try:
             yield
         finally:
+            if signal.SIGHUP in self.signals:  # both the shell and the system send one
+                before[signal.SIGHUP] = signal.SIG_IGN
             for number, handler in before.items():
                 signal.signal(number, handler)
 
 
-class _Capture:
-    """The start and the end of a stream."""
-
-    def __init__(self) -> None:
-        self._data, self._dropped = bytearray(), 0
-
-    def add(self, chunk: bytes) -> None:
-        self._data += chunk
-        if (excess := len(self._data) - _HEAD_BYTES - _TAIL_BYTES) > 0:
-            del self._data[_HEAD_BYTES : _HEAD_BYTES + excess]
-            self._dropped += excess
-
-    def text(self) -> str:
-        gap = f"\n[{self._dropped:,} bytes left out]\n".encode() if self._dropped else b""
-        data = self._data[:_HEAD_BYTES] + gap + self._data[_HEAD_BYTES:]
-        return _COLOURS.sub("", data.decode(errors="replace")).replace("\r\n", "\n")
-
-
-def _watch(process: subprocess.Popen[bytes], must_end: Callable[[], bool]) -> tuple[str, str, bool]:
-    stdout, stderr = _Capture(), _Capture()
+def _watch(process: subprocess.Popen[bytes], stdout: Stream, stderr: Stream, must_end: Callable[[], bool]) -> bool:
+    """Reads until the command ends or must. Returns whether it was cut short."""
+    groups = {process.pid}
     with selectors.DefaultSelector() as selector:
-        for pipe, capture in ((process.stdout, stdout), (process.stderr, stderr)):
+        for pipe, stream in ((process.stdout, stdout), (process.stderr, stderr)):
             assert pipe is not None
-            selector.register(pipe, selectors.EVENT_READ, capture)
+            selector.register(pipe, selectors.EVENT_READ, stream)
         try:
             while process.poll() is None and not must_end():
                 _read(selector, _POLL_SECONDS)
-            was_cut_short = process.poll() is None
+            if was_cut_short := process.poll() is None:
+                groups = watchdog.groups_under(process.pid)
             deadline = time.monotonic() + _GRACE_SECONDS
-            _signal_group(process, signal.SIGTERM)
-            while _signal_group(process, 0) and time.monotonic() < deadline:
+            watchdog.signal_groups(groups, signal.SIGTERM)
+            while watchdog.signal_groups(groups, 0) and time.monotonic() < deadline:
                 _read(selector, _POLL_SECONDS)
+                process.poll()
         finally:
-            _signal_group(process, signal.SIGKILL)
+            watchdog.signal_groups(groups, signal.SIGKILL)
         # A process that has left the group may hold the pipes for ever, so do not wait for their end.
         deadline = time.monotonic() + _GRACE_SECONDS
         while _read(selector, 0) and time.monotonic() < deadline:
             pass
-    return stdout.text(), stderr.text(), was_cut_short
+    return was_cut_short
 
 
 def _read(selector: selectors.BaseSelector, seconds: float) -> bool:
@@ -152,16 +163,6 @@ def _read(selector: selectors.BaseSelector, seconds: float) -> bool:
         else:
             selector.unregister(key.fileobj)
     return bool(ready)
-
-
-def _signal_group(process: subprocess.Popen[bytes], number: int) -> bool:
-    """Whether any process was left to get it."""
-    process.poll()
-    try:
-        os.killpg(process.pid, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
 
 
 def _why_not(command: Command, prompt_bytes: int, folder: Path, error: OSError) -> str:

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from .. import Decision
-from .agent_output import Usage
+from .agent_output import Markers, ReportedUsage
 from .loop_file import LoopError, LoopFile
 from .processes import Finished
 
@@ -33,7 +33,9 @@ class Iteration:
     started_at: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
     stages: dict[str, Finished] = field(default_factory=dict)
     said: str = ""
-    usage: Usage | None = None
+    markers: dict[str, Markers] = field(default_factory=dict)
+    """By stage."""
+    usage: ReportedUsage | None = None
     verified: bool | None = None
     """None when verify did not run to its end."""
     passed: bool | None = None

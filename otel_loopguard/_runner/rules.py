@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .arguments import Command
 from .crontab import cron_problem
-from .loop_file import Command, LoopFile
+from .loop_file import LoopFile
 
 SEVERITIES = ("minor", "major", "critical")
 

@@ -16,7 +16,7 @@ from .handback import Handback
 from .lock import only_run
 from .loop_file import LoopError, LoopFile
 from .plan import policy_for
-from .processes import Interruption, run_command
+from .processes import Commands, Interruption
 from .records import Iteration, open_records, record
 from .stages import CutShort, Stages
 from .worktree import Worktree
@@ -57,6 +57,8 @@ class Outcome:
     best_commit: str | None = None
     branch: str | None = None
     last_branch: str | None = None
+    worktree: str | None = None
+    """Its folder, if it was kept because it holds work that no commit has."""
     tokens: int | None = None
     cost_usd: float | None = None
     trace_id: str | None = None
@@ -77,7 +79,7 @@ class Runner:
         loop, outcome = self._loop, self._outcome
         if not os.path.isdir(loop.work_folder):  # noqa: PTH112 - Path.is_dir raises for some paths
             raise LoopError(f"{loop.path}: workdir is {loop.work_folder}, which is not a folder")
-        with self._interruption.caught(), only_run(loop):
+        with self._interruption.caught(), only_run(loop) as locks, contextlib.closing(Commands(locks)) as commands:
             open_records(loop)
             if loop.isolation == "worktree":
                 self._worktree = Worktree(loop, self._warn)
@@ -87,7 +89,7 @@ class Runner:
             try:
                 with guarded_loop(loop.name, policy=policy, target=0, tracer_provider=tracer_provider) as run:
                     outcome.trace_id = run.trace_id
-                    self._iterate(run)
+                    self._iterate(run, commands)
             except LoopError as error:
                 outcome.reason, outcome.message = "error", str(error)
             finally:
@@ -96,17 +98,17 @@ class Runner:
                 outcome.exit_code = 128 + self._interruption.signals[0]
             else:
                 outcome.exit_code = {"goal-reached": 0, "error": 2}.get(outcome.reason, 1)
-            self._notify()
+            self._notify(commands)
         return outcome
 
-    def _iterate(self, run: Run) -> None:
+    def _iterate(self, run: Run, commands: Commands) -> None:
         def must_end() -> bool:
             return bool(self._interruption.signals) or run.decision.should_stop
 
-        stages = Stages(self._loop, self._worktree, self._handback, must_end, self._warn)
+        stages = Stages(self._loop, commands, self._worktree, self._handback, must_end, self._warn)
         if self._loop.counts_errors and self._loop.verify:
             with contextlib.suppress(CutShort):
-                stages.verify(self._baseline, is_baseline=True)
+                stages.measure_start(self._baseline)
                 self._say(f"at the start: verified {self._baseline.verdict}")
         latest = self._baseline
         while not self._has_ended(run, latest) and (iteration := self._attempt(run, stages, latest)):
@@ -154,7 +156,7 @@ class Runner:
         if decision.should_stop:
             reason = _REASONS.get(decision.reason, str(decision.reason))
             outcome.reason = reason if reason == "goal-reached" else due or reason
-            outcome.message = _MESSAGES.get(outcome.reason, decision.message)
+            outcome.message = self._handback.message or _MESSAGES.get(outcome.reason, decision.message)
         return decision.should_stop
 
     def _check_metering(self, run: Run, iteration: Iteration) -> None:
@@ -206,8 +208,9 @@ class Runner:
                 outcome.last_branch = self._worktree.finish(best.commit or self._worktree.start)
             except LoopError as error:
                 outcome.reason, outcome.message = "error", f"{outcome.message} {error}".strip()
+            outcome.worktree = self._worktree.kept_at
 
-    def _notify(self) -> None:
+    def _notify(self, commands: Commands) -> None:
         loop, outcome, signals = self._loop, self._outcome, self._interruption.signals
         if not loop.notify:
             return
@@ -223,9 +226,8 @@ class Runner:
 
         environment = {**os.environ, "LOOPFORGE_ITERATION": str(outcome.iterations)}
         try:
-            finished = run_command(
-                loop.notify, " ".join(status.split()) + "\n", loop.work_folder, environment, must_end
-            )
+            line = " ".join(status.split()) + "\n"
+            finished = commands.run(loop.notify, loop.work_folder, environment, must_end, prompt=line, is_trusted=True)
         except LoopError as error:
             self._warn(f"handback.notify failed: {error}")
             return

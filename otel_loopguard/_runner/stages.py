@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -10,13 +11,16 @@ from pathlib import Path
 from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .agent_output import has_marker, says, usage_of, words_of
-from .error_signal import JUnitReports, NoSignal, count_in_output
+from .agent_output import AgentOutput, Markers
+from .arguments import Command
+from .error_signal import JUnitReports, NoSignal, PatternCount
 from .handback import Handback
-from .loop_file import Command, LoopFile
-from .processes import Finished, run_command
+from .loop_file import LoopFile
+from .processes import Commands, Finished
 from .prompt import build_prompt, waits_for_agent
 from .records import Iteration
+from .stamps import stamps_of, unchanged
+from .streams import MAX_LINE_BYTES, Reader
 from .worktree import Worktree, without_repository
 
 
@@ -28,20 +32,18 @@ class Stages:
     def __init__(
         self,
         loop: LoopFile,
+        commands: Commands,
         worktree: Worktree | None,
         handback: Handback,
         must_end: Callable[[], bool],
         warn: Callable[[str], None],
     ) -> None:
-        self._loop, self._worktree, self._handback, self._must_end, self._warn = (
-            loop,
-            worktree,
-            handback,
-            must_end,
-            warn,
-        )
+        self._loop, self._commands, self._worktree, self._handback = loop, commands, worktree, handback
+        self._must_end, self._warn = must_end, warn
         self._folder: Path = worktree.folder if worktree else loop.work_folder
         self._reports = JUnitReports(self._folder, loop.junit_file) if loop.junit_file else None
+        if worktree and self._reports:
+            worktree.reports = self._reports.written
         self._waits_for_agent = waits_for_agent(loop)
         self._fewest_errors = math.inf
 
@@ -55,31 +57,9 @@ class Stages:
         self._commit(iteration)
         return is_whole
 
-    def verify(self, iteration: Iteration, *, is_baseline: bool = False) -> bool:
-        """Returns whether the count of errors is the lowest yet."""
-        loop = self._loop
-        if not (loop.verify or loop.review):
-            return False
-        stamps = self._reports.stamps() if self._reports else {}
-        check = self._run(iteration, "verify", loop.verify or loop.review, None if loop.verify else iteration.said)
-        try:
-            if self._reports:
-                iteration.errors = self._reports.count(stamps, check)
-            elif loop.error_pattern:
-                iteration.errors = count_in_output(loop.error_pattern, check)
-            if iteration.errors == 0 and not check.succeeded:
-                raise NoSignal(f"verify counted no errors, yet its exit status is {check.exit_code}")
-        except NoSignal as problem:
-            iteration.errors = None
-            self._warn(f"{'the start' if is_baseline else f'iteration {iteration.number}'} has no score: {problem}")
-        is_good = check.succeeded and not iteration.errors
-        if is_good and loop.verify and loop.review and not is_baseline:
-            is_good = self._run(iteration, "review", loop.review, iteration.said).succeeded
-        iteration.verified = iteration.passed = is_good
-        if iteration.errors is None or iteration.errors >= self._fewest_errors:
-            return False
-        self._fewest_errors = iteration.errors
-        return True
+    def measure_start(self, baseline: Iteration) -> None:
+        baseline.verified = baseline.passed = self._verify(baseline)
+        self._note_errors(baseline)
 
     def _run_all(self, iteration: Iteration, feedback: Mapping[str, str]) -> None:
         loop, handback = self._loop, self._handback
@@ -88,25 +68,77 @@ class Stages:
             if handback.due:
                 return
         self._act(iteration, build_prompt(loop, feedback))
-        is_new_best = self.verify(iteration)
-        if loop.evaluate:
-            is_good = self._run(iteration, "eval", loop.evaluate).succeeded
-            iteration.passed = is_good and iteration.verified is not False
+        self._check(iteration)
+        is_new_best = self._note_errors(iteration)
         self._commit(iteration)
         if iteration.passed is not None:
             handback.note_stage("verify", iteration.passed)
-        handback.note_request(iteration, has_tried=has_marker(iteration.said, loop.markers))
-        claims_goal = says(iteration.said, "GOAL-REACHED")
+        handback.note_request(iteration, has_tried=iteration.markers["act"].shows_progress)
+        claims_goal = iteration.markers["act"].claims_goal
         if claims_goal and iteration.passed is None:
             self._warn("the agent says that it is done, and with no [verify] only a person can tell")
             handback.due = "needs-human"
         if not handback.due and iteration.passed and (claims_goal or not self._waits_for_agent):
-            iteration.outcome = "goal-reached"
+            if self._passes_as_committed(iteration):
+                iteration.outcome = "goal-reached"
             return
         if iteration.passed is False:
             iteration.outcome = "verify-failed" if iteration.verified is False else "eval-failed"
         if "progress" in loop.tables and not handback.due:
             self._track_progress(iteration, is_new_best)
+
+    def _check(self, iteration: Iteration) -> None:
+        loop = self._loop
+        is_good = self._verify(iteration) if loop.verify or loop.review else None
+        is_followed = is_good and loop.verify and (loop.review or loop.evaluate)
+        verified_files = stamps_of(self._worktree.files()) if self._worktree and is_followed else {}
+        if is_good and loop.verify and loop.review:
+            is_good = self._run(iteration, "review", loop.review, iteration.said).succeeded
+        iteration.verified = iteration.passed = is_good
+        if loop.evaluate:
+            iteration.passed = self._run(iteration, "eval", loop.evaluate).succeeded and is_good is not False
+        if is_good and unchanged(verified_files) != verified_files.keys() and not self._verify(iteration):
+            self._warn(f"iteration {iteration.number} passed until the reviewer or eval changed its files")
+            iteration.verified = iteration.passed = False
+
+    def _verify(self, iteration: Iteration) -> bool:
+        loop = self._loop
+        pattern = PatternCount(loop.error_pattern) if loop.error_pattern else None
+        command, prompt = (loop.verify, None) if loop.verify else (loop.review, iteration.said)
+        with self._reports.noted() if self._reports else contextlib.nullcontext():
+            check = self._run(iteration, "verify", command, prompt, pattern.readers if pattern else None)
+        try:
+            if counter := self._reports or pattern:
+                iteration.errors = counter.count(check)
+            if iteration.errors == 0 and not check.succeeded:
+                raise NoSignal(f"verify counted no errors, yet its exit status is {check.exit_code}")
+        except NoSignal as problem:
+            iteration.errors = None
+            self._warn(
+                f"{f'iteration {iteration.number}' if iteration.number else 'the start'} has no score: {problem}"
+            )
+        return check.succeeded and not iteration.errors
+
+    def _note_errors(self, iteration: Iteration) -> bool:
+        """Returns whether the count of errors is the lowest yet."""
+        if iteration.errors is None or iteration.errors >= self._fewest_errors:
+            return False
+        self._fewest_errors = iteration.errors
+        return True
+
+    def _passes_as_committed(self, iteration: Iteration) -> bool:
+        """Runs the checks again without the agent's files that the commit lacks, if there are any."""
+        loop, worktree = self._loop, self._worktree
+        if not worktree or not (missing := worktree.outside_commits()):
+            return True
+        trial = Iteration(iteration.number)
+        with worktree.ignored_work.set_aside(missing):
+            passes = not loop.verify or self._verify(trial)
+            passes = passes and (not loop.evaluate or self._run(trial, "eval", loop.evaluate).succeeded)
+        if not passes:
+            self._handback.due = "needs-human"
+            self._handback.message = f"The checks pass only with files that no commit holds: {worktree.names(missing)}."
+        return passes
 
     def _commit(self, iteration: Iteration) -> None:
         if self._worktree and not iteration.commit:
@@ -127,30 +159,51 @@ class Stages:
         }
 
     def _act(self, iteration: Iteration, prompt: str) -> None:
+        iteration.markers["act"] = Markers(self._loop.markers)
+        output = AgentOutput(prompt, iteration.markers["act"])
         try:
-            self._run(iteration, "act", self._loop.act, prompt)
+            with self._as_agents_work():
+                self._run(iteration, "act", self._loop.act, prompt, (output.read_stdout, output.read_stderr))
         finally:
-            if act := iteration.stages.get("act"):
-                iteration.said = words_of(act, prompt)
-                iteration.usage = usage_of(act) if self._loop.reports_usage else None
+            iteration.said = output.words
+            iteration.usage = output.usage if self._loop.reports_usage else None
+        if output.has_unread_line and self._loop.reports_usage:
+            self._warn(f"the agent printed a line of over {MAX_LINE_BYTES >> 20} MiB. Usage in it is not counted")
+
+    def _as_agents_work(self) -> contextlib.AbstractContextManager[None]:
+        return self._worktree.ignored_work.noted() if self._worktree else contextlib.nullcontext()
 
     def _track_progress(self, iteration: Iteration, is_new_best: bool) -> None:
-        loop, handback = self._loop, self._handback
-        outputs = {name: stage.output for name, stage in iteration.stages.items()} | {"act": iteration.said}
+        loop, handback, markers = self._loop, self._handback, iteration.markers
         sources = ("eval",) if loop.needs_eval_progress else ("learn", "act", "eval")
-        progressed = is_new_best or any(has_marker(outputs.get(name, ""), loop.markers) for name in sources)
+        progressed = is_new_best or any(markers[name].shows_progress for name in sources if name in markers)
         if not progressed and handback.is_fallback_due_next:
-            progressed = has_marker(self._run(iteration, "fallback", loop.fallback).output, loop.markers)
+            with self._as_agents_work():
+                self._run(iteration, "fallback", loop.fallback)
+            progressed = markers["fallback"].shows_progress
         if not progressed and handback.idle_rounds + 1 == loop.no_progress_limit:
             iteration.outcome = "no-progress"
         iteration.progressed = progressed
         handback.note_progress(progressed)
         handback.note_request(iteration, has_tried=False)
 
-    def _run(self, iteration: Iteration, name: str, command: Command, prompt: str | None = None) -> Finished:
+    def _run(
+        self,
+        iteration: Iteration,
+        name: str,
+        command: Command,
+        prompt: str | None = None,
+        readers: tuple[Reader, Reader] | None = None,
+    ) -> Finished:
         if self._must_end():
             raise CutShort
-        finished = run_command(command, prompt, self._folder, self._environment(iteration.number), self._must_end)
+        if readers is None:
+            markers = iteration.markers[name] = Markers(self._loop.markers)
+            readers = markers.read, markers.read
+        environment = self._environment(iteration.number)
+        finished = self._commands.run(
+            command, self._folder, environment, self._must_end, prompt=prompt, readers=readers
+        )
         iteration.stages[name] = finished
         facts: dict[str, str | float] = {
             "loopguard.stage": name,

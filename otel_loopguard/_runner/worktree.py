@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import os
 import secrets
+import shlex
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from .lock import lock_path
+from .arguments import as_argument
+from .ignored_work import IgnoredWork
 from .loop_file import LoopError, LoopFile
-from .processes import as_argument
 
 # A git hook that starts a run sets these, and they would point every command at the user's own tree.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 _IDENTITY = ("-c", "user.name=loopguard", "-c", "user.email=loopguard@localhost")
 _GIT_SECONDS = 600
 _SUBMODULE_MODE = "160000"
+_NAMES_SHOWN = 5
 
 
 def without_repository(environment: Mapping[str, str]) -> dict[str, str]:
@@ -53,15 +55,32 @@ class Worktree:
         if not self.folder.is_dir():
             warn(f"{loop.work_folder} is not committed, so the commands run at the top of the worktree")
             self.folder = self._root
-        reports = Path(os.path.normpath(self.folder / loop.junit_file))
-        is_inside = loop.junit_file and reports.is_relative_to(self._root)
-        self._reports = f":(glob){reports.relative_to(self._root)}" if is_inside else None
+        self.ignored_work = IgnoredWork(self._root, lambda: self._list("--others", "--ignored", "--exclude-standard"))
+        self.reports: Callable[[], Collection[Path]] = tuple
+        """Gives the test reports, which stay out of the commits."""
+        self.kept_at: str | None = None
+        """Where it still is, after `finish`."""
+
+    def files(self) -> list[Path]:
+        """Those that a commit would hold."""
+        return [self._root / name for name in self._list("--cached", "--others", "--exclude-standard")]
+
+    def outside_commits(self) -> set[Path]:
+        """The agent's work that a checkout of the branch would lack."""
+        declared = self._root / ".gitmodules"
+        submodules = declared.read_text(errors="replace") if declared.is_file() else ""
+        repositories = {self._root / name for name in self._repositories() if f"path = {name}" not in submodules}
+        return self.ignored_work.paths().difference(self.reports()) | repositories
+
+    def names(self, paths: Collection[Path]) -> str:
+        """A few of them, for a message."""
+        names = sorted(str(path.relative_to(self._root)) for path in paths)
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        return ", ".join(names[:_NAMES_SHOWN]) + more
 
     def commit(self, message: str, *, if_changed: bool = False) -> str:
         """With plumbing, so that no hook or signing prompt runs and no branch that the agent is on moves."""
-        self._git("add", "--all")
-        if self._reports:
-            self._git("reset", "--quiet", "--", self._reports)
+        self._stage()
         tree = self._git("write-tree")
         head, last_tree = self._git("rev-parse", "HEAD", f"{self._last}^{{tree}}").split()
         if if_changed and tree == last_tree:
@@ -77,6 +96,7 @@ class Worktree:
 
     def finish(self, best: str) -> str | None:
         """Put the branch at `best`, and remove the worktree. Returns the branch that keeps later commits, if any."""
+        self.kept_at = str(self._root)
         try:
             last = self.commit("Keep what was left after the last iteration", if_changed=True)
             later = None if last == best else f"{self.branch}-last"
@@ -87,15 +107,35 @@ class Worktree:
             raise LoopError(f"{error}. The work is still in {self._root}") from None
         try:
             self._remove()
+            self.kept_at = None
         except LoopError as error:
             self._warn(f"the worktree {self._root} was not removed: {error}")
         return later
 
+    def _stage(self) -> None:
+        # Either flag, which -v shows as S or in lower case, hides a file's changes from `git add`.
+        flagged = [entry[2:] for entry in self._list("-v") if entry[0] == "S" or entry[0].islower()]
+        if hidden := [name for name in flagged if os.path.lexists(self._root / name)]:
+            for option in ("--no-assume-unchanged", "--no-skip-worktree"):
+                self._git("update-index", option, "-z", "--stdin", names=hidden)
+        self._git("add", "--all")
+        reports = [Path(os.path.normpath(path)) for path in self.reports()]
+        if names := [str(path.relative_to(self._root)) for path in reports if path.is_relative_to(self._root)]:
+            from_stdin = ("--pathspec-from-file=-", "--pathspec-file-nul")
+            self._git("--literal-pathspecs", "reset", "--quiet", *from_stdin, names=names)
+
+    def _repositories(self) -> list[str]:
+        links = (entry.partition("\t")[2] for entry in self._list("--stage") if entry.startswith(_SUBMODULE_MODE))
+        return [name for name in links if os.path.lexists(self._root / name / ".git")]
+
     def _remove(self) -> None:
-        for entry in self._git("ls-files", "--stage", "-z").split("\0"):
-            name = entry.partition("\t")[2]
-            if entry.startswith(_SUBMODULE_MODE) and os.path.lexists(self._root / name / ".git"):
-                raise LoopError(f"{name} is a repository of its own, so no commit of this run holds its files")
+        if repositories := self._repositories():
+            raise LoopError(f"{repositories[0]} is a repository of its own, so no commit of this run holds its files")
+        if ignored := self.outside_commits():
+            raise LoopError(
+                f"the agent wrote files that git ignores, so no commit holds them: {self.names(ignored)}. "
+                f"Take what you need, and then run `git worktree remove --force {shlex.quote(str(self._root))}`"
+            )
         # Git alone would refuse if the agent has broken the worktree's link.
         shutil.rmtree(self._root, ignore_errors=True)
         _git(self._top, "worktree", "remove", "--force", str(self._root))
@@ -103,14 +143,17 @@ class Worktree:
     def _has_uncommitted_work(self, loop: LoopFile) -> bool:
         # These are read and written where they are, and not in the worktree.
         names = (loop.path.name, loop.ledger, loop.trace_file, loop.prompt_file, *loop.skills)
-        own = [lock_path(loop), *(Path(os.path.normpath(loop.folder / name)) for name in names if name)]
+        own = [Path(os.path.normpath(loop.folder / name)) for name in names if name]
         excluded = [f":(exclude,literal){path}" for path in own if path.is_relative_to(self._top)]
         status = ("--no-optional-locks", "status", "--porcelain", "--untracked-files=all")
         return bool(_git(self._top, *status, "--", ".", *excluded))
 
-    def _git(self, *arguments: str) -> str:
+    def _list(self, *options: str) -> list[str]:
+        return self._git("ls-files", "-z", *options).split("\0")[:-1]
+
+    def _git(self, *arguments: str, names: Collection[str] = ()) -> str:
         # Named outright: if the agent removed the worktree's link, git would look for a repository above it.
-        return _git(self._root, f"--git-dir={self._git_dir}", f"--work-tree={self._root}", *arguments)
+        return _git(self._root, f"--git-dir={self._git_dir}", f"--work-tree={self._root}", *arguments, names=names)
 
 
 def _knows_user(folder: Path) -> bool:
@@ -120,11 +163,12 @@ def _knows_user(folder: Path) -> bool:
         return False
 
 
-def _git(folder: Path, *arguments: str) -> str:
+def _git(folder: Path, *arguments: str, names: Collection[str] = ()) -> str:
+    """`names` go to standard input, since there may be too many for arguments."""
     try:
         done = subprocess.run(
             [as_argument(each) for each in ("git", "-C", str(folder), *arguments)],
-            stdin=subprocess.DEVNULL,
+            input=b"".join(os.fsencode(name) + b"\0" for name in names),
             capture_output=True,
             env=without_repository(os.environ),
             timeout=_GIT_SECONDS,

@@ -8,12 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from otel_loopguard._runner import plan, rules
-from otel_loopguard._runner.agent_output import usage_of, words_of
+from otel_loopguard._runner.agent_output import AgentOutput, Markers
 from otel_loopguard._runner.crontab import crontab_line
 from otel_loopguard._runner.error_signal import NoSignal, read_junit
 from otel_loopguard._runner.handback import Handback
 from otel_loopguard._runner.loop_file import _FIELDS, LoopError, read_loop
-from otel_loopguard._runner.processes import Finished
 
 fuzz = settings(
     derandomize=True,
@@ -104,7 +103,8 @@ events = st.recursive(
 @fuzz
 @given(st.lists(events.map(json.dumps) | st.sampled_from(["{", "[" * 5000, '{"result": "\\ud800"}']), max_size=3))
 def test_any_agent_output(lines):
-    finished = Finished(("agent",), 0, "\n".join(lines), "", 0, False)
-    assert isinstance(words_of(finished, "# Task"), str)
-    if usage := usage_of(finished):
+    output = AgentOutput("# Task", Markers())
+    output.read_stdout("\n".join(lines), True)
+    assert isinstance(output.words, str)
+    if usage := output.usage:
         assert min(usage.input_tokens, usage.output_tokens, usage.cost_usd or 0) >= 0

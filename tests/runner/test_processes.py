@@ -1,5 +1,7 @@
+import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -50,11 +52,52 @@ def test_a_signal_ends_the_group_and_leaves_the_records_whole_and_no_run_overlap
     assert "reason=interrupted" in project.read("told")
 
 
-def test_a_lock_file_left_by_a_crash_blocks_nothing(project):
-    project.loop(verify="true")
-    lock = project.write(".loop.toml.lock", "")
-    assert project.ending() == ("goal-reached", 1)
-    assert not lock.exists()
+@pytest.mark.parametrize("wrapper", ["", "timeout 100"], ids=["in its group", "in another group"])
+def test_the_agent_dies_with_a_killed_runner_and_the_next_run_starts(project, wrapper):
+    project.loop(f"trap '' TERM HUP; test -f pid || {wrapper} {project.script('inner', HANGS)}", "true")
+    with project.start() as process:
+        try:
+            wait_until((project.folder / "pid").exists)
+        finally:
+            process.kill()
+    wait_until(lambda: has_ended(project))
+    wait_until(lambda: project.cli("run", ".").exit_code == 0)
+
+
+def test_the_time_limit_ends_a_child_in_another_group(project):
+    project.loop(f"timeout 100 {project.script('inner', HANGS)}; true", budget={"max_seconds": 1.5})
+    assert project.ending() == ("budget-exceeded", 1)
+    wait_until(lambda: has_ended(project))
+
+
+@pytest.mark.parametrize("tidying", ["git stash -uq", "git clean -fdxq", "rm -rf .git .loop*"])
+def test_the_agent_cannot_tidy_the_lock_away(project, monkeypatch, tidying):
+    project.loop(f"test -f pid && exit; {tidying}; {HANGS}")
+    project.commit_all()
+    with project.start() as process:
+        try:
+            wait_until((project.folder / "pid").exists)
+            monkeypatch.setenv("TMPDIR", str(project.folder))
+            second = project.cli("run", ".")
+        finally:
+            process.terminate()
+    assert (second.exit_code, "already running" in second.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_closed_terminal_exits_129(project, options):
+    project.loop(HANGS)
+    window, terminal = os.openpty()
+    # The first terminal that a session's leader opens becomes its own.
+    attach = f'exec "$@" <>{os.ttyname(terminal)} >&0 2>&0'
+    command = ["sh", "-c", attach, "sh", sys.executable, "-m", "otel_loopguard", "run", ".", *options]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        try:
+            wait_until((project.folder / "pid").exists)
+        finally:
+            os.close(terminal)
+            os.close(window)
+    assert (process.returncode, project.rows()[0][-1]) == (129, "interrupted")
 
 
 def test_a_child_left_in_the_background_does_not_hold_the_loop(project):

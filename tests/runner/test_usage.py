@@ -64,3 +64,9 @@ def test_a_loop_whose_only_limit_is_blind_hands_back(project, events):
     project.loop(printing(project, events), iterations=None, agent=REPORTS, budget={"max_cost_usd": 1})
     assert project.ending() == ("usage-unknown", 1)
     assert "no usage that counts towards budget.max_cost_usd" in project.stderr
+
+
+def test_a_tools_output_is_not_usage(project):
+    events = [{"type": "tool_result", "input": 7, "output": "4200"}, {"input_tokens": 5, "output_tokens": 1}]
+    project.loop(printing(project, events), iterations=1, agent=REPORTS)
+    assert project.run()["tokens"] == 6

@@ -126,3 +126,70 @@ def test_an_ascii_locale_does_not_fail_a_command_or_a_commit(project, monkeypatc
             _, stderr = process.communicate(timeout=60)
     assert process.returncode == 0, stderr
     assert "Geändert ✓" in project.git("log", "--all", "--format=%s")
+
+
+XML_CHECK = """mkdir -p out; echo '<coverage/>' > out/coverage.xml; touch pom.xml
+grep -q fixed pom.xml || bad='<failure/>'
+echo "<testsuite><testcase>$bad</testcase></testsuite>" > 'out/[r].xml'; test -z "$bad" """
+
+
+def test_only_the_reports_that_verify_wrote_stay_out_of_the_commit(project):
+    project.write("pom.xml", "<project>old</project>")
+    act = "echo '<project>fixed</project>' > pom.xml; echo '<testsuite/>' > sample.xml"
+    project.loop(act, XML_CHECK, isolation=WORKTREE, check={"junit_file": "**/*.xml"})
+    project.commit_all()
+    outcome = project.run()
+    assert (outcome["reason"], outcome["worktree"], "warning" in project.stderr) == ("goal-reached", None, False)
+    changed = project.git("diff", "--name-only", "main", outcome["branch"]).split()
+    assert changed == ["out/coverage.xml", "pom.xml", "sample.xml"]
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_a_change_that_the_index_hides_is_committed(project, flag):
+    project.write("code", "old")
+    project.loop(f"git update-index {flag} code; echo fixed > code", "true", isolation=WORKTREE)
+    project.commit_all()
+    assert project.git("show", f"{project.run()['branch']}:code") == "fixed"
+
+
+@pytest.mark.parametrize(
+    ("verify", "reason"),
+    [("test -f src/lib/util.js", "needs-human"), ("true", "goal-reached"), ("false", "max-iterations")],
+)
+def test_an_ignored_source_file_keeps_the_worktree_and_cannot_reach_the_goal(project, verify, reason):
+    project.write(".gitignore", "lib/\n")
+    project.loop("mkdir -p src/lib; echo code > src/lib/util.js", verify, 1, isolation=WORKTREE)
+    project.commit_all()
+    outcome = project.run()
+    assert outcome["reason"] == reason
+    assert project.read(f"{outcome['worktree']}/src/lib/util.js") == "code\n"
+    assert "no commit holds them: src/lib/util.js" in project.stderr
+    assert ("src/lib/util.js" in outcome["message"]) == (reason == "needs-human")
+
+
+@pytest.mark.parametrize(
+    ("act", "verify"),
+    [
+        ("mkdir __pycache__ node_modules; touch __pycache__/a.pyc node_modules/b.js", "test -f node_modules/b.js"),
+        ("mkdir out; touch out/pyvenv.cfg out/python", "test -f out/python"),
+        ("true", "mkdir out; date > out/log"),
+        ("mkdir out; echo built > out/program", "echo built > out/program"),
+        ("mkdir out; echo code > out/source; git add -f out", "test -f out/source"),
+    ],
+    ids=["caches", "a virtual environment", "verify's own", "built again", "added by force"],
+)
+def test_ignored_files_that_are_no_loss_do_not_keep_the_worktree(project, act, verify):
+    project.write(".gitignore", "out\n__pycache__\nnode_modules\n")
+    project.loop(act, verify, isolation=WORKTREE)
+    project.commit_all()
+    outcome = project.run()
+    assert (outcome["reason"], outcome["worktree"]) == ("goal-reached", None)
+    assert not list(project.folder.parent.glob("loopguard-*"))
+
+
+@pytest.mark.parametrize(("edit", "reason"), [("broken", "max-iterations"), ("fixed, and tidied", "goal-reached")])
+def test_files_that_a_reviewer_changes_are_verified_again(project, edit, reason):
+    reviewer = {"reviewer_command": project.script("review", f"echo {edit} > code")}
+    project.loop("echo fixed > code", "grep -q fixed code", 1, isolation=WORKTREE, check=reviewer)
+    project.commit_all()
+    assert project.ending() == (reason, 1)

@@ -1,0 +1,47 @@
+"""Ends the running command when the runner dies without a chance to, as by `kill -9`.
+
+This file runs as a process of its own, and imports only the standard library. The runner writes to it the process group
+of each command as it starts, and 0 as it ends. The system closes that pipe when the runner dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def groups_under(group: int) -> set[int]:
+    """The process group and, on Linux, those that its members have started, as `timeout` and `script` do."""
+    processes = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            _, parent, its_group = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:3]
+            processes[int(folder.name)] = int(parent), int(its_group)
+    groups = {group}
+    while True:
+        members = {pid for pid, (_, its_group) in processes.items() if its_group in groups}
+        started = {its_group for parent, its_group in processes.values() if parent in members}
+        if started <= groups:
+            return groups
+        groups |= started
+
+
+def signal_groups(groups: set[int], number: int) -> bool:
+    """Whether any process was left to get it."""
+    was_received = False
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+            was_received = True
+    return was_received
+
+
+if __name__ == "__main__":
+    running = 0
+    for line in sys.stdin:
+        running = int(line)
+    if running:
+        signal_groups(groups_under(running), signal.SIGKILL)
