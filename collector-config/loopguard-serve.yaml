@@ -38,10 +38,14 @@ exporters:
         hostname: "${env:LOOPGUARD_PEERS}"
         port: "4327"
     # Retries at this level are routed again, so they find a peer that is alive. A span that comes twice counts once.
+    # They have no defaults here: without max_elapsed_time they would never end.
     timeout: 10s
     retry_on_failure:
       enabled: true
       initial_interval: 500ms
+      multiplier: 1.5
+      max_interval: 5s
+      max_elapsed_time: 60s
     sending_queue:
       enabled: true
     protocol:
@@ -59,6 +63,8 @@ exporters:
     retry_on_failure:
       enabled: true
       initial_interval: 500ms
+      max_interval: 5s
+      max_elapsed_time: 60s
     # One at a time keeps spans in order, which is the cheap case for the guard.
     sending_queue:
       enabled: true

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import os
@@ -18,6 +17,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from ._langfuse_client import Client, DeliveryError, OtlpSession
 from ._langfuse_mapping import Mapper, scores_of
+from ._langfuse_scores import ScoreQueue
 
 _logger = logging.getLogger("otel_loopguard")
 
@@ -59,11 +59,11 @@ class LangfuseExporter(SpanExporter):
         if not isinstance(timeout_seconds, int | float) or not 0 < timeout_seconds < math.inf:
             raise ValueError(f"timeout_seconds must be a number above 0, not {timeout_seconds!r}")
         url = _base_url(base_url)
-        self._traces_url, self._scores_url = f"{url}/api/public/otel/v1/traces", f"{url}/api/public/scores"
+        self._traces_url = f"{url}/api/public/otel/v1/traces"
         self._client = Client(keys, timeout_seconds)
         self._otlp = OTLPSpanExporter(self._traces_url, compression=Compression.Gzip, session=OtlpSession(self._client))
         self._mapper = Mapper()
-        self._posts_scores = scores
+        self._scores = ScoreQueue(self._client, f"{url}/api/public/scores") if scores else None
         self._is_shut_down = self._has_warned = False
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
@@ -78,28 +78,21 @@ class LangfuseExporter(SpanExporter):
             result = self._otlp.export(observations)
         except DeliveryError:  # newer OTLP exporters catch it themselves
             return SpanExportResult.FAILURE
-        if self._posts_scores and result is SpanExportResult.SUCCESS:
-            self._post_scores(observations)
+        if self._scores is not None and result is SpanExportResult.SUCCESS:
+            self._scores.send(scores_of(observations))
         return result
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        """Nothing is held back here."""
-        return True
+        """Only scores are held back, while Langfuse's rate limit lasts."""
+        return self._scores is None or self._scores.send([])
 
     def shutdown(self) -> None:
         if not self._is_shut_down:
             self._is_shut_down = True
+            if self._scores is not None:
+                self._scores.close()
             self._client.close()
             self._otlp.shutdown()  # type: ignore[no-untyped-call]
-
-    def _post_scores(self, spans: Sequence[ReadableSpan]) -> None:
-        # One a request, because only the newest servers take a list.
-        for score in scores_of(spans):
-            try:
-                self._client.post(self._scores_url, json.dumps(score).encode(), {"Content-Type": "application/json"})
-            except DeliveryError as error:
-                if not error.is_about_the_body:
-                    return
 
 
 def _key(argument: str, given: str | None) -> str:

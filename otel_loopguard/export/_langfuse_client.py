@@ -6,7 +6,8 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import requests
@@ -36,7 +37,7 @@ class DeliveryError(Exception):
     def __init__(self, problem: str, status: int | None = None, retry_after_seconds: float = 0.0) -> None:
         super().__init__(problem)
         self.is_transient = status is None or status in (408, 429) or status >= 500
-        self.is_about_the_body = status == 400
+        self.status = status
         self.retry_after_seconds = retry_after_seconds
 
 
@@ -49,17 +50,22 @@ class Client:
         self._problems: dict[str, str] = {}
         """By URL, until a request to it succeeds."""
 
-    def post(self, url: str, body: bytes, headers: Mapping[str, str]) -> requests.Response:
+    def post(
+        self, url: str, body: bytes, headers: Mapping[str, str], *, expects: Container[int] = ()
+    ) -> requests.Response:
+        """A status in `expects` is the caller's to handle: it is raised at once, and not logged."""
         deadline, pause = time.monotonic() + self._timeout_seconds, _FIRST_RETRY_SECONDS
         while True:
             try:
                 response = self._post_once(url, body, headers, max(deadline - time.monotonic(), 0.01))
             except DeliveryError as error:
+                if error.status in expects:
+                    raise
                 wait = max(pause * _jitter.uniform(0.8, 1.2), error.retry_after_seconds)
                 # No retries during an outage, so that a backlog does not hold up the end of the process.
                 may_retry = error.is_transient and url not in self._problems and time.monotonic() + wait < deadline
                 if not may_retry or self._closed.wait(wait):
-                    self._report(url, str(error))
+                    self.report(url, str(error))
                     raise
                 pause *= 2
             else:
@@ -79,15 +85,24 @@ class Client:
         if (status := response.status_code) < 300:
             return response
         cure = _CHECK_URL if status < 400 else _CURES.get(status, "See the server's log.")
-        retry_after = response.headers.get("Retry-After", "")
-        raise DeliveryError(
-            f"Langfuse answered {status}. {cure}", status, float(retry_after) if retry_after.isdecimal() else 0.0
-        )
+        raise DeliveryError(f"Langfuse answered {status}. {cure}", status, _retry_after_seconds(response))
 
-    def _report(self, url: str, problem: str) -> None:
+    def report(self, url: str, problem: str) -> None:
         if self._problems.get(url) != problem:
             self._problems[url] = problem
             _logger.warning("What was sent to %s is lost: %s", url, problem)
+
+
+def _retry_after_seconds(response: requests.Response) -> float:
+    """The header holds a number of seconds, or a date."""
+    value = response.headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    try:
+        date = parsedate_tz(value)
+        return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 class OtlpSession(requests.Session):

@@ -26,7 +26,9 @@ _OUTCOME, _STATES = "loopguard.outcome", "loopguard.states"
 _COMPLETED = "completed"
 _TRACE_KEYS = (names.LOOP_NAME, names.MODE)
 _ENVIRONMENT_KEYS = ("langfuse.environment", "deployment.environment.name", "deployment.environment")
-_VALID_ENVIRONMENT = re.compile(r"(?!langfuse)[a-z0-9_-]{1,40}")
+_RESERVED_PREFIX = re.compile(r"^(?:langfuse[-_]?)+")
+_VALID_ENVIRONMENT = re.compile(r"[a-z0-9_-]+")
+_MAX_ENVIRONMENT = 40
 _MAX_OPEN_TRACES = 10_000
 
 
@@ -193,7 +195,8 @@ def _decision_spans_from_events(span: ReadableSpan) -> Iterator[ReadableSpan]:
 
 
 def _environment(span: ReadableSpan) -> str | None:
-    """That of the trace, without which Langfuse hides the score from the trace's environment."""
+    """That of the trace, as Langfuse spells it. Without it, Langfuse hides the score from that environment."""
     attributes = {**span.resource.attributes, **(span.attributes or {})}
     found = next((str(attributes[key]) for key in _ENVIRONMENT_KEYS if attributes.get(key)), "")
+    found = _RESERVED_PREFIX.sub("", found.lower())[:_MAX_ENVIRONMENT]
     return found if _VALID_ENVIRONMENT.fullmatch(found) else None

@@ -41,6 +41,12 @@ def observation(span):
     )
 
 
+def is_a_score(score):
+    if not isinstance(score, dict) or not {"name", "traceId", "value"} <= score.keys():
+        return False
+    return isinstance(score["value"], {"NUMERIC": int | float, "CATEGORICAL": str}[score["dataType"]])
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -76,12 +82,14 @@ class Handler(BaseHTTPRequestHandler):
         return 200
 
     def take_score(self, body):
-        score = json.loads(body)
-        if not isinstance(score, dict) or not {"name", "traceId", "value"} <= score.keys():
+        sent = json.loads(body)
+        if len(body) > 1_000_000:
+            return 413
+        scores = sent if isinstance(sent, list) and self.server.takes_lists else [sent]
+        if not all(map(is_a_score, scores)):
             return 400
-        if not isinstance(score["value"], {"NUMERIC": int | float, "CATEGORICAL": str}[score["dataType"]]):
-            return 400
-        self.server.scores.setdefault(score.get("id", object()), {}).update(score)
+        for score in scores:
+            self.server.scores.setdefault(score.get("id", object()), {}).update(score)
         return 200
 
     def log_message(self, *arguments):
@@ -94,6 +102,7 @@ class LangfuseServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.observations, self.scores = [], [], {}
         self.refusals, self.reply_headers = {}, {}
+        self.takes_lists = True
         self.is_awake = threading.Event()
         self.is_awake.set()
         self.environment = {

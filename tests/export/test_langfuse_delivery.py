@@ -3,6 +3,8 @@
 import itertools
 import logging
 import socket
+import time
+from email.utils import formatdate
 
 import pytest
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor, SpanExportResult
@@ -123,10 +125,50 @@ def test_loops_run_to_their_verdict_while_the_server_hangs(rig, langfuse):
 
 @pytest.mark.parametrize(("status", "stored"), [(400, 1), (403, 0)])
 def test_a_refused_score_does_not_fail_the_spans(langfuse, spans, caplog, status, stored):
-    langfuse.refusals[SCORES] = iter([status])
+    langfuse.refusals[SCORES] = iter([status] * 2)  # the list, then the first score alone
     assert LangfuseExporter(scores=True).export(spans) is SUCCESS
     assert len(langfuse.scores) == stored
     assert SCORES in warnings(caplog)[0]
+
+
+def score_requests(langfuse):
+    return sum(request.path == SCORES for request in langfuse.requests)
+
+
+@pytest.mark.parametrize(("takes_lists", "requests"), [(True, 2), (False, 1 + 2 * 40)])
+def test_scores_go_in_one_request_if_the_server_takes_a_list(rig, langfuse, caplog, takes_lists, requests):
+    langfuse.takes_lists, exporter = takes_lists, LangfuseExporter(scores=True)
+    for _ in range(2):
+        rig.exporter.clear()
+        for _ in range(20):
+            rig.run_errors([3, 0])
+        exporter.export(rig.exporter.get_finished_spans())
+    assert (len(langfuse.scores), score_requests(langfuse), warnings(caplog)) == (80, requests, [])
+
+
+def test_scores_wait_out_the_rate_limit_without_holding_up_spans(langfuse, spans, monkeypatch, caplog):
+    langfuse.refusals[SCORES], langfuse.reply_headers = iter([429]), {"Retry-After": "60"}
+    exporter = LangfuseExporter(scores=True)
+    assert [exporter.export(spans), exporter.export([])] == [SUCCESS] * 2
+    assert (exporter.force_flush(), score_requests(langfuse), langfuse.scores) == (False, 1, {})
+    later = time.monotonic() + 61
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert (exporter.force_flush(), len(langfuse.scores), warnings(caplog)) == (True, 2, [])
+
+
+def test_scores_that_still_wait_at_shutdown_are_reported(langfuse, spans, caplog):
+    langfuse.refusals[SCORES], langfuse.reply_headers = itertools.repeat(429), {"Retry-After": "60"}
+    exporter = LangfuseExporter(scores=True)
+    exporter.export(spans)
+    exporter.shutdown()
+    assert "rate limit" in warnings(caplog)[0]
+
+
+@pytest.mark.parametrize(("seconds", "result"), [(3600, FAILURE), (-3600, SUCCESS)])
+def test_a_date_in_retry_after_is_honoured(langfuse, spans, seconds, result):
+    langfuse.refusals[TRACES] = iter([503])
+    langfuse.reply_headers = {"Retry-After": formatdate(time.time() + seconds, usegmt=True)}
+    assert LangfuseExporter(timeout_seconds=60).export(spans) is result
 
 
 def test_a_processor_that_makes_the_loop_wait_is_pointed_out_once(rig, langfuse, caplog):

@@ -136,6 +136,16 @@ def test_scores_are_two_a_loop_however_often_they_are_sent(make_rig, langfuse):
     assert scores[0]["comment"] == stalled.message
 
 
+@pytest.mark.parametrize(
+    ("given", "stored"), [("Production", "production"), ("Langfuse-EU", "eu"), ("x" * 50, "x" * 40), ("a b", None)]
+)
+def test_a_scores_environment_is_spelled_as_its_traces_will_be(make_rig, langfuse, given, stored):
+    rig = make_rig(provider_options={"resource": Resource({"deployment.environment.name": given})})
+    rig.run_errors(CONVERGES)
+    send(rig, scores=True)
+    assert {each.get("environment") for each in langfuse.scores.values()} == {stored}
+
+
 def test_a_copy_keeps_the_dropped_counts_and_other_exporters_see_no_change(make_rig, langfuse):
     rig = make_rig(provider_options={"span_limits": SpanLimits(max_span_attributes=2, max_events=1, max_links=1)})
     with rig.span("other") as other:

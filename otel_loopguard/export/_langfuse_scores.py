@@ -1,0 +1,67 @@
+"""Posts scores in few requests, because they count towards Langfuse's limit on its public API."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from itertools import islice
+from typing import Any
+
+from ._langfuse_client import Client, DeliveryError
+
+_BATCH_SIZE = 100
+_MAX_WAITING = 10_000
+_PAUSE_SECONDS = 5.0
+_BAD_BODY, _RATE_LIMITED = 400, 429
+_OVER_THE_LIMIT = "scores came faster than Langfuse's rate limit allows. Raise OTEL_BSP_SCHEDULE_DELAY."
+
+
+class ScoreQueue:
+    """Scores that meet the rate limit wait for a later call, so that they hold up no spans."""
+
+    def __init__(self, client: Client, url: str) -> None:
+        self._client, self._url = client, url
+        self._lock = threading.Lock()
+        self._waiting: dict[str, dict[str, Any]] = {}
+        self._not_before = 0.0
+        self._takes_lists = True
+        """Until one is refused: older servers take one score a request."""
+
+    def send(self, scores: list[dict[str, Any]]) -> bool:
+        """Whether none is left waiting."""
+        with self._lock:
+            for score in scores:
+                if len(self._waiting) < _MAX_WAITING:
+                    self._waiting.setdefault(score["id"], {}).update(score)
+                else:
+                    self._client.report(self._url, _OVER_THE_LIMIT)
+            while self._waiting and time.monotonic() >= self._not_before:
+                self._post_some()
+            return not self._waiting
+
+    def close(self) -> None:
+        self._not_before = 0.0
+        if not self.send([]):
+            self._client.report(self._url, _OVER_THE_LIMIT)
+
+    def _post_some(self) -> None:
+        batch = list(islice(self._waiting.values(), _BATCH_SIZE if self._takes_lists else 1))
+        is_list = len(batch) > 1
+        body = json.dumps(batch if is_list else batch[0]).encode()
+        expects = (_RATE_LIMITED, _BAD_BODY) if is_list else (_RATE_LIMITED,)
+        try:
+            response = self._client.post(self._url, body, {"Content-Type": "application/json"}, expects=expects)
+            if response.status_code == 207:
+                self._client.report(self._url, "Langfuse refused some of the scores. See the server's log.")
+        except DeliveryError as error:
+            if error.status == _RATE_LIMITED:
+                self._not_before = time.monotonic() + (error.retry_after_seconds or _PAUSE_SECONDS)
+                return
+            if error.status in expects:
+                self._takes_lists = False
+                return
+            if error.status != _BAD_BODY:
+                batch = list(self._waiting.values())  # the rest would fare no better
+        for score in batch:
+            del self._waiting[score["id"]]
