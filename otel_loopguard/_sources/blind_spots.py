@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 from .. import _names as names
+from . import cures
 
 
 class BlindSpot(NamedTuple):
@@ -53,19 +55,6 @@ MIXED_SIGNALS = BlindSpot(
     "is skipped, and its iteration still counts towards the limit. Report only one of them.",
 )
 
-_GENAI_SWITCHES = (
-    "Set OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental and "
-    "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY."
-)
-_CONTENT_SWITCHES = {
-    "openinference": "Unset OPENINFERENCE_HIDE_INPUTS and OPENINFERENCE_HIDE_OUTPUTS.",
-    "pydantic-ai": "Instrument the agent with InstrumentationSettings(include_content=True).",
-    "autogen": "AutoGen has no switch for them: add the hook in otel_loopguard.integrations.autogen.",
-    "langfuse": "Pass capture_input=True and capture_output=True to @observe.",
-    "opentelemetry.instrumentation.langchain": "Set TRACELOOP_TRACE_CONTENT=true.",
-}
-
-
 _REPORT_LACKS_CONTENT = BlindSpot(
     "no_content",
     "attempt.report() was given a tool without its arguments or result, so repeats go unseen. Pass both, and {} "
@@ -76,11 +65,18 @@ _REPORT_LACKS_CONTENT = BlindSpot(
 def no_content(scope: str) -> BlindSpot:
     if scope == names.SCOPE:
         return _REPORT_LACKS_CONTENT
-    cure = next((cure for prefix, cure in _CONTENT_SWITCHES.items() if scope.startswith(prefix)), _GENAI_SWITCHES)
     return BlindSpot(
         "no_content",
         f"Spans from {scope!r} carry no tool arguments or results, so repeats go unseen and only the budgets "
-        f"apply. {cure}",
+        f"apply. {cures.for_content(scope)}",
+    )
+
+
+def no_usage(scope: str) -> BlindSpot:
+    return BlindSpot(
+        "no_usage",
+        f"A token or cost limit is set, but a step from {scope!r} has no token counts, so the limit is unreliable. "
+        f"{cures.for_usage(scope)}",
     )
 
 
@@ -88,7 +84,8 @@ def no_price(model: str | None) -> BlindSpot:
     if model is None:
         cause = "a model call names neither its model nor its cost. Set gen_ai.request.model on its span"
     else:
-        cause = f"model {model!r} has no price. Add it to Policy(prices=...), or install the extra 'prices'"
+        cause = f"model {model!r} has no price. Add it to Policy(prices=...)"
+        cause += ", or upgrade genai-prices" if "genai_prices" in sys.modules else ", or install the extra 'prices'"
     return BlindSpot("no_price", f"max_cost_usd cannot be enforced, because {cause}.")
 
 

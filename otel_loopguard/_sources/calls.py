@@ -24,7 +24,8 @@ from .values import (
 
 _MAY_BE_WRAPPED = "{" + REDACTION_STARTS
 
-Kind = Literal["agent", "model", "embedding", "tool"]
+Kind = Literal["agent", "model", "usage", "tool"]
+"""A span of the kind `usage` uses tokens but is no step: an embedding, or an operation that we do not know."""
 
 
 @dataclass(slots=True)
@@ -64,7 +65,7 @@ class Dialect(Protocol):
     KEYS: frozenset[str]
     """A span with none of these attributes is not in the dialect."""
 
-    def kind(self, attributes: Attributes) -> Kind | None: ...
+    def kind(self, span_name: str, attributes: Attributes) -> Kind | None: ...
 
     def agent_name(self, span_name: str, attributes: Attributes) -> object: ...
 
@@ -79,7 +80,8 @@ def make_tool_call(
     text = result if type(result) is str and result[:1] not in _MAY_BE_WRAPPED else _unwrap_result(result)
     if span.status.status_code is StatusCode.ERROR:
         is_error = True
-        text = text or _exception_text(span)
+    if is_error and not text:
+        text = _failure_text(span)
     return ToolCall(
         to_label(name or span.name) or "tool",
         _unwrap_arguments(arguments),
@@ -90,11 +92,12 @@ def make_tool_call(
     )
 
 
-def _exception_text(span: ReadableSpan) -> str | None:
+def _failure_text(span: ReadableSpan) -> str:
+    """That a call failed is a result, even when nothing says why."""
     for event in reversed(span.events):
         if event.name == "exception" and event.attributes:
             return f"{event.attributes.get('exception.type')}: {event.attributes.get('exception.message')}"
-    return span.status.description or None
+    return span.status.description or to_label((span.attributes or {}).get("error.type")) or "error"
 
 
 def _unwrap_arguments(value: object) -> str | None:

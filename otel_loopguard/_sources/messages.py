@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .values import Attributes, first_value, parse_json, to_arguments, to_content, to_label, to_text
+from .values import Attributes, checksum, first_value, parse_json, to_arguments, to_content, to_label, to_text
 
 _TAIL_MESSAGES = 64
-_TAIL_LENGTH = 32_768
-_MAX_CONVERSATION = 1_048_576
+_MAX_REPLY = 16_777_216
 _MAX_PARTS = 128
 _MAX_NESTING = 6
-_MESSAGE_START = re.compile(r'\{"role": ?"')
-_DECODER = json.JSONDecoder()
+_MEDIA_TYPES = ("blob", "file", "uri", "image", "image_url", "input_image", "input_audio", "input_file", "document")
 _CALL_TYPES = ("tool_call", "tool_use", "function_call", "function")
 _RESULT_TYPES = ("tool_call_response", "tool_result", "function_call_output")
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant"}
@@ -36,11 +32,13 @@ class Message:
     calls: list[RequestedCall] = field(default_factory=list)
     results: list[tuple[str | None, str | None]] = field(default_factory=list)
     """The id of a call, and what it returned."""
+    unparsed: str = ""
+    """The JSON of a request that is too long to parse."""
 
 
 def read_messages(value: object) -> list[Message]:
-    """The last messages of a request or a reply."""
-    parsed = _parse_tail(value) if isinstance(value, str) and len(value) > _TAIL_LENGTH else parse_json(value)
+    """The messages of a reply, or the last of a short request."""
+    parsed = parse_json(value, _MAX_REPLY)
     if type(parsed) is list and len(parsed) == 1 and type(parsed[0]) is dict:
         return [_message(parsed[0])]
     for _ in range(_MAX_NESTING):
@@ -78,20 +76,6 @@ def block_text(value: object) -> str | None:
     return to_content(value)
 
 
-def _parse_tail(text: str) -> Any:
-    # A request repeats the whole conversation, and the cost of a step must not grow with it.
-    found, position = [], len(text) - _TAIL_LENGTH
-    for _ in range(_TAIL_MESSAGES * 16):
-        if not (start := _MESSAGE_START.search(text, position)):
-            break
-        try:
-            message, position = _DECODER.raw_decode(text, start.start())
-        except (ValueError, RecursionError):
-            return None
-        found.append(message)
-    return found if len(found) > 1 else parse_json(text, _MAX_CONVERSATION)
-
-
 def _unflatten(fields: dict[str, Any]) -> dict[str, Any]:
     calls: dict[str, dict[str, Any]] = {}
     texts = []
@@ -100,12 +84,12 @@ def _unflatten(fields: dict[str, Any]) -> dict[str, Any]:
             calls.setdefault(key.split(".")[1], {})[key.rpartition(".")[2]] = value
         elif key.endswith("message_content.text"):
             texts.append(value)
-    return {"content": texts, **fields, "tool_calls": list(calls.values())}
+    return {"content": texts or None, **fields, "tool_calls": list(calls.values())}
 
 
 def _message(item: Mapping[str, Any]) -> Message:
     if type(item.get("parts")) is list:
-        role = str(item.get("role"))
+        role = to_label(item.get("role")) or ""
         message = Message(_ROLES.get(role, role), "", [], [])
         for part in item["parts"][:_MAX_PARTS]:
             _add_part(message, part)
@@ -113,7 +97,7 @@ def _message(item: Mapping[str, Any]) -> Message:
     for wrapper in ("message", "kwargs", "data"):
         if isinstance(item.get(wrapper), Mapping):
             item = item[wrapper]
-    role = str(first_value(item, "role", "type") or "")
+    role = to_label(first_value(item, "role", "type")) or ""
     message = Message(_ROLES.get(role, role))
     content = first_value(item, "parts", "content")
     if role in _CALL_TYPES or role in _RESULT_TYPES:
@@ -146,7 +130,10 @@ def _add_part(message: Message, part: object) -> None:
         call_id = first_value(result, "call_id", "tool_use_id", "toolUseId", "id")
         returned = first_value(result, "response", "result", "output", "content")
         message.results.append((to_text(call_id), block_text(returned)))
-    elif kind not in ("blob", "file", "uri"):
+    elif kind in _MEDIA_TYPES or first_value(part, "inline_data", "inlineData") is not None:
+        # A message that is only a photo still says something, and something else than the next photo.
+        _add_text(message, f"[{checksum(to_text(part) or '')}]")
+    else:
         _add_text(message, first_value(part, "content", "text"))
 
 

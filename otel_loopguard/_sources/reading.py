@@ -72,7 +72,7 @@ def attributes_of(span: ReadableSpan) -> Attributes:
 def read_marks(span_name: str, attributes: Attributes) -> Marks | None:
     if attributes.keys().isdisjoint(_MARK_KEYS):
         return None
-    dialect, kind = _classify(attributes)
+    dialect, kind = _classify(span_name, attributes)
     return _marks(span_name, attributes, dialect if kind == "agent" else None)
 
 
@@ -83,7 +83,7 @@ def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
 
 def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None, reading: Reading) -> None:
     """Fill in `reading`, the counts first, so that limits still hold if a later part fails."""
-    dialect, kind = _classify(attributes)
+    dialect, kind = _classify(span.name, attributes)
     if names.TURN in attributes:
         reading.turn = to_label(attributes[names.TURN])
     if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
@@ -120,7 +120,7 @@ def _read_own_attributes(
 
 
 def _read_call(dialect: Dialect, kind: Kind, span: ReadableSpan, attributes: Attributes, reading: Reading) -> None:
-    reading.is_embedding = kind == "embedding"
+    reading.is_embedding = kind == "usage"
     try:
         if kind == "tool":
             reading.tools = (dialect.read_tool(span, attributes),)
@@ -132,17 +132,17 @@ def _read_call(dialect: Dialect, kind: Kind, span: ReadableSpan, attributes: Att
         raise
 
 
-def _classify(attributes: Attributes) -> tuple[Dialect | None, Kind | None]:
+def _classify(span_name: str, attributes: Attributes) -> tuple[Dialect | None, Kind | None]:
     if _VENDOR_KEYS.isdisjoint(attributes):
-        return (None, None) if genai.KEYS.isdisjoint(attributes) else (genai, genai.kind(attributes))
+        return (None, None) if genai.KEYS.isdisjoint(attributes) else (genai, genai.kind(span_name, attributes))
     is_claimed = False
     for dialect in _DIALECTS:
         if dialect.KEYS.isdisjoint(attributes):
             continue
         # Token counts alone do not make a model call of what another dialect calls a chain or a workflow.
-        if is_claimed and dialect is genai and genai.OPERATION not in attributes:
+        if is_claimed and dialect is genai and not genai.knows_operation(attributes):
             break
-        if kind := dialect.kind(attributes):
+        if kind := dialect.kind(span_name, attributes):
             return dialect, kind
         is_claimed = True
     return None, None

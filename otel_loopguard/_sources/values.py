@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sized
 from typing import Any
 
@@ -15,6 +16,8 @@ Attributes = dict[str, Any]
 
 MAX_PARSED = 262_144
 _MAX_LABEL = 200
+_KEPT_END = 1900
+_DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _DECODER = json.JSONDecoder()
 _TRUTH = {"true": 1.0, "false": 0.0}
 _REDACTION = re.compile(
@@ -50,13 +53,27 @@ def first_value(values: Mapping[str, Any], *keys: str) -> Any:
 
 
 def to_label(value: object, length: int = _MAX_LABEL) -> str | None:
-    """A short name, which any encoder accepts."""
+    """A short name, which any encoder accepts. Long names stay distinct."""
     if value is None or value == "":
         return None
     if type(value) is int and abs(value) < MAX_COUNT:
         return str(value)
-    label = (value if type(value) is str else to_text(value) or "")[:length]
+    # Slicing gives a plain string of an enum too, whose str() would be "Role.USER".
+    text = value if isinstance(value, str) else to_text(value) or ""
+    label = text[:length] if len(text) <= length else f"{text[: length - 9]}…{checksum(text)}"
     return label if label.isascii() else label.encode(errors="replace").decode()
+
+
+def checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def abridge(text: str) -> str:
+    """The ends of a long text, around a checksum of the rest in letters, which masking leaves alone."""
+    if len(text) <= 2 * _KEPT_END:
+        return text
+    middle = checksum(text[_KEPT_END:-_KEPT_END]).translate(_DIGITS_TO_LETTERS)
+    return f"{text[:_KEPT_END]} {middle} {text[-_KEPT_END:]}"
 
 
 def to_text(value: object) -> str | None:

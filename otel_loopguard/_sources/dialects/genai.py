@@ -8,6 +8,7 @@ from ..._engine.steps import ToolCall, Usage
 from ..._usage import MAX_COUNT, first_amount, make_usage
 from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import Message, read_messages
+from ..request_tail import read_request
 from ..values import Attributes, first_value, parse_json, to_label
 
 OPERATION = "gen_ai.operation.name"
@@ -37,7 +38,8 @@ _KINDS: dict[object, Kind] = {
     "text_completion": "model",
     "generate_content": "model",
     "call_llm": "model",
-    "embeddings": "embedding",
+    "llm_call": "model",
+    "embeddings": "usage",
     "execute_tool": "tool",
     "invoke_agent": "agent",
 }
@@ -46,13 +48,20 @@ _FALSE_TOOL = "(merged tools)"
 _ADK = "gcp.vertex.agent."
 
 
-def kind(attributes: Attributes) -> Kind | None:
+def kind(span_name: str, attributes: Attributes) -> Kind | None:
     operation = attributes.get(OPERATION)
     if attributes.get(_TOOL_NAME) == _FALSE_TOOL:
         return None
-    if operation is not None:
-        return _KINDS.get(operation) if isinstance(operation, str) else None
-    return "tool" if _TOOL_NAME in attributes else "model"
+    if operation is None:
+        return "tool" if _TOOL_NAME in attributes else "model"
+    if knows_operation(attributes):
+        return _KINDS[operation]
+    return None if _USAGE_KEYS.isdisjoint(attributes) else "usage"
+
+
+def knows_operation(attributes: Attributes) -> bool:
+    operation = attributes.get(OPERATION)
+    return isinstance(operation, str) and operation in _KINDS
 
 
 def agent_name(span_name: str, attributes: Attributes) -> object:
@@ -121,7 +130,7 @@ def _content_elsewhere(
 def _input_messages(span: ReadableSpan, attributes: Attributes) -> list[Message]:
     request = first_value(attributes, "gen_ai.input.messages", _ADK + "llm_request")
     if request is not None:
-        return read_messages(request)
+        return read_request(request)
     return read_messages(
         [
             {"role": event.name.split(".")[1], "content": parse_json(content) or content}

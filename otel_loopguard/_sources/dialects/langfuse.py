@@ -10,6 +10,7 @@ from ..._engine.steps import ToolCall
 from ..._usage import first_amount, provider_usage
 from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import Message, read_messages
+from ..request_tail import read_request
 from ..values import Attributes, parse_json, to_content, to_label
 
 _PREFIX = "langfuse.observation."
@@ -17,11 +18,11 @@ _TYPE = _PREFIX + "type"
 
 KEYS = frozenset({_TYPE})
 
-_KINDS: dict[str, Kind] = {"generation": "model", "embedding": "embedding", "tool": "tool", "agent": "agent"}
+_KINDS: dict[str, Kind] = {"generation": "model", "embedding": "usage", "tool": "tool", "agent": "agent"}
 
 
-def kind(attributes: Attributes) -> Kind | None:
-    return _KINDS.get(str(attributes[_TYPE]))
+def kind(span_name: str, attributes: Attributes) -> Kind | None:
+    return _KINDS.get(to_label(attributes[_TYPE]) or "")
 
 
 def agent_name(span_name: str, attributes: Attributes) -> object:
@@ -32,7 +33,7 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     call = ModelCall(
         model=to_label(attributes.get(_PREFIX + "model.name")),
         usage=provider_usage(parse_json(attributes.get(_PREFIX + "usage_details")), _cost(attributes)),
-        read_input=lambda: read_messages(attributes.get(_PREFIX + "input")),
+        read_input=lambda: read_request(attributes.get(_PREFIX + "input")),
     )
     output = attributes.get(_PREFIX + "output")
     return call.set_reply(read_messages(output) or [Message("assistant", to_content(output) or "")])

@@ -7,7 +7,8 @@ from opentelemetry.sdk.trace import ReadableSpan
 from ..._engine.steps import ToolCall
 from ..._usage import first_amount, make_usage
 from ..calls import Kind, ModelCall, make_tool_call
-from ..messages import read_flattened, read_messages
+from ..messages import Message, read_flattened
+from ..request_tail import read_request
 from ..values import Attributes, first_value, to_label
 
 _KIND = "openinference.span.kind"
@@ -16,11 +17,19 @@ _FIRST_MESSAGE = "llm.input_messages.0.message.role"
 
 KEYS = frozenset({_KIND, _FIRST_MESSAGE})
 
-_KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "embedding", "TOOL": "tool", "AGENT": "agent"}
+# Haystack's results show only in the repr() of its messages.
+_HAYSTACK_CALL = "<ChatRole.ASSISTANT"
+_HAYSTACK_RESULT = "ToolCallResult(result="
+_HAYSTACK_ORIGIN = ", origin=ToolCall("
+
+_KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "usage", "TOOL": "tool", "AGENT": "agent"}
 
 
-def kind(attributes: Attributes) -> Kind | None:
-    return _KINDS.get(str(attributes.get(_KIND, "LLM")).upper())
+def kind(span_name: str, attributes: Attributes) -> Kind | None:
+    # LlamaIndex gives its models' private helpers the kind LLM too.
+    if "._prepare" in span_name:
+        return None
+    return _KINDS.get((to_label(attributes.get(_KIND, "LLM")) or "").upper())
 
 
 def agent_name(span_name: str, attributes: Attributes) -> object:
@@ -38,9 +47,7 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
             first_amount(attributes, "llm.cost.total"),
         ),
         provider=to_label(first_value(attributes, "llm.provider", "llm.system")),
-        read_input=lambda: (
-            read_messages(attributes.get("input.value")) or read_flattened(attributes, "llm.input_messages.")
-        ),
+        read_input=lambda: _input_messages(attributes),
     )
     call.set_finish_reasons(attributes.get("llm.finish_reason"))
     return call.set_reply(read_flattened(attributes, "llm.output_messages."))
@@ -49,3 +56,16 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
 def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
     name, arguments = attributes.get("tool.name"), attributes.get("input.value")
     return make_tool_call(span, name, arguments, attributes.get("output.value"))
+
+
+def _input_messages(attributes: Attributes) -> list[Message]:
+    request = attributes.get("input.value")
+    if isinstance(request, str) and request.startswith('{"messages": ["ChatMessage(_role'):
+        pieces = request[max(0, request.rfind(_HAYSTACK_CALL)) :].split(_HAYSTACK_RESULT)[1:]
+        if pieces:
+            return [Message("tool", results=[(None, piece.rpartition(_HAYSTACK_ORIGIN)[0]) for piece in pieces])]
+    messages = read_request(request)
+    # The flattened messages are the first to go when a span reaches the attribute limit.
+    if any(message.role for message in messages):
+        return messages
+    return messages + read_flattened(attributes, "llm.input_messages.")

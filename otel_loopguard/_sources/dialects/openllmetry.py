@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from ..._engine.steps import ToolCall
 from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import read_flattened
-from ..values import Attributes, first_value
+from ..values import Attributes, first_value, to_label
 from . import genai
 
 _KIND = "traceloop.span.kind"
@@ -20,12 +20,12 @@ _KINDS: dict[str, Kind] = {
     "agent": "agent",
     "chat": "model",
     "completion": "model",
-    "embedding": "embedding",
+    "embedding": "usage",
 }
 
 
-def kind(attributes: Attributes) -> Kind | None:
-    return _KINDS.get(str(first_value(attributes, _REQUEST_TYPE, _KIND)))
+def kind(span_name: str, attributes: Attributes) -> Kind | None:
+    return _KINDS.get(to_label(first_value(attributes, _REQUEST_TYPE, _KIND)) or "")
 
 
 def agent_name(span_name: str, attributes: Attributes) -> object:
