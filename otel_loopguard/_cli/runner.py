@@ -1,4 +1,4 @@
-"""`loopguard init`, `lint`, `run` and `schedule`."""
+"""`loopguard init`, `lint`, `list-rules` and `run`. It also brings in `schedule` and `eval`."""
 
 from __future__ import annotations
 
@@ -16,20 +16,21 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 from rich.text import Text
 
+from . import schedule
+from .evaluate import evaluate
+from .loop_input import LoopArgument, as_bad_input
 from .output import EXIT_BAD_INPUT, fail, plain, print_json, printable, stdout, warn
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from .._runner.loop_file import LoopFile
-    from .._runner.rules import Gap
+    from .._runner.rules import LintFinding
     from .._runner.run import Outcome
 
 commands = typer.Typer()
 
 _SEVERITY_STYLES = {"minor": "cyan", "major": "yellow", "critical": "red"}
-
-LoopArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A loop.toml, or a folder that holds one.")]
 
 
 class Severity(str, Enum):
@@ -43,7 +44,7 @@ def init(name: Annotated[Path, typer.Argument(metavar="NAME", help="The loop's n
     """Write a complete loop around an agent's command. It overwrites nothing."""
     from .._runner.scaffold import write_loop
 
-    with _as_bad_input():
+    with as_bad_input():
         path = write_loop(name)
     stdout.print(plain(f"Wrote {path}. Put your agent and your tests in [act] and [verify], then:"), soft_wrap=True)
     stdout.print(plain(f"  loopguard run {shlex.quote(str(path))} --dry-run"), soft_wrap=True)
@@ -65,7 +66,7 @@ def lint(
     from .._runner import rules
     from .._runner.loop_file import LoopError, find_loops, read_loop
 
-    with _as_bad_input():
+    with as_bad_input():
         files = dict.fromkeys(file for path in paths or [Path()] for file in find_loops(path))
     failing, status = rules.SEVERITIES[rules.SEVERITIES.index(fail_at.value) :], 0
     for file in files:
@@ -80,15 +81,30 @@ def lint(
             continue
         for warning in loop.warnings:
             warn(f"{file}: {warning}")
-        gaps = rules.lint(loop)
-        status = max(status, int(any(gap.severity in failing for gap in gaps)))
-        grade, points = rules.grade(gaps), rules.score(gaps)
+        findings = rules.lint(loop)
+        status = max(status, int(any(finding.severity in failing for finding in findings)))
+        grade, points = rules.grade(findings), rules.score(findings)
         if as_json:
-            findings = [gap._asdict() for gap in gaps]
-            print_json({"path": str(file), "loop": loop.name, "grade": grade, "score": points, "findings": findings})
+            listed = [each._asdict() for each in findings]
+            print_json({"path": str(file), "loop": loop.name, "grade": grade, "score": points, "findings": listed})
         else:
-            _print_gaps(loop, gaps, f", grade {grade} ({points}/100)" if score else "")
+            _print_findings(loop, findings, f", grade {grade} ({points}/100)" if score else "")
     raise typer.Exit(status)
+
+
+@commands.command()
+def list_rules(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each rule.")] = False,
+) -> None:
+    """List what `lint` looks for."""
+    from .._runner.rules import RULES
+
+    for rule in RULES:
+        if as_json:
+            print_json(rule._asdict())
+        else:
+            severities = (f"{'/'.join(rule.severities):<13}", _SEVERITY_STYLES[rule.severities[0]])
+            stdout.print(Text.assemble(f"{rule.code}  ", severities, rule.finds), soft_wrap=True)
 
 
 @commands.command()
@@ -104,7 +120,7 @@ def run(
     from .._runner import plan
     from .._runner.loop_file import read_only_loop
 
-    with _as_bad_input():
+    with as_bad_input():
         loop = read_only_loop(file)
         for caution in plan.cautions(loop):
             warn(caution)
@@ -129,30 +145,8 @@ def run(
     raise typer.Exit(outcome.exit_code)
 
 
-@commands.command()
-def schedule(file: LoopArgument) -> None:
-    """Print the crontab line of a scheduled loop. Paste it into `crontab -e`."""
-    from .._runner import plan
-    from .._runner.crontab import crontab_line
-    from .._runner.loop_file import read_only_loop
-
-    with _as_bad_input():
-        loop = read_only_loop(file)
-        line = crontab_line(loop, warn)
-        plan.refuse_if_unsafe(loop)
-    for caution in (*plan.cautions(loop), *plan.missing_programs(loop)):
-        warn(caution)
-    sys.stdout.write(line + "\n")
-
-
-@contextlib.contextmanager
-def _as_bad_input() -> Iterator[None]:
-    from .._runner.loop_file import LoopError
-
-    try:
-        yield
-    except LoopError as error:
-        fail(error)
+commands.add_typer(schedule.commands, name="schedule")
+commands.command("eval")(evaluate)
 
 
 @contextlib.contextmanager
@@ -208,13 +202,13 @@ def _tell(line: str, stream: TextIO) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def _print_gaps(loop: LoopFile, gaps: list[Gap], grade: str) -> None:
-    count = f"{len(gaps) or 'no'} finding{'' if len(gaps) == 1 else 's'}"
+def _print_findings(loop: LoopFile, findings: list[LintFinding], grade: str) -> None:
+    count = f"{len(findings) or 'no'} finding{'' if len(findings) == 1 else 's'}"
     stdout.print(Text.assemble(plain(loop.path, "bold"), f": {count}{grade}"), soft_wrap=True)
-    for gap in gaps:
-        severity = (f"{gap.severity:<9}", _SEVERITY_STYLES[gap.severity])
-        stdout.print(Text.assemble(f"  {gap.code} ", severity, plain(gap.message)), soft_wrap=True)
-        stdout.print(plain(f"{'fix:':>15} {gap.fix}", "dim"), soft_wrap=True)
+    for finding in findings:
+        severity = (f"{finding.severity:<9}", _SEVERITY_STYLES[finding.severity])
+        stdout.print(Text.assemble(f"  {finding.code} ", severity, plain(finding.message)), soft_wrap=True)
+        stdout.print(plain(f"{'fix:':>15} {finding.fix}", "dim"), soft_wrap=True)
 
 
 def _print_plan(plan: dict[str, str], as_json: bool) -> None:

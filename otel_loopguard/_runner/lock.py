@@ -1,4 +1,4 @@
-"""Keeps two runs of one loop from overlapping. The locks are outside the tree, where the agent does not tidy up."""
+"""Keeps two runs of one loop from overlapping. The locks are outside the tree, which an agent may tidy up."""
 
 from __future__ import annotations
 
@@ -34,6 +34,16 @@ def only_run(loop: LoopFile) -> Iterator[list[int]]:
         yield descriptors
 
 
+@contextlib.contextmanager
+def only_crontab_editor() -> Iterator[None]:
+    """Waits its turn, since of two edits at once one would be lost."""
+    path = _SHARED_FOLDER / f"loopguard-crontab-{os.getuid()}.lock"
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # `crontab -e` takes no lock either
+            held.callback(_release, path, _acquire(path, wait=True))
+        yield
+
+
 def _lock_paths(file: Path) -> Iterator[Path]:
     yield _SHARED_FOLDER / _lock_name(file)
     # Containers may share a repository, and have a /tmp each.
@@ -45,12 +55,12 @@ def _lock_name(file: Path) -> str:
     return f"loopguard-{hashlib.sha256(os.fsencode(file)).hexdigest()[:24]}.lock"
 
 
-def _acquire(path: Path) -> int:
+def _acquire(path: Path, *, wait: bool = False) -> int:
     while True:
         with contextlib.ExitStack() as unless_locked:
             descriptor = _open(path)
             unless_locked.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             # The last holder may have removed this file in between.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):

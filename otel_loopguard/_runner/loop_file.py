@@ -170,7 +170,7 @@ class LoopFile:
     @property
     def slug(self) -> str:
         """The name, fit for a branch or a comment."""
-        return re.sub(r"[^\w-]+", "-", self.name)[:50].strip("-") or "loop"
+        return slug_of(self.name, default="loop")
 
     @property
     def max_iterations(self) -> int | None:
@@ -195,6 +195,10 @@ class LoopFile:
 
 _FIELDS = {each.metadata["key"]: each for each in fields(LoopFile) if each.metadata}
 _TABLES = frozenset(key.partition(".")[0] for key in _FIELDS if "." in key)
+
+
+def slug_of(name: str, *, default: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name)[:50].strip("-") or default
 
 
 def read_loop(path: Path) -> LoopFile:

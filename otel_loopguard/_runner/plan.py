@@ -38,7 +38,7 @@ def policy_for(loop: LoopFile, handback: Detector) -> Policy:
 
 
 def refuse_if_unsafe(loop: LoopFile) -> None:
-    reasons = [f"{gap.code} {gap.message} {gap.fix}" for gap in lint(loop) if gap.code in ("L002", "L010")]
+    reasons = [f"{each.code} {each.message} {each.fix}" for each in lint(loop) if each.code in ("L002", "L010")]
     if not (loop.max_iterations or loop.max_seconds or loop.reports_usage):
         reasons.append(
             "It has no hard stop: token and cost limits hold only with act.reports_usage = true. "

@@ -15,7 +15,7 @@ goal = "Make the tests pass."
 workdir = ".."  # where the commands run. Other paths start at this file's folder
 
 [trigger]
-type = "schedule"   # `loopguard schedule` prints the crontab line; `loopguard run` runs it now
+type = "schedule"   # `loopguard schedule install` puts it in cron; `loopguard run` runs it now
 cron = "0 3 * * *"
 max_iterations = 15
 

@@ -34,48 +34,55 @@ def lint(project):
     return lint
 
 
-@pytest.mark.parametrize(
-    ("changes", "expected"),
-    [
-        ({}, ""),
-        ({"trigger.type": "manual"}, "L001 major"),
-        ({"trigger.type": None}, "L001 major"),
-        ({"trigger.type": " Schedule "}, ""),
-        ({"trigger.max_iterations": None, "budget.max_seconds": None}, "L002 critical"),
-        ({"trigger.max_iterations": None, "budget.max_seconds": None, "budget.max_cost_usd": 1.5}, ""),
-        ({"memory.file": ""}, "L003 major"),
-        ({"verify.command": None}, "L004 major"),
-        ({"verify.command": None, "verify.reviewer_command": "agent --model small"}, ""),
-        ({"verify.command": "agent  --model big  {prompt}"}, "L005 major"),
-        ({"verify.reviewer_command": "agent review --model=big"}, "L005 major"),
-        ({"isolation.mode": "none"}, "L006 minor"),
-        ({"isolation.mode": "worktre"}, "L006 minor"),
-        ({"isolation.mode": None, "act.parallel": True}, "L006 major"),
-        ({"skills.files": []}, "L007 minor"),
-        ({"budget.max_seconds": None}, "L008 major"),
-        ({"handback.on": []}, "L009 major"),
-        ({"act.command": " "}, "L010 major"),
-        ({"trigger.cron": None}, "L011 major"),
-        ({"trigger.cron": "61 * * * *"}, "L011 major"),
-        ({"trigger.type": "event"}, "L011 major"),
-        ({"trigger.type": "event", "trigger.on": "push"}, ""),
-        ({"trigger.type": "until-goal"}, "L011 major"),
-        ({"trigger.type": "scheduled"}, "L011 minor"),
-        ({"goal": None}, "L012 minor"),
-        ({"skills.files": ["gone.md", "x" * 5000]}, "L013 major"),
-        ({"act.prompt_file": "gone.md"}, "L013 major"),
-        ({"handback.owner": None}, "L014 major"),
-        ({"goal": "Keep improving the docs"}, "L015 major"),
-        ({"goal": "Improve the docs", "verify.error_pattern": r"(\d+) typos"}, ""),
-        ({"goal": "Improve it", **MARKERS, "progress.no_progress_limit": 2, "handback.on": ["no-progress"]}, ""),
-        ({"progress.no_progress_limit": 2}, "L016 major"),
-        ({**MARKERS, "progress.require_eval_progress": True}, "L016 major"),
-        ({**MARKERS, "progress.fallback_command": "search"}, "L016 major"),
-        ({**MARKERS, "progress.no_progress_limit": 2}, "L016 minor"),
-        ({"eval.command": ""}, "L017 major"),
-        ({"learn": {}}, "L018 major"),
-    ],
-)
+CASES = [
+    ({}, ""),
+    ({"trigger.type": "manual"}, "L001 major"),
+    ({"trigger.type": None}, "L001 major"),
+    ({"trigger.type": " Schedule "}, ""),
+    ({"trigger.max_iterations": None, "budget.max_seconds": None}, "L002 critical"),
+    ({"trigger.max_iterations": None, "budget.max_seconds": None, "budget.max_cost_usd": 1.5}, ""),
+    ({"memory.file": ""}, "L003 major"),
+    ({"verify.command": None}, "L004 major"),
+    ({"verify.command": None, "verify.reviewer_command": "agent --model small"}, ""),
+    ({"verify.command": "agent  --model big  {prompt}"}, "L005 major"),
+    ({"verify.reviewer_command": "agent review --model=big"}, "L005 major"),
+    ({"isolation.mode": "none"}, "L006 minor"),
+    ({"isolation.mode": "worktre"}, "L006 minor"),
+    ({"isolation.mode": None, "act.parallel": True}, "L006 major"),
+    ({"skills.files": []}, "L007 minor"),
+    ({"budget.max_seconds": None}, "L008 major"),
+    ({"handback.on": []}, "L009 major"),
+    ({"act.command": " "}, "L010 major"),
+    ({"trigger.cron": None}, "L011 major"),
+    ({"trigger.cron": "61 * * * *"}, "L011 major"),
+    ({"trigger.type": "event"}, "L011 major"),
+    ({"trigger.type": "event", "trigger.on": "push"}, ""),
+    ({"trigger.type": "until-goal"}, "L011 major"),
+    ({"trigger.type": "scheduled"}, "L011 minor"),
+    ({"goal": None}, "L012 minor"),
+    ({"skills.files": ["gone.md", "x" * 5000]}, "L013 major"),
+    ({"act.prompt_file": "gone.md"}, "L013 major"),
+    ({"handback.owner": None}, "L014 major"),
+    ({"goal": "Keep improving the docs"}, "L015 major"),
+    ({"goal": "Improve the docs", "verify.error_pattern": r"(\d+) typos"}, ""),
+    ({"goal": "Improve it", **MARKERS, "progress.no_progress_limit": 2, "handback.on": ["no-progress"]}, ""),
+    ({"progress.no_progress_limit": 2}, "L016 major"),
+    ({**MARKERS, "progress.require_eval_progress": True}, "L016 major"),
+    ({**MARKERS, "progress.fallback_command": "search"}, "L016 major"),
+    ({**MARKERS, "progress.no_progress_limit": 2}, "L016 minor"),
+    ({"eval.command": ""}, "L017 major"),
+    ({"learn": {}}, "L018 major"),
+]
+
+
+def test_list_rules_has_exactly_what_lint_finds(project):
+    rules = [json.loads(line) for line in project.cli("list-rules", "--json").stdout.splitlines()]
+    listed = {f"{rule['code']} {severity}" for rule in rules for severity in rule["severities"]}
+    assert listed == {expected for _, expected in CASES if expected}
+    assert [line.split()[0] for line in project.cli("list-rules").stdout.splitlines()] == [r["code"] for r in rules]
+
+
+@pytest.mark.parametrize(("changes", "expected"), CASES)
 def test_each_rule_fires_alone_with_a_fix(lint, changes, expected):
     result = lint(changes, "--json")
     findings = json.loads(result.stdout)["findings"]
