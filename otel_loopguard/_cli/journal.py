@@ -6,20 +6,17 @@ import contextlib
 import json
 import math
 import time
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from .output import fail, print_json, stdout, warn
+from .._journal.words import counted
+from .output import fail, print_json, stderr, stdout, warn
 
 if TYPE_CHECKING:
-    from .._journal.format import Record
-    from .._journal.ledger import Ledger
-    from .._journal.reader import Problems
-    from .._journal.summary import LoopSummary
+    from .._journal.journal import Journal
 
 commands = typer.Typer()
 
@@ -29,6 +26,7 @@ JournalOption = Annotated[
 _JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
 _MAX_TRAJECTORY = 1000
+_QUIET_SECONDS = 1.0
 
 
 def journal_path(given: Path | None) -> Path:
@@ -44,19 +42,16 @@ def status(
     as_json: _JsonOption = False,
 ) -> None:
     """List the journal's active loops, and those whose process died."""
-    from .._journal.ledger import Ledger
-    from .._journal.views import overview
     from .journal_tables import print_status
 
-    ledger, now = Ledger().add_all(_records(journal)), time.time()
-    status_of = ledger.statuses(now)
-    loops = [loop for loop in ledger.loops.values() if show_all or loop.ending in (None, "abandoned")]
-    views = (overview(loop, status_of(loop), now) for loop in sorted(loops, key=lambda loop: loop.started))
-    if as_json:
-        for view in views:
-            print_json(view)
-    else:
-        print_status(list(views), hidden=len(ledger.loops) - len(loops))
+    with reading(journal) as opened:
+        loops = opened.overviews(only_active=not show_all)
+        if as_json:
+            for loop in loops:
+                print_json(loop)
+        else:
+            listed = list(loops)
+            print_status(listed, hidden=0 if show_all else opened.totals()["loops"] - len(listed))
 
 
 @commands.command()
@@ -68,18 +63,12 @@ def metrics(
     as_json: _JsonOption = False,
 ) -> None:
     """Show one loop's counts, cost, trajectory and verdict."""
-    from .._journal.ledger import Ledger
-    from .._journal.views import detail
     from .journal_tables import print_metrics
 
-    ledger = Ledger(lambda each: _MAX_TRAJECTORY if each == loop_id else 0).add_all(_records(journal))
-    found = _find(ledger, loop_id).id
-    if found != loop_id:
-        # Only now is it known whose iterations to keep.
-        ledger = Ledger(lambda each: _MAX_TRAJECTORY if each == found else 0)
-        ledger.add_all(_records(journal, warns=False))
-    loop, now = _find(ledger, found), time.time()
-    (print_json if as_json else print_metrics)(detail(loop, ledger.statuses(now)(loop), now))
+    with reading(journal) as opened:
+        loop = opened.detail(_one_loop(opened, loop_id), _MAX_TRAJECTORY) or _fail_as_unknown(loop_id)
+    for_the_page = ("spark", "revision")
+    (print_json if as_json else print_metrics)({key: each for key, each in loop.items() if key not in for_the_page})
 
 
 @commands.command()
@@ -89,20 +78,20 @@ def graph(
     as_json: _JsonOption = False,
 ) -> None:
     """Show which orchestrators gave work to which workers."""
-    from .._journal.graph import graph_of, graph_view, mermaid
-    from .._journal.ledger import Ledger
+    from .._journal.work_graph import mermaid
     from .journal_tables import print_tree
 
     if as_json and as_mermaid:
         fail("Give --json or --mermaid, not both.")
-    found = graph_of(Ledger().add_all(_records(journal)).loops.values())
+    with reading(journal) as opened:
+        nodes = opened.graph()
     if as_json:
-        for view in graph_view(found):
-            print_json(view)
+        for node in nodes:
+            print_json(node)
     elif as_mermaid:
-        stdout.print(mermaid(found), soft_wrap=True)
+        stdout.print(mermaid(nodes), soft_wrap=True)
     else:
-        print_tree(found)
+        print_tree(nodes)
 
 
 @commands.command()
@@ -114,19 +103,14 @@ def history(
     """Show the journal's latest events, oldest first."""
     from .journal_tables import print_history
 
-    names: dict[str, str] = {}
-    latest: deque[Record] = deque(maxlen=count)
-    for record in _records(journal):
-        if record.orchestrator:
-            names[record.loop_id] = record.orchestrator
-        if record.event != "heartbeat":
-            latest.append(record)
+    with reading(journal) as opened:
+        latest = opened.history(count)
     if as_json:
-        for record in latest:
+        for record, _ in latest:
             # Python reads NaN and Infinity, which other programs would not.
             print_json(json.loads(json.dumps(record.fields), parse_constant=lambda _: None))
     else:
-        print_history(latest, names)
+        print_history(latest)
 
 
 @commands.command()
@@ -141,14 +125,14 @@ def prune(
 
     if not (math.isfinite(days) and days >= 0):
         fail(f"DAYS must be a number of at least 0, not {days}.")
-    with _reading() as problems:
-        pruned = prune_journal(journal_path(journal), time.time() - days * 86_400, problems, dry_run=dry_run)
+    with _failing_plainly():
+        pruned = prune_journal(journal_path(journal), time.time() - days * 86_400, dry_run=dry_run)
+    for message in pruned.problems:
+        warn(message)
     if as_json:
         counts = {"removedLoops": pruned.loops, "removedEvents": pruned.events, "keptLoops": pruned.kept_loops}
         print_json(counts | {"dryRun": dry_run})
     else:
-        from .journal_tables import counted
-
         stdout.print(
             f"{'Would remove' if dry_run else 'Removed'} {counted(pruned.loops, 'loop')} "
             f"({counted(pruned.events, 'event')}) older than {days:g} {'day' if days == 1 else 'days'}, "
@@ -157,38 +141,56 @@ def prune(
 
 
 @contextlib.contextmanager
-def _reading(*, warns: bool = True) -> Iterator[Problems]:
-    from .._journal.format import JournalError
-    from .._journal.reader import Problems
+def reading(path: Path | None) -> Iterator[Journal]:
+    """The journal, read to its end, with a warning for what could not be read."""
+    from .._journal.journal import Journal
+    from .._journal.merging import merged
 
-    problems = Problems()
-    try:
-        yield problems
-    except JournalError as error:
-        fail(error)
-    for message in problems.messages() if warns else ():
+    given = journal_path(path)
+    with _failing_plainly(), merged([given]) if _is_stream(given) else Journal(given) as journal:
+        catch_up(journal)
+        yield journal
+
+
+def catch_up(journal: Journal) -> None:
+    """On a terminal, with a line of progress if it takes long."""
+    if stderr.is_terminal and journal.refresh(_QUIET_SECONDS) < 1:
+        with stderr.status("Indexing the journal") as line:
+            while (progress := journal.refresh(_QUIET_SECONDS)) < 1:
+                line.update(f"Indexing the journal: {progress:.0%}")
+    journal.refresh()
+    for message in journal.problems(with_last_line=True):
         warn(message)
 
 
-def _records(journal: Path | None, *, warns: bool = True) -> Iterator[Record]:
-    from .._journal.reader import read_records
+def _is_stream(path: Path) -> bool:
+    try:
+        return path.is_fifo() or path.is_char_device()
+    except OSError:
+        return False
 
-    with _reading(warns=warns) as problems:
-        yield from read_records(journal_path(journal), problems)
+
+@contextlib.contextmanager
+def _failing_plainly() -> Iterator[None]:
+    from .._journal.format import JournalError
+
+    try:
+        yield
+    except JournalError as error:
+        fail(error)
 
 
-def _find(ledger: Ledger, wanted: str) -> LoopSummary:
-    if wanted in ledger.loops:
-        return ledger.loops[wanted]
-    loops = ledger.loops.values()
-    if named := [loop for loop in loops if loop.name == wanted]:
-        if len(named) > 1:
-            warn(f"{len(named):,} loops have this name. This is the latest.")
-        return max(named, key=lambda loop: loop.started)
-    found = [loop for loop in loops if loop.trace_id == wanted and loop.parent is None]
-    found = found or [loop for loop in loops if wanted and loop.id.startswith(wanted)]
+def _one_loop(journal: Journal, wanted: str) -> str:
+    meaning, found = journal.find_as(wanted)
     if not found:
-        fail(f"The journal has no loop {wanted!r}. `loopguard status --all` lists its loops.")
-    if len(found) > 1:
-        fail(f"{wanted!r} fits {len(found):,} loops, such as {found[0].id} and {found[1].id}. Give a whole id.")
+        _fail_as_unknown(wanted)
+    many = f"{len(found)}{' or more' if len(found) == journal.MAX_FOUND else ''} loops"
+    if len(found) > 1 and meaning == "name":
+        warn(f"{many} have this name. This is the latest.")
+    elif len(found) > 1:
+        fail(f"{wanted!r} fits {many}, such as {found[0]} and {found[1]}. Give a loop's whole id.")
     return found[0]
+
+
+def _fail_as_unknown(wanted: str) -> NoReturn:
+    fail(f"The journal has no loop {wanted!r}. `loopguard status --all` lists its loops.")

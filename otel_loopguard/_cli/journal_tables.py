@@ -10,35 +10,29 @@ from rich.text import Text
 from rich.tree import Tree
 
 from .._journal.format import Record
-from .._journal.graph import Graph, Share
-from .._journal.views import View, describe, verdict_words
-from .output import ACTION_STYLES, plain, stdout
+from .._journal.loop_views import View
+from .._journal.words import counted, describe, dollars, number_words, percent, stop_words, success_words, verdict_words
+from .output import ACTION_STYLES, plain, plain_table, stdout
 
 _STATUS_STYLES = {"running": "cyan", "abandoned": "magenta", "failed": "red", "timeout": "red"}
 _SHOWN_POINTS = 30
-_MAX_TREE_DEPTH = 32
-_UNKNOWN = "-"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def print_status(loops: Sequence[View], *, hidden: int) -> None:
     if not loops:
         stdout.print("No loop is active." if hidden else "The journal has no loops yet.")
     else:
-        # Two lines a loop, so that a whole id fits a terminal of 80 columns.
-        table = _table("Loop", "Status", "State", ">Iterations", ">Tokens", ">Time")
-        table.columns[0].min_width = min(32, max(len(loop["loopId"]) for loop in loops))
+        # Several lines a loop, so that whole ids fit a terminal of 80 columns.
+        table = plain_table("Loop, id and trace id", "Status", "Progress", ">Used")
+        table.columns[0].min_width = min(32, max(len(loop["traceId"] or loop["loopId"]) for loop in loops))
         for loop in loops:
+            ids = dict.fromkeys(each for each in (loop["loopId"], loop["traceId"]) if each)
+            used = [counted(loop["totalTokens"], "token"), dollars(loop["costUsd"], "")]
             table.add_row(
-                _lines(plain(loop["orchestratorId"], "bold"), plain(loop["loopId"], "dim")),
-                plain(loop["status"], _STATUS_STYLES.get(loop["status"], "")),
-                _lines(plain(loop["state"] if loop["value"] is not None else _UNKNOWN), _verdict(loop)),
-                f"{loop['totalIterations']:,}",
-                f"{loop['totalTokens']:,}\n{_dollars(loop['costUsd'], '')}".strip(),
-                _duration(loop["duration"]),
+                _lines(plain(loop["orchestratorId"], "bold"), *(plain(each, "dim") for each in ids)),
+                _lines(_status(loop), plain(_duration(loop["duration"]), "dim")),
+                _lines(plain(_work_done(loop)), plain(_how_it_goes(loop)), _verdict(loop)),
+                _lines(*map(plain, used)),
             )
         stdout.print(table)
     if hidden:
@@ -46,32 +40,30 @@ def print_status(loops: Sequence[View], *, hidden: int) -> None:
 
 
 def print_metrics(loop: View) -> None:
-    unit, measure = "step" if loop["countsSteps"] else "iteration", "score" if loop["higherIsBetter"] else "error"
-    outcomes = (
-        f"{loop['successCount']:,} succeeded, {loop['failureCount']:,} failed, {loop['timeoutCount']:,} timed out"
-    )
-    mean, best = loop["avgTokensPerIteration"], loop["bestIteration"]
+    unit = _unit(loop)
+    mean = loop["avgTokensPerIteration"]
+    judgement = [success_words(loop["success"]), stop_words(loop["stopWasRight"])]
     rows = {
         "Loop": plain(loop["orchestratorId"], "bold"),
         "Id": loop["loopId"],
         "Inside": loop["parentLoopId"],
         "Trace": loop["traceId"],
-        "Status": plain(loop["status"], _STATUS_STYLES.get(loop["status"], "")),
-        "State": best and loop["state"],
+        "User": loop["user"],
+        "Conversation": loop["conversation"],
+        "Status": _status(loop),
         "Verdict": _verdict(loop),
         "Why": loop["message"],
         "Evidence": loop["verdicts"] and _evidence(loop["verdicts"][-1]["evidence"]),
+        "Outcome": ", and ".join(filter(None, judgement)),
         "Blind spots": ", ".join(loop["blindSpots"]),
-        "Iterations": f"{loop['totalIterations']:,}{' agent steps' if loop['countsSteps'] else ''} ({outcomes})",
-        "Steps": loop["totalSteps"] and not loop["countsSteps"] and f"{loop['totalSteps']:,}",
-        "Success rate": loop["successRate"] is not None and f"{loop['successRate']:.4g}%",
+        **(_agent_rows(loop) if loop["isAgent"] else _iteration_rows(loop)),
         "Tokens": f"{loop['totalTokens']:,}" + (f" ({mean:,.0f} per {unit})" if mean else ""),
-        "Cost": _dollars(loop["costUsd"], "unknown"),
+        "Cost": dollars(loop["costUsd"]),
+        "After the stop": loop["savedSteps"] is not None and _spent_after_stop(loop),
         "Started": _clock(datetime.fromisoformat(loop["startedAt"].replace("Z", "+00:00")).timestamp()),
         "Duration": _duration(loop["duration"]),
         "Throughput": loop["throughput"] is not None and f"{loop['throughput']:,.2f} {unit}s a minute",
-        "Best": best and f"{measure} {loop['bestValue']:g}, at iteration {best}",
-        "Best output": loop["bestOutputRef"],
+        "Inner loops": loop["innerLoopCount"] and f"{loop['innerLoopCount']:,}",
     }
     facts = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for label, value in rows.items():
@@ -80,56 +72,116 @@ def print_metrics(loop: View) -> None:
     stdout.print(facts)
     if loop["trajectory"]:
         stdout.print()
-        _print_trajectory(loop, unit, measure)
+        _print_trajectory(loop)
 
 
-def print_tree(graph: Graph) -> None:
+def print_tree(graph: Sequence[View]) -> None:
     if not graph:
         stdout.print("The journal has no loops yet.")
-    drawn: set[str] = set()
+    nodes = {tuple(node["path"]): node for node in graph}
 
-    def draw(tree: Tree, name: str, depth: int) -> None:
-        drawn.add(name)
-        for worker, share in graph[name].workers.items():
-            has_workers = worker in graph and bool(graph[worker].workers)
-            is_repeat = has_workers and (worker in drawn or depth >= _MAX_TREE_DEPTH)
-            branch = tree.add(_node(worker, share, after="its workers are listed elsewhere" if is_repeat else ""))
-            if worker in graph and not is_repeat:
-                draw(branch, worker, depth + 1)
+    def draw(tree: Tree, node: View) -> None:
+        for worker in node["workers"]:
+            namesake = None if worker["path"] else nodes.get((worker["workerId"],))
+            note = "its workers are listed elsewhere" if namesake and namesake["workers"] else ""
+            branch = tree.add(_node(worker["workerId"], worker, after=note))
+            if worker["path"]:
+                draw(branch, nodes[tuple(worker["path"])])
 
-    for name, node in sorted(graph.items(), key=lambda item: not item[1].is_outermost):
-        if node.is_outermost or name not in drawn:
-            root = Tree(_node(name, node.share, before=counted(node.loops, "loop")), guide_style="dim")
-            draw(root, name, 1)
+    for node in graph:
+        if len(node["path"]) == 1:
+            label = _node(node["orchestratorId"], node, before=counted(node["loopCount"], "loop"))
+            draw(root := Tree(label, guide_style="dim"), node)
             stdout.print(root)
 
 
-def print_history(records: Iterable[Record], names: Mapping[str, str]) -> None:
-    table = _table("Time", "Loop", "Event", "What")
+def print_history(records: Iterable[tuple[Record, str | None]]) -> None:
+    table = plain_table("Time", "Loop", "Event", "What")
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
-    for record in records:
-        name = names.get(record.loop_id) or record.loop_name or ""
+    for record, name in records:
+        name = name or record.loop_name or ""
         style = _action_style(record.action, record.reason) if record.event == "decision" else ""
         loop = Text.assemble(plain(name), " " if name else "", plain(record.loop_id[: 8 if name else None], "dim"))
         table.add_row(plain(_clock(record.time), "dim"), loop, plain(record.event), plain(describe(record), style))
     stdout.print(table if table.rows else "The journal has no events yet.")
 
 
-def _print_trajectory(loop: View, unit: str, measure: str) -> None:
+def _unit(view: View) -> str:
+    return "step" if view["countsSteps"] or view.get("isAgent") else "iteration"
+
+
+def _measure(loop: View) -> str:
+    return "score" if loop["higherIsBetter"] else "error"
+
+
+def _status(loop: View) -> Text:
+    return plain(loop["status"], _STATUS_STYLES.get(loop["status"], ""))
+
+
+def _work_done(view: View) -> str:
+    return counted(view["totalIterations"], _unit(view))
+
+
+def _how_it_goes(loop: View) -> str:
+    if loop["isAgent"]:
+        troubles = {"failed": loop["failedSteps"], "refused": loop["refusals"]}
+        facts = [f"{count:,} {word}" for word, count in troubles.items() if count]
+        return ", ".join([*facts, *(f"last {tool}" for tool in loop["lastTools"][-1:])])
+    if loop["value"] is None:
+        return ""
+    return f"{_measure(loop)} {number_words(loop['value'])}" + (f", {loop['state']}" if _has_trend(loop) else "")
+
+
+def _has_trend(view: View) -> bool:
+    return view["value"] is not None and view["state"] not in (None, "INIT")
+
+
+def _agent_rows(loop: View) -> dict[str, object]:
+    failed, refused = loop["failedSteps"], loop["refusals"]
+    return {
+        "Steps": f"{loop['totalSteps']:,}" + (f" ({failed:,} with an error)" if failed else ""),
+        "Tool calls": f"{loop['toolCalls']:,}" + (f" ({refused:,} refused)" if refused else ""),
+    }
+
+
+def _iteration_rows(loop: View) -> dict[str, object]:
+    succeeded, failed, timed_out = loop["successCount"], loop["failureCount"], loop["timeoutCount"]
+    count, best = loop["totalIterations"], loop["bestIteration"]
+    return {
+        "State": _has_trend(loop) and loop["state"],
+        "Best": best and f"{_measure(loop)} {number_words(loop['bestValue'])}, at iteration {best}",
+        "Best output": loop["bestOutputRef"],
+        "Iterations": f"{count:,} ({succeeded:,} succeeded, {failed:,} failed, {timed_out:,} timed out)",
+        "Steps": loop["totalSteps"] and f"{loop['totalSteps']:,}",
+        "Success rate": loop["successRate"] is not None and percent(succeeded, count),
+    }
+
+
+def _spent_after_stop(loop: View) -> str:
+    spent = [
+        counted(loop["savedSteps"], "step"),
+        counted(loop["savedTokens"], "token"),
+        dollars(loop["savedCostUsd"], ""),
+    ]
+    return ", ".join(filter(None, spent))
+
+
+def _print_trajectory(loop: View) -> None:
+    unit, measure = _unit(loop), _measure(loop)
     points = loop["trajectory"][-_SHOWN_POINTS:]
     marks = {each["iterationNum"]: _verdict(each) for each in loop["verdicts"] if each["decision"]}
     columns: dict[str, list[object]] = {
         f">{unit.title()}": [str(point["iterationNum"]) for point in points],
-        f">{measure.title()}": ["" if point["value"] is None else f"{point['value']:g}" for point in points],
-        "State": [point["value"] is not None and point["state"] for point in points],
-        "Status": [point["status"] for point in points],
+        f">{measure.title()}": ["" if point["value"] is None else number_words(point["value"]) for point in points],
+        "State": [_has_trend(point) and point["state"] for point in points],
+        "Status": [not (loop["isAgent"] and point["status"] == "success") and point["status"] for point in points],
         "Worker": [point["workerId"] for point in points],
         "Tools": [", ".join(point["tools"]) for point in points],
         ">Tokens": [point["tokensUsed"] and f"{point['tokensUsed']:,}" for point in points],
         "Error message": [point["error"] for point in points],
     }
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
-    table = _table(*columns, "")
+    table = plain_table(*columns, "")
     for point, *cells in zip(points, *columns.values(), strict=True):
         number = point["iterationNum"]
         notes = [plain("best", "green") if number == loop["bestIteration"] else None, marks.get(number)]
@@ -137,15 +189,6 @@ def _print_trajectory(loop: View, unit: str, measure: str) -> None:
     stdout.print(table)
     if loop["totalIterations"] > len(points):
         stdout.print(f"These are the last {len(points)}. --json gives up to 1,000.", style="dim")
-
-
-def _table(*headings: str) -> Table:
-    """A heading that starts with > is that of a column of numbers."""
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for heading in headings:
-        is_number = heading.startswith(">")
-        table.add_column(heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold")
-    return table
 
 
 def _lines(*lines: Text) -> Text:
@@ -163,24 +206,20 @@ def _action_style(action: str | None, reason: str | None) -> str:
 
 def _evidence(evidence: Mapping[str, object]) -> str:
     return ", ".join(
-        f"{key} {value:g}" if type(value) is float else f"{key} {value}" for key, value in evidence.items()
+        f"{key} {number_words(value)}" if type(value) is float else f"{key} {value}" for key, value in evidence.items()
     )
 
 
-def _node(name: str, share: Share, *, before: str = "", after: str = "") -> Text:
+def _node(name: str, share: View, *, before: str = "", after: str = "") -> Text:
     facts = [
         before,
-        counted(share.iterations, "iteration"),
-        f"{share.failures:,} unsuccessful" if share.failures else "",
-        counted(share.tokens, "token") if share.tokens else "",
-        _dollars(share.cost_usd, ""),
+        _work_done(share),
+        f"{share['unsuccessfulCount']:,} unsuccessful" if share["unsuccessfulCount"] else "",
+        counted(share["totalTokens"], "token") if share["totalTokens"] else "",
+        dollars(share["costUsd"], ""),
         after,
     ]
     return Text.assemble(plain(name, "bold"), "  ", (", ".join(fact for fact in facts if fact), "dim"))
-
-
-def _dollars(cost: float | None, unknown: str) -> str:
-    return unknown if cost is None else f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}"
 
 
 def _duration(milliseconds: float) -> str:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import typer
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 EXIT_BAD_INPUT = 2
@@ -28,6 +29,15 @@ def printable(value: object) -> str:
 
 def plain(value: object, style: str = "") -> Text:
     return Text(printable(value), style=style)
+
+
+def plain_table(*headings: str) -> Table:
+    """A heading that starts with > is that of a column of numbers."""
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        is_number = heading.startswith(">")
+        table.add_column(heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold")
+    return table
 
 
 def print_json(value: object) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import datetime, timezone
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from .._engine import checks
@@ -17,10 +17,12 @@ _MAX_AMOUNT = 10**18
 _MAX_LIST = 64
 
 LOOP_EVENTS = frozenset({"loop_start", "iteration", "step", "decision", "loop_end"})
-PROCESS_EVENTS = frozenset({"heartbeat", "dropped"})
+OTHER_EVENTS = frozenset({"feedback", "heartbeat", "dropped"})
 
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(?:[.,](\d+))? ?(?:(Z)|([+-]\d\d):?(\d\d)?)?", re.I)
 _LATEST_TIME = datetime(9999, 1, 1, tzinfo=timezone.utc).timestamp()
+_EPOCH = datetime(1970, 1, 1)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 class JournalError(Exception):
@@ -31,20 +33,26 @@ class NotARecordError(ValueError):
     """Says what a line lacks."""
 
 
-@dataclass(slots=True)
 class Record:
     """One checked line. `_FIELDS` gives each attribute's name in the file."""
 
-    event: str
-    time: float
-    """Unix seconds."""
-    fields: dict[str, Any]
-    """The line as it was written, unchecked."""
+    def __init__(self, event: str, time: float, fields: dict[str, Any]) -> None:
+        self.event = event
+        self.time = time
+        """Unix seconds."""
+        self.fields = fields
+        """The line as it was written, unchecked."""
+
+    # A line has few of these, so the rest cost nothing as defaults of the class.
     loop_id: str = ""
     loop_name: str | None = None
     parent_id: str | None = None
     trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
     process: str | None = None
+    user: str | None = None
+    conversation: str | None = None
     orchestrator: str | None = None
     pattern: str | None = None
     number: int | None = None
@@ -67,13 +75,24 @@ class Record:
     evidence: dict[str, bool | float | str] | None = None
     blind_spots: tuple[str, ...] = ()
     total_iterations: int = 0
+    total_steps: int = 0
     total_tokens: int = 0
     total_cost_usd: float | None = None
     count: int = 0
+    refusals: int = 0
+    success: bool | None = None
+    right: bool | None = None
 
     @property
     def is_about_a_loop(self) -> bool:
         return self.event in LOOP_EVENTS
+
+    @property
+    def features(self) -> dict[str, float]:
+        """A step's features. They are checked here, and not with the other fields, since few readers want them."""
+        given = self.fields.get("features")
+        items = given.items() if isinstance(given, dict) else ()
+        return {name: value for name, value in items if type(value) in (float, int) and abs(value) < 1e308}
 
 
 def to_record(fields: object, complain: Callable[[str], None]) -> Record:
@@ -83,7 +102,7 @@ def to_record(fields: object, complain: Callable[[str], None]) -> Record:
     version, event = fields.get("v", VERSION), fields.get("event")
     if version != VERSION:
         raise NotARecordError(f"its format version is {version!r:.20}, not {VERSION}; upgrade otel-loopguard")
-    if not isinstance(event, str) or not (event in LOOP_EVENTS or event in PROCESS_EVENTS):
+    if not isinstance(event, str) or not (event in LOOP_EVENTS or event in OTHER_EVENTS):
         raise NotARecordError("it has no event" if event is None else f"its event {event!r:.40} is unknown")
     record = Record(event, _seconds(fields.get("timestamp"), complain), fields)
     for key, value in fields.items():
@@ -93,9 +112,25 @@ def to_record(fields: object, complain: Callable[[str], None]) -> Record:
                 setattr(record, known[0], known[1](value))
             except checks.WrongValueError as wanted:
                 complain(f"{key} was ignored: it must be {wanted}, not {value!r:.40}")
-    if not record.loop_id and event in LOOP_EVENTS:
+    if not record.loop_id and (event in LOOP_EVENTS or event == "feedback"):
         raise NotARecordError("it has no loopId")
     return record
+
+
+def storable(text: str) -> str:
+    """JSON and Python can hold half of a surrogate pair, and a database cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def header(event: str, time_ns: int) -> dict[str, Any]:
+    """The fields that every line starts with."""
+    moment = _EPOCH + timedelta(microseconds=time_ns // 1000)
+    return {"v": VERSION, "timestamp": moment.isoformat(timespec="microseconds") + "Z", "event": event}
+
+
+def to_line(fields: Mapping[str, Any]) -> bytes:
+    """A field whose value is None is left out."""
+    return _ENCODER.encode({key: value for key, value in fields.items() if value is not None}).encode() + b"\n"
 
 
 def to_timestamp(seconds: float) -> str:
@@ -131,7 +166,7 @@ def _for_python_3_10(text: str) -> str:
 
 def _text(value: object) -> str:
     if type(value) is str:
-        return value[:MAX_TEXT]
+        return value[:MAX_TEXT] if value.isascii() else storable(value[:MAX_TEXT])
     if type(value) is int:
         return str(value)[:MAX_TEXT]
     raise checks.WrongValueError("text")
@@ -145,7 +180,7 @@ _object = checks.instance_of(dict, "an object")
 
 
 def _texts(value: object) -> tuple[str, ...]:
-    return tuple(each[:MAX_TEXT] for each in _any_texts(value)[:_MAX_LIST])
+    return tuple(map(_text, _any_texts(value)[:_MAX_LIST]))
 
 
 def _evidence(value: object) -> dict[str, bool | float | str]:
@@ -160,7 +195,11 @@ _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "loopName": ("loop_name", _text),
     "parentLoopId": ("parent_id", _text),
     "traceId": ("trace_id", _text),
+    "spanId": ("span_id", _text),
+    "parentSpanId": ("parent_span_id", _text),
     "process": ("process", _text),
+    "userId": ("user", _text),
+    "conversationId": ("conversation", _text),
     "orchestratorId": ("orchestrator", _text),
     "pattern": ("pattern", _text),
     "iterationNum": ("number", _count),
@@ -184,7 +223,11 @@ _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "evidence": ("evidence", _evidence),
     "blindSpots": ("blind_spots", _texts),
     "totalIterations": ("total_iterations", _count),
+    "totalSteps": ("total_steps", _count),
     "totalTokens": ("total_tokens", _count),
     "totalCostUsd": ("total_cost_usd", _amount),
     "count": ("count", _count),
+    "refusals": ("refusals", _count),
+    "success": ("success", checks.flag),
+    "right": ("right", checks.flag),
 }

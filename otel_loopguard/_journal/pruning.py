@@ -1,31 +1,25 @@
-"""Removes old loops from a journal that is being written to.
-
-The long work, reading and copying, is done without the lock. Writers wait only while what they appended meanwhile
-is copied and the copy takes the journal's place.
-"""
+"""Removes old loops from a journal that is being written to."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import os
-import shutil
 import stat
-import sys
-import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from .format import JournalError, Record
-from .ledger import Ledger
-from .locking import is_current, locked
-from .reader import Problems, Reader, cannot_read
+from .format import JournalError, Record, header, to_line
+from .journal import Journal
+from .locking import is_current
+from .reader import Reader, cannot_read
+from .replacing import Replacement
+from .snapshot import Snapshot
 
-# How long a program that takes no lock gets to finish an append that it began on the old file.
-_GRACE_SECONDS = 0.1
+# The latest heartbeats are what keeps the loops of other machines running.
+_KEPT_HEARTBEAT_SECONDS = 3600
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +27,10 @@ class Pruned:
     loops: int
     events: int
     kept_loops: int
+    problems: list[str]
 
 
-def prune_journal(path: Path, cutoff: float, problems: Problems, *, dry_run: bool = False) -> Pruned:
+def prune_journal(path: Path, cutoff: float, *, dry_run: bool = False) -> Pruned:
     """Remove the loops that are over and whose last record is before `cutoff`. Unreadable lines are kept."""
     while True:
         try:
@@ -43,8 +38,8 @@ def prune_journal(path: Path, cutoff: float, problems: Problems, *, dry_run: boo
         except OSError as error:
             raise cannot_read(path, error) from None
         try:
-            with file:
-                if pruned := _Pruning(path.resolve(), file, cutoff, problems).run(dry_run=dry_run):
+            with file, Journal(path) as journal:
+                if pruned := _Pruning(journal, path.resolve(), file, cutoff).run(dry_run=dry_run):
                     return pruned
         except OSError as error:
             raise JournalError(
@@ -54,97 +49,89 @@ def prune_journal(path: Path, cutoff: float, problems: Problems, *, dry_run: boo
 
 
 class _Pruning:
-    def __init__(self, path: Path, file: BinaryIO, cutoff: float, problems: Problems) -> None:
-        self._path, self._file, self._cutoff = path, file, cutoff
-        self._reader, self._ledger = Reader(problems), Ledger()
+    def __init__(self, journal: Journal, path: Path, file: BinaryIO, cutoff: float) -> None:
+        self._journal, self._path, self._file, self._cutoff = journal, path, file, cutoff
         self._old: set[str] = set()
+        self._kept: set[str] = set()
+        self._kept_traces: set[str] = set()
         self._removed_events = 0
 
     def run(self, *, dry_run: bool) -> Pruned | None:
         """None if another prune got there first."""
-        file = self._file
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        journal = self._journal
+        if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
             raise JournalError(f"Cannot prune {self._path}, which is not a regular file.")
-        self._ledger.add_all(self._reader.records(file, may_grow=True))
-        self._reader.check_is_journal(self._path)
-        self._old = self._old_loops()
-        if dry_run or not self._old:
-            self._copy(None)
-        elif not self._rewrite():
+        journal.refresh()
+        journal.read(self._choose)
+        if not is_current(self._file.fileno(), self._path):
             return None
-        return Pruned(len(self._old), self._removed_events, len(self._ledger.loops) - len(self._old))
+        problems, loops = journal.problems(), len(self._old) + len(self._kept)
+        if self._old and dry_run:
+            self._copy(None)
+        elif self._old:
+            if not self._rewrite():
+                return None
+            journal.refresh()  # so that the index forgets them too, and the next reader finds it ready
+        return Pruned(len(self._old), self._removed_events, loops - len(self._old), problems)
 
-    def _old_loops(self) -> set[str]:
+    def _choose(self, snapshot: Snapshot) -> None:
         """A loop stays while one around it does, whose totals would otherwise shrink."""
-        status_of, loops = self._ledger.statuses(time.time()), self._ledger.loops.values()
-        old = {loop.id for loop in loops if loop.updated < self._cutoff and status_of(loop) != "running"}
-        while needed := {loop.id for loop in loops if loop.id in old and loop.parent and loop.parent.id not in old}:
+        is_old = "updated < ? AND coalesce(ending, open_status(processes, updated)) != 'running'"
+        query = f"SELECT id, CASE WHEN NOT is_outermost THEN parent_id END, {is_old} FROM loops"
+        loops = snapshot.connection.execute(query, [self._cutoff]).fetchall()
+        old = {loop_id for loop_id, _, is_old in loops if is_old}
+        while needed := {loop_id for loop_id, outer, _ in loops if loop_id in old and outer and outer not in old}:
             old -= needed
-        return old
+        self._old, self._kept = old, {loop_id for loop_id, _, _ in loops if loop_id not in old}
+        judged = "SELECT trace_id, loop_id FROM traces WHERE trace_id IN (SELECT id FROM feedback)"
+        self._kept_traces = {trace for trace, loop_id in snapshot.connection.execute(judged) if loop_id not in old}
 
     def _rewrite(self) -> bool:
-        file = self._file
-        with self._replacement() as (copy, copy_path):
-            self._copy(copy)
-            with locked(file.fileno()) as is_locked:
-                if not is_locked:
-                    raise JournalError(f"Cannot prune {self._path} safely, because files cannot be locked there.")
-                if not is_current(file.fileno(), self._path):
+        file, end = self._file, self._journal.revision
+        with Replacement(self._path, file) as replacement:
+            self._copy(replacement.copy)
+            with replacement.holding_writers() as is_ours:
+                if not is_ours:
                     return False
-                copied = file.seek(self._reader.offset)
-                resumed = {each.loop_id for each in self._reader.records(file) if each.loop_id in self._old}
-                self._reader.offset = copied
-                if resumed:
+                late = Reader(offset=file.seek(end)).records(file)
+                if resumed := {each.loop_id for each in late if each.is_about_a_loop} & self._old:
                     self._old -= resumed
-                    self._copy(copy)
-                file.seek(copied)
-                shutil.copyfileobj(file, copy)
-                copy.flush()
-                os.fsync(copy.fileno())
-                copy_path.replace(self._path)
-        self._take_stragglers()
+                    self._kept |= resumed
+                    self._copy(replacement.copy)
+                replacement.finish(rest_from=end)
         return True
 
     def _copy(self, copy: BinaryIO | None) -> None:
-        """What has been read so far, less the old loops. Without a copy, it only counts."""
+        """What has been indexed, less the old loops. Without a copy, it only counts."""
         self._removed_events = 0
-        if not self._old and copy is None:
-            return
         self._file.seek(0)
-        if copy is not None:
+        kept = self._kept_lines()
+        if copy is None:
+            deque(kept, maxlen=0)
+        else:
             copy.seek(0)
             copy.truncate()
-        reader, end = Reader(Problems()), self._reader.offset
-        for line, records in itertools.takewhile(lambda _: reader.offset <= end, reader.lines(self._file)):
+            copy.writelines(kept)
+
+    def _kept_lines(self) -> Iterator[bytes]:
+        reader, end, has_marked = Reader(), self._journal.revision, False
+        for line, records in reader.lines(self._file):
+            if (beyond := reader.offset - end) > 0:
+                yield line[: max(0, len(line) - beyond)]
+                return
             if records and all(map(self._is_old, records)):
                 self._removed_events += sum(record.is_about_a_loop for record in records)
-            elif copy is not None:
-                copy.write(line)
-        if copy is not None:
-            copy.flush()
-            os.fsync(copy.fileno())
+            else:
+                if not records and not has_marked and reader.has_foreign_lines and not self._kept:
+                    # Unreadable lines alone would not be taken for a journal.
+                    yield to_line(header("heartbeat", time.time_ns()))
+                    has_marked = True
+                yield line
 
     def _is_old(self, record: Record) -> bool:
         if record.is_about_a_loop:
             return record.loop_id in self._old
-        # The latest heartbeats are what keeps the loops of other machines running.
-        return record.time < min(self._cutoff, time.time() - 3600)
-
-    @contextlib.contextmanager
-    def _replacement(self) -> Iterator[tuple[BinaryIO, Path]]:
-        descriptor, name = tempfile.mkstemp(".pruning", f".{self._path.name}.", self._path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as copy:
-                old, new = os.fstat(self._file.fileno()), os.fstat(descriptor)
-                if sys.platform != "win32" and (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-                    os.fchown(descriptor, old.st_uid, old.st_gid)  # or its writers might be shut out
-                Path(name).chmod(stat.S_IMODE(old.st_mode))
-                yield copy, Path(name)
-        finally:
-            Path(name).unlink(missing_ok=True)
-
-    def _take_stragglers(self) -> None:
-        time.sleep(_GRACE_SECONDS)
-        if late := self._file.read():
-            with self._path.open("ab", buffering=0) as journal, locked(journal.fileno()):
-                journal.write(late)
+        if record.event == "feedback":
+            is_needed = record.loop_id in self._kept or record.loop_id in self._kept_traces
+            return not is_needed and (record.loop_id in self._old or record.time < self._cutoff)
+        return record.time < min(self._cutoff, time.time() - _KEPT_HEARTBEAT_SECONDS)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,17 +17,19 @@ MAX_LINE_BYTES = 1 << 20
 _MAX_EXAMPLES = 3
 _MAX_FALSE_STARTS = 8
 _RECORD_START = re.compile(r'\{\s*"(?:v|timestamp|event|loopId)"')
+# Nothing, the first few characters of a record, or its end.
+_RECORD_PIECE = re.compile(r'^(?:\{\s*(?:"\w*)?)?$|"(?:loopId|process)":.*\}$')
 _DECODER = json.JSONDecoder()
 
 
+@dataclass(slots=True)
 class Problems:
     """What a reading could not use."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.examples: list[str] = []
-        self.dropped = 0
-        """Events that writers say they could not write."""
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    dropped: int = 0
+    """Events that writers say they could not write."""
 
     def add(self, line_number: int, problem: str) -> None:
         self.count += 1
@@ -63,15 +66,16 @@ def cannot_read(path: str | os.PathLike[str], error: OSError) -> JournalError:
     return JournalError(f"Cannot read the journal {path}: {error.strerror or error}. {cure}")
 
 
+@dataclass(slots=True)
 class Reader:
     """Keeps its place, so that it can go on when the file has grown."""
 
-    def __init__(self, problems: Problems) -> None:
-        self.problems = problems
-        self.offset = 0
-        self._line_number = 1
-        self._has_records = False
-        self._torn_lines = 0
+    problems: Problems = field(default_factory=Problems)
+    offset: int = 0
+    line_number: int = 1
+    has_records: bool = False
+    has_foreign_lines: bool = False
+    """Whether a line was neither a record nor a piece of one."""
 
     def records(self, file: BinaryIO, *, may_grow: bool = False) -> Iterator[Record]:
         for _, records in self.lines(file, may_grow=may_grow):
@@ -86,16 +90,19 @@ class Reader:
             if self.offset == 0 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise JournalError("The journal is in UTF-16 or UTF-32. Save it as UTF-8.")
             is_ended = line.endswith(b"\n")
-            if may_grow and not is_ended and len(line) < MAX_LINE_BYTES and not _is_json(line):
+            is_last = may_grow and not is_ended and len(line) < MAX_LINE_BYTES
+            if is_last and not (line := _finished_part(line)):
                 return
             records = self._parse(line)
             self.offset += len(line)
-            self._line_number += is_ended
+            self.line_number += is_ended
             yield line, records
+            if is_last:
+                return
 
     def check_is_journal(self, path: str | os.PathLike[str]) -> None:
-        """A file of nothing but torn records is one: its disk was full from the start."""
-        if not self._has_records and self.problems.count > self._torn_lines:
+        """A file of nothing but torn records is one: it was pruned, or its disk was full from the start."""
+        if self.has_foreign_lines and not self.has_records:
             raise JournalError(
                 f"{path} is not a journal, which has one JSON object a line with timestamp, event and loopId "
                 f"({self.problems.examples[0]})."
@@ -117,36 +124,55 @@ class Reader:
                 record = to_record(fields, self._complain)
             except NotARecordError as error:
                 self._complain(f"skipped, because {error}")
+                self.has_foreign_lines = True
                 continue
             records.append(record)
-            self._has_records = True
+            self.has_records = True
             if record.event == "dropped":
                 self.problems.dropped += record.count
         return records
 
     def _salvage(self, text: str) -> list[object]:
         """The whole records in a line that is not JSON, as when a writer went on straight after a torn one."""
-        found, rest, position, false_starts = [], [], 0, 0
-        while false_starts < _MAX_FALSE_STARTS and (match := _RECORD_START.search(text, position)):
-            rest.append(text[position : match.start()])
-            try:
-                fields, position = _DECODER.raw_decode(text, match.start())
-                found.append(fields)
-            except (ValueError, RecursionError):
-                position, false_starts = match.end(), false_starts + 1
-        self._torn_lines += text.startswith('{"v":') or '{"v":'.startswith(text.strip() or "\n")
-        if false_starts or "".join([*rest, text[position:]]).strip("\ufeff \t\r\n"):
+        found, rest, position = [], [], 0
+        for start, end, fields in _objects_in(text):
+            found.append(fields)
+            rest.append(text[position:start])
+            position = end
+        if "".join([*rest, text[position:]]).strip("\ufeff \t\r\n"):
+            self.has_foreign_lines |= not _is_piece_of_a_record(text)
             cause = "is over 1 MiB" if len(text) >= MAX_LINE_BYTES else "is torn, or is not JSON"
             self._complain(f"part of it was skipped, because it {cause}" if found else f"skipped, because it {cause}")
         return found
 
     def _complain(self, problem: str) -> None:
-        self.problems.add(self._line_number, problem)
+        self.problems.add(self.line_number, problem)
 
 
-def _is_json(line: bytes) -> bool:
+def _objects_in(text: str) -> Iterator[tuple[int, int, object]]:
+    """The start, end and value of each JSON object that begins like a record."""
+    position = false_starts = 0
+    while false_starts < _MAX_FALSE_STARTS and (match := _RECORD_START.search(text, position)):
+        try:
+            fields, position = _DECODER.raw_decode(text, match.start())
+        except (ValueError, RecursionError):
+            position, false_starts = match.end(), false_starts + 1
+        else:
+            yield match.start(), position, fields
+
+
+def _is_piece_of_a_record(text: str) -> bool:
+    return bool(_RECORD_START.search(text) or _RECORD_PIECE.search(text.strip("\ufeff\0 \t\r\n")))
+
+
+def _finished_part(line: bytes) -> bytes:
+    """A last line without its newline, less the record that may still be being written."""
+    text = line.decode("latin-1")  # so that a position in the text is one in the bytes
+    whole = (end for _, end, fields in _objects_in(text) if isinstance(fields, dict) and "loopId" in fields)
+    if end := max(whole, default=0):
+        return line[:end] if text[end:].strip() else line
     try:
         json.loads(line)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return b"" if text.lstrip().startswith("{") else line
+    return line

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from otel_loopguard._journal import pruning
+from otel_loopguard._journal import replacing
 from otel_loopguard._journal.processes import this_process
 from tests.journal.lines import DAY, finished, line, objects, run
 
@@ -26,6 +26,21 @@ def test_only_old_loops_that_are_over_go_and_the_rest_keep_their_bytes(journal):
     assert journal.read_text() == kept
     assert stat.S_IMODE(journal.stat().st_mode) == 0o640
     assert list(journal.parent.iterdir()) == [journal]
+
+
+@pytest.mark.parametrize("torn", ['{"v":1,"time', '{"timestamp": "20', 'ep","loopId":"a"}', "\0\0\0", "garbage"])
+def test_a_pruned_journal_with_only_a_torn_line_is_still_a_journal(journal, torn):
+    journal.write_text(finished("old", OLD) + torn + "\n")
+    objects(journal, "prune")
+    assert torn in journal.read_text()
+    assert objects(journal, "status", "--all") == []
+
+
+def test_feedback_stays_as_long_as_its_loop(journal):
+    kept = finished("new", traceId="t") + line("feedback", "t", OLD, success=True)
+    journal.write_text(finished("old", OLD) + line("feedback", "old", success=True) + kept)
+    objects(journal, "prune")
+    assert journal.read_text() == kept
 
 
 def test_a_dry_run_changes_nothing(journal):
@@ -54,14 +69,14 @@ def meanwhile(monkeypatch):
     """Runs an action once, after prune has made its copy and before it takes the lock."""
 
     def arrange(action):
-        actions, locked = [action], pruning.locked
+        actions, locked = [action], replacing.locked
 
         def act_then_lock(descriptor):
             while actions:
                 actions.pop()()
             return locked(descriptor)
 
-        monkeypatch.setattr(pruning, "locked", act_then_lock)
+        monkeypatch.setattr(replacing, "locked", act_then_lock)
 
     return arrange
 
@@ -82,7 +97,7 @@ def test_what_is_appended_meanwhile_stays_and_a_loop_that_resumes_keeps_its_past
 def test_a_writer_without_the_lock_that_had_the_old_file_open(journal, monkeypatch):
     journal.write_text(finished("old", OLD))
     with journal.open("ab", buffering=0) as file:
-        monkeypatch.setattr(pruning.time, "sleep", lambda _: file.write(finished("new").encode()))
+        monkeypatch.setattr(replacing.time, "sleep", lambda _: file.write(finished("new").encode()))
         objects(journal, "prune")
     assert journal.read_text() == finished("new")
 

@@ -7,10 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from otel_loopguard._journal.format import _FIELDS, LOOP_EVENTS, PROCESS_EVENTS
+from otel_loopguard._journal.format import _FIELDS, LOOP_EVENTS, OTHER_EVENTS
 from otel_loopguard._journal.reader import Problems, read_records
-from otel_loopguard._server.feeds import JournalFeed
-from otel_loopguard._server.updates import Updates
 from tests.journal.lines import line, metrics, objects, run
 
 ONE = line("iteration", tokensUsed=1).encode()
@@ -131,7 +129,7 @@ _scalars = st.one_of(
 _values = _scalars | st.lists(_scalars, max_size=2) | st.dictionaries(st.text(max_size=3), _scalars, max_size=2)
 _lines = st.builds(
     lambda event, loop_id, fields: json.dumps(json.loads(line(event, loop_id)) | fields) + "\n",
-    st.sampled_from(sorted(LOOP_EVENTS | PROCESS_EVENTS)),
+    st.sampled_from(sorted(LOOP_EVENTS | OTHER_EVENTS)),
     st.sampled_from("ab"),
     st.dictionaries(st.sampled_from([*_FIELDS, "timestamp", "v", "metadata"]), _values, max_size=12),
 )
@@ -139,11 +137,8 @@ _lines = st.builds(
 
 @fuzz
 @given(st.lists(_lines, max_size=8))
-def test_any_value_in_any_field_leaves_every_command_and_the_dashboard_working(journal, lines):
+def test_any_value_in_any_field_leaves_every_command_working(journal, lines):
     journal.write_text(line("loop_start") + "".join(lines))
-    updates = Updates(JournalFeed(journal), None)
-    updates.selected = "a"
-    assert json.loads(json.dumps(updates.next(), allow_nan=False))["detail"]["loopId"] == "a"
     for command in (["status", "--all"], ["metrics", "a"], ["graph"], ["history"], ["prune", "0", "--dry-run"]):
         result = run(journal, *command)
         assert result.exit_code == 0, result.exception

@@ -1,0 +1,153 @@
+"""Keeps the index level with the journal, through appends, pruning and rotation."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import BinaryIO, TypeVar
+
+from .batch import Batch
+from .database import Database, TryAgainError, is_of_this_version, start_empty
+from .format import JournalError
+from .reader import Problems, Reader
+from .sources import Opened, Source
+
+_T = TypeVar("_T")
+
+_BATCH_BYTES = 16 << 20
+_COMPARED_BYTES = 1024
+# A file's time changes a moment before its size does.
+_WRITE_SECONDS = 0.05
+
+
+@dataclass(slots=True)
+class Place:
+    """How far the index has read, and in which file."""
+
+    reader: Reader = field(default_factory=Reader)
+    generation: int = field(default_factory=lambda: int.from_bytes(os.urandom(6), "big"))
+    fingerprint: int = 0
+    size: int = 0
+    """Of the file, when it was read to its end. More than the reader's offset if its last line is not whole."""
+    modified_ns: int = 0
+
+    def is_in(self, opened: Opened) -> bool:
+        """False when the file was replaced, emptied or edited."""
+        if self.reader.offset == 0:
+            return True
+        if opened.status and opened.size == self.size and opened.status.st_mtime_ns != self.modified_ns:
+            time.sleep(_WRITE_SECONDS)
+            if os.fstat(opened.file.fileno()).st_size == self.size:
+                return False
+        return self.fingerprint == _fingerprint(opened, self.reader.offset)
+
+
+class Index:
+    """Safe to use from several threads."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.place = Place()
+        self._database = Database()
+        self._lock = threading.RLock()
+        self._max_seconds = math.inf
+
+    def refresh(self, max_seconds: float = math.inf) -> float:
+        self._max_seconds, deadline = max_seconds, time.monotonic() + max_seconds
+        with self._lock:
+            while True:
+                try:
+                    progress = self._advance(deadline)
+                except TryAgainError:
+                    continue
+                if progress == 1 or time.monotonic() >= deadline:
+                    return progress
+
+    def read(self, query: Callable[[sqlite3.Connection, BinaryIO], _T]) -> _T:
+        """Run a query on the index, with the file that the index describes."""
+        with self._lock:
+            while True:
+                try:
+                    with self._database.transaction() as connection, self.source.opened() as opened:
+                        place = _stored_place(connection)
+                        if place and place.is_in(opened):
+                            self.place = place
+                            return query(connection, opened.file)
+                except TryAgainError:
+                    pass
+                self.refresh(self._max_seconds)
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+            self.source.close()
+
+    def _advance(self, deadline: float) -> float:
+        """Index one more batch, if there is one. Returns the share of the file that is done."""
+        with self.source.opened() as opened:
+            if self.source.path and opened.status:
+                self._database.move_beside(self.source.path, opened.status)
+            with self._database.transaction() as connection:
+                place = _stored_place(connection)
+            if place and place.size == opened.size and place.is_in(opened):
+                self.place = place
+                return 1.0
+        try:
+            # The file is opened under the lock, so that it is no older than the one that another reader indexed.
+            with self._database.transaction(writes=True) as connection, self.source.opened() as opened:
+                self.place = self._index_a_batch(connection, opened, deadline)
+        except JournalError:
+            if not self.place.reader.has_records:
+                self._database.remove()
+            raise
+        return 1.0 if self.place.size == opened.size else min(self.place.reader.offset / opened.size, 0.999)
+
+    def _index_a_batch(self, connection: sqlite3.Connection, opened: Opened, deadline: float) -> Place:
+        place = _stored_place(connection)
+        if place is None or not place.is_in(opened):
+            start_empty(connection)
+            place = Place()
+        reader, batch = place.reader, Batch(connection)
+        offset = opened.file.seek(reader.offset)
+        end = min(offset + _BATCH_BYTES, opened.size)
+        place.size, place.modified_ns = opened.size, opened.status.st_mtime_ns if opened.status else 0
+        for _, records in reader.lines(opened.file, may_grow=True):
+            for place_in_line, record in enumerate(records):
+                batch.add(record, offset, place_in_line)
+            offset = reader.offset
+            if offset >= end or time.monotonic() > deadline:
+                place.size = opened.size if offset >= opened.size else -1
+                break
+        reader.check_is_journal(self.source.path or "The input")
+        batch.save(revision=offset)
+        place.fingerprint = _fingerprint(opened, offset)
+        connection.execute("REPLACE INTO place (rowid, state) VALUES (1, ?)", [json.dumps(dataclasses.asdict(place))])
+        return place
+
+
+def _stored_place(connection: sqlite3.Connection) -> Place | None:
+    if not is_of_this_version(connection):
+        return None
+    try:
+        place = json.loads(connection.execute("SELECT state FROM place").fetchone()[0])
+        reader = Reader(**place["reader"] | {"problems": Problems(**place["reader"]["problems"])})
+        return Place(**place | {"reader": reader})
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def _fingerprint(opened: Opened, offset: int) -> int:
+    """Of the file's identity, its first bytes and those last read."""
+    file, length = opened.file, min(offset, _COMPARED_BYTES)
+    file.seek(0)
+    first = file.read(length)
+    file.seek(offset - length)
+    return zlib.crc32(b"%d %b %b" % (opened.identity, first, file.read(length)))

@@ -1,0 +1,287 @@
+"""Everything that can be asked of a journal. The commands, the report and the dashboard all read through this."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import tables
+from .format import JournalError, Record, header, storable, to_line
+from .index import Index
+from .loop_views import View, event_view, point_view, rounded_cost, verdict_view
+from .snapshot import Snapshot, StoredLoop
+from .sources import HeldLines, NamedFile, Source
+from .work_graph import read_graph
+
+_T = TypeVar("_T")
+
+_MAX_INNER_LOOPS = 50
+_SPARK_POINTS = 24
+_LARGEST_INTEGER = 2**62
+
+_RUNNING = "ending IS NULL AND open_status(processes, updated) = 'running'"
+_DIED = "ending IS NULL AND open_status(processes, updated) = 'abandoned'"
+_NOT_RUNNING = "coalesce(ending, open_status(processes, updated)) != 'running'"
+_HAS_TEXT = (
+    "(instr(folded_name, ?) OR instr(lower(id), ?) OR instr(lower(trace_id), ?) "
+    "OR instr(lower(reason), ?) OR instr(replace(lower(reason), '_', ' '), ?))"
+)
+
+
+class Journal:
+    """Safe to use from several threads. Any method may read files, and raise `JournalError`.
+
+    Queries answer as of the latest `refresh`. With `missing_ok`, a file that is not there is an empty one, and only
+    `refresh` says when it cannot be read.
+    """
+
+    MAX_FOUND = 100
+    """The most ids that `find` gives."""
+
+    def __init__(self, path: str | os.PathLike[str] | Source, *, missing_ok: bool = False) -> None:
+        self._source = path if isinstance(path, Source) else NamedFile(Path(path), missing_ok=missing_ok)
+        self._index = Index(self._source)
+        self._missing_ok = missing_ok
+        self.path = self._source.path
+
+    @classmethod
+    def temporary(cls, max_mb: float | None = None) -> Journal:
+        """A journal without a file, for lines given to `append`. Past `max_mb` it forgets the oldest."""
+        return cls(HeldLines(None if max_mb is None else int(max_mb * 1e6)))
+
+    def __enter__(self) -> Journal:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._index.close()
+
+    def append(self, fields: Mapping[str, Any]) -> None:
+        self._source.append(to_line(fields))
+
+    def add_feedback(self, loop_or_trace_id: str, *, success: bool | None = None, right: bool | None = None) -> None:
+        self.append(
+            header("feedback", time.time_ns()) | {"loopId": loop_or_trace_id, "success": success, "right": right}
+        )
+
+    def refresh(self, max_seconds: float = math.inf) -> float:
+        """Take in what is new, or as much as there is time for. Returns the share that is done."""
+        return self._index.refresh(max_seconds)
+
+    @property
+    def generation(self) -> int:
+        """Changes when the journal is read anew, and all that was known is forgotten."""
+        return self._index.place.generation
+
+    @property
+    def revision(self) -> int:
+        """How many bytes have been read."""
+        return self._index.place.reader.offset
+
+    @property
+    def has_forgotten(self) -> bool:
+        return self._source.has_forgotten
+
+    def problems(self, *, with_last_line: bool = False) -> list[str]:
+        """What could not be read, for people. A last line that is not whole may only be on its way."""
+        place = self._index.place
+        messages = place.reader.problems.messages()
+        if with_last_line and place.size > place.reader.offset:
+            messages.append(f"line {place.reader.line_number}: skipped, because it is torn, or is still being written")
+        return messages
+
+    def read(self, query: Callable[[Snapshot], _T]) -> _T:
+        """The query may be run more than once. Other readers cannot update the index meanwhile, so keep it short."""
+        try:
+            return self._index.read(lambda connection, file: query(Snapshot(connection, file)))
+        except JournalError:
+            if not self._missing_ok:
+                raise
+        with Journal.temporary(max_mb=1) as empty:
+            return empty.read(query)
+
+    def each_loop(self, ids_query: str, view: Callable[[Snapshot, StoredLoop], _T]) -> Iterator[_T]:
+        """A view of each loop that a query selects, in its order, without holding the index for long."""
+
+        def views(snapshot: Snapshot, ids: list[str]) -> list[_T]:
+            found = {each.summary.id: each for each in snapshot.loops(f"id IN ({','.join('?' * len(ids))})", ids)}
+            return [view(snapshot, found[each]) for each in ids if each in found]
+
+        for some in tables.in_groups(self.read(lambda snapshot: snapshot.column(ids_query))):
+            yield from self.read(lambda snapshot, ids=some: views(snapshot, ids))  # type: ignore[misc]
+
+    def overviews(self, *, only_active: bool = False) -> Iterator[View]:
+        """In the order in which they started. The active loops are those that are running or abandoned."""
+        active = (
+            "(SELECT id, started, key FROM loops WHERE ending IS NULL "
+            "UNION ALL SELECT id, started, key FROM loops WHERE ending = 'abandoned')"
+        )
+        query = f"SELECT id FROM {active if only_active else 'loops'} ORDER BY started, key"
+        return self.each_loop(query, lambda snapshot, loop: snapshot.overview(loop.summary))
+
+    def search(
+        self,
+        text: str = "",
+        *,
+        status: str | None = None,
+        outcome: str | None = None,
+        name: str | None = None,
+        reason: str | None = None,
+        since: float | None = None,
+        offset: int = 0,
+        limit: int = 50,
+    ) -> View:
+        """A page of the loops that fit, and their number. Running loops come first, and then the latest."""
+        conditions = {"outcome = ?": outcome, "name = ?": name, "reason = ?": reason, "updated >= ?": since}
+        given = {each: value for each, value in conditions.items() if value is not None}
+        values = [storable(value) if isinstance(value, str) else value for value in given.values()]
+        clauses = ["1", *given]
+        if words := storable(text.strip().casefold()):
+            clauses.append(_HAS_TEXT)
+            values += [words] * _HAS_TEXT.count("?")
+        if status in ("running", "abandoned"):
+            clauses.append(_RUNNING if status == "running" else f"(ending = 'abandoned' OR {_DIED})")
+        elif status is not None:
+            clauses.append("ending = ?")
+            values.append(storable(status))
+        fits, offset, limit = " AND ".join(clauses), _bounded(offset), _bounded(limit)
+
+        def page(snapshot: Snapshot) -> View:
+            total, running = snapshot.count(fits, values), snapshot.count(f"{_RUNNING} AND {fits}", values)
+            # Running loops keep an order that does not change with each of their steps.
+            query = f"{_RUNNING} AND {fits} ORDER BY started DESC LIMIT ? OFFSET ?"
+            loops = snapshot.loops(query, [*values, limit, offset])
+            if more := max(0, min(limit, total - offset) - len(loops)):
+                query = f"{fits} AND {_NOT_RUNNING} ORDER BY updated DESC, key DESC LIMIT ? OFFSET ?"
+                loops += snapshot.loops(query, [*values, more, max(0, offset - running)])
+            return {"loops": [_row(snapshot, loop) for loop in loops], "total": total}
+
+        return self.read(page)
+
+    def totals(self) -> View:
+        def add_up(snapshot: Snapshot) -> View:
+            loops, target_met, stopped, would_stop, warned, tokens, cost, priced = snapshot.connection.execute(
+                "SELECT total(loops), total(target_met), total(enforced_stops), total(observed_stops), total(warned), "
+                "total(tokens * is_outermost), total(cost_usd * is_outermost), total(priced * is_outermost) FROM counts"
+            ).fetchone()
+            return {
+                "loops": int(loops),
+                "running": snapshot.count(_RUNNING),
+                "abandoned": snapshot.count(_DIED) + snapshot.count("ending = 'abandoned'"),
+                "targetMet": int(target_met),
+                "stopped": int(stopped),
+                "wouldStop": int(would_stop),
+                "warned": int(warned),
+                "tokens": int(tokens),
+                "costUsd": rounded_cost(cost if priced else None),
+            }
+
+        return self.read(add_up)
+
+    def find(self, wanted: str) -> list[str]:
+        """The ids of the loops that `wanted` may mean. Empty if there are none."""
+        return self.find_as(wanted)[1]
+
+    def find_as(self, wanted: str) -> tuple[str, list[str]]:
+        """Also says what it was taken for: an "id", a "name" (latest first), a "trace" or the "start" of an id."""
+        text = storable(wanted)
+        in_trace = "SELECT id FROM traces JOIN loops ON id = loop_id WHERE traces.trace_id IN (?, lower(?))"
+        queries = [
+            ("id", "SELECT id FROM loops WHERE id = ?"),
+            ("name", "SELECT id FROM loops WHERE name = ? ORDER BY started DESC"),
+            ("trace", f"{in_trace} AND +is_outermost ORDER BY started"),
+            ("trace", f"{in_trace} ORDER BY started"),
+            ("start", "SELECT id FROM loops WHERE id > ? AND id < ? || char(1114111) ORDER BY id"),
+        ]
+
+        def first_that_fits(snapshot: Snapshot) -> tuple[str, list[str]]:
+            for meaning, query in queries if text else ():
+                if ids := snapshot.column(f"{query} LIMIT {self.MAX_FOUND}", [text] * query.count("?")):
+                    return meaning, ids
+            return "", []
+
+        return self.read(first_that_fits)
+
+    def detail(self, loop_id: str, limit: int = 200, before: int | None = None) -> View | None:
+        """With the last `limit` points whose number is below `before`."""
+
+        def look(snapshot: Snapshot) -> View | None:
+            found = snapshot.loops("id = ?", [storable(loop_id)])
+            below = None if before is None else _bounded(before)
+            return _detail(snapshot, found[0], _bounded(limit), below) if found else None
+
+        return self.read(look)
+
+    def graph(self) -> list[View]:
+        return self.read(lambda snapshot: read_graph(snapshot.connection))
+
+    def history(self, count: int) -> list[tuple[Record, str | None]]:
+        """The latest records but for heartbeats, oldest first, each with its loop's name."""
+        return [each[1:] for each in self._latest(count, 0, lambda record: record.event != "heartbeat")]
+
+    def events(self, count: int = 200, after: int = 0) -> list[View]:
+        """The latest events of loops, oldest first. `after` is the last `position` seen in this generation."""
+        latest = self._latest(count, after, lambda record: bool(record.loop_id) and record.event != "heartbeat")
+        iterating = {record.loop_id for _, record, _ in latest if record.event == "iteration"}
+        return [
+            event_view(record, name) | {"position": position}
+            for position, record, name in latest
+            # In a loop with iterations, a bare model call would only repeat the line of its iteration.
+            if record.event != "step" or record.tools or record.loop_id not in iterating
+        ]
+
+    def _latest(
+        self, count: int, after: int, is_wanted: Callable[[Record], bool]
+    ) -> list[tuple[int, Record, str | None]]:
+        def look(snapshot: Snapshot) -> list[tuple[int, Record, str | None]]:
+            latest = snapshot.latest_records(count, min(after, self.revision), self.revision, is_wanted)
+            ids = {record.loop_id for _, record in latest}
+            query = "SELECT id, name FROM loops WHERE id IN (...) AND name != id"
+            names = dict(tables.for_each(snapshot.connection, query, ids))
+            return [(position, record, names.get(record.loop_id)) for position, record in latest]
+
+        return self.read(look)
+
+
+def _bounded(number: int) -> int:
+    return min(max(0, number), _LARGEST_INTEGER)
+
+
+def _kind(loop: StoredLoop) -> str:
+    return "step" if loop.summary.work is loop.summary.steps else "iteration"
+
+
+def _row(snapshot: Snapshot, loop: StoredLoop) -> View:
+    is_scored = loop.summary.value is not None
+    values = (
+        each.value if is_scored else each.tokens for _, each in snapshot.points(loop.key, _kind(loop), _SPARK_POINTS)
+    )
+    spark = [value for value in values if value is not None]
+    return snapshot.overview(loop.summary) | {"spark": spark, "revision": loop.revision}
+
+
+def _detail(snapshot: Snapshot, loop: StoredLoop, limit: int, before: int | None) -> View:
+    """`steps` is for loops that have iterations too: otherwise the steps are the trajectory."""
+    key, summary, kind = loop.key, loop.summary, _kind(loop)
+    trajectory = snapshot.points(key, kind, limit, before)
+    steps = [] if kind == "step" else snapshot.points(key, "step", limit)
+    best = snapshot.points(key, kind, 1, summary.best.number + 1) if summary.best else []
+    is_inner = "parent_id = ? AND NOT is_outermost"
+    inner = snapshot.loops(f"{is_inner} ORDER BY started DESC LIMIT {_MAX_INNER_LOOPS}", [summary.id])
+    return _row(snapshot, loop) | {
+        "trajectory": [point_view(*each) for each in trajectory],
+        "earlierPoints": snapshot.count_points(key, kind, trajectory[0][0]) if trajectory else 0,
+        "bestPoint": point_view(*best[0]) if best else None,
+        "restarts": summary.work.restarts,
+        "steps": [point_view(number, record, "stepNum") for number, record in steps],
+        "verdicts": [verdict_view(verdict, summary) for verdict in summary.verdicts],
+        "blindSpots": summary.blind_spots,
+        "innerLoops": [_row(snapshot, each) for each in reversed(inner)],
+        "innerLoopCount": snapshot.count(is_inner, [summary.id]),
+    }

@@ -1,0 +1,131 @@
+"""Loops as plain values, for `--json` and for the dashboard."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from .format import Record, to_timestamp
+from .loop_summary import LoopSummary, Verdict
+from .words import describe, number_words
+
+View = dict[str, Any]
+
+
+def overview(loop: LoopSummary, status: str, now: float) -> View:
+    work, verdict, best, stop = loop.work, loop.verdicts[-1] if loop.verdicts else None, loop.best, loop.stop
+    seconds = max(loop.updated, now if status == "running" else 0.0) - loop.started
+    count, tokens = work.count or loop.totals.iterations, loop.usage.tokens
+    spent = loop.spent_after_stop if stop and not stop.enforced else None
+    return {
+        "loopId": loop.id,
+        "orchestratorId": loop.title,
+        "loopName": loop.policy_name,
+        "pattern": loop.pattern,
+        "parentLoopId": loop.outer_id,
+        "traceId": loop.trace_id,
+        "user": loop.user,
+        "conversation": loop.conversation,
+        "status": status,
+        "state": loop.state,
+        "decision": verdict.action if verdict else loop.state and "continue",
+        "reason": verdict and verdict.reason,
+        "enforced": verdict.enforced if verdict else True,
+        "message": verdict and _with_the_loops_best(verdict).message,
+        "outcome": loop.outcome,
+        "stopReason": stop and stop.reason,
+        "success": loop.success,
+        "markedRight": loop.marked_right,
+        "stopWasRight": loop.stop_was_right,
+        "savedSteps": spent and spent.steps,
+        "savedTokens": spent and spent.tokens,
+        "savedCostUsd": spent and rounded_cost(spent.cost_usd),
+        "startedAt": to_timestamp(loop.started),
+        "updatedAt": to_timestamp(loop.updated),
+        "totalIterations": count,
+        "totalSteps": loop.steps.count,
+        "countsSteps": work is not loop.iterations,
+        "isAgent": loop.is_agent,
+        "toolCalls": loop.tool_calls,
+        "failedSteps": loop.steps.failures + loop.steps.timeouts,
+        "refusals": loop.refusals,
+        "lastTools": loop.last_tools,
+        "successCount": work.successes,
+        "failureCount": work.failures,
+        "timeoutCount": work.timeouts,
+        "successRate": round(100 * work.successes / work.count, 2) if work.count else None,
+        "totalTokens": tokens,
+        "avgTokensPerIteration": round(tokens / count, 2) if count else None,
+        "costUsd": rounded_cost(loop.usage.cost_usd),
+        "duration": round(seconds * 1000),
+        "throughput": round(60 * count / seconds, 3) if seconds >= 0.001 else None,
+        "value": loop.value,
+        "higherIsBetter": loop.higher_is_better,
+        "target": loop.target,
+        "bestIteration": best and best.number,
+        "bestValue": best and best.value,
+        "bestOutputRef": best and best.output_ref,
+    }
+
+
+def point_view(number: int, record: Record, number_key: str = "iterationNum") -> View:
+    """An iteration or a step."""
+    return {
+        number_key: number,
+        "value": record.value,
+        "state": record.state,
+        "status": record.status,
+        "workerId": record.worker,
+        "tokensUsed": record.tokens,
+        "costUsd": record.cost_usd,
+        "durationMs": record.duration_ms,
+        "tools": list(record.tools),
+        "refusals": record.refusals,
+        "features": record.features,
+        "outputRef": record.output_ref,
+        "error": record.error,
+    }
+
+
+def verdict_view(verdict: Verdict, loop: LoopSummary) -> View:
+    verdict, step = _with_the_loops_best(verdict), min(verdict.step, loop.steps.last_number)
+    return {
+        "timestamp": to_timestamp(verdict.time),
+        "iterationNum": verdict.iteration if loop.iterations.count else step,
+        "stepNum": step,
+        "iterationOffset": verdict.iteration_offset,
+        "stepOffset": verdict.step_offset,
+        "decision": verdict.action,
+        "reason": verdict.reason,
+        "enforced": verdict.enforced,
+        "message": verdict.message,
+        "evidence": verdict.evidence or {},
+    }
+
+
+def event_view(record: Record, name: str | None) -> View:
+    return {
+        "timestamp": to_timestamp(record.time),
+        "event": record.event,
+        "loopId": record.loop_id,
+        "orchestratorId": name or record.loop_name or record.loop_id,
+        "decision": record.action,
+        "reason": record.reason,
+        "text": describe(record),
+    }
+
+
+def rounded_cost(cost: float | None) -> float | None:
+    return None if cost is None else round(cost, 10) + 0.0  # adding 0.0 makes -0.0 into 0.0
+
+
+def _with_the_loops_best(verdict: Verdict) -> Verdict:
+    """A guard whose count started again knows only the iterations since. A loop has one best, of them all."""
+    evidence, number, value = verdict.evidence or {}, verdict.best_number, verdict.best_value
+    if not verdict.iteration_offset or "best_iteration" not in evidence or number is None or value is None:
+        return verdict
+    words = f"{number_words(value)} at iteration {number}"
+    return verdict._replace(
+        message=verdict.message and re.sub(r"\S+ at iteration \d+", words, verdict.message),
+        evidence=evidence | {"best_iteration": number, "best_value": value},
+    )

@@ -1,0 +1,75 @@
+"""Records and amounts, in words for people."""
+
+from __future__ import annotations
+
+import math
+
+from .format import Record
+
+
+def describe(record: Record) -> str:
+    """What happened, in a few words."""
+    parts: list[str | None]
+    if record.event == "loop_start":
+        parts = ["started", None if record.pattern == "named" else record.pattern]
+    elif record.event in ("iteration", "step"):
+        measure = "score" if record.higher_is_better else "error"
+        parts = [
+            None if record.number is None else f"#{record.number}",
+            None if record.value is None else f"{measure} {number_words(record.value)}",
+            None if record.value is None or record.state == "INIT" else record.state,
+            ", ".join(record.tools),
+            f"{record.refusals:,} refused" if record.refusals else None,
+            record.worker and f"by {record.worker}",
+            f"{record.tokens:,} tokens" if record.tokens else None,
+            None if record.status == "success" else record.status,
+            record.error,
+        ]
+    elif record.event == "dropped":
+        parts = [f"{record.count:,} events were not written"]
+    elif record.event == "feedback":
+        parts = [success_words(record.success), stop_words(record.right)]
+    else:
+        verdict = verdict_words(record.action, record.reason, enforced=record.enforced)
+        ending = [record.status, success_words(record.success), record.reason and verdict, record.error]
+        parts = ending if record.event == "loop_end" else [verdict, record.message]
+    return " · ".join(part for part in parts if part)
+
+
+def verdict_words(action: str | None, reason: str | None, *, enforced: bool) -> str:
+    return ": ".join(word for word in ("would stop" if action == "stop" and not enforced else action, reason) if word)
+
+
+def success_words(success: bool | None) -> str | None:
+    return None if success is None else "the run succeeded" if success else "the run failed"
+
+
+def stop_words(was_right: bool | None) -> str | None:
+    return None if was_right is None else "the stop was right" if was_right else "the stop was wrong"
+
+
+def number_words(value: float) -> str:
+    """Enough digits to tell 0.9999997 from 1, and too few to show a float's own error."""
+    return f"{value:.12g}"
+
+
+def dollars(cost: float | None, unknown: str = "unknown") -> str:
+    """A cost that is more than nothing never reads as nothing."""
+    if cost is None:
+        return unknown
+    if cost >= 1 or cost <= 0:
+        return f"${cost:,.2f}"
+    whole, _, fraction = f"{cost:.{max(4, 1 - math.floor(math.log10(cost)))}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def percent(part: float, whole: float) -> str:
+    """Only none reads as 0%, and only all as 100%."""
+    share = 100 * part / whole if whole else 0.0
+    if 0 < share < 0.1 or 99.9 < share < 100:
+        return "under 0.1%" if share < 0.1 else "over 99.9%"
+    return f"{share:.1f}".removesuffix(".0") + "%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
