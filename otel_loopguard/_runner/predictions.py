@@ -86,6 +86,8 @@ def _score(predictions: Sequence[_Prediction]) -> Scores:
 def _read_all(sheet: Sheet) -> list[_Prediction]:
     reader, predictions, problems = _RowReader(sheet), [], []
     for row in sheet.rows:
+        if not any(row.cells.get(name) for name in ("predicted", "actual", "result")):
+            continue  # a note, or a row of totals
         try:
             predictions.append(reader.read(row))
         except ValueError as problem:

@@ -114,7 +114,7 @@ def _records(text: str, delimiter: str, *, strict: bool) -> Iterator[list[str]]:
     try:
         for cells in reader:
             count += 1
-            yield [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in cells]
+            yield [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells]
     except csv.Error as error:
         raise LoopError(f"row {count + 1} is not valid CSV ({error}). Check its quotes") from None
 

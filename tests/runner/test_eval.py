@@ -37,6 +37,8 @@ SAVED_AS = {
     "titled": f"My bets,,\n\n{SAMPLE.replace('predicted', ' Predicted ')},,,\n\n".encode(),
     "typed": SAMPLE.replace(",", ", ").replace("away, , ", "away, N/A, ").replace("win", "W").encode(),
     "decomposed": SAMPLE.replace("ü", "u\u0308").encode(),
+    "with totals": f"{SAMPLE}Total,,,2.6,1220.5,,\n".encode(),
+    "full width": SAMPLE.replace("0.7", "\uff10.\uff17").replace("home,0.9", "\uff48ome,0.9").encode(),
 }
 
 

@@ -47,3 +47,10 @@ def test_the_usage_line(project):
 
 def test_every_key_is_on_the_page():
     assert [key for key in _FIELDS if not re.search(rf"[`.\n]{key.rpartition('.')[2]}[` ]", PAGE)] == []
+
+
+def test_the_predictions(project):
+    project.write("predictions.csv", *blocks("csv"))
+    command, _, output = blocks("console")[0].partition("\n")
+    result = project.cli(*command.split()[2:])
+    assert (result.exit_code, result.stdout) == (0, output)
