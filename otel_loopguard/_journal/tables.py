@@ -31,6 +31,7 @@ COUNTS = {
     "warned": "outcome = 'warned'",
     "wrong_stops": "stop_was_right = 0",
     "right_stops": "stop_was_right = 1",
+    "unchecked_stops": "outcome IN ('stopped', 'would_stop') AND stop_was_right IS NULL AND success IS NULL",
     "succeeded": "success = 1",
     "failed": "success = 0",
     "refusals": "refusals",
