@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from .decision import Finding
-from .detectors.tool_repeat import ToolRepeat
+from .features import Meter
 from .history import History
-from .outcome import was_waiting
 from .policy import Policy
+from .saving import finding_from_dict, finding_to_dict, meter_to_dict, restore_meter
 from .steps import Round, Step, ToolCall
 from .text import excerpt
 
@@ -33,10 +33,14 @@ class Detection:
         self.finding: Finding | None = None
         self.is_final = False
         """The finding has become a stop."""
-        self._history = _new_history(self._policy)
+        policy = self._policy
+        self._history = History(tools=policy.tools, detectors=policy.detectors)
+        self._meter = Meter(self._history, _history_length(policy), policy.long_wait_seconds)
         # Counts steps, and rounds that come without one. A warning and its stop are never the same moment.
         self._moment = 0
         self._has_step_since_round = False
+        self._is_settled = True
+        # The findings in force, by reason, each with the moment at which it was first made.
         self._active: dict[str, tuple[int, Finding]] = {}
 
     def begin_step(
@@ -52,51 +56,48 @@ class Detection:
         """The step before must be settled. `is_reply` says that no tool call is expected."""
         self._moment += 1
         self._has_step_since_round = True
-        step = Step(number, thought and excerpt(thought), tokens, (), waited_seconds)
-        step._is_settled = is_reply
-        self._history._begin_step(step)
-        self._run_detectors(settled=is_reply)
+        self._meter.begin_step(Step(number, None, tokens, (), waited_seconds, is_reply))
+        self._meter.set_thought(thought, hit_token_cap=hit_token_cap)
+        self._judge_step(is_settled=is_reply)
 
     def add_call(self, call: ToolCall, waited_seconds: float, *, is_last: bool) -> None:
         """Add a measured call to the open step. `is_last` says that no other is expected."""
-        history = self._history
-        if call._fault is not None:
-            self._faults.append(call._fault)
-        if not history.steps:
-            history._begin_step(Step(0))
-        step = history.steps[-1]
-        if was_waiting(call):
-            waited_seconds += (call.ended_ns - call.started_ns) / 1e9
-        step.waited_seconds = max(step.waited_seconds, waited_seconds)
-        step._is_settled = is_last
-        history._add_call(replace(call))
-        self._run_detectors(settled=is_last)
+        if not self._history.steps:
+            self._meter.begin_step(Step(0))
+        step = self._history.steps[-1]
+        step.calls += (self._judged(step, call, waited_seconds),)
+        self._judge_step(is_settled=is_last)
 
     def replace_call(self, index: int, call: ToolCall, *, is_last: bool) -> None:
         """Take a fuller report of the open step's call at `index`."""
         steps = self._history.steps
         if steps and index < len(steps[-1].calls):
-            steps[-1].calls = steps[-1].calls[:index] + steps[-1].calls[index + 1 :]
-            self.add_call(call, 0.0, is_last=is_last)
+            step = steps[-1]
+            step.calls = (*step.calls[:index], self._judged(step, call, 0.0), *step.calls[index + 1 :])
+            self._judge_step(is_settled=is_last)
 
     def describe_step(self, thought: str | None, tokens: int | None) -> None:
-        """Give the open step its model call, when that is reported after its tool calls."""
+        """Give the open step its model call, when that is reported late or more fully."""
         if steps := self._history.steps:
-            steps[-1].thought, steps[-1].tokens = thought and excerpt(thought), tokens
-            steps[-1]._is_settled = False
+            steps[-1].tokens = tokens
+            self._meter.set_thought(thought, hit_token_cap=False)
+            self._is_settled = False
 
     def settle_step(self) -> None:
         """No more calls will join the open step."""
-        steps = self._history.steps
-        if steps and not steps[-1]._is_settled:
-            steps[-1]._is_settled = True
-            self._run_detectors(settled=True)
+        if not self._is_settled:
+            step = self._history.steps[-1]
+            # A model call without text or a visible tool call may have called tools that have no spans.
+            step.is_reply = not step.calls and (step.is_reply or bool(step.thought))
+            self._judge_step(is_settled=True)
 
     def add_round(self, round_: Round) -> None:
         self._moment += not self._has_step_since_round
         self._has_step_since_round = False
-        self._history._add_round(replace(round_))
-        self._run_detectors(settled=True)
+        rounds = self._history.rounds
+        rounds.append(replace(round_, finding=round_.finding and excerpt(round_.finding)))
+        del rounds[: -self._meter.length]
+        self._run_detectors(may_clear=True)
 
     def take_faults(self) -> list[Exception]:
         """What the user's detectors, embedder or `normalize` have raised since the last call."""
@@ -104,47 +105,79 @@ class Detection:
         return faults
 
     def to_dict(self) -> dict[str, Any]:
-        """The verdict, as plain values that `json.dumps` accepts."""
-        return {"finding": self.finding and asdict(self.finding), "is_final": self.is_final}
+        """The whole state, as plain values that `json.dumps` accepts. It holds excerpts of the steps' text."""
+        return {
+            "meter": meter_to_dict(self._meter),
+            "features": dict(self.features),
+            "finding": self.finding and finding_to_dict(self.finding),
+            "is_final": self.is_final,
+            "moment": self._moment,
+            "has_step_since_round": self._has_step_since_round,
+            "is_settled": self._is_settled,
+            "active": [[since, finding_to_dict(finding)] for since, finding in self._active.values()],
+        }
 
     @classmethod
     def from_dict(cls, policy: Policy, saved: Mapping[str, Any]) -> Detection:
         detection = cls(policy)
-        detection.finding = saved["finding"] and Finding(**saved["finding"])
+        restore_meter(detection._meter, saved["meter"])
+        detection.features = dict(saved["features"])
+        detection.finding = saved["finding"] and finding_from_dict(saved["finding"])
         detection.is_final = saved["is_final"]
+        detection._moment = saved["moment"]
+        detection._has_step_since_round = saved["has_step_since_round"]
+        detection._is_settled = saved["is_settled"]
+        active = [(since, finding_from_dict(finding)) for since, finding in saved["active"]]
+        detection._active = {finding.reason: (since, finding) for since, finding in active}
         return detection
 
-    def _run_detectors(self, *, settled: bool) -> None:
+    def _judged(self, step: Step, call: ToolCall, waited_seconds: float) -> ToolCall:
+        if call._fault is not None:
+            self._faults.append(call._fault)
+        # Of a tool that is exempt or unseen nothing is known, so its time may well be a wait.
+        if call._content.is_wait if call._content else not call.is_error:
+            waited_seconds += (call.ended_ns - call.started_ns) / 1e9
+        step.waited_seconds = max(step.waited_seconds, waited_seconds)
+        step.is_reply = False
+        return self._meter.judged(call)
+
+    def _judge_step(self, *, is_settled: bool) -> None:
+        self._is_settled = is_settled
+        self._meter.update_features()
+        features = self.features = self._history.steps[-1].features
+        # Neither a step that may still gain calls nor a return to an earlier call is proof of recovery.
+        goes_back = features["stale_steps"] and features["repeated_calls"] and not features["waiting"]
+        self._run_detectors(may_clear=is_settled and not goes_back)
+
+    def _run_detectors(self, *, may_clear: bool) -> None:
         if self.is_final:
             return
         current: dict[str, tuple[int, Finding]] = {}
         for detector in self._policy.detectors:
             try:
                 finding = detector(self._history)
-                if finding is not None and not isinstance(finding, Finding):
+                if finding is None:
+                    continue
+                if not isinstance(finding, Finding):
                     raise TypeError(f"a detector must return a Finding or None, and {detector!r} did not")
             except Exception as error:
                 self._faults.append(error)
-                continue
-            if finding is None or finding.reason in current:
                 continue
             since = self._active[finding.reason][0] if finding.reason in self._active else self._moment
             if finding.may_stop and since != self._moment:
                 self.finding, self.is_final = finding, True
                 return
-            current[finding.reason] = since, finding
-        # A step that may still gain calls is no proof of recovery.
-        self._active = current if settled else {**self._active, **current}
-        self.finding = next((finding for _, finding in self._active.values()), None)
+            current.setdefault(finding.reason, (since, finding))
+        if current or self._active:
+            self._active = current if may_clear else {**self._active, **current}
+            self.finding = next((finding for _, finding in self._active.values()), None)
 
 
-def _new_history(policy: Policy) -> History:
-    # Twice a threshold leaves room for the steps that a streak skips.
-    thresholds = [getattr(each, "stop_after", None) for each in (*policy.detectors, *policy.tools.values())]
-    needed = 2 * max((each for each in thresholds if isinstance(each, int)), default=0)
-    return History(
-        length=min(max(_SHORTEST_HISTORY, needed), _LONGEST_HISTORY),
-        watches_repeats=any(isinstance(detector, ToolRepeat) for detector in policy.detectors),
-        wait_seconds=policy.long_wait_seconds,
-        tools=policy.tools,
-    )
+def _history_length(policy: Policy) -> int:
+    needs = [_SHORTEST_HISTORY]
+    for detector in policy.detectors:
+        # Twice a threshold leaves room for the steps that a streak skips.
+        stop_after = getattr(detector, "stop_after", None)
+        needs.append(getattr(detector, "steps_needed", 2 * stop_after if isinstance(stop_after, int) else 0))
+    needs += [5 * tool.stop_after for tool in policy.tools.values() if tool.stop_after]
+    return min(max(needs), _LONGEST_HISTORY)

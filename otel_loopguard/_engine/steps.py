@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from array import array
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .decision import Code
 
 
 @dataclass(slots=True)
@@ -22,15 +23,75 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
 
-class Outcome(Enum):
+class Outcome(Code):
     """How a tool call went."""
 
-    OK = auto()
-    NOTHING = auto()
+    OK = "ok"
+    NOTHING = "nothing"
     """It found nothing, whether or not it calls that an error."""
-    FAILED = auto()
-    TRANSIENT = auto()
+    FAILED = "failed"
+    TRANSIENT = "transient"
     """It failed in a way that a retry may cure."""
+
+
+class Asked(Code):
+    """How a call's request compares with earlier ones."""
+
+    SAME = "same"
+    REWORDED = "reworded"
+    """In other words, or with a small change."""
+    NEXT_ITEM = "next_item"
+    """The same form, about another thing."""
+    LISTED_ITEM = "listed_item"
+    """About another thing, which an earlier result named."""
+    NEW = "new"
+
+
+class Learnt(Code):
+    """How a call's result compares with earlier ones."""
+
+    SAME = "same"
+    """But for times, ids and echoes of the request."""
+    VARIED = "varied"
+    """The same but for order, wording or a value that is heading nowhere, such as a counter."""
+    OLD = "old"
+    """Made of lines that other calls have brought."""
+    RISING = "rising"
+    """The same but for an amount that grows with no end in sight."""
+    NEW = "new"
+
+
+@dataclass(frozen=True, slots=True)
+class Novelty:
+    """What a call asked and learnt, against the earlier steps of the turn."""
+
+    asked: Asked = Asked.NEW
+    learnt: Learnt = Learnt.NEW
+    overlap: float = 0.0
+    """The share of the request's words that the calls like it had used. 0 when the result is new."""
+    repeats: int = 0
+    """How often the request has had this result since the loop last got somewhere, or waited."""
+    times: int = 0
+    """How often it has had this result of late, whatever came between, but for a wait or a compaction."""
+    is_answer: bool = False
+    """The old result reads as data or a refusal, where others only acknowledge a change."""
+    is_note: bool = False
+    """The call only stores the agent's own thoughts or plans."""
+    is_poll: bool = False
+    """The old result reads as the status of one of several jobs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """A call's request and result, in the form in which they are compared."""
+
+    request: str
+    request_key: int
+    result: str
+    result_key: int
+    unread_key: int
+    """For the middle of a long result, which `result` leaves out."""
+    is_wait: bool
 
 
 @dataclass(slots=True)
@@ -46,16 +107,12 @@ class ToolCall:
     call_key: int | None = None
     """Equal for the same tool with the same arguments, however they are spelled."""
     result_key: int | None = None
-    """Equal for the same result, timestamps, ids and durations aside."""
-    _key: int | None = None
-    _outcome: Outcome = Outcome.OK
-    _fault: Exception | None = None
-    _is_answer: bool = False
-    _shows_one_failure: bool = False
-    _has_old_result: bool = False
-    _terms: int = 0
-    _item_terms: int = 0
-    _is_phrase: bool = False
+    """Equal for a result that came again, timestamps, ids and durations aside."""
+    outcome: Outcome = Outcome.OK
+    novelty: Novelty | None = None
+    """None for an exempt tool, and when the arguments or the result are unknown."""
+    _content: Content | None = field(default=None, repr=False)
+    _fault: Exception | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -68,14 +125,11 @@ class Step:
     tokens: int | None = None
     calls: tuple[ToolCall, ...] = ()
     waited_seconds: float = 0.0
-    """Time since the step before that went on neither the model nor a failing tool."""
-    _key: int | None = None
-    _is_stale: bool = False
-    """Each of its calls has been made before, with the same result."""
-    _times_before: int = 0
-    _is_settled: bool = False
-    _thought_terms: int = 0
-    _embedding: tuple[array[float], float] | None = None
+    """Time since the step before that went on waiting, and not on the model or a tool's work."""
+    is_reply: bool = False
+    """The model answered, and called no tool."""
+    features: Mapping[str, float] = field(default_factory=dict)
+    """What was measured on the step, by name."""
 
 
 @dataclass(slots=True)
@@ -85,4 +139,3 @@ class Round:
     finding: str | None = None
     confidence: float | None = None
     progress: bool | None = None
-    _terms: int = 0

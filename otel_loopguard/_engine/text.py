@@ -1,27 +1,37 @@
-"""Text in comparable form: canonical arguments, and sets of terms."""
+"""Text in comparable form: keys, lines and words, in any script."""
 
 from __future__ import annotations
 
-import ast
-import json
 import re
 import unicodedata
+from collections.abc import Iterable
 from hashlib import blake2b
 from zlib import crc32
 
 MAX_EXAMINED = 4000
-_MAX_PARSED = 65_536
-_MAX_LITERAL = 2000
-_MAX_TERM_TEXT = 1500
-_WORD_BITS = 1789
-_NUMBER_SLOTS = 251
-NUMBER_BITS = (1 << _NUMBER_SLOTS) - 1
+_MAX_DIGESTED = 65_536
 _STEM_LENGTH = 5
+_SHORTEST_CONTENT_WORD = 4
+_REPEAT_PROBE = 80
+_MAX_REPEAT_SEARCH = 16_000
+_FEWEST_SELF_REPEATS = 4
+
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: spaces there do not part words from their endings.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+# \w leaves out the vowel signs of the Indic scripts.
+_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
+_LOWER_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
+_ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
+has_digit = re.compile(r"[0-9]").search
 
 
 def stable_key(text: str) -> int:
     """A 64-bit hash that is the same in every process, unlike `hash()`."""
-    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest(), "big", signed=True)
+    data = text.encode(errors="surrogatepass")
+    if len(data) > _MAX_DIGESTED:
+        # A checksum is several times faster, and a digest of the start still fills the other bits.
+        data = b"%d %d %b" % (len(data), crc32(data), data[:MAX_EXAMINED])
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), "big", signed=True)
 
 
 def excerpt(text: str, length: int = MAX_EXAMINED) -> str:
@@ -29,89 +39,61 @@ def excerpt(text: str, length: int = MAX_EXAMINED) -> str:
     return text if len(text) <= length else f"{text[: length // 2]}\n{text[-length // 2 :]}"
 
 
-def canonical_arguments(text: str) -> str:
-    """One spelling for JSON, or a Python literal, whatever its key order and spacing."""
-    if len(text) > _MAX_PARSED:
+def unescaped(text: str) -> str:
+    """The text with JSON's escapes for line ends and letters undone."""
+    if "\\" not in text:
         return text
-    text = text.strip()
-    if not text.startswith(("{", "[")):
-        return text
-    try:
-        return _ENCODER.encode(_structure(text))
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return text
+    text = text.replace("\\n", "\n").replace("\\t", " ")
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text) if "\\u" in text else text
 
 
-def _structure(text: str) -> object:
-    try:
-        return _DECODER.decode(text)
-    except ValueError:
-        # For code or an invalid escape, the compiler would print a warning.
-        if len(text) > _MAX_LITERAL or "\\" in text or not text.startswith(("{'", "['", "[{'")):
-            raise
-        return ast.literal_eval(text)
-
-
-def _plain_number(text: str) -> float:
-    number = float(text)
-    return int(number) if number.is_integer() else number
-
-
-_DECODER = json.JSONDecoder(parse_float=_plain_number)
-_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False)
-
-
-def what_is_asked(canonical: str) -> tuple[str, bool]:
-    """The arguments without the JSON keys that every call shares, and whether they are just a phrase in words."""
-    values = _JSON_KEY.sub(" ", excerpt(canonical, _MAX_TERM_TEXT))
-    texts = _JSON_STRING.findall(values) if canonical.startswith("{") else [values]
-    is_phrase = len(texts) == 1 and (" " in texts[0] or not texts[0].isascii()) and _PHRASE.fullmatch(texts[0])
-    return values, bool(is_phrase)
-
-
-_JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
-_PHRASE = re.compile(r"(?:[^/=_*<>(){}\[\]|;-]|(?<=\w)-)*")
-_JSON_KEY = re.compile(r'"[\w.-]{1,64}": ')
-
-# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: spaces there do not part words from their endings.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-# \w leaves out the vowel signs of the Indic scripts.
-_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
-_ASCII_WORD = re.compile(r"[a-z0-9]+")
+def line_keys(text: str) -> set[int]:
+    """A hash for each line. Each record of a JSON list is a line."""
+    return set(map(crc32, map(bytes.strip, text.encode(errors="replace").replace(b"},", b"\n").splitlines())))
 
 
 def words(text: str) -> list[str]:
-    """Lower-case words, and pairs of characters for scripts that are written without spaces."""
-    text = excerpt(text, _MAX_TERM_TEXT)
+    """Lower-case words and numbers, and pairs of characters for scripts that are written without spaces."""
+    pieces = text.encode(errors="replace").translate(_LOWER_WORDS).decode().split()
     if text.isascii():
-        return _ASCII_WORD.findall(text.lower())
+        return pieces
     found = []
-    for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", text).casefold()):
-        found += [word] if word else [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
+    for piece in pieces:
+        if piece.isascii():
+            found.append(piece)
+            continue
+        for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", piece).casefold()):
+            found += [word] if word else [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
     return found
 
 
-_HAS_DIGIT = re.compile(r"[0-9]").search
+def is_content_word(word: str) -> bool:
+    """Short words make any two sentences look alike, and words with digits are values."""
+    return len(word) >= _SHORTEST_CONTENT_WORD and word.isalpha() if word.isascii() else not has_digit(word)
 
 
-def term_set(found: list[str]) -> int:
-    """Word stems as the bits of one integer: small to keep, and quick to compare."""
-    bits = 0
-    for word in set(found):
-        if _HAS_DIGIT(word):
-            bits |= 1 << crc32(word.encode()) % _NUMBER_SLOTS
-        elif word not in _FILLERS:
-            stem = word[:_STEM_LENGTH].removesuffix("s")
-            bits |= 1 << _NUMBER_SLOTS + crc32(stem.encode()) % _WORD_BITS
-    return bits
+def stems(found: Iterable[str]) -> set[str]:
+    """The starts of the content words, and values whole."""
+    return {
+        word[:_STEM_LENGTH] if word.isalpha() else word
+        for word in found
+        if word[_SHORTEST_CONTENT_WORD - 1 :] or not "a" <= word < "{"
+    }
 
 
-# Without these, any two English sentences look a little alike.
-_FILLERS = frozenset(
-    _ASCII_WORD.findall("a an and are as at be but by for i in is it its of on or s so that the this to was we with")
-)
-
-
-def known_share(terms: int, known: int) -> float:
+def known_share(terms: set[str], known: set[str]) -> float:
     """The share of `terms` that is in `known`."""
-    return (terms & known).bit_count() / terms.bit_count() if terms else 0.0
+    return len(terms & known) / len(terms) if terms else 0.0
+
+
+def repeated_ending(text: str) -> int:
+    """How many characters at the end of the text are one passage, over and over."""
+    text = text[-_MAX_REPEAT_SEARCH:].rstrip()
+    before = text.rfind(text[-_REPEAT_PROBE:], 0, -1)
+    if before < 0:
+        return 0
+    passage = text[before + _REPEAT_PROBE :]
+    times = 1
+    while passage and text.endswith(passage, 0, len(text) - times * len(passage)):
+        times += 1
+    return times * len(passage) if times >= _FEWEST_SELF_REPEATS else 0

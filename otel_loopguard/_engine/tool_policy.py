@@ -22,10 +22,19 @@ class ToolPolicy:
     ignore: tuple[str, ...] = ()
     """Regular expressions for the parts of a result that change without meaning anything."""
     normalize: Callable[[str], str] | None = None
-    """Turns a result into what is compared, in place of the built-in masking."""
+    """Turns a result into what is compared, in place of the text itself."""
+    ignore_arguments: tuple[str, ...] = ()
+    """Names of arguments, at any depth, that do not make a call a different call."""
+    max_identical_calls: int | None = None
+    """How often one loop may make a call with the same arguments, whatever the result."""
 
     def __post_init__(self) -> None:
         check_type(self, "exempt", bool)
+        check_count(self, "max_identical_calls", optional=True)
+        names = self.ignore_arguments
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise PolicyError(f'ignore_arguments must be a list of names, such as ["note"], not {names!r}')
+        object.__setattr__(self, "ignore_arguments", tuple(names))
         check_count(self, "warn_after", least=2, optional=True)
         check_count(self, "stop_after", least=3, optional=True)
         if self.warn_after is None and self.stop_after is not None:

@@ -2,106 +2,146 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
 from ..checks import check_escalation, check_number
 from ..decision import Finding, Reason
+from ..hints import ToolKind, names_a_page, tool_kind
 from ..history import History
-from ..steps import Outcome, Step, ToolCall
-from ..text import known_share
-from .protocol import tool_names
+from ..steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
+from .protocol import step_numbers, tool_names
+from .tool_repeat import is_left_to_tool_repeat
 
-# A thought this new is a fresh line of attack, even if the step that follows it fails in the old way.
-_FRESH_THOUGHT_TERMS = 25
+# What a step counts for, by how surely it is futile. With the default of 6, a run stops after 3, 6, 10, 20 or 30.
+_CERTAIN, _CLEAR, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.6, 0.3, 0.2
+# A stuck agent still reads something new now and then, so that only takes a little off the count.
+_KEPT_AFTER_NEWS = 0.85
+_BARE_RESULT = 40
+_LONG_REQUEST = 300
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeadEnd:
-    """Finds a run of futile steps, however they vary.
-
-    A step is futile when it repeats an earlier call and result, fails as an earlier one did, or rewords a request
-    and gets nothing, or the same again. A call that is made for the third time counts twice; a transient failure
-    counts half. A new result, a new error or a change that worked ends the run.
-    """
+    """Finds a run of steps that bring nothing new, however they vary, and weighs each by how surely it is futile."""
 
     warn_after: int = 4
-    """Futile steps in a row."""
+    """Clearly futile steps in a row. Doubtful ones count for less, so it takes more of them."""
     stop_after: int = 6
     overlap: float = 0.5
-    """The share of its words that a request or thought must reuse to count as a rewording."""
+    """The share of its words that a request must reuse to count as a rewording."""
 
     def __post_init__(self) -> None:
         check_escalation(self, least=2)
         check_number(self, "overlap", above=0, most=1)
 
+    @property
+    def steps_needed(self) -> int:
+        return round(self.stop_after / _FAINT) + 2
+
     def __call__(self, history: History, /) -> Finding | None:
-        streak = history._streak(_brought_nothing)
-        if 2 * len(streak) < self.warn_after and not history._tools:
+        if not history.steps or not history.steps[-1].features["stale_steps"]:
             return None
-        futile = self._futile_steps(history, streak)
-        count = sum(_weight(step) for step, _ in futile)
-        warn_after, stop_after = history._thresholds(streak, self.warn_after, self.stop_after)
-        # A long list of look-ups that all find nothing has a few that look like rewordings by chance.
-        if count < warn_after or 2 * len(futile) <= len(streak) or history._is_left_to_tool_repeat(len(streak)):
+        streak = history.streak(_does_no_work)
+        futile, total = self._futile_steps(streak)
+        warn_after, stop_after = history.thresholds(streak, self.warn_after, self.stop_after)
+        if total < warn_after or is_left_to_tool_repeat(history, len(futile)):
             return None
-        [(pattern, _)] = Counter(pattern for _, pattern in futile).most_common(1)
+        steps, patterns = [step for step, _ in futile], {pattern for _, pattern in futile}
+        # A message that names a pattern must be true of every step that it counts.
+        pattern = next(iter(patterns)) if len(patterns) == 1 else "nothing_new"
         message, advice = _WORDING[pattern]
-        tools = tool_names(streak)
+        tools = tool_names(steps)
         return Finding(
             reason=Reason.DEAD_END,
-            message=message.format(count=len(futile), tools=tools),
-            advice=advice.format(count=len(futile), tools=tools),
-            evidence={"pattern": pattern, "tools": tools, "steps": len(futile), "first_step": streak[0].number},
-            may_stop=count >= stop_after and futile[-1][0] is streak[-1],
+            message=message.format(count=len(steps), tools=tools),
+            advice=advice.format(count=len(steps), tools=tools),
+            evidence={"pattern": pattern, "tools": tools, "steps": step_numbers(steps), "first_step": steps[0].number},
+            may_stop=total >= stop_after and steps[-1] is streak[-1],
         )
 
-    def _futile_steps(self, history: History, streak: list[Step]) -> list[tuple[Step, str]]:
-        futile = []
-        asked = said = 0
-        template = -1
+    def _futile_steps(self, streak: list[Step]) -> tuple[list[tuple[Step, str]], float]:
+        """The futile steps, each with its pattern, and what they count for together."""
+        stale = [step for step in streak if step.features["stale_steps"]]
+        polled = {call.call_key for step in stale for call in step.calls if call.novelty and call.novelty.is_poll}
+        futile: list[tuple[Step, str]] = []
+        total = 0.0
         for step in streak:
-            thought = history._thought_terms(step)
-            is_fresh_thought = said and (thought & ~said).bit_count() >= _FRESH_THOUGHT_TERMS
-            patterns = [self._pattern(step, call, asked, template) for call in step.calls]
-            if patterns[0] and all(patterns) and not (is_fresh_thought and known_share(thought, said) < self.overlap):
-                futile.append((step, patterns[0]))
-            said |= thought
-            for call in step.calls:
-                asked, template = asked | call._terms, template & (call._terms or -1)
-        return futile
+            if not step.features["stale_steps"]:
+                total *= _KEPT_AFTER_NEWS
+                if total < _FAINT:
+                    futile.clear()
+            elif (weighed := self._weigh_step(step, len(polled)))[0]:
+                futile.append((step, weighed[1]))
+                total += weighed[0]
+        return futile, round(total, 2)
 
-    def _pattern(self, step: Step, call: ToolCall, asked: int, template: int) -> str | None:
-        """`asked` is every term of the requests so far, and `template` those that all of them share."""
-        if call._has_old_result and call._outcome is not Outcome.OK:
-            return "same_failure"
-        pattern = "reworded_search" if call._outcome is Outcome.NOTHING else "nothing_new"
-        if step._is_stale or not asked:
-            # The first search to come up empty has still taught something.
-            return pattern if step._is_stale or call._has_old_result else None
-        new_terms = call._terms & ~asked
-        # A number, a name from an earlier result or a new word in the same slot: that is the next item of a list.
-        fills_a_slot = (pattern == "nothing_new" or not call._is_phrase) and call._terms & asked == template
-        is_next_item = new_terms and (fills_a_slot or not new_terms & ~call._item_terms)
-        return pattern if not is_next_item and known_share(call._terms, asked) >= self.overlap else None
+    def _weigh_step(self, step: Step, polled_jobs: int) -> tuple[float, str]:
+        """A step is as futile as its least futile call."""
+        calls = [(call, call.novelty) for call in step.calls if call.novelty]
+        weights = []
+        for call, novelty in [each for each in calls if not each[1].is_note] or calls:
+            weight, pattern = self._weigh(call, novelty)
+            if novelty.is_poll:
+                weight = min(weight, _CLEAR) / max(1, polled_jobs / len(calls))
+            weights.append((min(weight, _CLEAR) / 2 if call.outcome is Outcome.TRANSIENT else weight, pattern))
+        return min(weights, default=(0.0, "nothing_new"))
+
+    def _weigh(self, call: ToolCall, novelty: Novelty) -> tuple[float, str]:
+        if novelty.asked is Asked.SAME:
+            return _weigh_repeat(call, novelty), "same_failure" if _is_same_failure(call, novelty) else "nothing_new"
+        is_reworded = novelty.asked is Asked.REWORDED and novelty.overlap >= self.overlap
+        if novelty.is_note:
+            return _WEAK if is_reworded else 0.0, "nothing_new"
+        if novelty.learnt is Learnt.OLD:
+            return _CLEAR if is_reworded and novelty.overlap == 1 else _DOUBTFUL, "nothing_new"
+        surely = _CLEAR if novelty.learnt is Learnt.SAME else _DOUBTFUL
+        is_bare = len(call.result or "") <= _BARE_RESULT
+        if call.outcome is Outcome.NOTHING:
+            if is_reworded:
+                return surely, "reworded_search"
+            # A bare "404 Not Found" reads the same for every missing thing, so it is not one failure again.
+            if call.is_error and not is_bare and novelty.overlap >= self.overlap:
+                return _DOUBTFUL, "same_failure"
+            if names_a_page(call.arguments or ""):
+                return _DOUBTFUL, "found_nothing"
+            return _WEAK if call.is_error or novelty.asked is not Asked.NEXT_ITEM else _FAINT, "found_nothing"
+        if call.outcome is not Outcome.OK:
+            is_real_attempt = len(call.arguments or "") > _LONG_REQUEST and novelty.overlap < 1
+            return _DOUBTFUL if novelty.asked is Asked.LISTED_ITEM or is_real_attempt else surely, "same_failure"
+        if not novelty.is_answer:
+            return _FAINT if tool_kind(call.name) is ToolKind.WRITES else _DOUBTFUL, "nothing_new"
+        return surely if is_reworded else _WEAK if is_bare else _DOUBTFUL, "same_answer"
 
 
-def _brought_nothing(step: Step) -> bool:
-    if step._key is None:  # no calls, unknown content, or a long wait
+def _does_no_work(step: Step) -> bool:
+    if step.features["waiting"] or step.features["changes"]:
         return False
-    return step._is_stale or all(call._has_old_result or call._outcome is Outcome.NOTHING for call in step.calls)
+    if step.features["repeated_calls"] and not step.features["stale_steps"]:  # what it watches has moved
+        return False
+    return all(call.novelty for call in step.calls) if step.calls else bool(step.features["stale_steps"])
 
 
-def _weight(step: Step) -> float:
-    if step.calls[0]._outcome is Outcome.TRANSIENT:
-        return 0.5
-    return 2 if step._times_before >= 2 else 1
+def _weigh_repeat(call: ToolCall, novelty: Novelty) -> float:
+    if novelty.learnt is not Learnt.SAME:
+        return {Learnt.VARIED: _DOUBTFUL, Learnt.OLD: _FAINT}.get(novelty.learnt, 0.0)
+    if novelty.repeats:
+        return _CERTAIN if novelty.repeats > 1 else _CLEAR
+    if call.outcome is not Outcome.OK:
+        return _CLEAR
+    # After a compaction it is right to read each thing once more, and one click may serve many pages.
+    if not novelty.times or not novelty.is_answer:
+        return _FAINT
+    return _CLEAR if novelty.times > 1 else _DOUBTFUL
+
+
+def _is_same_failure(call: ToolCall, novelty: Novelty) -> bool:
+    return novelty.learnt is Learnt.SAME and (call.is_error or call.outcome is Outcome.FAILED)
 
 
 _WORDING = {
     "same_failure": (
-        "{count} steps in a row ({tools}) failed in the same way, whatever the arguments.",
-        "Your last {count} tries with {tools} failed with the same error, so the arguments that you vary are "
+        "{count} steps ({tools}) each failed as an earlier one had.",
+        "Your last {count} tries with {tools} failed with errors that you had already seen, so what you vary is "
         "not the cause. Read the error and deal with what it names, or report that you are blocked.",
     ),
     "reworded_search": (
@@ -109,9 +149,19 @@ _WORDING = {
         "You have reworded the same search {count} times and found nothing. It is probably not there. Look "
         "somewhere else, or say that you could not find it.",
     ),
+    "found_nothing": (
+        "{count} different requests ({tools}) found nothing.",
+        "Your last {count} requests with {tools} all found nothing. Stop guessing: list what is there, or say "
+        "that you could not find it.",
+    ),
+    "same_answer": (
+        "{count} different requests ({tools}) got an answer that had come before.",
+        "Your last {count} requests with {tools} got the same answer, whatever you asked. Read that answer and act "
+        "on it, use another tool, or report that you are blocked.",
+    ),
     "nothing_new": (
-        "{count} steps ({tools}) brought no new action, observation or thought.",
-        "Your last {count} steps only repeated earlier calls and taught you nothing new. Sum up what you know, "
-        "then do something that you have not tried, or give your answer.",
+        "{count} steps ({tools}) brought nothing new.",
+        "Your last {count} steps taught you nothing new. Sum up what you know, then do something that you have "
+        "not tried, or give your answer.",
     ),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .dead_end import DeadEnd
+from .long_stall import LongStall
 from .protocol import Detector
 from .semantic_oscillation import SemanticOscillation
 from .stagnation import Stagnation
@@ -16,5 +17,23 @@ DETECTORS_BY_NAME: dict[str, Detector] = {
     "semantic_oscillation": SemanticOscillation(),
     "token_velocity": TokenVelocity(),
     "stagnation": Stagnation(),
+    "long_stall": LongStall(),
 }
 DEFAULT_DETECTORS: tuple[Detector, ...] = tuple(DETECTORS_BY_NAME.values())
+
+STRICT_DETECTORS: tuple[Detector, ...] = (
+    ToolRepeat(warn_after=2, stop_after=4, transient_retries=2),
+    DeadEnd(warn_after=3, stop_after=4),
+    SemanticOscillation(warn_after=3, stop_after=5, runaway_stop_after=2),
+    TokenVelocity(warn_after=2, stop_after=4),
+    Stagnation(warn_after=2, stop_after=3),
+    LongStall(warn_after=20, stop_after=40),
+)
+LENIENT_DETECTORS: tuple[Detector, ...] = (
+    ToolRepeat(warn_after=4, stop_after=9, cycle_warn_after=3, cycle_stop_after=5, transient_retries=5),
+    DeadEnd(warn_after=6, stop_after=12),
+    SemanticOscillation(warn_after=6, stop_after=12, runaway_stop_after=4),
+    TokenVelocity(warn_after=4, stop_after=7),
+    Stagnation(warn_after=3, stop_after=7),
+    LongStall(warn_after=120, stop_after=240),
+)

@@ -8,7 +8,7 @@ from ..checks import check_escalation, check_number
 from ..decision import Finding, Reason
 from ..history import History
 from ..steps import Round
-from ..text import known_share
+from ..text import known_share, stems, words
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,12 +52,13 @@ class Stagnation:
         )
 
     def _overlapping(self, rounds: list[Round]) -> int | None:
-        findings = [round_ for round_ in rounds if round_._terms]
+        findings = [(terms, each.progress) for each in rounds if (terms := stems(words(each.finding or "")))]
         if not findings:
             return None
         count = 0
-        while (newest := findings.pop()) and not newest.progress:
-            if not any(known_share(newest._terms, earlier._terms) > self.overlap for earlier in findings):
+        while findings:
+            newest, progress = findings.pop()
+            if progress or not any(known_share(newest, earlier) > self.overlap for earlier, _ in findings):
                 break
             count += 1
         return count

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..checks import check_count, check_escalation, check_number
 from ..decision import Finding, Reason
 from ..history import History
+from .protocol import step_numbers
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,7 +57,12 @@ class TokenVelocity:
             reason=Reason.TOKEN_VELOCITY,
             message=message,
             advice="Your token use has shot up. Do not copy earlier output forward, and read only what you need.",
-            evidence={"tokens": latest, "baseline": round(baseline), "growing_steps": growing},
+            evidence={
+                "tokens": latest,
+                "baseline": round(baseline),
+                "growing_steps": growing,
+                "steps": step_numbers([step for step in steps if step.tokens][-max(1, growing) :]),
+            },
             may_stop=growing >= self.stop_after,
         )
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from ..checks import check_count, check_escalation
 from ..decision import Finding, Reason
 from ..history import History
-from ..steps import Outcome
-from .protocol import tool_names
+from ..steps import Outcome, Step
+from .protocol import step_numbers, tool_names
+
+_LONGEST_CYCLE = 5
+_SLOW_NS = 10 * 10**9
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,51 +19,91 @@ class ToolRepeat:
     """Finds a step, or a cycle of two to five steps, that comes back with the same calls and results."""
 
     warn_after: int = 3
-    """Identical steps in a row."""
+    """Identical steps in a row, or rounds of polling several jobs in turn."""
     stop_after: int = 5
     """Two steps after the warning, so that the model can act on the advice."""
     cycle_warn_after: int = 2
     """Identical rounds of a cycle."""
     cycle_stop_after: int = 3
     transient_retries: int = 3
-    """Added to the thresholds of a single step that fails with a rate limit, a time-out or the like."""
+    """Added to the thresholds of a single step that fails with a rate limit or the like, or may be a wait."""
 
     def __post_init__(self) -> None:
         check_escalation(self, least=2)
         check_escalation(self, "cycle_warn_after", "cycle_stop_after", least=2)
         check_count(self, "transient_retries", least=0)
 
+    @property
+    def steps_needed(self) -> int:
+        return _LONGEST_CYCLE * max(self.stop_after, self.cycle_stop_after) + self.transient_retries
+
     def __call__(self, history: History, /) -> Finding | None:
-        if not history.steps or not history.steps[-1]._is_stale:
+        if not history.steps or not history.steps[-1].features["repeated_calls"]:
             return None
-        cycle = history._cycle()
-        if cycle is None:
+        length, covered = _cycle(history)
+        if not length:
             return None
-        steps = history.steps[-cycle.length :]
-        if cycle.length == 1:
-            is_transient = any(call._outcome is Outcome.TRANSIENT for call in steps[0].calls)
-            extra = self.transient_retries if is_transient else 0
-            thresholds = self.warn_after + extra, self.stop_after + extra
-        else:
-            thresholds = self.cycle_warn_after, self.cycle_stop_after
-        warn_after, stop_after = history._thresholds(steps, *thresholds)
-        if cycle.rounds < warn_after:
+        steps, rounds = history.steps[-length:], covered // length
+        warn_after, stop_after = history.thresholds(steps, *self._thresholds(history.steps[-covered:], length))
+        if rounds < warn_after:
             return None
-        tools = tool_names(steps)
-        what = f"call to {tools}" if cycle.length == 1 else f"cycle of {cycle.length} steps ({tools})"
+        tools, repeats = tool_names(steps), history.steps[-rounds * length :]
+        what = f"call to {tools}" if length == 1 else f"cycle of {length} steps ({tools})"
         return Finding(
             reason=Reason.TOOL_REPEAT,
-            message=f"The same {what} gave the same result {cycle.rounds} times in a row.",
+            message=f"The same {what} gave the same result {rounds} times in a row.",
             advice=(
-                f"You have made the same {what} {cycle.rounds} times and got the same result. Repeating it "
+                f"You have made the same {what} {rounds} times and got the same result. Repeating it "
                 "will not help. Change the arguments, use another tool, or answer with what you have. If you "
                 "are waiting for something, wait longer between checks."
             ),
             evidence={
                 "tools": tools,
-                "repeats": cycle.rounds,
-                "cycle_length": cycle.length,
-                "first_step": steps[-1].number - cycle.rounds * cycle.length + 1,
+                "repeats": rounds,
+                "cycle_length": length,
+                "first_step": repeats[0].number,
+                "steps": step_numbers(repeats),
             },
-            may_stop=cycle.rounds >= stop_after,
+            may_stop=rounds >= stop_after,
         )
+
+    def _thresholds(self, steps: list[Step], length: int) -> tuple[int, int]:
+        calls = [call for step in steps[-length:] for call in step.calls]
+        if length > 1 and not all(call.novelty and call.novelty.is_poll for call in calls):
+            return self.cycle_warn_after, self.cycle_stop_after
+        may_pass = any(call.outcome is Outcome.TRANSIENT for call in calls) or _runs_on_a_timer(steps)
+        extra = self.transient_retries if may_pass else 0
+        return self.warn_after + extra, self.stop_after + extra
+
+
+def is_left_to_tool_repeat(history: History, steps: int) -> bool:
+    """Whether the last `steps` steps are one exact cycle, for which the policy's ToolRepeat has the thresholds."""
+    return any(isinstance(each, ToolRepeat) for each in history.detectors) and _cycle(history)[1] >= steps
+
+
+def _cycle(history: History) -> tuple[int, int]:
+    """The length of the shortest cycle that explains the longest run of steps, and the length of that run."""
+    keys = [_key(step) for step in reversed(history.streak(_is_comparable))]
+    best = 0, 0
+    for length in range(1, _LONGEST_CYCLE + 1):
+        pairs = zip(keys, keys[length:], strict=False)
+        matches = next((count for count, (a, b) in enumerate(pairs) if a != b), len(keys) - length)
+        if matches >= length and matches + length > best[1]:
+            best = length, matches + length
+    return best
+
+
+def _is_comparable(step: Step) -> bool:
+    return bool(step.calls) and not step.features["waiting"]
+
+
+def _key(step: Step) -> object:
+    if any(call.novelty is None for call in step.calls):
+        return object()
+    return {(call.call_key, call.result_key) for call in step.calls}
+
+
+def _runs_on_a_timer(steps: list[Step]) -> bool:
+    """A slow call that always takes the same time is a time-out or a wait, and nothing tells which."""
+    durations = [max(call.ended_ns - call.started_ns for call in step.calls) for step in steps[-3:]]
+    return min(durations) >= max(_SLOW_NS, 0.95 * max(durations))

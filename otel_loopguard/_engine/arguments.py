@@ -1,0 +1,69 @@
+"""A call's arguments in one spelling, and what they ask for."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Collection
+
+from .hints import INCIDENTAL_ARGUMENTS
+from .text import excerpt, unescaped
+
+_MAX_PARSED = 262_144
+_MAX_LITERAL = 2000
+_MAX_REQUEST = 1500
+
+
+def read_arguments(text: str, ignored: Collection[str], *, may_drop_remarks: bool) -> tuple[str, str, bool]:
+    """The arguments whatever their key order and spacing, the request in them, and whether that leaves any out.
+
+    The request is the values alone, a line each, because every call of a tool shares the keys.
+    """
+    text = text.strip()
+    if text.startswith(("{", "[")) and len(text) <= _MAX_PARSED:
+        try:
+            structure = _parsed(text)
+            if ignored:
+                structure = _without(structure, ignored)
+            asked = _without_remarks(structure) if may_drop_remarks else structure
+            return _ENCODER.encode(structure), excerpt(_values(asked), _MAX_REQUEST), asked is not structure
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            pass
+    return text, unescaped(excerpt(text, _MAX_REQUEST)), False
+
+
+def _parsed(text: str) -> object:
+    try:
+        return _DECODER.decode(text)
+    except ValueError:
+        # For code or an invalid escape, the compiler would print a warning.
+        if len(text) > _MAX_LITERAL or "\\" in text or not text.startswith(("{'", "['", "[{'")):
+            raise
+        return ast.literal_eval(text)
+
+
+def _without(structure: object, names: Collection[str]) -> object:
+    if isinstance(structure, dict):
+        return {key: _without(value, names) for key, value in structure.items() if key not in names}
+    return [_without(value, names) for value in structure] if isinstance(structure, list) else structure
+
+
+def _without_remarks(structure: object) -> object:
+    if not isinstance(structure, dict) or INCIDENTAL_ARGUMENTS.isdisjoint(structure):
+        return structure
+    return {key: value for key, value in structure.items() if key not in INCIDENTAL_ARGUMENTS} or structure
+
+
+def _values(structure: object) -> str:
+    if isinstance(structure, dict):
+        return "\n".join([_values(structure[key]) for key in sorted(structure)])
+    return "\n".join(map(_values, structure)) if isinstance(structure, list) else str(structure)
+
+
+def _plain_number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_DECODER = json.JSONDecoder(parse_float=_plain_number)
+_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False)

@@ -1,0 +1,193 @@
+"""Judges what a call asked and learnt, by comparing it with the calls before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .comparable import Comparable
+from .hints import ToolKind, mentions_trouble, says_still_running, tool_kind
+from .requests import compare_request
+from .results import find_identical, find_same, grade_change, has_new_words, has_same_frame, movement_of, recombines
+from .steps import Asked, Learnt, Novelty, Outcome
+from .text import has_digit, words
+from .values import Movement
+
+RECENT_CALLS = 8
+"""How far back a call is compared with those that asked for something else."""
+# Enough to see a trend, or a toggle between a few states.
+_COMPARED_RESULTS = 5
+_SHORT_RESULT = 400
+_SHORTEST_OLD_CONTENT = 100
+_ANSWER_WORDS = 10
+_JOB_WORDS = 4
+_NEW, _NEW_RESULT = Novelty(), Novelty(Asked.SAME)
+_ITEMS = (Asked.NEXT_ITEM, Asked.LISTED_ITEM)
+
+
+@dataclass(slots=True)
+class Since:
+    """The steps from which repeats are counted."""
+
+    progress: int = 0
+    """The latest that got somewhere, or waited."""
+    pause: int = 0
+    """The latest that waited, or came with a much smaller context. Reading things again is then in order."""
+
+
+def judge_call(
+    latest: Comparable, past: Sequence[Comparable], lines: int, new_lines: int, since: Since
+) -> tuple[Novelty, Comparable | None]:
+    """The call's novelty, and the earlier call whose result it has had again, if any.
+
+    Its result has so many different `lines`, of which the turn has not seen `new_lines`.
+    """
+    content, kind = latest.content, tool_kind(latest.call.name)
+    key, is_note = content.request_key, kind is ToolKind.NOTES
+    is_long = len(content.result) >= _SHORTEST_OLD_CONTENT and not content.unread_key
+    if own := [each for each in past if each.content.request_key == key]:
+        asked, overlap = Asked.SAME, 1.0
+        learnt, same = _against_own_results(latest, own, _of_same_tool(latest, past))
+        is_old = is_long and not new_lines
+    else:
+        # One line of many may be new: a heading that says which part this is.
+        is_old = is_long and new_lines <= min(1, lines // 10)
+        is_plainly_new = len(content.result) > _SHORT_RESULT and new_lines > max(3, lines // 2)
+        peers = [] if is_plainly_new else _peers(latest, past)
+        if not (peers or is_old or is_note):
+            return _NEW, None
+        asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
+        learnt, same = _against_other_results(latest, peers, asked)
+        is_old = is_old and not (new_lines and asked is Asked.NEW)
+    if learnt is Learnt.NEW and is_old:
+        learnt = Learnt.OLD
+    if learnt is Learnt.NEW and not is_note:
+        return _NEW_RESULT if own else _NEW, None
+    result_key = same.call.result_key if same else None
+    made_at = [each.step_index for each in own if each.call.result_key == result_key]
+    repeats, times = (sum(index >= first for index in made_at) for first in (since.progress, since.pause))
+    is_poll = bool(own) and _is_poll(latest, kind, result_key, past)
+    return Novelty(asked, learnt, overlap, repeats, times, _is_answer(latest, kind, asked), is_note, is_poll), same
+
+
+def _against_own_results(
+    latest: Comparable, earlier: list[Comparable], of_tool: list[Comparable]
+) -> tuple[Learnt, Comparable | None]:
+    """For a request that has been made before."""
+    if same := find_identical(latest, earlier):
+        return Learnt.SAME, same
+    earlier = earlier[-_COMPARED_RESULTS:]
+    if has_new_words(latest, earlier):
+        return Learnt.VARIED if recombines(latest, of_tool) else Learnt.NEW, None
+    if same := find_same(latest, earlier):
+        return Learnt.SAME, same
+    learnt = grade_change(latest, earlier)
+    # A good result may be about a port, a line or a count of tries. A failure rarely is.
+    if latest.has_failed and learnt is not Learnt.NEW and has_same_frame(latest, earlier[-1]):
+        return Learnt.SAME, earlier[-1]
+    return learnt, None
+
+
+def _peers(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
+    """The recent calls that may have had this result, though they asked for something else."""
+    call, key, size = latest.call, latest.content.result_key, len(latest.content.result)
+    peers = [
+        each
+        for each in past[-RECENT_CALLS:]
+        if each.content.result_key == key
+        or (
+            size <= 2 * len(each.content.result) <= 4 * size
+            and each.call.outcome is call.outcome
+            and (each.call.name == call.name or latest.has_failed or call.is_error)
+        )
+    ]
+    if peers and not find_identical(latest, peers) and has_new_words(latest, peers[-_COMPARED_RESULTS:]):
+        return []
+    return peers
+
+
+def _against_other_requests(
+    latest: Comparable, peers: list[Comparable], past: Sequence[Comparable]
+) -> tuple[Asked, float]:
+    if not peers:
+        return Asked.NEW, 0.0
+    if _only_renews_a_reference(latest, peers[-1], past):
+        return Asked.REWORDED, 1.0
+    first, name = peers[0].step_index, latest.call.name
+    sources = (
+        each.content.result
+        for each in reversed(past)
+        if each.call.outcome is Outcome.OK and (each.step_index < first or each.call.name != name)
+    )
+    asked, overlap = compare_request(latest.request_words, [each.request_words for each in peers], sources)
+    # The list itself may by now have left the history.
+    if asked in (Asked.NEXT_ITEM, Asked.NEW) and all(_asked(each) is Asked.LISTED_ITEM for each in peers[-3:]):
+        return Asked.LISTED_ITEM, overlap
+    return asked, overlap
+
+
+def _only_renews_a_reference(latest: Comparable, peer: Comparable, past: Sequence[Comparable]) -> bool:
+    """Whether all that is new in the request is a value that changed on a page that otherwise did not."""
+    page, recent = past[-1], past[-RECENT_CALLS:-1]
+    is_unchanged = page.call.novelty and page.call.novelty.learnt in (Learnt.SAME, Learnt.VARIED)
+    if not is_unchanged or len(page.content.result) < _SHORTEST_OLD_CONTENT:
+        return False
+    new = set(latest.request_words).difference(peer.request_words)
+    if not new or not all(map(has_digit, new)) or not new <= page.result_words:
+        return False
+    return all(new.isdisjoint(each.result_words) for each in recent)
+
+
+def _against_other_results(
+    latest: Comparable, peers: list[Comparable], asked: Asked
+) -> tuple[Learnt, Comparable | None]:
+    """For a request that has not been made before."""
+    # Items of a batch may well have two or three answers between them, so for those only the last one counts.
+    is_retry = asked is Asked.REWORDED or latest.has_failed
+    peers = peers[-_COMPARED_RESULTS:] if is_retry else peers[-1:]
+    if same := find_identical(latest, peers) or find_same(latest, peers):
+        return Learnt.SAME, same
+    if not peers:
+        return Learnt.NEW, None
+    if has_same_frame(latest, peers[-1]) and not latest.has_failed:
+        # Another request may well get another number, so of the values only a counter is taken for noise.
+        may_vary = is_retry or len(latest.result_words) >= _ANSWER_WORDS
+        is_varied = may_vary and movement_of(latest, peers) <= Movement.COUNTER
+    else:
+        is_varied = is_retry and grade_change(latest, peers) is Learnt.VARIED
+    return Learnt.VARIED if is_varied else Learnt.NEW, None
+
+
+def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked) -> bool:
+    """An acknowledgement is short, beside the change that it acknowledges."""
+    if kind is ToolKind.READS or kind is ToolKind.SEARCHES:
+        return True
+    request, result = latest.content.request, latest.content.result
+    if kind is ToolKind.NOTES:
+        return False
+    if mentions_trouble(result[:_SHORT_RESULT].lower()):
+        return True
+    if kind is ToolKind.WRITES and asked is not Asked.REWORDED:
+        return False
+    return result.isdecimal() or (len(result) > len(request) and len(words(result[:_SHORT_RESULT])) >= _ANSWER_WORDS)
+
+
+def _is_poll(latest: Comparable, kind: ToolKind, result_key: int | None, past: Sequence[Comparable]) -> bool:
+    is_short = len(latest.content.result) <= _SHORT_RESULT
+    if latest.call.outcome is not Outcome.OK or not is_short or kind in (ToolKind.WRITES, ToolKind.SEARCHES):
+        return False
+    calls = [each for each in past if each.call.name == latest.call.name]
+    if kind is not ToolKind.WAITS:
+        calls = [each for each in calls if each.call.result_key == result_key]
+        names_a_job = len(latest.request_words) <= _JOB_WORDS or says_still_running(latest.content.result)
+        if not names_a_job or not any(_asked(each) in _ITEMS for each in calls):
+            return False
+    return any(each.content.request_key != latest.content.request_key for each in calls)
+
+
+def _of_same_tool(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
+    return [each for each in past[-RECENT_CALLS:] if each.call.name == latest.call.name]
+
+
+def _asked(call: Comparable) -> Asked | None:
+    return call.call.novelty.asked if call.call.novelty else None

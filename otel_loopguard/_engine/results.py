@@ -1,0 +1,126 @@
+"""Tells whether a result says anything that the results of like calls did not. Those are given oldest first."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from .comparable import Comparable
+from .steps import Learnt
+from .text import has_digit, is_content_word, words
+from .values import Movement, movement
+
+_MOST_VARIED_WORDS = 3
+_WORDS_FOR_EACH_VARIED = 4
+_MOST_VARIED_LINES = 2
+_SENTENCE_WORDS = 40
+_LEARNT = {
+    Movement.NOISE: Learnt.VARIED,
+    Movement.COUNTER: Learnt.VARIED,
+    Movement.JITTER: Learnt.VARIED,
+    Movement.RISING: Learnt.RISING,
+    Movement.PROGRESS: Learnt.NEW,
+}
+
+
+def has_new_words(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
+    """Whether the result has more new words than a generated name or a turn of phrase would bring."""
+    allowed = min(_MOST_VARIED_WORDS, len(latest.result_words) // _WORDS_FOR_EACH_VARIED)
+    new = latest.result_words.difference(*[each.result_words for each in earlier], latest.request_words)
+    if len(new) <= allowed:
+        return False
+    new = {word for word in new if is_content_word(word)}
+    return len(new) > allowed and (len(new) > 2 * _MOST_VARIED_WORDS or len(new - latest.call_words) > allowed)
+
+
+def recombines(latest: Comparable, others: Sequence[Comparable]) -> bool:
+    """Whether a sentence or two are put together from the words of other results, though no one of those says it."""
+    said = latest.result_words
+    if not _SENTENCE_WORDS // 4 <= len(said) <= _SENTENCE_WORDS or len(_frame_lines(latest)) > _MOST_VARIED_LINES:
+        return False
+    is_known = not said.difference(*[each.result_words for each in others])
+    return is_known and not any(said <= each.result_words for each in others)
+
+
+def find_identical(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable | None:
+    key = latest.content.result_key
+    return next((each for each in reversed(earlier) if each.content.result_key == key), None)
+
+
+def find_same(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable | None:
+    """The last result that differs only in times, ids and echoes of the request."""
+    for index in reversed(range(len(earlier))):
+        if has_same_frame(latest, earlier[index]):
+            moved = movement_of(latest, earlier[: index + 1])
+            if moved is Movement.NOISE:
+                return earlier[index]
+            if moved >= Movement.RISING:
+                break
+    return None
+
+
+def has_same_frame(latest: Comparable, other: Comparable) -> bool:
+    """Whether two results are the same but for their values, and their echoes of the requests."""
+    if latest.content.unread_key != other.content.unread_key:
+        return False
+    changed = [word for word in latest.result_words ^ other.result_words if is_content_word(word)]
+    if latest.content.request_key == other.content.request_key:
+        # A word may be part of an id. Marks count too: a move on a board changes no word.
+        return len(changed) <= _MOST_VARIED_WORDS and latest.values.frame.split() == other.values.frame.split()
+    echoes = _echoes(latest, other)
+    if sum(word not in echoes for word in changed) > _MOST_VARIED_WORDS:
+        return False
+    before, now = (words(each.values.frame) for each in (other, latest))
+    if before == now:
+        return True
+    before, now = ([word for word in each if word not in echoes and not has_digit(word)] for each in (before, now))
+    return before == now and bool(now)
+
+
+def movement_of(latest: Comparable, earlier: Sequence[Comparable]) -> Movement:
+    is_same_request = latest.content.request_key == earlier[-1].content.request_key
+    return movement([each.values for each in (*earlier, latest)], set(() if is_same_request else latest.request_words))
+
+
+def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:
+    """For a result that is not the same as any, and has few new words or none."""
+    if latest.content.unread_key != earlier[-1].content.unread_key:
+        return Learnt.NEW
+    if has_same_frame(latest, earlier[-1]) or _only_varies(latest, earlier):
+        return _LEARNT[movement_of(latest, earlier)]
+    return Learnt.NEW
+
+
+def _echoes(first: Comparable, second: Comparable) -> set[str]:
+    """The words in which two calls differ, and those of any argument that a result quotes whole."""
+    echoes = first.call_words ^ second.call_words
+    for each in (first, second):
+        quoted = [line for line in each.content.request.splitlines() if line in each.content.result]
+        echoes.update(words(" ".join(quoted)))
+    return echoes
+
+
+def _only_varies(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
+    """Whether the changes come and go. One that stays, such as a tick or a line added to a log, is progress."""
+    new_lines = _frame_lines(latest).difference(*map(_frame_lines, earlier))
+    if not new_lines:
+        return True
+    if len(earlier) == 1:
+        return False
+    oldest, before, now = (Counter(words(each.values.frame)) for each in (*earlier[-2:], latest))
+    if now == before:
+        # The same words in another order are a shuffle. In the same order, it is marks that have moved.
+        return words(latest.values.frame) != words(earlier[-1].values.frame)
+    if len(new_lines) > _MOST_VARIED_LINES:
+        return False
+    added_last_time = before - oldest
+    if (before - now) & added_last_time:
+        return True
+    is_reworded = now.total() <= _SENTENCE_WORDS and not (now - before) & added_last_time
+    return is_reworded and (
+        bool(before - now) or latest.result_words <= set().union(*[e.result_words for e in earlier])
+    )
+
+
+def _frame_lines(call: Comparable) -> set[str]:
+    return {line.strip(" \t[]{}") for line in call.values.frame.replace("},", "\n").splitlines()}

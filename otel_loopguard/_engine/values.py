@@ -1,0 +1,191 @@
+"""Tells progress from noise, by how the values in a result move from one repeat to the next."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from itertools import pairwise
+
+from .hints import counts_work, labels_a_counter, labels_noise
+
+_VALUE = re.compile(
+    r"""(?<![A-Za-z0-9])(?:
+        (?P<date>\d{4}[-/.]\d\d[-/.]\d\d|\d\d[./]\d\d[./]\d{4})
+            (?P<time>[Tt\ _]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:[Zz]|[+-]\d\d:?\d\d)?)?
+      | (?P<clock>\d{1,3}:\d\d(?::\d\d)?)(?:[.,]\d+)?(?![\d:])
+      | (?P<duration>(?:\d{1,9}(?:\.\d{1,12})?\ ?(?:[nuµm]?s|[hm]|secs?|seconds?|mins?|minutes?)(?![A-Za-z])){1,3})
+      | (?P<uuid>[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})
+      | (?P<number>\d{1,3}(?:,\d{3}){1,5}(?!\d)|\d{1,20}(?:\.\d{1,20})?)(?=[A-Za-z]{0,3}(?![A-Za-z0-9]))
+      | (?P<name>[A-Za-z]*\d[A-Za-z0-9]*)
+    )""",
+    re.VERBOSE,
+)
+_OF = re.compile(r" ?\w{0,8} ?[/\uff0f] ?|(?: \w+){1,3} |[^\x00-\x7f]{1,4}")
+_FIELD = re.compile(r"""["']?[,;]?\s*["']?[\w-]+["']?\ ?[:=]\ ?["']?""")
+_DIGITS = re.compile(r"\d+")
+_AMOUNT = re.compile(r"([\d.]+) ?(\D+)")
+_SECONDS = {"h": 3600, "m": 60, "min": 60, "mins": 60, "minute": 60, "minutes": 60}
+_SHORTEST_ID = 6
+_LABEL_LENGTH = 32
+_UNIT_LENGTH = 12
+# A value is heading somewhere only if, at its pace, it gets there within this many more calls.
+_HORIZON = 500
+_COUNTER_STEP = 2
+_FEW_VALUES = 3
+
+
+class _Shape(Enum):
+    TIME = auto()
+    DATE = auto()
+    DURATION = auto()
+    MEASURED = auto()
+    """An id, or a duration finer than anyone would count down in."""
+    NAME = auto()
+    """Letters and a few digits, such as e12 or v3."""
+    NUMBER = auto()
+
+
+class Movement(IntEnum):
+    """What the change in a value says. The greatest speaks for the result."""
+
+    NOISE = 0
+    COUNTER = 1
+    JITTER = 2
+    RISING = 3
+    PROGRESS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Value:
+    text: str
+    shape: _Shape
+    amount: float
+    before: str
+    after: str
+
+
+class Values:
+    """A text as a frame, and the values in its slots. A slot is known by the characters around it."""
+
+    __slots__ = ("frame", "slots")
+
+    def __init__(self, text: str) -> None:
+        found = list(_VALUE.finditer(text))
+        edges = [0, *(edge for match in found for edge in match.span()), len(text)]
+        between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        self.frame = "0".join(between)
+        self.slots: dict[tuple[str, str, int], _Value] = {}
+        seen: Counter[tuple[str, str]] = Counter()
+        for match, (before, after) in zip(found, pairwise(between), strict=True):
+            place = before.rstrip()[-4:], after.lstrip()[:3]
+            seen[place] += 1
+            shape, amount = _read(match)
+            self.slots[(*place, seen[place])] = _Value(
+                match[0], shape, amount, before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH]
+            )
+
+
+def movement(series: list[Values], echoes: set[str]) -> Movement:
+    """How the last text's values have moved. `echoes` are the words of its request, which say nothing."""
+    latest, before = series[-1].slots, series[-2].slots
+    changed = [
+        slot
+        for slot, value in latest.items()
+        if (slot not in before or before[slot].text != value.text) and not _is_echo(value, echoes)
+    ]
+    # Among many values, one that holds its course for three calls may well do so by chance.
+    fewest_points = 3 if len(changed) <= _FEW_VALUES else 4
+    constants = [value for slot, value in latest.items() if slot in before and before[slot].text == value.text]
+    tracks = [[each.slots[slot] for each in series if slot in each.slots] for slot in changed]
+    movements = [_movement(track, constants, fewest_points) for track in tracks]
+    leaps = [
+        track[-1].amount - track[-2].amount if len(track) > 1 else track[-1].amount
+        for track, moved in zip(tracks, movements, strict=True)
+        if moved >= Movement.JITTER and _has_leapt(track)
+    ]
+    if len(set(leaps)) > _FEW_VALUES:  # so many different numbers are data
+        return Movement.PROGRESS
+    return max(movements, default=Movement.NOISE)
+
+
+def _is_echo(value: _Value, echoes: set[str]) -> bool:
+    return value.text.lower() in echoes or (not value.text.isalnum() and echoes.issuperset(_DIGITS.findall(value.text)))
+
+
+def _has_leapt(track: list[_Value]) -> bool:
+    latest = track[-1]
+    if latest.shape not in (_Shape.NUMBER, _Shape.DATE):
+        return False
+    change = abs(latest.amount - track[-2].amount) if len(track) > 1 else latest.amount
+    return change > max(latest.amount / 10, 10)
+
+
+def _movement(track: list[_Value], constants: list[_Value], fewest_points: int) -> Movement:
+    value = track[-1]
+    if value.shape is _Shape.MEASURED:
+        return Movement.NOISE
+    if value.shape is _Shape.NAME:
+        return Movement.NOISE if labels_noise(value.before) else Movement.COUNTER
+    is_noise = value.shape in (_Shape.TIME, _Shape.DURATION) or labels_noise(value.before)
+    aimless = Movement.NOISE if is_noise else Movement.JITTER
+    changes = [later.amount - earlier.amount for earlier, later in pairwise(track)]
+    if not changes or not changes[-1] or min(changes) < 0 < max(changes):
+        return aimless
+    change = changes[-1]
+    if not is_noise and (value.shape is _Shape.DATE or _nears_a_bound(value, change, constants)):
+        return Movement.PROGRESS
+    is_counter = abs(change) <= _COUNTER_STEP and not counts_work(value.before + value.after)
+    if len(track) < fewest_points:
+        if change < 0 and value.shape is _Shape.DURATION:  # it may be a countdown
+            return Movement.JITTER
+        return min(aimless, Movement.COUNTER) if is_counter else aimless
+    if change < 0:
+        if value.shape is _Shape.TIME or value.amount <= -change * _HORIZON:
+            return Movement.PROGRESS
+    elif is_noise:
+        return Movement.NOISE
+    if is_counter or labels_a_counter(value.before):
+        return Movement.COUNTER
+    return Movement.RISING
+
+
+def _nears_a_bound(value: _Value, change: float, constants: list[_Value]) -> bool:
+    """Whether the value is a percentage, or the n of an "n of N" in any language."""
+    if value.shape is not _Shape.NUMBER or change < 0:
+        return False
+    if value.after.lstrip().startswith(("%", "\uff05")):
+        return True
+    neighbours = (
+        other
+        for other in constants
+        if other.shape is _Shape.NUMBER
+        and (_adjoins(value, other, _OF) or _adjoins(value, other, _FIELD) or _adjoins(other, value, _FIELD))
+        and not labels_noise(other.before)
+    )
+    return any(0 <= other.amount - value.amount <= change * _HORIZON for other in neighbours)
+
+
+def _adjoins(first: _Value, second: _Value, joint: re.Pattern[str]) -> bool:
+    return second.before[:_UNIT_LENGTH] == first.after and joint.fullmatch(second.before) is not None
+
+
+def _read(match: re.Match[str]) -> tuple[_Shape, float]:
+    text = match[0]
+    if match["number"]:
+        return _Shape.NUMBER, float(text.replace(",", ""))
+    if match["duration"]:
+        if "." in text or text.endswith(("ms", "ns", "us", "µs")):
+            return _Shape.MEASURED, 0
+        return _Shape.DURATION, sum(int(amount) * _SECONDS.get(unit, 1) for amount, unit in _AMOUNT.findall(text))
+    if match["uuid"] or (match["name"] and len(text) >= _SHORTEST_ID):
+        return _Shape.MEASURED, 0
+    if match["name"]:
+        return _Shape.NAME, 0
+    fields = _DIGITS.findall(text)[:6]
+    if match["date"] and len(fields[0]) < len("yyyy"):
+        fields[:3] = reversed(fields[:3])
+    # Only the order of two amounts matters, so every field may count as a hundred of the next.
+    amount = float("".join(field.zfill(2) for field in fields))
+    return (_Shape.TIME if match["time"] or match["clock"] else _Shape.DATE), amount
