@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from .. import Budget, Convergence, Policy
 from ..detectors import Detector, Stagnation
+from .arguments import embeds_prompt
 from .loop_file import LoopError, LoopFile
 from .prompt import waits_for_agent
 from .rules import lint, missing_files
@@ -37,7 +38,7 @@ def policy_for(loop: LoopFile, handback: Detector) -> Policy:
 
 
 def refuse_if_unsafe(loop: LoopFile) -> None:
-    reasons = [f"{gap.code} {gap.message} {gap.fix}" for gap in lint(loop) if gap.code in ("L002", "L010")]
+    reasons = [f"{each.code} {each.message} {each.fix}" for each in lint(loop) if each.code in ("L002", "L010")]
     if not (loop.max_iterations or loop.max_seconds or loop.reports_usage):
         reasons.append(
             "It has no hard stop: token and cost limits hold only with act.reports_usage = true. "
@@ -69,6 +70,12 @@ def cautions(loop: LoopFile) -> Iterator[str]:
         )
     if loop.counts_errors and "verify-failed-twice" in loop.handback_on:
         yield "verify-failed-twice ends the loop even while its error falls. Remove it to let the error decide"
+    for key, command in loop.commands.items():
+        if key in ("act.command", "verify.reviewer_command") and embeds_prompt(command):
+            yield (
+                f"{key} has {{prompt}} inside a longer argument, where it could run as code. So the prompt goes to "
+                "standard input and a file, and the argument says where. Make {prompt} an argument of its own"
+            )
     for name in missing_files(loop, loop.skills):
         yield f"the skill {loop.folder / name} does not exist, so the prompt goes without it"
 
