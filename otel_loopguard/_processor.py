@@ -133,7 +133,7 @@ class LoopGuardProcessor(SpanProcessor):
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
                 from ._stores.redis.store import RedisStore
 
-                store = shared = RedisStore(process_store, redis_url, self._problems.report)
+                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher)
                 self._publisher.add_output("redis", shared)
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from ._outputs.journal import JournalWriter

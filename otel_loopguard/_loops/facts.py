@@ -76,6 +76,8 @@ class CallsMade(Fact):
     """As far as no other report of the call had it."""
     is_fuller_report: bool = False
     """Another span has reported the call already, but without its content."""
+    are_unrequested: bool = False
+    """No reply waits for these tool calls: the provider ran them, or the application retrieved documents."""
     lacks_content: BlindSpot | None = None
     """What to say, unless a fuller report follows."""
     turn: str | None = None

@@ -24,12 +24,23 @@ class _Step:
     model: ModelReply | None = None
     calls: list[ToolCall] = field(default_factory=list)
     expected_calls: int = 0
+    unrequested_calls: int = 0
     is_open: bool = True
     lacks_content: BlindSpot | None = None
 
     @property
+    def answered_calls(self) -> int:
+        return len(self.calls) - self.unrequested_calls
+
+    @property
+    def is_complete(self) -> bool:
+        """A call without content may yet get a fuller report, so it is no proof that a repeat has ended."""
+        return len(self.calls) >= self.expected_calls and not any(map(_lacks_content, self.calls))
+
+    @property
     def awaits_tools(self) -> bool:
-        return not self.calls and self.model is not None and bool(self.model.requested_calls or self.model.wants_tools)
+        model = self.model
+        return not self.answered_calls and model is not None and bool(model.requested_calls or model.wants_tools)
 
 
 class StepAssembler:
@@ -60,6 +71,12 @@ class StepAssembler:
             self.steps, self._awaits_content = self.steps + 1, fact
         else:
             self._add_model(fact.model, fact.turn)
+        step = self._step
+        joins = fact.are_unrequested and step.is_open and step.model is not None
+        if joins and len(step.calls) + len(fact.tools) <= MAX_CALLS_IN_A_STEP:
+            # Counted before they are added, so that they join the step whatever it has had.
+            step.unrequested_calls += len(fact.tools)
+            step.expected_calls += len(fact.tools)
         for call in fact.tools:
             self._add_tool(call)
             self._step.lacks_content = fact.lacks_content or self._step.lacks_content
@@ -125,16 +142,17 @@ class StepAssembler:
                 index = next((each for each in unknown if call.name.endswith(step.calls[each].name)), unknown[-1])
                 step.calls[index] = call
                 step.lacks_content = step.lacks_content if unknown[1:] else fact.lacks_content
-                self.detection.replace_call(index, call, is_last=len(step.calls) >= step.expected_calls)
+                self.detection.replace_call(index, call, is_last=step.is_complete)
 
     def _add_model(self, model: ModelReply, turn: str | None) -> None:
         before = self._step
-        if model.request is not None and not before.calls:
+        if model.request is not None and not before.answered_calls:
             for call in model.request.unreported_calls:
                 self._add_tool(call)
         self._report_lack_of_content()
         self.set_turn(turn)
-        reply = before.model if before.model and not before.calls and not before.model.requested_calls else None
+        is_answer = before.model and not before.answered_calls and not before.model.requested_calls
+        reply = before.model if is_answer else None
         self.close()
         if reply is not None and self._turns.starts_a_turn(model, reply):
             self.detection.restart()
@@ -157,12 +175,12 @@ class StepAssembler:
         step.ended_ns = max(step.ended_ns, call.ended_ns)
         step.calls.append(call)
         self.calls += 1
-        self.detection.add_call(call, step.waited_seconds, is_last=len(step.calls) >= step.expected_calls)
+        self.detection.add_call(call, step.waited_seconds, is_last=step.is_complete)
 
     def _begin(self, started_ns: int, ended_ns: int, model: ModelReply | None, *, is_reply: bool) -> None:
         before = self._step
         waited_seconds = max(0, started_ns - before.ended_ns) / 1e9 if before.ended_ns else 0.0
-        expected_calls = (model.requested_calls if model else 0) or len(before.calls)
+        expected_calls = (model.requested_calls if model else 0) or before.answered_calls
         self._step = _Step(started_ns, ended_ns, waited_seconds, model, [], expected_calls)
         self.steps += 1
         self.detection.begin_step(
@@ -179,7 +197,7 @@ class StepAssembler:
         if not step.is_open or len(step.calls) >= MAX_CALLS_IN_A_STEP:
             return True
         requested = step.model.requested_calls if step.model else 0
-        if len(step.calls) < max(1, requested) or call.started_ns < step.ended_ns:
+        if step.answered_calls < max(1, requested) or call.started_ns < step.ended_ns:
             return False
         # With no model span to part them, calls that follow one another are steps of their own.
         is_repeat = not _lacks_content(call) and any(call.call_key == each.call_key for each in step.calls)

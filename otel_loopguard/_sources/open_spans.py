@@ -45,7 +45,7 @@ class OpenTrace:
         """The open spans that have no parent in this process."""
         self.recent_calls: list[Any] = []
         self.requests: dict[Address, Any] = {}
-        """For each loop, its last model call, until a tool span follows."""
+        """For each loop, its last model call."""
         self.last_call_loop: LoopRef | None = None
         self.last_tool_ns = 0
 

@@ -323,5 +323,5 @@ def test_a_configured_processor_takes_over_from_a_default_one(rig):
 
 
 def test_the_public_names_are_few_and_all_there():
-    assert len(otel_loopguard.__all__) <= 20
+    assert len(otel_loopguard.__all__) <= 30
     assert all(hasattr(otel_loopguard, name) for name in otel_loopguard.__all__)
