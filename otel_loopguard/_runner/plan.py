@@ -7,20 +7,14 @@ import shutil
 from collections.abc import Iterator
 
 from .. import Budget, Convergence, Policy
-from ..detectors import Detector, Stagnation
 from .arguments import embeds_prompt
 from .loop_file import LoopError, LoopFile
 from .prompt import waits_for_agent
 from .rules import lint, missing_files
 
-_NEVER = 10**15
 
-
-def policy_for(loop: LoopFile, handback: Detector) -> Policy:
+def policy_for(loop: LoopFile) -> Policy:
     """The file's limits, and no default of the guard's that would end the loop before them."""
-    detectors = [handback]
-    if loop.hands_back_without_progress and (limit := loop.no_progress_limit or 0) > 1:
-        detectors.append(Stagnation(warn_after=max(1, limit - 2), stop_after=limit))
     budget = Budget(
         max_iterations=loop.max_iterations,
         max_steps=None,
@@ -33,8 +27,8 @@ def policy_for(loop: LoopFile, handback: Detector) -> Policy:
     elif loop.counts_errors:
         convergence = Convergence()
     else:  # An exit status is flat until it passes, however well the work is going.
-        convergence = Convergence(patience=_NEVER, warn_after=_NEVER)
-    return Policy(mode="enforce", budget=budget, convergence=convergence, detectors=detectors)
+        convergence = Convergence(patience=None)
+    return Policy(mode="enforce", budget=budget, convergence=convergence, detectors=[])
 
 
 def refuse_if_unsafe(loop: LoopFile) -> None:

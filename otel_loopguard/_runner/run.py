@@ -1,8 +1,9 @@
-"""One run of a loop: the guard says when it ends, and this says how."""
+"""One run of a loop: iterations until the guard has stopped it, and then the outcome."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from dataclasses import dataclass
 
 from opentelemetry.trace import StatusCode, TracerProvider
 
-from .. import Attempt, Reason, Run, stop
+from .. import Attempt, Decision, Reason, Run
 from .. import loop as guarded_loop
-from .handback import Handback
+from .handback import INTERRUPTED, USAGE_UNKNOWN, Handback
 from .lock import only_run
 from .loop_file import LoopError, LoopFile
 from .plan import policy_for
@@ -23,6 +24,7 @@ from .worktree import Worktree
 
 _NOTIFY_SECONDS = 30
 _FEEDBACK_LENGTH = 4000
+# The guard's reasons, in the words of loop.toml.
 _REASONS: dict[object, str] = {
     Reason.TARGET_MET: "goal-reached",
     Reason.MAX_ITERATIONS: "max-iterations",
@@ -31,15 +33,10 @@ _REASONS: dict[object, str] = {
     Reason.MAX_COST_USD: "budget-exceeded",
     Reason.STAGNATION: "no-progress",
     Reason.MANUAL: "interrupted",
-}
-_MESSAGES = {
-    "goal-reached": "The checks pass.",
-    "needs-human": "The agent asks for a person.",
-    "no-progress": "The no-progress limit is reached.",
-    "verify-failed-twice": "The checks failed twice in a row.",
-    "learn-failed-twice": "The learn command failed twice in a row.",
-    "usage-unknown": "No limit can be enforced without the agent's usage. Set trigger.max_iterations.",
-    "interrupted": "The run was stopped by hand.",
+    "needs_human": "needs-human",
+    "verify_failed": "verify-failed-twice",
+    "learn_failed": "learn-failed-twice",
+    "usage_unknown": "usage-unknown",
 }
 
 
@@ -72,7 +69,7 @@ class Runner:
         self._outcome = Outcome(loop=loop.name, owner=loop.owner or None)
         self._worktree: Worktree | None = None
         self._baseline = Iteration(0)
-        self._best: Iteration | None = None
+        self._chosen: Iteration | None = None
 
     def run(self, tracer_provider: TracerProvider) -> Outcome:
         """Raises `LoopError` if the loop cannot start. Later faults are in the outcome."""
@@ -85,7 +82,7 @@ class Runner:
                 self._worktree = Worktree(loop, self._warn)
                 self._baseline.commit = self._worktree.start
                 self._say(f"{loop.name}: working in {self._worktree.folder}")
-            policy = policy_for(loop, self._handback)
+            policy = policy_for(loop)
             try:
                 with guarded_loop(loop.name, policy=policy, target=0, tracer_provider=tracer_provider) as run:
                     outcome.trace_id = run.trace_id
@@ -110,19 +107,23 @@ class Runner:
             with contextlib.suppress(CutShort):
                 stages.measure_start(self._baseline)
                 self._say(f"at the start: verified {self._baseline.verdict}")
+        self._stop_if_due(run)
         latest = self._baseline
-        while not self._has_ended(run, latest) and (iteration := self._attempt(run, stages, latest)):
+        while iteration := self._attempt(run, stages, latest):
             latest = iteration
             self._close(run, iteration)
-        self._has_ended(run, latest)
+            self._stop_if_due(run)
+        outcome, decision = self._outcome, run.decision
+        outcome.reason = _reason_of(decision)
+        outcome.message = "The checks pass." if outcome.reason == "goal-reached" else decision.message
 
     def _attempt(self, run: Run, stages: Stages, previous: Iteration) -> Iteration | None:
-        """Leaving the `for` ends the attempt, so its verdict is known before the next one starts."""
+        """None once the guard has stopped the loop. Leaving the `for` ends the attempt, so that it is judged."""
         for attempt in run:
             iteration = Iteration(attempt.number)
             self._outcome.iterations = attempt.number
             try:
-                if not stages.run(iteration, self._feedback(run, previous)):
+                if not stages.run(iteration, self._feedback(run, previous), self._errors_to_beat):
                     cause = "interrupted" if self._interruption.signals else "timeout"
                     attempt.span.set_status(StatusCode.ERROR, cause)
                 elif "act" in iteration.stages and not iteration.stages["act"].succeeded:
@@ -133,31 +134,27 @@ class Runner:
                 raise
             finally:
                 _report(attempt, iteration, self._loop)
+            if iteration.outcome != "goal-reached":
+                self._stop_if_due(run)  # first, since it says more than a limit that this attempt also reaches
             return iteration
         return None
 
+    def _stop_if_due(self, run: Run) -> None:
+        if condition := self._handback.due or (INTERRUPTED if self._interruption.signals else None):
+            run.stop(condition.reason, condition.message)
+
     def _close(self, run: Run, iteration: Iteration) -> None:
         self._check_metering(run, iteration)
-        if self._has_ended(run, iteration):
-            iteration.outcome = self._outcome.reason
-        if self._best is None or self._rank(run, iteration) >= self._rank(run, self._best):
-            self._best = iteration
-        self._write(run, iteration)
-
-    def _has_ended(self, run: Run, latest: Iteration) -> bool:
-        outcome = self._outcome
-        due = self._handback.due or ("interrupted" if self._interruption.signals else None)
-        if due and not run.decision.should_stop:
-            # The guard's detectors warn before they stop, and the file's conditions do not wait for that.
-            stop(run.trace_id)
         decision = run.decision
-        if latest.usage:
-            outcome.tokens, outcome.cost_usd = decision.totals.tokens, decision.totals.cost_usd
+        if iteration.usage:
+            self._outcome.tokens, self._outcome.cost_usd = decision.totals.tokens, decision.totals.cost_usd
         if decision.should_stop:
-            reason = _REASONS.get(decision.reason, str(decision.reason))
-            outcome.reason = reason if reason == "goal-reached" else due or reason
-            outcome.message = self._handback.message or _MESSAGES.get(outcome.reason, decision.message)
-        return decision.should_stop
+            iteration.outcome = _reason_of(decision)
+        if self._chosen is None or self._preference(iteration, decision) >= self._preference(self._chosen, decision):
+            self._chosen = iteration
+        self._write(run, iteration)
+        if not decision.should_stop and (warning := decision.message or self._handback.warning):
+            self._warn(warning)
 
     def _check_metering(self, run: Run, iteration: Iteration) -> None:
         loop, usage = self._loop, iteration.usage
@@ -173,34 +170,44 @@ class Runner:
             if not is_counted[name]:
                 self._warn(f"iteration {iteration.number} reported no usage that counts towards budget.{name}")
         if not (loop.max_iterations or loop.max_seconds or any(is_counted[name] for name in limits)):
-            self._handback.due = self._handback.due or "usage-unknown"
+            run.stop(USAGE_UNKNOWN.reason, USAGE_UNKNOWN.message)
 
-    def _rank(self, run: Run, iteration: Iteration) -> tuple[bool, ...]:
-        """Higher is better. Of equals the latest wins, for it has the most work, unless errors are counted."""
-        is_guards_best = self._loop.counts_errors and iteration.number == run.decision.best_iteration
+    def _preference(self, iteration: Iteration, decision: Decision) -> tuple[bool, ...]:
+        """For the branch. The guard compares counts of errors. Of equals the latest wins, for it has the most work."""
+        is_guards_best = self._loop.counts_errors and iteration.number == decision.best_iteration
         if iteration.verified or iteration.passed:
             return True, bool(iteration.passed)
         return False, iteration.errors == 0, is_guards_best, "act" in iteration.stages, iteration.passed is not None
 
+    @property
+    def _best(self) -> Iteration:
+        """The chosen iteration, unless the start was better. The guard judges only iterations."""
+        start, chosen = self._baseline, self._chosen or self._baseline
+        is_worse = start.errors is not None and (chosen.errors is None or chosen.errors > start.errors)
+        return start if is_worse and not chosen.verified else chosen
+
+    @property
+    def _errors_to_beat(self) -> float:
+        best = self._best
+        return 0 if best.verified else math.inf if best.errors is None else best.errors
+
     def _feedback(self, run: Run, previous: Iteration) -> dict[str, str]:
         checks = (previous.stages.get(name) for name in ("verify", "review", "eval"))
         failed = next((each for each in checks if each and (not each.succeeded or previous.errors)), None)
-        advice, best = run.decision.advice, self._best
+        advice, best = run.decision.advice, self._chosen
         if advice and best and best.commit and self._loop.counts_errors:
             advice += f" Attempt {best.number} is commit {best.commit}."
-        return {"End of the last check's output": failed.output[-_FEEDBACK_LENGTH:] if failed else "", "Advice": advice}
+        return {
+            "End of the last check's output": failed.output[-_FEEDBACK_LENGTH:] if failed else "",
+            "Advice": advice or self._handback.warning,
+        }
 
     def _write(self, run: Run, iteration: Iteration) -> None:
-        decision = run.decision
-        record(self._loop, iteration, decision, self._worktree.folder if self._worktree else None)
+        record(self._loop, iteration, run.decision, self._worktree.folder if self._worktree else None)
         self._say(f"iteration {iteration.number}: verified {iteration.verdict}; {iteration.summary}")
-        if decision.action == "warn":
-            self._warn(decision.message)
 
     def _keep_best(self) -> None:
-        outcome, best, start = self._outcome, self._best or self._baseline, self._baseline
-        if start.errors is not None and not best.verified and (best.errors is None or best.errors > start.errors):
-            best = start
+        outcome, best = self._outcome, self._best
         outcome.best_iteration, outcome.best_commit = best.number, best.commit
         if self._worktree:
             outcome.branch = self._worktree.branch
@@ -237,6 +244,10 @@ class Runner:
             self._say(line)
 
 
+def _reason_of(decision: Decision) -> str:
+    return _REASONS.get(decision.reason, str(decision.reason))
+
+
 def _report(attempt: Attempt, iteration: Iteration, loop: LoopFile) -> None:
     # Zero is the target, so passing checks that are not yet the goal go unscored.
     if iteration.outcome == "goal-reached":
@@ -246,11 +257,8 @@ def _report(attempt: Attempt, iteration: Iteration, loop: LoopFile) -> None:
     else:
         error = 1 if iteration.passed is False else None
     attempt.report(error_signal=error, output_ref=iteration.commit)
-    # Detectors run only on an attempt that has one of these two.
     if loop.no_progress_limit:
         attempt.report(progress=bool(iteration.progressed) or error == 0)
-    else:
-        attempt.report(finding=iteration.outcome)
     if usage := iteration.usage:
         attempt.report(
             input_tokens=usage.input_tokens,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from .agent_output import AgentOutput, Markers
 from .arguments import Command
 from .error_signal import JUnitReports, NoSignal, PatternCount
-from .handback import Handback
+from .handback import NEEDS_HUMAN, NOT_COMMITTED, Handback
 from .loop_file import LoopFile
 from .processes import Commands, Finished
 from .prompt import build_prompt, waits_for_agent
@@ -45,13 +44,12 @@ class Stages:
         if worktree and self._reports:
             worktree.reports = self._reports.written
         self._waits_for_agent = waits_for_agent(loop)
-        self._fewest_errors = math.inf
 
-    def run(self, iteration: Iteration, feedback: Mapping[str, str]) -> bool:
+    def run(self, iteration: Iteration, feedback: Mapping[str, str], errors_to_beat: float) -> bool:
         """Whether it ran to its end. It fills in `iteration` as it goes, so one that did not is still on record."""
         is_whole = True
         try:
-            self._run_all(iteration, feedback)
+            self._run_all(iteration, feedback, errors_to_beat)
         except CutShort:
             is_whole = False
         self._commit(iteration)
@@ -59,9 +57,8 @@ class Stages:
 
     def measure_start(self, baseline: Iteration) -> None:
         baseline.verified = baseline.passed = self._verify(baseline)
-        self._note_errors(baseline)
 
-    def _run_all(self, iteration: Iteration, feedback: Mapping[str, str]) -> None:
+    def _run_all(self, iteration: Iteration, feedback: Mapping[str, str], errors_to_beat: float) -> None:
         loop, handback = self._loop, self._handback
         if loop.learn:
             handback.note_stage("learn", self._run(iteration, "learn", loop.learn).succeeded)
@@ -69,7 +66,6 @@ class Stages:
                 return
         self._act(iteration, build_prompt(loop, feedback))
         self._check(iteration)
-        is_new_best = self._note_errors(iteration)
         self._commit(iteration)
         if iteration.passed is not None:
             handback.note_stage("verify", iteration.passed)
@@ -77,7 +73,7 @@ class Stages:
         claims_goal = iteration.markers["act"].claims_goal
         if claims_goal and iteration.passed is None:
             self._warn("the agent says that it is done, and with no [verify] only a person can tell")
-            handback.due = "needs-human"
+            handback.due = NEEDS_HUMAN
         if not handback.due and iteration.passed and (claims_goal or not self._waits_for_agent):
             if self._passes_as_committed(iteration):
                 iteration.outcome = "goal-reached"
@@ -85,7 +81,7 @@ class Stages:
         if iteration.passed is False:
             iteration.outcome = "verify-failed" if iteration.verified is False else "eval-failed"
         if "progress" in loop.tables and not handback.due:
-            self._track_progress(iteration, is_new_best)
+            self._track_progress(iteration, iteration.errors is not None and iteration.errors < errors_to_beat)
 
     def _check(self, iteration: Iteration) -> None:
         loop = self._loop
@@ -119,13 +115,6 @@ class Stages:
             )
         return check.succeeded and not iteration.errors
 
-    def _note_errors(self, iteration: Iteration) -> bool:
-        """Returns whether the count of errors is the lowest yet."""
-        if iteration.errors is None or iteration.errors >= self._fewest_errors:
-            return False
-        self._fewest_errors = iteration.errors
-        return True
-
     def _passes_as_committed(self, iteration: Iteration) -> bool:
         """Runs the checks again without the agent's files that the commit lacks, if there are any."""
         loop, worktree = self._loop, self._worktree
@@ -136,8 +125,7 @@ class Stages:
             passes = not loop.verify or self._verify(trial)
             passes = passes and (not loop.evaluate or self._run(trial, "eval", loop.evaluate).succeeded)
         if not passes:
-            self._handback.due = "needs-human"
-            self._handback.message = f"The checks pass only with files that no commit holds: {worktree.names(missing)}."
+            self._handback.due = NOT_COMMITTED
         return passes
 
     def _commit(self, iteration: Iteration) -> None:

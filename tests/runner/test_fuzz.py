@@ -11,7 +11,6 @@ from otel_loopguard._runner import plan, rules
 from otel_loopguard._runner.agent_output import AgentOutput, Markers
 from otel_loopguard._runner.crontab import crontab_line
 from otel_loopguard._runner.error_signal import NoSignal, read_junit
-from otel_loopguard._runner.handback import Handback
 from otel_loopguard._runner.loop_file import _FIELDS, LoopError, read_loop
 
 fuzz = settings(
@@ -47,7 +46,7 @@ def test_any_loop_file(project, keys):
         assert str(error).startswith(f"{path}: ")  # noqa: PT017 - either outcome is right
         return
     assert 0 <= rules.score(rules.lint(loop)) <= 100
-    assert plan.policy_for(loop, Handback(loop)).budget.max_iterations == loop.max_iterations
+    assert plan.policy_for(loop).budget.max_iterations == loop.max_iterations
     assert all([*plan.cautions(loop), *plan.missing_programs(loop)])
     with contextlib.suppress(LoopError):
         assert plan.describe(loop)["loop"] == loop.name

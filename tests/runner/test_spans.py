@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_loopguard import loop
+
 
 @pytest.fixture
 def receiver():
@@ -63,6 +65,9 @@ def test_each_iteration_is_a_span_that_its_commands_can_join(project, receiver, 
         ({"handback": {"on": ["verify-failed-twice"]}}, "verify_failed"),
         ({"verify": "true", "handback": {"on": ["no-progress"]}, "progress": {"no_progress_limit": 3}}, "stagnation"),
         ({"check": {"patience": 2}}, "stalled"),
+        ({"agent": {"command": "echo NEEDS-HUMAN"}, "handback": {"on": ["needs-human"]}}, "needs_human"),
+        ({"learn": {"command": "false"}}, "learn_failed"),
+        ({"verify": "true", "handback": {"on": ["no-progress"]}, "progress": {"no_progress_limit": 1}}, "stagnation"),
     ],
 )
 def test_the_journal_has_the_reason(project, tables, reason):
@@ -90,3 +95,35 @@ def test_limits_hold_with_the_sdk_turned_off(project, monkeypatch):
     assert project.ending() == ("max-iterations", 3)
     project.loop("echo NEEDS-HUMAN", handback={"on": ["needs-human"]})
     assert project.ending() == ("needs-human", 1)
+
+
+def test_a_handback_leaves_the_other_loops_of_its_trace_running(project, monkeypatch):
+    project.loop("echo NEEDS-HUMAN", handback={"on": ["needs-human"]})
+    with loop("sibling") as sibling:
+        monkeypatch.setenv("TRACEPARENT", f"00-{sibling.trace_id}-{'cd' * 8}-01")
+        outcome = project.run()
+        assert (outcome["reason"], outcome["trace_id"]) == ("needs-human", sibling.trace_id)
+        assert not sibling.decision.should_stop
+
+
+def test_a_request_in_the_last_iteration_is_the_reason_and_its_usage_counts(project):
+    act = """echo '{"cost_usd": 2}'; echo NEEDS-HUMAN"""
+    project.loop(act, iterations=1, agent={"reports_usage": True}, handback={"on": ["needs-human"]})
+    outcome = project.run("--journal", "journal.jsonl")
+    assert (outcome["reason"], outcome["cost_usd"]) == ("needs-human", 2)
+    end = json.loads(project.read("journal.jsonl").splitlines()[-1])
+    assert (end["reason"], end["totalIterations"]) == ("needs_human", 1)
+
+
+@pytest.mark.parametrize(
+    ("tables", "advice"),
+    [
+        ({"handback": {"on": ["verify-failed-twice"]}}, "The verify step has failed."),
+        ({"handback": {"on": ["no-progress"]}, "progress": {"no_progress_limit": 2}}, "no progress lately"),
+    ],
+)
+def test_the_agent_is_warned_before_a_handback(project, tables, advice):
+    project.loop("cat > prompt$I", **tables)
+    assert project.run()["iterations"] == 2
+    assert [advice in text for text in (project.read("prompt1"), project.read("prompt2"))] == [False, True]
+    assert advice in project.stderr

@@ -164,7 +164,7 @@ def test_an_ignored_source_file_keeps_the_worktree_and_cannot_reach_the_goal(pro
     assert outcome["reason"] == reason
     assert project.read(f"{outcome['worktree']}/src/lib/util.js") == "code\n"
     assert "no commit holds them: src/lib/util.js" in project.stderr
-    assert ("src/lib/util.js" in outcome["message"]) == (reason == "needs-human")
+    assert ("no commit holds" in outcome["message"]) == (reason == "needs-human")
 
 
 @pytest.mark.parametrize(
