@@ -11,7 +11,7 @@ from typing import Any
 from .._usage import first_amount, provider_usage
 from .streams import Excerpt
 
-_JSON_LINE = re.compile(r"^[ \t]*[{\[].*", re.MULTILINE)
+_JSON_LINE = re.compile(r"^[ \t]*(?:\[[ \t]*)?\{.*\}.*", re.MULTILINE)
 
 
 @dataclass
