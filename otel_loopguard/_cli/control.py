@@ -45,38 +45,37 @@ def _send(
     kind: Literal["brake", "reset"], trace_id: str | None, loop_id: str | None, url: str | None, *, as_json: bool
 ) -> None:
     from .._engine.checks import PolicyError
-    from .._engine.policy import Policy
-    from .._registry.memory import Registry
-    from .._sources.tracker import Tracker
-    from .._stores.redis.answers import SharedAnswers
-    from .._stores.redis.syncer import Syncer
+    from .._stores.memory import DEFAULT_EXPIRY_SECONDS
+    from .._stores.redis.client import LogClient
 
     key = _key(trace_id, loop_id)
     if not url:
         fail("LOOPGUARD_REDIS_URL is not set. Set it, or --redis-url, to the Redis server that your agents use.")
     try:
-        syncer = Syncer(url, _ignore, _WAIT_SECONDS)
+        client = LogClient(url, _ignore, lambda: DEFAULT_EXPIRY_SECONDS, _WAIT_SECONDS)
     except PolicyError as error:
         fail(error)
-    answers = SharedAnswers(Tracker(Policy(), Registry(), _ignore), syncer, _ignore)
-    subject = f"trace {key:032x}" if isinstance(key, int) else f"loop {key}"
-    was_known = answers.decision(trace_id, loop_id).observed
-    if syncer.failure:
-        fail(f"Redis at {syncer.store.address} cannot be used ({syncer.failure}), so nothing was changed.")
-    if not answers.command(kind, key):
-        fail(f"Redis at {syncer.store.address} did not confirm it ({syncer.failure}). Run the command again.")
-    if not was_known:
+    syncer, subject = client.syncer, f"trace {key:032x}" if isinstance(key, int) else f"loop {key}"
+    if not client.sync([key]) or syncer.failure:
+        fail(f"Redis at {syncer.connection.address} cannot be used ({syncer.failure}), so nothing was changed.")
+    tree = client.find(key)
+    keys = dict.fromkeys([key, *(loop.key for loop in (tree.listed.values() if tree else ()))])
+    for each in keys:
+        client.append(each, kind)
+    if not client.sync(keys):
+        fail(f"Redis at {syncer.connection.address} did not confirm it ({syncer.failure}). Run the command again.")
+    if tree is None:
         holds = " The stop holds for whatever uses that id later." if kind == "brake" else ""
         warn(f"Redis knows nothing of {subject}. Check the id, the database and LOOPGUARD_REDIS_PREFIX.{holds}")
     if as_json:
-        print_json(answers.decision(trace_id, loop_id).to_dict())
+        print_json(client.decision(key).to_dict())
     else:
         stdout.print(plain(f"{'Stopped' if kind == 'brake' else 'Reset'} {subject}."), soft_wrap=True)
-    answers.close()
+    client.close()
 
 
 def _key(trace_id: str | None, loop_id: str | None) -> int | str:
-    from .._sources.answers import parse_trace_id
+    from .._sources.questions import parse_trace_id
     from .._sources.values import to_label
 
     if (trace_id is None) == (loop_id is None):

@@ -1,8 +1,10 @@
 """Loops shared between processes through Redis or Valkey.
 
-    events -> recorder -> entries -> syncer -> store (Redis) -> ledger -> fold -> mirror -> local loops
-                                                                               \\-> view -> answers
+Each trace, and each `loopguard.id`, has a log in the server. Every process turns the same log into the same facts, and
+gives them to a `LoopTree`, so all agree.
 
-Each trace, and each `loopguard.id`, has a log. Every process folds the same log through the same engine, so all agree.
-Where both are needed, a registry's lock is taken before the syncer's.
+    local tree -> events -> recorder -> entries -> syncer -> Redis
+    Redis -> syncer -> log -> facts -> logged tree -> follower -> local tree
+
+Span hooks only append to a queue. Everything else is done under one lock, which no hook waits for.
 """

@@ -1,4 +1,4 @@
-"""What a shared log holds. This is a stored format: a change that older code would misread needs a new version."""
+"""What a log holds. This is a stored format: a change that older code would misread needs a new version."""
 
 from __future__ import annotations
 
@@ -11,106 +11,142 @@ from urllib.parse import quote
 
 from ..._engine.budget import Budget
 from ..._engine.convergence import Convergence
-from ..._engine.decision import Finding, Reason
+from ..._engine.decision import Action, Finding
 from ..._engine.policy import Policy
+from ..._engine.state import Verdict
+from ..._loops.reference import Key, LoopRef
 
 FORMAT_VERSION = 1
 
-Key = int | str
-"""A trace id, or a `loopguard.id`."""
-
-WHOLE = ""
-"""The loop that a key stands for. Named and agent loops go by the id of their span."""
+ROOT = ""
+"""The id, in a log, of the loop that its key stands for. Named and agent loops go by the id of their span."""
 LINK = "id:"
-"""Before a `loopguard.id`, it names the place in a trace of a loop that has a log of its own."""
+"""Before a `loopguard.id`, it marks the place in a trace of a loop that has a log of its own."""
 
-Kind = Literal["root", "open", "iteration", "usage", "end", "verdict", "brake", "reset", "restore", "answer"]
-"""An "answer" is a decision that `loopguard serve` made for itself. The fold ignores it, like any unknown kind."""
+Kind = Literal["root", "open", "iteration", "usage", "end", "verdict", "brake", "stop", "reset", "restore", "answer"]
+"""A reader skips a kind that it does not know. An "answer" is a decision that `loopguard serve` made for itself."""
 
-_MAX_TEXT = 1000
-_MAX_EVIDENCE = 32
-_REASONS = {reason.value: reason for reason in Reason}
+RemoteParent = tuple[str, int]
+"""The id of a span in another process, and when the work under it began."""
+
+# A setting at its version 1 default is not stored. These never change, whatever the defaults of `Policy` become.
+_V1_SETTINGS: dict[str, Any] = {
+    "mode": "enforce",
+    "max_iterations": 50,
+    "max_steps": 500,
+    "max_tokens": None,
+    "max_cost_usd": None,
+    "max_seconds": None,
+    "target": None,
+    "patience": 5,
+    "warn_after": 3,
+    "divergence_patience": 2,
+    "divergence_ratio": 1.3,
+    "trend_patience": 2.0,
+    "flat_gain": 0.95,
+    "recovery_steps": 3,
+    "min_improvement": 0.0,
+    "significance": 0.05,
+    "fast_reduction": 0.1,
+    "oscillation_scatter": 0.1,
+    "gain_smoothing": 0.5,
+}
+_ENDLESS_PATIENCE = 10**15
+"""Version 1 has no None for it."""
+
+to_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 class Entry(NamedTuple):
+    """Stored as a JSON list, so fields may be added at the end only."""
+
     kind: Kind
     id: str
     """16 hex digits, the same for the same fact, whoever writes it and however often."""
     time_ns: int
     writer: str
-    loop: str = WHOLE
+    loop: str = ROOT
     data: Any = None
     root_ns: int | None = None
     """When the trace's root span began, if the writer has that span. It tells apart two traces with one id."""
-    via: Any = None
-    """For work under a parent in another process: that parent's span id, and when the work began."""
+    remote_parent: RemoteParent | None = None
     epoch: int | None = None
     """The last reset that the writer knew of. None before it has read the log."""
     is_restored: bool = False
     """Written again, after the server lost it."""
+    is_passed_on: bool = False
+    """Usage of an inner loop that has a log of its own."""
+
+    @classmethod
+    def from_row(cls, row: list[Any]) -> Entry:
+        return cls(*row[: len(cls._fields)])
+
+    def encode(self) -> str:
+        row = list(self)
+        while row[-1] is None or row[-1] is False:
+            row.pop()
+        return to_json(row)
+
+
+class Opening(NamedTuple):
+    """The data of an "open" entry."""
+
+    kind: str
+    name: str | None
+    settings: str
+    target: float | None
+    rank: int
+    """The opening with the highest rank sets the loop's name, settings and target."""
+    outer: str | None
+    shares_budget: bool
 
 
 def entry_id(*parts: object) -> str:
     return blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
-def redis_key(prefix: str, key: Key) -> str:
-    tag = f"trace:{key:032x}" if isinstance(key, int) else f"id:{quote(key, safe='')}"
-    return f"{prefix}:v{FORMAT_VERSION}:{{{tag}}}"
+def id_in_log(loop: LoopRef) -> str:
+    return ROOT if loop.kind in ("trace", "joined") else loop.id
 
 
-to_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
+def log_name(key: Key) -> str:
+    return f"trace:{key:032x}" if isinstance(key, int) else f"id:{quote(key, safe='')}"
 
 
-def encode(entry: Entry) -> str:
-    row = list(entry[:-1]) if not entry.is_restored else list(entry)
-    while row[-1] is None:
-        row.pop()
-    return to_json(row)
+def encode_remote_parent(loop: LoopRef) -> RemoteParent | None:
+    parent = loop.outermost.remote_parent
+    return parent and (f"{parent[0]:016x}", parent[1])
 
 
-def decode(text: bytes) -> Entry:
-    return Entry(*json.loads(text)[: len(Entry._fields)])
+def encode_verdict(verdict: Verdict, iteration: int) -> list[Any]:
+    return [verdict.action.value, verdict.finding and verdict.finding._to_row(), verdict.is_stopped, iteration]
 
 
-def dump_finding(finding: Finding | None) -> list[Any] | None:
-    if finding is None:
-        return None
-    evidence = {
-        str(name): value if isinstance(value, int | float) else str(value)[:_MAX_TEXT]
-        for name, value in list(finding.evidence.items())[:_MAX_EVIDENCE]
-    }
-    return [str(finding.reason), finding.message[:_MAX_TEXT], finding.advice[:_MAX_TEXT], evidence]
+def decode_verdict(data: list[Any]) -> tuple[Verdict, int]:
+    action, finding, is_stopped, iteration = data
+    return Verdict(Action(action), finding and Finding._from_row(finding), is_stopped), iteration
 
 
-def load_finding(row: list[Any] | None) -> Finding | None:
-    if row is None:
-        return None
-    return Finding(reason=_REASONS.get(row[0], row[0]), message=row[1], advice=row[2], evidence=dict(row[3]))
-
-
-def rules_of(policy: Policy) -> str:
+def encode_settings(policy: Policy) -> str:
     """The part of a policy that judges a shared loop. It travels with the loop, so that all processes agree."""
-    return _rules(str(policy.mode), policy.budget, policy.convergence)
+    return _encode_settings(str(policy.mode), policy.budget, policy.convergence)
 
 
 @functools.lru_cache(maxsize=256)
-def _rules(mode: str, budget: Budget, convergence: Convergence) -> str:
-    rules: dict[str, Any] = {} if mode == "enforce" else {"mode": mode}
-    for settings in (budget, convergence):
-        # Left out only at the defaults, so changing a default is a change of format.
-        changed = (each.name for each in fields(settings) if getattr(settings, each.name) != each.default)
-        rules.update({name: getattr(settings, name) for name in changed})
-    return to_json(rules)
+def _encode_settings(mode: str, budget: Budget, convergence: Convergence) -> str:
+    settings = {each.name: getattr(part, each.name) for part in (budget, convergence) for each in fields(part)}
+    settings["patience"] = settings["patience"] or _ENDLESS_PATIENCE
+    stored = {"mode": mode, **settings}.items()
+    return to_json({name: value for name, value in stored if (name, value) not in _V1_SETTINGS.items()})
 
 
 @functools.lru_cache(maxsize=256)
-def policy_from(rules: str) -> Policy:
-    given = json.loads(rules)
+def decode_settings(text: str) -> Policy:
+    settings = {**_V1_SETTINGS, **json.loads(text)}
+    if settings["patience"] == _ENDLESS_PATIENCE:
+        settings["patience"] = None
 
-    def settings(kind: type[Budget | Convergence]) -> Any:
-        return kind(**{each.name: given[each.name] for each in fields(kind) if each.name in given})
+    def part(kind: type[Budget | Convergence]) -> Any:
+        return kind(**{each.name: settings[each.name] for each in fields(kind) if each.name in settings})
 
-    return Policy(
-        mode=given.get("mode", "enforce"), budget=settings(Budget), convergence=settings(Convergence), detectors=()
-    )
+    return Policy(mode=settings["mode"], budget=part(Budget), convergence=part(Convergence), detectors=())

@@ -8,12 +8,14 @@ from opentelemetry import propagate, trace
 from opentelemetry.sdk.trace import TracerProvider
 
 from otel_loopguard import Budget, Convergence, LoopGuardProcessor, Policy, decision, should_stop
+from otel_loopguard._stores.redis import syncer
+
+syncer.WAIT_SECONDS = 20  # the machine may be loaded
 
 
 def start(policy):
     provider, announced = TracerProvider(), []
     guard = LoopGuardProcessor(policy, on_decision=announced.append)
-    guard._answers.syncer._wait_seconds = 20  # the machine may be loaded
     provider.add_span_processor(guard)
     trace.set_tracer_provider(provider)
     return provider, provider.get_tracer("agents"), announced

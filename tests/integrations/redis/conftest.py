@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 
-from otel_loopguard import _processor
-from otel_loopguard._registry.memory import Registry
-from otel_loopguard._stores.redis.syncer import Syncer
+from otel_loopguard._sources.open_spans import SpanTable
+from otel_loopguard._stores.memory import MemoryStore
+from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import redis_server  # noqa: F401
 
 
@@ -21,11 +23,14 @@ def make_process(make_rig, redis_server, monkeypatch):  # noqa: F811
     """
 
     def make(policy=None, *, is_hasty=False, url=None, **options):
-        monkeypatch.setattr(_processor, "default_registry", Registry())
+        modules = [module for name, module in sys.modules.items() if name.startswith("otel_loopguard.")]
+        for name, own in {"process_store": MemoryStore(), "process_spans": SpanTable()}.items():
+            for module in modules:
+                if name in vars(module):
+                    monkeypatch.setattr(module, name, own)
         rig = make_rig(policy, redis_url=url or redis_server.url, **options)
-        syncer: Syncer = rig.guard._answers.syncer
         if not is_hasty:
-            syncer._wait_seconds = 20
+            client_of(rig).syncer.wait_seconds = 20
         return rig
 
     return make

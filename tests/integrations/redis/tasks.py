@@ -5,6 +5,10 @@ from contextlib import contextmanager
 from opentelemetry import context, propagate
 
 
+def client_of(rig):
+    return rig.guard._tracker.store.client
+
+
 def headers():
     propagate.inject(carrier := {})
     return carrier

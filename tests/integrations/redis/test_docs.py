@@ -12,7 +12,7 @@ from tests.support.rig import ROOT
 
 PAGE = (ROOT / "docs" / "distributed.md").read_text()
 # A loaded machine can miss the real deadline, and the examples would then rightly go on alone.
-PATIENCE = "from otel_loopguard._stores.redis.syncer import Syncer\nSyncer.__init__.__defaults__ = (20,)\n"
+PATIENCE = "from otel_loopguard._stores.redis import syncer\nsyncer.WAIT_SECONDS = 20\n"
 
 
 def run(url, *arguments):

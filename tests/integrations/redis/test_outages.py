@@ -7,7 +7,8 @@ import threading
 import pytest
 
 from otel_loopguard import Budget, Policy, loop
-from otel_loopguard._stores.redis import syncer
+from otel_loopguard._stores.redis import client, syncer
+from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
 
@@ -26,11 +27,10 @@ def work(rig, *errors):
             rig.iteration(error, id="job")
 
 
-def count_waits(rig, monkeypatch):
+def count_waits(monkeypatch):
     """How long a call waits is measured in benchmarks/redis_latency.py. Here: how many calls wait at all."""
-    waits, shared = [], rig.guard._answers.syncer
-    ask = shared._ask
-    monkeypatch.setattr(shared, "_ask", lambda *args, **options: waits.append(1) or ask(*args, **options))
+    waits, wait = [], syncer._Request.wait
+    monkeypatch.setattr(syncer._Request, "wait", lambda *args: waits.append(1) or wait(*args))
     return waits
 
 
@@ -38,7 +38,7 @@ def count_waits(rig, monkeypatch):
 def test_the_guard_goes_on_alone_says_so_once_and_waits_once(make_process, redis_server, caplog, monkeypatch, outage):
     rig = make_process(is_hasty=True)
     getattr(redis_server, outage)()
-    waits = count_waits(rig, monkeypatch)
+    waits = count_waits(monkeypatch)
     assert rig.run_errors([5] * 20).reason == "stalled"
     with loop("fix", loop_id="job", policy=Policy(budget=Budget(max_iterations=30))) as run:
         for attempt in run:
@@ -64,12 +64,12 @@ def test_with_the_server_gone_a_joined_loop_is_judged_on_what_the_process_knows(
 
 
 def test_a_late_reply_is_no_reason_to_judge_a_part_of_a_loop(make_process, redis_server, monkeypatch):
-    monkeypatch.setattr("otel_loopguard._stores.redis.store.SOCKET_TIMEOUT_SECONDS", 100)
+    monkeypatch.setattr("otel_loopguard._stores.redis.connection.SOCKET_TIMEOUT_SECONDS", 100)
     other, rig = make_process(Policy(budget=Budget(max_iterations=12))), make_process()
     work(other, 5)
     assert other.guard.force_flush()
     assert totals(rig).iterations == 1
-    rig.guard._answers.syncer._wait_seconds = syncer.WAIT_SECONDS
+    client_of(rig).syncer.wait_seconds = syncer.WAIT_SECONDS
     redis_server.freeze()
     while not rig.guard.should_stop(loop_id="job"):
         work(rig, 5)
@@ -96,7 +96,7 @@ def test_after_a_freeze_writes_that_timed_out_count_once(make_process, redis_ser
     redis_server.freeze()
     work(rig, 50, 25)
     assert totals(rig).iterations == 3
-    wait_until(lambda: "Timeout" in rig.guard._answers.syncer.failure)
+    wait_until(lambda: "Timeout" in client_of(rig).syncer.failure)
     work(rig, 12)
     redis_server.thaw()
     wait_until(lambda: totals(other).iterations >= 4)
@@ -166,26 +166,26 @@ def test_a_large_backlog_that_is_sent_twice_counts_once(make_process, redis_serv
     assert rig.guard.force_flush()
     redis_server.kill()
     work(rig, *range(999, 499, -1))
-    (replica,) = [each for each in rig.guard._answers.syncer.replicas.values() if each.key == "job"]
-    backlog = list(replica.pending.values())
+    assert not rig.guard.force_flush()
+    backlog = list(client_of(rig).logs["job"].pending.values())
     redis_server.start()
     wait_until(rig.guard.force_flush)
-    with rig.guard._answers.syncer.lock:
+    with client_of(rig).lock:
         for entry in backlog:
-            rig.guard._answers.syncer.add(replica, entry)
+            client_of(rig).add("job", entry)
     assert rig.guard.force_flush()
     assert totals(make_process()).iterations == 501
 
 
 def test_the_backlog_is_bounded_and_limits_still_hold(make_process, redis_server, monkeypatch, caplog):
-    monkeypatch.setattr(syncer, "MAX_BACKLOG", 20)
+    monkeypatch.setattr(client, "MAX_BACKLOG", 20)
     rig = make_process(Policy(budget=Budget(max_iterations=60)))
     redis_server.kill()
     with loop("fix", loop_id="job") as run:
         for attempt in run:
             attempt.report(error_signal=0.9**attempt.number)
     assert (run.decision.reason, run.decision.totals.iterations) == ("max_iterations", 60)
-    assert sum(len(each.pending) for each in rig.guard._answers.syncer.replicas.values()) < 30
+    assert sum(len(each.pending) for each in client_of(rig).logs.values()) < 30
     assert sum("waiting for Redis" in each for each in notices(caplog)) == 1
     redis_server.start()
     wait_until(rig.guard.force_flush)

@@ -61,6 +61,7 @@ def open_span(rig, kind, name):
 
 
 @pytest.mark.parametrize("seed", [*range(20), 101, 109])
-def test_random_runs(make_rig, make_process, tmp_path, seed):
-    in_memory = make_rig(POLICY, journal=tmp_path / "journal")  # with an output, loops open as early as with Redis
-    assert play(make_process(POLICY), make_process(), seed) == play(in_memory, in_memory, seed)
+def test_random_runs(make_rig, make_process, seed):
+    in_memory = make_rig(POLICY)
+    expected = play(in_memory, in_memory, seed)
+    assert play(make_process(POLICY), make_process(), seed) == expected

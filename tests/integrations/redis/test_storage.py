@@ -3,14 +3,10 @@
 from contextlib import ExitStack
 
 import pytest
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import SpanContext
 
 from otel_loopguard import Budget, Policy, loop
-from otel_loopguard._registry.memory import Registry
-from otel_loopguard._sources.tracker import Tracker
-from otel_loopguard._stores.redis import cache, syncer
-from otel_loopguard._stores.redis.answers import SharedAnswers
+from otel_loopguard._stores.redis import cached_log
+from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
 
@@ -115,13 +111,13 @@ def test_a_callback_may_ask_the_guard(make_process):
 
 
 def test_logs_that_are_dropped_from_memory_are_read_again(make_process, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 100)
+    monkeypatch.setattr(cached_log, "MAX_CACHED_ENTRIES", 100)
     rig = make_process()
     for _ in range(6):
         for job in range(30):
             rig.iteration(5, id=f"job-{job}")
             assert rig.guard.force_flush()
-    assert len(rig.guard._answers.syncer.replicas) < 20
+    assert len(client_of(rig).logs) < 20
     assert {rig.guard.decision(loop_id=f"job-{job}").reason for job in range(30)} == {"stalled"}
 
 
@@ -136,34 +132,15 @@ def test_a_trace_with_very_many_agents_keeps_its_budget(make_process):
     assert (decision.reason, decision.totals.tokens) == ("max_tokens", 300 * 110)
 
 
-def test_spans_fed_twice_to_several_trackers_count_once(redis_server):
-    def replica(server):
-        tracker = Tracker(Policy(), Registry(), lambda events, span: [answers.listen(each) for each in events])
-        answers = SharedAnswers(tracker, server, print, judges_inline=False)
-        return tracker, answers
-
-    def span(number, parent, **attributes):
-        named = {f"loopguard.{key}": value for key, value in attributes.items()}
-        ids = SpanContext(7, number, False)
-        return ReadableSpan("span", ids, parent and parent.context, None, named, start_time=number, end_time=number + 1)
-
-    root = span(1, None, name="work")
-    attempts = [span(10 * number, root, error_signal=10 - number) for number in range(1, 9)]
-    shared = syncer.Syncer(redis_server.url, print, 20)
-    for server, part in (
-        (shared, attempts[4:]),
-        (shared, attempts * 2),
-        (syncer.Syncer(redis_server.url, print, 20), attempts[:5]),
-    ):
-        tracker, answers = replica(server)
-        tracker.start(root)
-        for each in part:
-            tracker.start(each)
-            tracker.end(each)
-        decision = answers.decision(7)
-    assert (decision.totals.iterations, decision.best_iteration, decision.action) == (8, 8, "continue")
-    answers.close()
-    shared.close()
+def test_a_span_that_two_processes_are_given_counts_once(make_process):
+    first, second = make_process(), make_process()
+    with first.named("work", id="job"):
+        for error in (9, 8, 7):
+            first.iteration(error, id="job")
+    for span in first.exported("attempt"):
+        second.guard.on_end(span)
+    assert first.guard.force_flush()
+    assert second.guard.decision(loop_id="job").totals.iterations == 3
 
 
 def test_a_cluster_is_found_from_one_of_its_nodes(make_process, tmp_path, caplog):

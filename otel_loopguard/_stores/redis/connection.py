@@ -1,0 +1,147 @@
+"""The connection to a server or a cluster, through redis-py."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from opentelemetry import context as otel_context
+
+from ..._engine.checks import PolicyError
+from .entries import FORMAT_VERSION
+
+DEFAULT_PREFIX = "loopguard"
+SOCKET_TIMEOUT_SECONDS = 1.0
+"""Only the syncer's thread waits this long. Callers give up on it much sooner."""
+
+
+class Call(NamedTuple):
+    script: str
+    name: str
+    """The key, without its prefix and version."""
+    arguments: tuple[Any, ...]
+
+
+class Connection:
+    """Used by one thread. It connects when it is first used, so a server that is down is no error here."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            import redis
+            from redis.backoff import NoBackoff
+            from redis.retry import Retry
+        except ImportError as error:
+            raise PolicyError(
+                "sharing loops needs redis-py, which is in the extra otel-loopguard[redis]. "
+                'In your clone of otel-loopguard, run: pip install ".[redis]"'
+            ) from error
+        self._redis, self._url = redis, url
+        self._prefix = os.environ.get("LOOPGUARD_REDIS_PREFIX") or DEFAULT_PREFIX
+        if not re.fullmatch(r"[!-z|~]{1,100}", self._prefix):
+            raise PolicyError("LOOPGUARD_REDIS_PREFIX must be up to 100 ASCII characters, with no spaces or braces")
+        self._options: dict[str, Any] = {
+            "socket_timeout": SOCKET_TIMEOUT_SECONDS,
+            "socket_connect_timeout": SOCKET_TIMEOUT_SECONDS,
+            "retry": Retry(NoBackoff(), 0),
+        }
+        self.address, self._secrets = _check_url(url, self._options)
+        """Without the user and the password."""
+        self._client: Any = None
+        self._is_cluster = False
+
+    def key(self, name: str) -> str:
+        return f"{self._prefix}:v{FORMAT_VERSION}:{{{name}}}"
+
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        """A reply or an error for each. Raises when the server was not reached."""
+        # Otherwise an instrumented redis-py would make a span of each call.
+        token = otel_context.attach(otel_context.set_value("suppress_instrumentation", True))
+        try:
+            replies = self._send(calls, by_hash=True)
+            if not self._is_cluster and any(_is_error(reply, "MovedError", "MOVED") for reply in replies):
+                self.disconnect()
+                self._is_cluster = True
+                replies = self._send(calls, by_hash=True)
+            missed = [index for index, reply in enumerate(replies) if _is_error(reply, "NoScriptError", "NOSCRIPT")]
+            for index, reply in zip(missed, self._send([calls[each] for each in missed], by_hash=False), strict=True):
+                replies[index] = reply
+            return replies
+        finally:
+            otel_context.detach(token)
+
+    def describe(self, error: BaseException) -> str:
+        text = f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2]}"
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text[:200].rstrip(". ")
+
+    def disconnect(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            with contextlib.suppress(Exception):
+                client.close()
+
+    def forget_socket(self) -> None:
+        """After a fork, when the socket is the parent's."""
+        self._client = None
+
+    def _connect(self) -> Any:
+        if self._client is None:
+            kind: Any = self._redis.RedisCluster if self._is_cluster else self._redis.Redis
+            self._client = kind.from_url(self._url, **self._options)
+        return self._client
+
+    def _send(self, calls: Sequence[Call], *, by_hash: bool) -> list[Any]:
+        commands = [
+            (*(("EVALSHA", _sha1(script)) if by_hash else ("EVAL", script)), 1, self.key(name), *arguments)
+            for script, name, arguments in calls
+        ]
+        if len(commands) <= 1:
+            try:
+                return [self._connect().execute_command(*command) for command in commands]
+            except self._redis.ResponseError as error:
+                return [error]
+        pipeline = self._connect().pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        return list(pipeline.execute(raise_on_error=False))
+
+
+@functools.cache
+def _sha1(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+
+
+def _is_error(reply: object, class_name: str, code: str) -> bool:
+    """Which errors have a class of their own depends on the version of redis-py."""
+    return isinstance(reply, Exception) and (type(reply).__name__ == class_name or str(reply).startswith(code))
+
+
+def _check_url(url: object, options: dict[str, Any]) -> tuple[str, list[str]]:
+    """The address, and the secrets in the URL. No error repeats any part of it."""
+    from redis import ConnectionPool
+    from redis.connection import parse_url
+
+    wrong = PolicyError(
+        "redis_url or LOOPGUARD_REDIS_URL must look like redis://[user:password@]host[:port][/database], rediss://... "
+        "or unix:///path, with options that redis-py knows. Percent-encode any / ? # or @ in a password."
+    )
+    try:
+        if not isinstance(url, str):
+            raise TypeError
+        parts, settings = urlsplit(url), parse_url(url)  # type: ignore[no-untyped-call]
+        is_local = parts.scheme == "unix"
+        is_usable = parts.path if is_local else parts.hostname and re.fullmatch(r"/?\d*/?", parts.path)
+        if not is_usable or parts.fragment or "decode_responses" in settings:
+            raise ValueError
+        ConnectionPool.from_url(url, **options).make_connection()  # checks the options, and does not connect
+    except Exception:
+        raise wrong from None
+    secrets = [str(value) for name, value in settings.items() if "password" in name and value]
+    return parts.path if is_local else f"{parts.hostname}:{parts.port or 6379}", secrets
