@@ -44,7 +44,7 @@ class _Queued(NamedTuple):
 class _Following:
     is_judged_here: bool | None = None
     """None until the log has shown which."""
-    queued: _Queued = _Queued()
+    queued: _Queued = field(default_factory=_Queued)
     span_id: int | None = None
     """Of its latest work, to be the parent of a verdict's span."""
     source: tuple[int, str] | None = None
@@ -160,7 +160,7 @@ class Follower:
         """None if the log has nothing new for the loop."""
         ref, following, log = loop.ref, self._following(loop), cached.with_pending
         source = _source_of(loop, tree, log.logged)
-        counted = source and log.logged.counts(source)
+        counted = log.logged.counts(source) if source else None
         following.is_judged_here = counted is None  # then the log has dropped it, to make room
         if source is None or counted is None:
             return None

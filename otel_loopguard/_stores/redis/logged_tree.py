@@ -32,7 +32,9 @@ SEVERAL_WRITERS = "*"
 # Each stored name in a checkpoint, and its field.
 _SAVED = {
     **{name: name for name in ("id", "kind", "rank", "name", "target", "outer", "remote_parent", "ended_ns", "writer")},
-    **{"rules": "settings", "lends_steps": "shares_budget", "is_braked": "is_braked", "is_at_root": "is_at_root"},
+    **{name: name for name in ("is_braked", "is_at_root")},
+    "rules": "settings",
+    "lends_steps": "shares_budget",
 }
 
 
@@ -145,10 +147,9 @@ class LoggedTree:
         trace_id, ref = self.key if isinstance(self.key, int) else 0, None
         for each in reversed(self.outwards(loop)):
             policy = decode_settings(each.settings)
+            kind, loop_id = each.kind, each.id.removeprefix(LINK)
             if each is self.root:
                 kind, loop_id = ("trace", f"{trace_id:032x}") if trace_id else ("joined", str(self.key))
-            else:
-                kind, loop_id = each.kind, each.id.removeprefix(LINK)
             ref = LoopRef(
                 kind,
                 loop_id,

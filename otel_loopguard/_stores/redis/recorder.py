@@ -73,7 +73,7 @@ class Recorder:
         if loop.kind == "trace" and root_ns is not None:
             self._add(loop, "root", root_ns, (root_ns,))
         outer = None if loop.kind == "joined" else loop.outer
-        outer_id = outer and (LINK + outer.id if outer.kind == "joined" else id_in_log(outer))
+        outer_id = None if outer is None else LINK + outer.id if outer.kind == "joined" else id_in_log(outer)
         settings = encode_settings(loop.policy)
         data = list(Opening(loop.kind, loop.name, settings, loop.target, rank, outer_id, loop.shares_budget))
         self._add(loop, "open", loop.started_ns, (data, root_ns if own_id == ROOT else loop.started_ns), data)
