@@ -134,8 +134,8 @@ class Follower:
         return events
 
     def _follow(self, tree: LoopTree, cached: CachedLog, state: ConnectionState) -> list[Event]:
-        logged, alone = cached.confirmed.logged, (None, self._client.writer)
-        queued = {}
+        logged = (cached.confirmed if state is ConnectionState.UP else cached.with_pending).logged
+        queued, alone = {}, (None, self._client.writer)
         for loop in list(tree.loops.values()):
             source = logged.loops.get(id_in_log(loop.ref))
             if not self.judges(loop) or (source is not None and source.writer not in alone):
