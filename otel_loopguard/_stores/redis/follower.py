@@ -36,15 +36,16 @@ _VERDICT_KEYS = ("action", "finding", "is_stopped", "warning")
 class _Queued(NamedTuple):
     """How far the log has been told of a local loop. What came later must outlast a restore."""
 
-    iterations: int = 0
-    verdict: Verdict = GO_ON
+    iterations: int
+    verdict: Verdict
 
 
 @dataclass(slots=True)
 class _Following:
     is_judged_here: bool | None = None
     """None until the log has shown which."""
-    queued: _Queued = field(default_factory=_Queued)
+    queued_iterations: int = 0
+    queued_verdict: Verdict = GO_ON
     span_id: int | None = None
     """Of its latest work, to be the parent of a verdict's span."""
     source: tuple[int, str] | None = None
@@ -54,6 +55,10 @@ class _Following:
     """A `Decided` that a restore gave, and the `LoopEnded` that came of it."""
     claimed: list[Any] = field(default_factory=list)
     claim_id: str = ""
+
+    @property
+    def queued(self) -> _Queued:
+        return _Queued(self.queued_iterations, self.queued_verdict)
 
 
 class Follower:
@@ -78,7 +83,7 @@ class Follower:
         restored = LoopRestored(ref, ref.started_ns, saved=saved, is_open=False, limits_apply=False)
         self._memory.apply([restored], lambda events: None)
         if loop := find_loop(self._memory.find, ref):
-            self._following(loop).queued = _Queued(saved["iterations"])
+            self._following(loop).queued_iterations = saved["iterations"]
 
     def listen(self, event: Event) -> None:
         if id(event) in self._announcing:
@@ -90,8 +95,9 @@ class Follower:
                     self._following(loop).span_id = event.span_id
         if isinstance(event, IterationEnded | Decided) and (loop := find_loop(self._memory.find, event.loop)):
             following = self._following(loop)
-            number = event.number if isinstance(event, IterationEnded) else 0
-            following.queued = _Queued(max(following.queued.iterations, number), event.verdict)
+            following.queued_verdict = event.verdict
+            if isinstance(event, IterationEnded):
+                following.queued_iterations = max(following.queued_iterations, event.number)
 
     def has_open_loop(self, key: Key) -> bool:
         tree = self._memory.find(key)
@@ -173,7 +179,7 @@ class Follower:
             return None
         counts = LoopState(ref.policy, time_ns()) if log.is_empty else counted.state
         verdict = self._verdict(cached, source, state, is_hosted=source.id != id_in_log(ref))
-        restored = following.source, counts.policy, counts.to_dict(), verdict, following.queued.iterations
+        restored = following.source, counts.policy, counts.to_dict(), verdict, following.queued_iterations
         if restored == following.restored:
             return None
         following.restored = restored
@@ -185,7 +191,7 @@ class Follower:
             ref = replace(ref, policy=policy)
         return loop, LoopRestored(
             ref,
-            time_ns(),
+            max(counts.latest_ns, log.window[-1].time_ns if log.window else epoch),
             following.span_id,
             saved=save_with_verdict(counts, verdict, is_from_detectors=is_own),
             is_open=counted.is_open and ref.root_ns is not None,
@@ -214,9 +220,9 @@ class Follower:
             saved |= {key: own[key] for key in _ITERATION_KEYS * is_ahead + _VERDICT_KEYS * keeps_verdict}
             following.restored = None
         if not is_ahead:
-            following.queued = following.queued._replace(iterations=saved["iterations"])
+            following.queued_iterations = saved["iterations"]
         if not keeps_verdict:
-            following.queued = following.queued._replace(verdict=LoopState.from_dict(state.policy, saved).verdict)
+            following.queued_verdict = LoopState.from_dict(state.policy, saved).verdict
         return replace(fact, saved=saved)
 
     def _hold_verdicts(self) -> list[Event]:

@@ -36,7 +36,7 @@ def test_four_processes_lose_and_repeat_nothing_and_agree(redis_server, how):
                 each.stdin.write("\n")
         reports = [json.loads(each.stdout.readline()) for each in writers]
     first, *others = [{**each["decision"], "trace_id": None} for each in reports]
-    assert others == [first] * 3
+    assert [{key: value for key, value in each.items() if value != first[key]} for each in others] == [{}] * 3
     assert (first["reason"], first["should_stop"]) == ("max_iterations", True)
     assert (first["totals"]["iterations"], first["totals"]["input_tokens"]) == (1000, 7000)
     assert [reason for each in reports for reason in each["stops"]] == ["max_iterations"]
