@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import selectors
 import signal
@@ -81,30 +82,42 @@ class Commands:
             prompt_file.write_bytes(data)
             text = os.fsdecode(data)
             words = command if prompt is None else fill_in(command, text, prompt_file, is_trusted=is_trusted)
-            with (prompt_file if reads_stdin(command, is_trusted=is_trusted) else Path(os.devnull)).open("rb") as stdin:
-                try:
-                    process = subprocess.Popen(
-                        [as_argument(word) for word in words],
-                        stdin=stdin,
-                        stdout=subprocess.PIPE,
-                        stderr=subprocess.PIPE,
-                        cwd=folder,
-                        env={**environment, "PWD": str(folder)},
-                        start_new_session=True,
-                    )
-                except OSError as error:
-                    raise LoopError(_why_not(command, len(data), folder, error)) from None
-                self._tell_watchdog(process.pid)
+            stdin = prompt_file if reads_stdin(command, is_trusted=is_trusted) else Path(os.devnull)
+            try:
+                process = self._start(words, stdin, folder, environment)
+            except OSError as error:
+                raise LoopError(_why_not(command, len(data), folder, error)) from None
             with process:
                 was_cut_short = _watch(process, stdout, stderr, must_end)
                 self._tell_watchdog(0)
         output = "\n".join(filter(None, (stdout.close(), stderr.close())))
         return Finished(command, process.returncode, output, time.monotonic() - started, was_cut_short)
 
-    def _tell_watchdog(self, group: int) -> None:
+    def _start(
+        self, words: Sequence[str], stdin: Path, folder: Path, environment: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        reading, writing = os.pipe()
+        with contextlib.ExitStack() as unless_started, io.FileIO(writing, "w") as stderr, stdin.open("rb") as prompt:
+            errors = unless_started.enter_context(io.FileIO(reading))
+            self._tell_watchdog(f"pipe:[{os.fstat(writing).st_ino}]")
+            process = subprocess.Popen(
+                [as_argument(word) for word in words],
+                stdin=prompt,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                cwd=folder,
+                env={**environment, "PWD": str(folder)},
+                start_new_session=True,
+            )
+            self._tell_watchdog(process.pid)
+            process.stderr = errors
+            unless_started.pop_all()
+        return process
+
+    def _tell_watchdog(self, line: str | int) -> None:
         assert self._watchdog.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # the run is still good without it
-            self._watchdog.stdin.write(b"%d\n" % group)
+            self._watchdog.stdin.write(f"{line}\n".encode())
 
 
 class Interruption:

@@ -1,7 +1,8 @@
 """Ends the running command when the runner dies without a chance to, as by `kill -9`.
 
-This file runs as a process of its own, and imports only the standard library. The runner writes to it the process group
-of each command as it starts, and 0 as it ends. The system closes that pipe when the runner dies.
+This file runs as a process of its own, and imports only the standard library. The runner writes three lines to it for
+each command: `pipe:[INODE]` for the command's output before it starts, then its process group, and 0 when it has ended.
+The system closes the watchdog's input when the runner dies.
 """
 
 from __future__ import annotations
@@ -39,9 +40,21 @@ def signal_groups(groups: set[int], number: int) -> bool:
     return was_received
 
 
+def _groups_writing_to(pipe: str) -> set[int]:
+    """Finds a command whose runner died just as it started. Only Linux can."""
+    groups = set()
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            pid = int(folder.name)
+            # A command leads a session, so this can never be the group that the runner was in.
+            if str((folder / "fd" / "2").readlink()) == pipe and os.getsid(pid) == pid:
+                groups.add(pid)
+    return groups
+
+
 if __name__ == "__main__":
-    running = 0
+    last = "0"
     for line in sys.stdin:
-        running = int(line)
-    if running:
+        last = line.strip()
+    for running in {int(last)} - {0} if last.isdigit() else _groups_writing_to(last):
         signal_groups(groups_under(running), signal.SIGKILL)

@@ -114,3 +114,27 @@ def test_endless_or_binary_output_is_bounded_and_stays_text(project):
     assert len(project.trace()[0]["act"]["output"]) < 1_200_000
     assert "first" in project.stderr
     assert "\x1b" not in project.stderr + project.read("ledger.md")
+
+
+DIES_AS_THE_AGENT_STARTS = """
+import os, pathlib, subprocess, time
+from otel_loopguard._cli.app import main
+
+class Popen(subprocess.Popen):
+    def __init__(self, words, **options):
+        super().__init__(words, **options)
+        if os.fsdecode(words[-1]).endswith("act.sh"):
+            while not pathlib.Path("pid").exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), 9)
+
+subprocess.Popen = Popen
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_agent_dies_with_a_runner_that_has_not_yet_learnt_its_id(project):
+    project.loop(HANGS)
+    assert subprocess.run([sys.executable, "-c", DIES_AS_THE_AGENT_STARTS, "run", "."]).returncode == -signal.SIGKILL
+    wait_until(lambda: has_ended(project))
