@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from .. import _names as names
 from .._sources.marks import Marks
-from .._sources.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, _classify, read_marks
+from .._sources.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, read_kind, read_marks
 from .._sources.values import to_number
 from .span import RecordedSpan
 
@@ -34,7 +34,7 @@ class SpanNode:
         self.is_call, self.marks = False, _NO_MARKS
         if self.is_played:
             with suppress(Exception):  # the tracker reads it again, and reports the fault
-                self.is_call = _classify(attributes)[1] not in (None, "agent")
+                self.is_call = read_kind(span.name, attributes) not in (None, "agent")
                 self.marks = read_marks(span.name, attributes) or _NO_MARKS
         attempt = (self.is_iteration and to_number(attributes.get(names.ATTEMPT))) or 0
         self.position: Position = (max(span.end_ns, earliest_ns), span.start_ns, attempt, arrival, 0)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opentelemetry.sdk.trace import ReadableSpan
 
 from .._engine.measuring import measure_call
 from .._engine.steps import ToolCall, Usage
-from .._loops.blind_spots import NO_USAGE, BlindSpot
+from .._loops.blind_spots import BlindSpot
 from .._loops.facts import BlindSpotSeen, CallsMade, Fact, ModelCallMoved, ModelReply, Request, RoundMade
 from .._loops.reference import LoopRef
 from .._loops.steps import MAX_CALLS_IN_A_STEP
 from .._loops.tree import limits_usage
 from . import blind_spots, duplicates
 from .calls import ModelCall
-from .duplicates import SeenCall
+from .duplicates import SeenCall, has_content
 from .membership import LoopResolver
-from .messages import Message, RequestedCall
+from .messages import Message
 from .open_spans import OpenSpan
 from .pricing import Catalogue, cost_of
 from .reading import Reading
+from .requested_calls import LastReply
 
 
 class CallFacts:
@@ -34,136 +35,136 @@ class CallFacts:
         self._resolver, self._catalogue = resolver, catalogue
         self._scope = scope.name if (scope := ended.instrumentation_scope) else ""
         self._started_ns, self._ended_ns = ended.start_time or ended.end_time or 0, ended.end_time or 0
+        self._inside = span.contains
+        self._turn = reading.turn
+        self._facts: list[Fact] = []
         self._spots: list[BlindSpot] = []
 
     def __iter__(self) -> Iterator[Fact]:
-        model = self._reading.model
-        facts = self._of_tool(self._reading.tools[0]) if model is None else self._of_model(model)
-        yield from facts
-        if facts:
-            about = facts[-1].loop, self._ended_ns, self._span.id
-            if self._reading.round is not None and not self._reading.is_iteration:
-                yield RoundMade(*about, round=self._reading.round)
+        reading = self._reading
+        if reading.model is None:
+            (self._add_retrieval if reading.kind == "retrieval" else self._add_tool)(reading.tools[0])
+        elif reading.kind == "usage":
+            self._add_usage(reading.model)
+        else:
+            self._add_model(reading.model)
+        yield from self._facts
+        if self._facts:
+            about = self._facts[-1].loop, self._ended_ns, self._span.id
+            if reading.round is not None and not reading.is_iteration:
+                yield RoundMade(*about, round=reading.round)
             yield from (BlindSpotSeen(*about, spot=spot) for spot in self._spots)
 
-    def _of_tool(self, call: ToolCall) -> list[Fact]:
+    # Tool calls.
+
+    def _add_tool(self, call: ToolCall) -> None:
         span = self._span
-        wraps_a_call = bool(span.contains & duplicates.TOOL)
-        span.contains = (span.contains & duplicates.PAST_A_BOUNDARY) | duplicates.TOOL
+        span.contains = (self._inside & duplicates.PAST_A_BOUNDARY) | duplicates.TOOL
         span.trace.last_tool_ns = self._ended_ns
         seen = SeenCall((self._scope,), call.started_ns, call.ended_ns)
-        _remember(seen, call)
-        earlier = duplicates.earlier_report(span, seen, wraps_a_call=wraps_a_call)
+        seen.keep_tool(call)
+        earlier = duplicates.earlier_report(span, seen, wraps_a_call=bool(self._inside & duplicates.TOOL))
         if earlier is None:
-            seen.loop, turn = self._locate()
-            span.trace.requests.pop(seen.loop.address, None)
-            return [self._calls(seen.loop, turn=turn, tools=(call,))]
+            seen.loop = self._locate()
+            self._add_tool_calls(seen.loop, [call])
+            return
         duplicates.mark_loop_inside(span.parent)
-        if earlier.has_content or earlier.tool is None or earlier.loop is None:
-            return []
-        known = earlier.tool
-        call = replace(
-            call,
-            arguments=known.arguments if call.arguments is None else call.arguments,
-            result=known.result if call.result is None else call.result,
-            is_error=call.is_error or known.is_error,
-        )
-        _remember(earlier, call)
-        return [self._calls(earlier.loop, tools=(call,), is_fuller_report=True)]
+        if not earlier.has_content and earlier.tool is not None and earlier.loop is not None:
+            call = duplicates.merged(call, earlier.tool)
+            earlier.keep_tool(call)
+            self._add_tool_calls(earlier.loop, [call], is_fuller_report=True)
 
-    def _of_model(self, model: ModelCall) -> list[Fact]:
-        span, reading, inside = self._span, self._reading, self._span.contains
-        # A call that was reported by hand may have a span of its own too.
-        tools = () if inside & duplicates.TOOL else reading.tools
+    def _add_retrieval(self, call: ToolCall) -> None:
+        """A retrieval counts as a tool call, unless it is part of one or does not show what it found."""
+        span = self._span
+        if self._inside & duplicates.RETRIEVAL or not has_content(call):
+            return
+        span.contains |= duplicates.RETRIEVAL
+        last = self._last_reply(self._resolver.place_of_work(span, "question").loop)
+        if last is None or not (last.requested or last.wants_tools):
+            self._emit(self._locate(), tools=[call], are_unrequested=True)
+
+    def _add_tool_calls(self, loop: LoopRef, calls: Sequence[ToolCall], *, is_fuller_report: bool = False) -> None:
+        if last := self._last_reply(loop):
+            for call in calls:
+                last.add_tool_span(call, is_first_report=not is_fuller_report)
+        self._emit(loop, tools=calls, is_fuller_report=is_fuller_report)
+
+    # Model calls.
+
+    def _add_usage(self, model: ModelCall) -> None:
+        """Tokens that are no step. A span with usage inside it only repeats that."""
+        self._span.contains |= duplicates.ANY_USAGE if model.usage else 0
+        if self._inside & duplicates.ANY_USAGE:
+            return
+        seen = SeenCall((self._scope,), self._started_ns, self._ended_ns, None, model.usage)
+        if model.usage and duplicates.earlier_report(self._span, seen, wraps_a_call=False) is None:
+            loop = self._locate()
+            self._emit(loop, usage=self._priced(model, loop))
+
+    def _add_model(self, model: ModelCall) -> None:
+        span, inside = self._span, self._inside
+        span.contains |= duplicates.MODEL | (duplicates.USAGE if model.usage else 0)
         seen = SeenCall((self._scope,), self._started_ns, self._ended_ns, None, model.usage, model.has_content)
-        earlier, is_counted, usage_is_counted = self._earlier_model(seen)
-        is_fuller = earlier is not None and model.has_content and not earlier.has_content
-        if earlier is None and is_counted and usage_is_counted and not tools:
-            duplicates.mark_loop_inside(span.parent)
-            return []
-        facts: list[Fact] = []
-        loop, turn = self._locate(is_repeat=is_counted and usage_is_counted and not tools and not is_fuller)
-        if earlier is not None and earlier.loop is not None and _is_inside(loop, earlier.loop):
-            # The client's instrumentor did not know of the framework's spans, and this one does.
-            loop, turn = self._locate()
-            facts.append(ModelCallMoved(earlier.loop, self._ended_ns, usage=earlier.usage))
-            model.usage = model.usage or earlier.usage
-            is_counted = usage_is_counted = is_fuller = False
-        elif is_counted and usage_is_counted and not tools and not is_fuller:
-            duplicates.mark_loop_inside(span.parent)
-            return []
-        usage = None if usage_is_counted else self._priced(model, loop)
-        known = earlier or seen
-        known.loop, known.usage = loop, usage or known.usage
-        known.has_content |= model.has_content
-        is_step = not reading.is_embedding and (is_fuller or not is_counted)
-        reply = (
-            self._reply(model, known.usage, loop, encloses_tools=bool(inside & duplicates.TOOL)) if is_step else None
-        )
-        if tools:
-            # How an attempt's time was shared out is unknown, so the tool gets all that no model span used.
-            inner = duplicates.last_model_inside(span, self._started_ns) if is_counted else None
-            started_ns = inner.ended_ns if inner else self._started_ns
-            tools = tuple(replace(call, started_ns=started_ns, ended_ns=self._ended_ns) for call in tools)
-            span.trace.requests.pop(loop.address, None)
-        is_fuller_report = is_fuller and not tools
-        return [*facts, self._calls(loop, turn, reply, tools, usage, is_fuller_report=is_fuller_report)]
-
-    def _earlier_model(self, seen: SeenCall) -> tuple[SeenCall | None, bool, bool]:
-        """Another span's report of this call; whether the call is counted already; and whether its usage is."""
-        span, reading, inside = self._span, self._reading, self._span.contains
-        span.contains |= (0 if reading.is_embedding else duplicates.MODEL) | (duplicates.USAGE if seen.usage else 0)
-        if reading.is_iteration or span.loop is not None:
-            is_counted = bool(inside & (duplicates.MODEL | duplicates.ANY_USAGE))
-            return None, is_counted, is_counted and (seen.usage is None or bool(inside & duplicates.ANY_USAGE))
-        if inside & duplicates.MODEL:
-            earlier = None if inside & duplicates.TOOL else duplicates.last_model_inside(span, seen.started_ns)
-            return earlier, True, seen.usage is None or bool(inside & duplicates.MODEL_USAGE)
-        earlier = duplicates.earlier_report(span, seen, wraps_a_call=False)
-        return earlier, earlier is not None, earlier is not None and (bool(earlier.usage) or seen.usage is None)
-
-    def _locate(self, *, is_repeat: bool = False) -> tuple[LoopRef, str | None]:
-        """The call's loop and turn. Looking for the loop of a repeat does not make its agent's span a loop."""
-        purpose = "iteration" if self._reading.is_iteration else "question" if is_repeat else "call"
-        place = self._resolver.place_of_work(self._span, purpose)  # type: ignore[arg-type]
-        if not is_repeat:
-            self._span.trace.last_call_loop = place.loop
-        return place.loop, self._reading.turn or place.turn
-
-    def _calls(
-        self,
-        loop: LoopRef,
-        turn: str | None = None,
-        model: ModelReply | None = None,
-        tools: tuple[ToolCall, ...] = (),
-        usage: Usage | None = None,
-        *,
-        is_fuller_report: bool = False,
-    ) -> CallsMade:
-        reading, lacks_content = self._reading, None
-        if tools:
-            is_blind = any(call.arguments is None or call.result is None for call in tools)
+        # The span of an attempt or a loop sums up all that is inside it, and any other only the model calls.
+        sums_up = self._reading.is_iteration or span.loop is not None
+        counted_usage = inside & (duplicates.ANY_USAGE if sums_up else duplicates.MODEL_USAGE)
+        wraps_a_call = inside & duplicates.MODEL or (sums_up and counted_usage)
+        inner = duplicates.last_model_inside(span) if wraps_a_call else None
+        if sums_up or inside & duplicates.TOOL:
+            earlier = None
         else:
-            is_blind = bool(model and reading.model and not reading.model.has_content and self._ended.status.is_ok)
-        if is_blind and loop.policy.detectors:
-            lacks_content = reading.blind_spots[0] if reading.blind_spots else blind_spots.no_content(self._scope)
-        return CallsMade(
-            loop,
-            self._ended_ns,
-            self._span.id,
-            model=model,
-            tools=tuple(measure_call(call, loop.policy) for call in tools),
-            usage=usage,
-            is_fuller_report=is_fuller_report,
-            lacks_content=lacks_content,
-            turn=turn,
-            worker=reading.worker,
-        )
+            earlier = inner if wraps_a_call else duplicates.earlier_report(span, seen, wraps_a_call=False)
 
-    def _reply(self, model: ModelCall, usage: Usage | None, loop: LoopRef, *, encloses_tools: bool) -> ModelReply:
+        if earlier is not None:
+            self._add_further_report(model, earlier, is_usage_counted=bool(counted_usage or earlier.usage))
+        elif not wraps_a_call:
+            self._add_first_report(model, seen)
+        elif model.usage and not counted_usage:
+            loop = self._locate()
+            self._emit(loop, usage=self._priced(model, loop))
+        self._add_reported_tools(inner.ended_ns if inner else self._started_ns)
+        if not self._facts:
+            duplicates.mark_loop_inside(span.parent)
+
+    def _add_first_report(self, model: ModelCall, seen: SeenCall) -> None:
+        loop = seen.loop = self._locate()
+        seen.usage, seen.has_content = self._priced(model, loop), model.has_content
+        self._add_step(model, loop, seen.usage, new_usage=seen.usage)
+
+    def _add_further_report(self, model: ModelCall, earlier: SeenCall, *, is_usage_counted: bool) -> None:
+        """Another span has reported this call. Add what only this one knows."""
+        # Asking for the loop of a mere repeat must not make its agent's span a loop.
+        loop = self._resolver.place_of_work(self._span, "question").loop
+        if earlier.loop is not None and _is_inside(loop, earlier.loop):
+            # The client's instrumentor did not know of the framework's spans, and this one does.
+            self._facts.append(ModelCallMoved(earlier.loop, self._ended_ns, usage=earlier.usage))
+            model.usage = model.usage or earlier.usage
+            self._add_first_report(model, earlier)
+            return
+        loop, new_usage = earlier.loop or loop, None
+        if model.usage and not is_usage_counted:
+            earlier.usage = new_usage = self._priced(model, loop)
+        elif model.usage and earlier.usage and earlier.usage.cost_usd is None:
+            new_usage = self._cost_alone(model, earlier, loop)
+        if model.has_content and not earlier.has_content:
+            earlier.has_content = True
+            self._add_step(model, loop, earlier.usage, new_usage=new_usage, is_fuller_report=True)
+        elif new_usage:
+            self._emit(loop, usage=new_usage, is_fuller_report=True)
+
+    def _add_step(
+        self,
+        model: ModelCall,
+        loop: LoopRef,
+        usage: Usage | None,
+        *,
+        new_usage: Usage | None,
+        is_fuller_report: bool = False,
+    ) -> None:
         if self._ended.parent is None and loop.kind == "trace" and (model.requested or model.wants_tools):
             self._spots.append(blind_spots.NO_ENCLOSING_SPAN)
-        return ModelReply(
+        reply = ModelReply(
             model.thought,
             usage,
             self._started_ns,
@@ -171,22 +172,52 @@ class CallFacts:
             len(model.requested),
             model.wants_tools,
             model.hit_token_cap,
-            self._request(model, loop),
-            encloses_tools,
+            self._read_request(model, loop),
+            encloses_tools=bool(self._inside & duplicates.TOOL),
         )
+        is_blind = not model.has_content and self._ended.status.is_ok
+        self._emit(loop, model=reply, usage=new_usage, is_blind=is_blind, is_fuller_report=is_fuller_report)
+        if model.server_calls:
+            calls = [replace(call, started_ns=self._ended_ns, ended_ns=self._ended_ns) for call in model.server_calls]
+            self._emit(loop, tools=calls[:MAX_CALLS_IN_A_STEP], are_unrequested=True)
 
-    def _request(self, model: ModelCall, loop: LoopRef) -> Request | None:
-        """Requests are long, so one is read only if it can say something that no tool span has."""
-        trace, address = self._span.trace, loop.address
-        follows_a_tool = address not in trace.requests and trace.last_tool_ns > loop.started_ns
-        requested, asked_ns = trace.requests.get(address, ((), 0))
-        if model.has_content or not requested:
-            trace.requests[address] = model.requested[:MAX_CALLS_IN_A_STEP], self._ended_ns
-        if follows_a_tool or not (messages := model.read_input()):
+    def _add_reported_tools(self, started_ns: int) -> None:
+        """Calls that were reported by hand, unless they have spans too. They get all the time that no model used."""
+        if self._reading.tools and not self._inside & duplicates.TOOL:
+            calls = [replace(call, started_ns=started_ns, ended_ns=self._ended_ns) for call in self._reading.tools]
+            self._add_tool_calls(self._locate(), calls)
+
+    def _read_request(self, model: ModelCall, loop: LoopRef) -> Request | None:
+        trace, last = self._span.trace, self._last_reply(loop)
+        messages = model.read_input() if last is None or last.needs_next_request else []
+        # A report without content leaves the last reply in place, for a fuller one that may follow.
+        if model.has_content or messages or last is None or not last.requested:
+            requested = model.requested[:MAX_CALLS_IN_A_STEP]
+            trace.requests[loop.address] = LastReply(requested, model.wants_tools, self._ended_ns, trace.last_tool_ns)
+            unreported = self._calls_in_messages(last, messages, loop) if last and last.requested else ()
+        else:
+            unreported = ()
+        if not messages and not unreported:
             return None
-        calls = _with_results(requested, messages, asked_ns, self._started_ns) if trace.last_tool_ns < asked_ns else ()
-        user_text = messages[-1].text if messages[-1].role == "user" else None
-        return Request(len(messages), user_text, tuple(measure_call(call, loop.policy) for call in calls))
+        newest = messages[-1] if messages else Message()
+        return Request(newest.position, newest.text if newest.role == "user" else None, unreported)
+
+    def _calls_in_messages(self, last: LastReply, request: list[Message], loop: LoopRef) -> tuple[ToolCall, ...]:
+        """The last reply's calls that had no span. Those whose span lacked content are completed here."""
+        if last.has_tool_spans:
+            if last.incomplete and (calls := last.completed(last.answered_calls(request, self._started_ns))):
+                self._emit(loop, tools=calls, is_fuller_report=True)
+            return ()
+        if self._span.trace.last_tool_ns != last.tool_before_ns:
+            return ()  # their spans belong to another loop
+        calls = last.answered_calls(request, self._started_ns)
+        # A readable request with no results at all is another conversation: the call was a structured answer.
+        is_answered = not request or any(message.results or message.unparsed for message in request)
+        if is_answered and not all(map(has_content, calls)) and loop.policy.detectors:
+            self._spots.append(blind_spots.no_content(self._scope))
+        return tuple(measure_call(call, loop.policy) for call in calls)
+
+    # Usage.
 
     def _priced(self, model: ModelCall, loop: LoopRef) -> Usage | None:
         usage = model.usage
@@ -194,7 +225,7 @@ class CallFacts:
             if self._ended.dropped_attributes:
                 self._spots.append(blind_spots.ATTRIBUTES_DROPPED)
             elif usage is None and self._ended.status.is_ok and limits_usage(loop):
-                self._spots.append(NO_USAGE)
+                self._spots.append(blind_spots.no_usage(self._scope))
         if usage is None or usage.cost_usd is not None:
             return usage
         cost = cost_of(model.model, usage, loop.policy.prices, self._catalogue, model.provider) if model.model else None
@@ -202,22 +233,54 @@ class CallFacts:
             self._spots.append(blind_spots.no_price(model.model))
         return usage if cost is None else replace(usage, cost_usd=cost)
 
+    def _cost_alone(self, model: ModelCall, earlier: SeenCall, loop: LoopRef) -> Usage | None:
+        """For a call whose tokens were counted from a report that gave it no price."""
+        usage = self._priced(model, loop)
+        if usage is None or usage.cost_usd is None or earlier.usage is None or usage.tokens != earlier.usage.tokens:
+            return None
+        earlier.usage = usage
+        return Usage(cost_usd=usage.cost_usd)
 
-def _remember(seen: SeenCall, call: ToolCall) -> None:
-    seen.has_content = call.arguments is not None and call.result is not None
-    seen.tool = ToolCall(call.name) if seen.has_content else call
+    def _locate(self) -> LoopRef:
+        place = self._resolver.place_of_work(self._span, "iteration" if self._reading.is_iteration else "call")
+        self._span.trace.last_call_loop, self._turn = place.loop, self._turn or place.turn
+        return place.loop
+
+    def _last_reply(self, loop: LoopRef) -> LastReply | None:
+        return self._span.trace.requests.get(loop.address)
+
+    def _emit(
+        self,
+        loop: LoopRef,
+        *,
+        model: ModelReply | None = None,
+        tools: Sequence[ToolCall] = (),
+        usage: Usage | None = None,
+        is_blind: bool = False,
+        is_fuller_report: bool = False,
+        are_unrequested: bool = False,
+    ) -> None:
+        reading, lacks_content = self._reading, None
+        # Nothing makes a provider show what its own tools returned, so that is no blind spot with a cure.
+        if (is_blind or not (are_unrequested or all(map(has_content, tools)))) and loop.policy.detectors:
+            lacks_content = reading.blind_spots[0] if reading.blind_spots else blind_spots.no_content(self._scope)
+        self._facts.append(
+            CallsMade(
+                loop,
+                self._ended_ns,
+                self._span.id,
+                model=model,
+                tools=tuple([measure_call(call, loop.policy) for call in tools]),
+                usage=usage,
+                is_fuller_report=is_fuller_report,
+                are_unrequested=are_unrequested,
+                lacks_content=lacks_content,
+                turn=self._turn,
+                worker=reading.worker,
+            )
+        )
 
 
 def _is_inside(loop: LoopRef, outer: LoopRef) -> bool:
-    return loop.address != outer.address and any(each.address == outer.address for each in loop.outwards())
-
-
-def _with_results(
-    requested: list[RequestedCall], messages: list[Message], started_ns: int, ended_ns: int
-) -> Iterator[ToolCall]:
-    results = [result for message in messages for result in message.results]
-    by_id = dict(results)
-    for index, each in enumerate(requested, -len(requested)):
-        by_position = results[index][1] if len(results) >= len(requested) else None
-        result = by_position if each.id is None else by_id.get(each.id)
-        yield ToolCall(each.name, each.arguments, result, False, started_ns, ended_ns)
+    # Two instrumentors can each give one agent a span, and those have one name.
+    return loop.name != outer.name and any(each.address == outer.address for each in loop.outwards())

@@ -11,6 +11,7 @@ from opentelemetry.trace import StatusCode
 
 from .._engine.steps import ToolCall, Usage
 from .messages import Message, RequestedCall, block_text
+from .request_tail import results_of
 from .values import (
     REDACTION_STARTS,
     Attributes,
@@ -24,7 +25,7 @@ from .values import (
 
 _MAY_BE_WRAPPED = "{" + REDACTION_STARTS
 
-Kind = Literal["agent", "model", "usage", "tool"]
+Kind = Literal["agent", "model", "usage", "tool", "retrieval"]
 """A span of the kind `usage` uses tokens but is no step: an embedding, or an operation that we do not know."""
 
 
@@ -33,6 +34,7 @@ class ModelCall:
     model: str | None = None
     usage: Usage | None = None
     thought: str | None = None
+    """Empty for a reply that is known to hold nothing."""
     requested: Sequence[RequestedCall] = ()
     has_content: bool = False
     wants_tools: bool = False
@@ -42,6 +44,8 @@ class ModelCall:
     provider: str | None = None
     hit_token_cap: bool = False
     """The reply was cut short by the request's limit on output tokens."""
+    server_calls: Sequence[ToolCall] = ()
+    """The calls that the provider ran itself, within this one."""
 
     def set_finish_reasons(self, reasons: object) -> None:
         if reasons is not None:
@@ -50,12 +54,14 @@ class ModelCall:
             self.hit_token_cap = "length" in text or "max_tokens" in text or "max_output_tokens" in text
 
     def set_reply(self, messages: list[Message]) -> ModelCall:
-        if len(messages) == 1:
-            self.thought, self.requested = messages[0].text or None, messages[0].calls
-        else:
-            self.thought = "\n".join(message.text for message in messages if message.text) or None
-            self.requested = [call for message in messages for call in message.calls]
-        self.has_content = bool(self.thought or self.requested)
+        self.thought = "\n".join([message.text for message in messages if message.text]) or None
+        self.requested = [call for message in messages for call in message.calls]
+        if served := [call for message in messages for call in message.server_calls]:
+            results = results_of(served, messages)
+            self.server_calls = [ToolCall(c.name, c.arguments, r) for c, r in zip(served, results, strict=True)]
+        self.has_content = bool(self.thought or self.requested or self.server_calls)
+        if messages and not self.has_content and not self.wants_tools and all(each.is_empty for each in messages):
+            self.thought, self.has_content = "", True
         return self
 
 
@@ -71,7 +77,8 @@ class Dialect(Protocol):
 
     def read_model(self, span: ReadableSpan, attributes: Attributes) -> ModelCall: ...
 
-    def read_tool(self, span: ReadableSpan, attributes: Attributes) -> ToolCall: ...
+    def read_tool(self, span: ReadableSpan, attributes: Attributes) -> ToolCall:
+        """For a tool call or a retrieval."""
 
 
 def make_tool_call(

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _IN_SPANS = {_CAPTURE: "SPAN_ONLY"}
 _IN_SPANS_OPT_IN = {"OTEL_SEMCONV_STABILITY_OPT_IN": "gen_ai_latest_experimental", **_IN_SPANS}
+_OR_LOG_EVENTS = " Or keep the content in log events, and add a LoopGuardLogProcessor to the logger provider."
 _HAYSTACK = {"HAYSTACK_CONTENT_TRACING_ENABLED": "true"}
 _USE_OPENINFERENCE = "LlamaIndex's own spans do not have them: use openinference-instrumentation-llama-index."
 _VERCEL = "Leave recordInputs and recordOutputs on in the call's telemetry settings."
@@ -37,8 +38,9 @@ _FOR_CONTENT: dict[str, _Cure] = {
     "strands": "Strands records them unless OTEL_SEMCONV_STABILITY_OPT_IN has gen_ai_unredacted_attributes.",
 }
 _CONTENT_BY_HAND = (
-    "Turn content capture on in that library. In spans of your own, set gen_ai.tool.call.arguments and "
-    "gen_ai.tool.call.result on each tool call, or gen_ai.input.messages and gen_ai.output.messages on each model call."
+    "In spans of your own, set gen_ai.tool.call.arguments and gen_ai.tool.call.result on each tool call, or "
+    "gen_ai.input.messages and gen_ai.output.messages on each model call. In a library's, turn its content capture "
+    f"on: those built on OpenTelemetry's GenAI utilities read {_CAPTURE}=SPAN_ONLY."
 )
 
 _ADD_AN_INSTRUMENTOR = "Its spans have none: also instrument the model client, as with openinference-instrumentation-"
@@ -50,7 +52,9 @@ _FOR_USAGE: dict[str, _Cure] = {
     "openinference.instrumentation.dspy": _ADD_AN_INSTRUMENTOR + "openai.",
     "openinference.instrumentation.langchain": "When the model streams, build it with stream_usage=True.",
 }
-_USAGE_IN_GENERAL = "Instrument the model client, and when streaming ask it for usage (include_usage)."
+_USAGE_IN_GENERAL = (
+    "Instrument the model client, and when streaming ask it for usage (stream_usage=True, or include_usage)."
+)
 
 
 def for_content(scope: str) -> str:
@@ -67,11 +71,15 @@ def _cure(cures: Mapping[str, _Cure], scope: str) -> str | None:
         return cure
     missing = [f"{name}={value}" for name, value in cure.items() if not _is_set(name, value)]
     if missing:
-        return f"Set {' and '.join(missing)}."
+        return f"Set {' and '.join(missing)}.{_OR_LOG_EVENTS if _sends_log_events(cure) else ''}"
     return (
         f"The switch is on here ({', '.join(cure)}). See that it is on before the library is imported, in the "
         "process that makes the spans, and that nothing redacts them."
     )
+
+
+def _sends_log_events(variables: Mapping[str, str]) -> bool:
+    return _CAPTURE in variables and os.environ.get(_CAPTURE, "").lower() in ("event_only", "true")
 
 
 def _is_set(name: str, wanted: str) -> bool:

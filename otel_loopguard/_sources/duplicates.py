@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._engine.steps import ToolCall, Usage
 from .._loops.reference import LoopRef
@@ -16,12 +16,13 @@ ANY_USAGE = 8
 LOOP = 16
 ITERATION = 32
 SCORED = 64
+RETRIEVAL = 128
 USAGE = MODEL_USAGE | ANY_USAGE
 WORK_OF_ITS_OWN = MODEL | TOOL | SCORED
 # Calls inside a tool or an agent are their own, and not the ones that an outer span repeats.
 PAST_A_BOUNDARY = ANY_USAGE | LOOP
 
-_REMEMBERED = 16
+_REMEMBERED = 64
 
 
 @dataclass(slots=True)
@@ -37,26 +38,51 @@ class SeenCall:
     has_content: bool = False
     loop: LoopRef | None = None
     """Where it was counted."""
+    parent: OpenSpan | None = None
+    """Of the span that reported it last."""
+
+    def keep_tool(self, call: ToolCall) -> None:
+        self.has_content = has_content(call)
+        self.tool = ToolCall(call.name) if self.has_content else call
+
+
+def has_content(call: ToolCall) -> bool:
+    return call.arguments is not None and call.result is not None
+
+
+def merged(call: ToolCall, other: ToolCall) -> ToolCall:
+    """The call, with what only another report of it knows."""
+    return replace(
+        call,
+        arguments=other.arguments if call.arguments is None else call.arguments,
+        result=other.result if call.result is None else call.result,
+        is_error=call.is_error or other.is_error,
+    )
 
 
 def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> SeenCall | None:
     """The earlier report of the same call, if there is one. Otherwise this one is remembered."""
     recent: list[SeenCall] = span.trace.recent_calls
+    overlapping = []
     for earlier in recent[::-1]:
         if earlier.ended_ns < call.started_ns or (earlier.ended_ns == call.started_ns < call.ended_ns):
             break
-        is_other_witness = wraps_a_call or call.scopes[0] not in earlier.scopes
-        if is_other_witness and _is_alike(earlier, call, wraps_a_call=wraps_a_call) and _coincide(earlier, call):
-            earlier.scopes = (*earlier.scopes[-3:], *call.scopes)
-            return earlier
-    recent.append(call)
-    del recent[:-_REMEMBERED]
-    return None
+        overlapping.append(earlier)
+    found = [each for each in overlapping if wraps_a_call and _wraps(span, call, each)]
+    found = found or [each for each in overlapping if _is_other_witness(call, each)]
+    if not found:
+        call.parent = span.parent
+        recent.append(call)
+        del recent[:-_REMEMBERED]
+        return None
+    earlier = min(found, key=lambda each: abs(each.started_ns - call.started_ns))
+    earlier.scopes, earlier.parent = (*earlier.scopes[-3:], *call.scopes), span.parent
+    return earlier
 
 
-def last_model_inside(span: OpenSpan, started_ns: int) -> SeenCall | None:
+def last_model_inside(span: OpenSpan) -> SeenCall | None:
     calls: list[SeenCall] = span.trace.recent_calls[::-1]
-    return next((call for call in calls if call.tool is None and call.started_ns >= started_ns), None)
+    return next((call for call in calls if call.tool is None and _holds(span, call)), None)
 
 
 def pass_to_parent(span: OpenSpan) -> None:
@@ -72,15 +98,26 @@ def mark_loop_inside(span: OpenSpan | None) -> None:
         span = span.parent
 
 
-def _is_alike(first: SeenCall, second: SeenCall, *, wraps_a_call: bool) -> bool:
-    if first.tool is None or second.tool is None:
-        differ_in_usage = first.usage and second.usage and first.usage.tokens != second.usage.tokens
-        return first.tool is second.tool and not differ_in_usage
-    # A toolset may put a prefix on the name by which its server knows a tool.
-    is_prefixed = wraps_a_call and second.scopes[0] not in first.scopes and second.tool.name.endswith(first.tool.name)
-    return first.tool.name == second.tool.name or is_prefixed
+def _holds(span: OpenSpan, call: SeenCall) -> bool:
+    return call.parent is not None and span in call.parent.outwards()
 
 
-def _coincide(first: SeenCall, second: SeenCall) -> bool:
-    overlap = min(first.ended_ns, second.ended_ns) - max(first.started_ns, second.started_ns)
-    return 2 * overlap >= min(first.ended_ns - first.started_ns, second.ended_ns - second.started_ns)
+def _wraps(span: OpenSpan, outer: SeenCall, inner: SeenCall) -> bool:
+    """Whether a tool span inside another is the same call, as a library further down sees it."""
+    if outer.tool is None or inner.tool is None or not _holds(span, inner):
+        return False
+    # A toolset may prefix or change the name by which its server knows a tool.
+    is_renamed = outer.tool.name.endswith(inner.tool.name) or (outer.has_content and not inner.has_content)
+    return outer.tool.name == inner.tool.name or (is_renamed and outer.scopes[0] not in inner.scopes)
+
+
+def _is_other_witness(call: SeenCall, earlier: SeenCall) -> bool:
+    """Whether two spans that overlap in time are two instrumentors' reports of one call."""
+    if call.scopes[0] in earlier.scopes:
+        return False
+    if call.tool is not None or earlier.tool is not None:
+        return call.tool is not None and earlier.tool is not None and call.tool.name == earlier.tool.name
+    if call.usage and earlier.usage:
+        return call.usage.tokens == earlier.usage.tokens
+    overlap = min(call.ended_ns, earlier.ended_ns) - max(call.started_ns, earlier.started_ns)
+    return 2 * overlap >= min(call.ended_ns - call.started_ns, earlier.ended_ns - earlier.started_ns)

@@ -14,12 +14,12 @@ from .._loops.blind_spots import BlindSpot
 from .._loops.facts import Status
 from . import blind_spots
 from .calls import Dialect, Kind, ModelCall
-from .dialects import genai, langfuse, openinference, openllmetry
+from .dialects import genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
 from .marks import Marks, Report
 from .values import Attributes, first_value, to_content, to_label, to_number
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
-_DIALECTS: tuple[Dialect, ...] = (openinference, openllmetry, langfuse, genai)
+_DIALECTS: tuple[Dialect, ...] = (openinference, openllmetry, langfuse, vercel, haystack, llamaindex, genai)
 _DIALECT_KEYS = frozenset().union(*(dialect.KEYS for dialect in _DIALECTS))
 _VENDOR_KEYS = _DIALECT_KEYS - genai.KEYS
 _ROUND_KEYS = frozenset({names.FINDING, names.CONFIDENCE, names.PROGRESS})
@@ -58,8 +58,7 @@ class Reading:
     worker: str | None = None
     marks: Marks | None = None
     model: ModelCall | None = None
-    is_embedding: bool = False
-    """The model call uses tokens, but is no step."""
+    kind: Kind | None = None
     tools: tuple[ToolCall, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
 
@@ -74,6 +73,11 @@ def read_marks(span_name: str, attributes: Attributes) -> Marks | None:
         return None
     dialect, kind = _classify(span_name, attributes)
     return _marks(span_name, attributes, dialect if kind == "agent" else None)
+
+
+def read_kind(span_name: str, attributes: Attributes) -> Kind | None:
+    """What a span is, without parsing its content."""
+    return _classify(span_name, attributes)[1]
 
 
 def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
@@ -92,6 +96,7 @@ def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None,
         _read_call(dialect, kind, span, attributes, reading)
     if report is not None and (report.thought is not None or report.calls or reading.model):
         reading.model = reading.model or ModelCall()
+        reading.kind = "model"
         reading.model.thought, reading.model.has_content = report.thought, True
         reading.tools = tuple(report.calls)
 
@@ -120,15 +125,16 @@ def _read_own_attributes(
 
 
 def _read_call(dialect: Dialect, kind: Kind, span: ReadableSpan, attributes: Attributes, reading: Reading) -> None:
-    reading.is_embedding = kind == "usage"
+    reading.kind = kind
     try:
-        if kind == "tool":
+        if kind in ("tool", "retrieval"):
             reading.tools = (dialect.read_tool(span, attributes),)
         else:
             reading.model = dialect.read_model(span, attributes)
     except Exception:
         # A call that cannot be read is still a step.
-        reading.tools, reading.model = ((ToolCall("tool"),), None) if kind == "tool" else ((), ModelCall())
+        is_tool = kind in ("tool", "retrieval")
+        reading.tools, reading.model = ((ToolCall("tool"),), None) if is_tool else ((), ModelCall())
         raise
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .messages import Message, RequestedCall, block_text, read_messages
+from .messages import Message, RequestedCall, block_text, read_since_last_reply
 from .values import abridge
 
 _TAIL_LENGTH = 32_768
@@ -26,16 +26,16 @@ _RESULT_KEY = re.compile(r'[^{}]{0,300}?"(?:response|result|output|content)": ?'
 
 
 def read_request(value: object) -> list[Message]:
-    """The last messages of a request. Whatever is too long to parse is one message, with `unparsed` set."""
+    """The last messages of a request. If it is too long to parse, the first of them has `unparsed` set."""
     if not isinstance(value, str) or len(value) <= _TAIL_LENGTH:
-        return read_messages(value)
-    messages, text = read_messages(_whole_messages(value[-_TAIL_LENGTH:])), value[-_MAX_SEARCHED:]
-    if messages:
-        return [Message(unparsed=text), *messages]
-    role = _ROLE.match(text, max(0, text.rfind('"role":')))
-    # The length tells a photo from the same photo sent again.
-    said = role and f"{len(value)} {text[role.end() : role.end() + _START_OF_A_MESSAGE]}"
-    return [Message(role[1] if role else "", said or "", unparsed=text)]
+        return read_since_last_reply(value)
+    text = value[-_MAX_SEARCHED:]
+    messages = read_since_last_reply(_whole_messages(text[-_TAIL_LENGTH:]))
+    if not messages:
+        role = _ROLE.match(text, max(0, text.rfind('"role":')))
+        messages = [Message(role[1], text[role.end() : role.end() + _START_OF_A_MESSAGE]) if role else Message()]
+    messages[0].unparsed, messages[-1].position = text, len(value)
+    return messages
 
 
 def results_of(requested: Sequence[RequestedCall], request: Sequence[Message]) -> list[str | None]:

@@ -35,10 +35,12 @@ def test_a_failure_that_says_nothing_is_seen_to_repeat(rig):
 
 
 def test_long_names_stay_apart(rig):
-    with rig.span():
-        for number in range(8):
-            rig.step("x" * 300 + str(number), "{}", "Fine.")
-        assert decision().reason is None
+    names = set()
+    for number in range(3):
+        with rig.agent("x" * 300 + str(number)):
+            rig.chat()
+            names.add(decision().loop_name)
+    assert [len(name) for name in names] == [200] * 3
 
 
 @pytest.mark.parametrize("size", [100, 400_000])
@@ -51,4 +53,22 @@ def test_a_person_who_sends_photos_is_not_stopped(rig, size, words, sort_keys):
             history.append({"role": "user", "parts": [*words, {"type": "blob", "content": f"{turn}{'A' * size}"}]})
             rig.chat(reply, 900 * (turn + 1), **{"gen_ai.input.messages": json.dumps(history, sort_keys=sort_keys)})
             history.append({"role": "assistant", "parts": [{"type": "text", "content": reply}]})
+        assert decision().reason is None
+
+
+@pytest.mark.parametrize(
+    ("parts", "blind_spots"), [([], ()), ([{"type": "text", "content": ""}], ()), ([{"type": "text"}], ("no_content",))]
+)
+def test_an_empty_reply_is_not_missing_content(rig, parts, blind_spots):
+    with rig.span():
+        for _ in range(3):
+            rig.chat(**{"gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": parts}])})
+        assert decision().blind_spots == blind_spots
+
+
+def test_records_with_a_text_field_are_not_taken_for_content_blocks(rig):
+    with rig.span():
+        for done in range(8):
+            tasks = [{"text": f"task {n}", "status": "done" if n < done else "open"} for n in range(8)]
+            rig.step("list_tasks", "{}", json.dumps(tasks), thought=f"Task {done} is next.")
         assert decision().reason is None

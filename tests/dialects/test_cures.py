@@ -23,16 +23,23 @@ def notice(rig, caplog, scope):
     [
         ("agent_framework", "ENABLE_SENSITIVE_DATA=true"),
         ("ai", "recordInputs"),
-        ("aiohttp_agent", "gen_ai.tool.call.arguments"),
         ("com.anthropic.sdk.python", "ANTHROPIC_OPEN_TELEMETRY_TRACES_CONTENT_MODE=content"),
         ("opentelemetry.instrumentation.anthropic", "TRACELOOP_TRACE_CONTENT"),
-        ("my.app", "gen_ai.tool.call.arguments"),
     ],
 )
 def test_no_variable_is_named_that_the_library_does_not_read(rig, caplog, scope, cure):
     message = notice(rig, caplog, scope)
     assert cure in message
     assert CAPTURE not in message
+
+
+def test_an_unknown_scope_is_told_which_attributes_to_set(rig, caplog):
+    assert "gen_ai.tool.call.arguments" in notice(rig, caplog, "aiohttp_agent")
+
+
+def test_content_in_log_events_needs_the_log_processor(rig, caplog, monkeypatch):
+    monkeypatch.setenv(CAPTURE, "EVENT_ONLY")
+    assert "LoopGuardLogProcessor" in notice(rig, caplog, "opentelemetry.instrumentation.genai.openai")
 
 
 def test_a_variable_that_is_set_is_not_asked_for(rig, caplog, monkeypatch):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._engine.steps import ToolCall, Usage
@@ -41,6 +43,7 @@ _KINDS: dict[object, Kind] = {
     "llm_call": "model",
     "embeddings": "usage",
     "execute_tool": "tool",
+    "retrieval": "retrieval",
     "invoke_agent": "agent",
 }
 # Google ADK adds this span after parallel calls, each of which has its own.
@@ -103,11 +106,23 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
 
 
 def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+    if attributes.get(OPERATION) == "retrieval":
+        query, documents = attributes.get("gen_ai.retrieval.query.text"), attributes.get("gen_ai.retrieval.documents")
+        return make_tool_call(span, span.name, query, _identified(documents))
     arguments, result = attributes.get("gen_ai.tool.call.arguments"), attributes.get("gen_ai.tool.call.result")
     if arguments is None or result is None:
         arguments, result = _content_elsewhere(span, attributes, arguments, result)
     is_error = attributes.get("gen_ai.tool.status") == "error" or "error.type" in attributes
     return make_tool_call(span, attributes.get(_TOOL_NAME), arguments, result, is_error=is_error)
+
+
+def _identified(documents: object) -> object:
+    """None for documents that have neither an id nor content, which would all look alike."""
+    parsed = parse_json(documents)
+    for each in parsed if isinstance(parsed, list | tuple) else ():
+        if isinstance(each, Mapping) and not any(value for key, value in each.items() if key != "score"):
+            return None
+    return documents
 
 
 def _content_elsewhere(
@@ -131,7 +146,7 @@ def _input_messages(span: ReadableSpan, attributes: Attributes) -> list[Message]
     request = first_value(attributes, "gen_ai.input.messages", _ADK + "llm_request")
     if request is not None:
         return read_request(request)
-    return read_messages(
+    return read_request(
         [
             {"role": event.name.split(".")[1], "content": parse_json(content) or content}
             for event in span.events[-4:]

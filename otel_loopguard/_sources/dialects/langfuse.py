@@ -18,7 +18,13 @@ _TYPE = _PREFIX + "type"
 
 KEYS = frozenset({_TYPE})
 
-_KINDS: dict[str, Kind] = {"generation": "model", "embedding": "usage", "tool": "tool", "agent": "agent"}
+_KINDS: dict[str, Kind] = {
+    "generation": "model",
+    "embedding": "usage",
+    "tool": "tool",
+    "retriever": "retrieval",
+    "agent": "agent",
+}
 
 
 def kind(span_name: str, attributes: Attributes) -> Kind | None:

@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from ..._engine.steps import ToolCall
 from ..._usage import first_amount, make_usage
 from ..calls import Kind, ModelCall, make_tool_call
-from ..messages import Message, read_flattened
+from ..messages import Message, read_flattened, read_flattened_request
 from ..request_tail import read_request
 from ..values import Attributes, first_value, to_label
 
@@ -22,7 +22,13 @@ _HAYSTACK_CALL = "<ChatRole.ASSISTANT"
 _HAYSTACK_RESULT = "ToolCallResult(result="
 _HAYSTACK_ORIGIN = ", origin=ToolCall("
 
-_KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "usage", "TOOL": "tool", "AGENT": "agent"}
+_KINDS: dict[str, Kind] = {
+    "LLM": "model",
+    "EMBEDDING": "usage",
+    "TOOL": "tool",
+    "RETRIEVER": "retrieval",
+    "AGENT": "agent",
+}
 
 
 def kind(span_name: str, attributes: Attributes) -> Kind | None:
@@ -55,7 +61,8 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
 
 def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
     name, arguments = attributes.get("tool.name"), attributes.get("input.value")
-    return make_tool_call(span, name, arguments, attributes.get("output.value"))
+    documents = [value for key, value in attributes.items() if key.endswith(".document.content")]
+    return make_tool_call(span, name, arguments, documents or attributes.get("output.value"))
 
 
 def _input_messages(attributes: Attributes) -> list[Message]:
@@ -68,4 +75,4 @@ def _input_messages(attributes: Attributes) -> list[Message]:
     # The flattened messages are the first to go when a span reaches the attribute limit.
     if any(message.role for message in messages):
         return messages
-    return messages + read_flattened(attributes, "llm.input_messages.")
+    return read_flattened_request(attributes, "llm.input_messages.") or messages

@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._engine.steps import ToolCall
 from ..calls import Kind, ModelCall, make_tool_call
-from ..messages import read_flattened
+from ..messages import read_flattened, read_flattened_request
 from ..values import Attributes, first_value, to_label
 from . import genai
 
@@ -36,7 +36,7 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     call = genai.read_model(span, attributes)
     if not call.has_content:
         call.set_reply(read_flattened(attributes, "gen_ai.completion."))
-        call.read_input = lambda: read_flattened(attributes, "gen_ai.prompt.")
+        call.read_input = lambda: read_flattened_request(attributes, "gen_ai.prompt.")
     return call
 
 

@@ -1,0 +1,47 @@
+"""The log-record processor, which gives the guard the content that instrumentors send as log events."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ._faults import Problems
+from ._sources.log_events import add_content, content_event
+from ._sources.marks import Report
+from ._sources.open_spans import process_spans
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.logs import LogRecordProcessor
+else:
+    try:
+        from opentelemetry.sdk.logs import LogRecordProcessor
+    except ImportError:  # before SDK 1.46
+        from opentelemetry.sdk._logs import LogRecordProcessor
+
+
+class LoopGuardLogProcessor(LogRecordProcessor):
+    """Add it to your logger provider when messages are captured as log events (`EVENT_ONLY`) and not on spans.
+
+    It hands each event's content to the `LoopGuardProcessor` that sees the event's span. It changes no record and
+    no span, so the content is exported nowhere new.
+    """
+
+    def __init__(self) -> None:
+        self._problems = Problems()
+
+    def on_emit(self, log_record: Any) -> None:
+        try:
+            record = log_record.log_record
+            event = content_event(getattr(record, "event_name", None), record.attributes)
+            if event and (span := process_spans.spans.get((record.trace_id, record.span_id))) and not span.is_ended:
+                span.report = span.report or Report()
+                add_content(span.report.attributes, event, record.attributes, record.body)
+        except Exception as error:
+            self._problems.fault("log hook", error)
+
+    emit = on_emit  # its name in older SDKs
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+    def shutdown(self, timeout_millis: float = 30_000, **_: Any) -> None:
+        """There is nothing to release."""
