@@ -12,6 +12,7 @@ from .history import History
 from .novelty import RECENT_CALLS, Since, judge_call
 from .steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
 from .text import excerpt, has_digit, line_keys, repeated_ending, stems, words
+from .values import counts_off
 
 FEATURES = (
     "calls",
@@ -28,6 +29,7 @@ FEATURES = (
     "restated",
     "runaway",
     "waiting",
+    "counts_off",
     "stale_steps",
 )
 _NO_FEATURES = dict.fromkeys(FEATURES, 0.0)
@@ -135,6 +137,12 @@ class Meter:
         features["waiting"] = float(step.waited_seconds >= self.wait_seconds)
         features["characters_written"] = float(self.thought_length)
         is_stale = self._add_call_features(step, features) if step.calls else self._is_stale_reply(step)
+        # "Run 3 of 10" repeats a call on purpose, and says when it will end.
+        is_planned = (
+            is_stale and step.calls and step.thought and not features["errors"] and self._counts_off(step.thought)
+        )
+        features["counts_off"] = float(bool(is_planned))
+        is_stale = is_stale and not is_planned
         features["stale_steps"] = self.stale_steps_before + 1 if is_stale else 0.0
 
     def _add_call_features(self, step: Step, features: dict[str, float]) -> bool:
@@ -151,7 +159,7 @@ class Meter:
                 if _is_stale(call, novelty):
                     stale += 1
                 else:
-                    changes += _is_change(call, novelty)
+                    changes += _is_change(call)
         count, lines, request = len(step.calls), self.open_lines, self.open_request
         stale_lines = 1 - len(self.lines.unknown(lines)) / len(lines) if lines else 0.0
         stale_words = 1 - len(self.requests.unknown(request)) / len(request) if request else 0.0
@@ -166,6 +174,10 @@ class Meter:
         features["stale_arguments"] = max(stale_words, repeated_calls / count)
         features["stale_result"] = max(stale_lines, repeated_results / count)
         return stale == count
+
+    def _counts_off(self, thought: str) -> bool:
+        earlier = (excerpt(step.thought, _EXAMINED_THOUGHT) for step in self.history.steps[:-1] if step.thought)
+        return counts_off(excerpt(thought, _EXAMINED_THOUGHT), earlier)
 
     def _is_stale_reply(self, step: Step) -> bool:
         return step.is_reply and step.features["restated"] >= _RESTATED_SHARE
@@ -193,10 +205,10 @@ class Meter:
         self.open_calls, self.open_lines, self.open_request = [], set(), set()
 
 
-def _is_change(call: ToolCall, novelty: Novelty) -> bool:
+def _is_change(call: ToolCall) -> bool:
     """Whether a call that is not stale seems to have changed something, and not just read it."""
     result = call.result or ""
-    sends_more = len(call.arguments or "") > len(result) and novelty.asked is not Asked.REWORDED
+    sends_more = len(call.arguments or "") > len(result)
     writes = sends_more or tool_kind(call.name) is ToolKind.WRITES
     return writes and call.outcome is Outcome.OK and not mentions_trouble(result[:_REPORT_LENGTH].lower())
 

@@ -24,10 +24,9 @@ says_still_running = re.compile(r"\bstill\b|running|pending|in.progress|queued|n
 mentions_trouble = re.compile(
     r"(?:traceback|error|exception|fail)(?<!\b0 fail)(?<!\b0 error)(?<!no error)(?!\w{0,4}\W{1,3}(?:0|false|null|\[\]))"
 ).search
-labels_noise = re.compile(
-    r"(?:(?:\b|_|\bp|\bpg)id|nonce|seed|port|took|elapsed|duration|latency|uptime|time(?:stamp)?|tokens|_ms|_at|\bts)"
-    r"\w{0,8}\W{1,5}$",
-    re.IGNORECASE,
+labels_an_id = re.compile(r"(?:(?:\b|_|\bp|\bpg)id|nonce|seed|\bport)\W{1,5}$", re.IGNORECASE).search
+labels_a_cost = re.compile(
+    r"(?:took|elapsed|duration|latency|uptime|time|tokens|_ms|_at|\bts)\w{0,8}\W{1,5}$", re.IGNORECASE
 ).search
 labels_a_counter = re.compile(r"(?:rev|version|seq|attempt|retr|cursor|etag|poll)\w{0,12}\W{1,5}$", re.I).search
 counts_work = re.compile(r"byte|\b[kmg]i?b\b|rows|records|files|items|done|processed|complete|passed", re.I).search

@@ -66,8 +66,13 @@ def judge_call(
     result_key = same.call.result_key if same else None
     made_at = [each.step_index for each in own if each.call.result_key == result_key]
     repeats, times = (sum(index >= first for index in made_at) for first in (since.progress, since.pause))
+    # Nothing new was asked three times running, and nothing done in between: that is no batch of changes.
+    is_third = (
+        asked is Asked.REWORDED and overlap == 1 and [each.call.result_key for each in past[-2:]] == [result_key] * 2
+    )
+    is_answer = _is_answer(latest, kind, asked) or (is_third and kind is ToolKind.UNKNOWN and bool(content.result))
     is_poll = bool(own) and _is_poll(latest, kind, result_key, past)
-    return Novelty(asked, learnt, overlap, repeats, times, _is_answer(latest, kind, asked), is_note, is_poll), same
+    return Novelty(asked, learnt, overlap, repeats, times, is_answer, is_note, is_poll), same
 
 
 def _against_own_results(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .comparable import Comparable
-from .steps import Learnt
+from .steps import Learnt, Novelty
 from .text import has_digit, is_content_word, words
 from .values import Movement, movement
 
@@ -34,12 +34,12 @@ def has_new_words(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
 
 
 def recombines(latest: Comparable, others: Sequence[Comparable]) -> bool:
-    """Whether a sentence or two are put together from the words of other results, though no one of those says it."""
+    """Whether a sentence or two are put together from the words of other results, as the one before was."""
     said = latest.result_words
     if not _SENTENCE_WORDS // 4 <= len(said) <= _SENTENCE_WORDS or len(_frame_lines(latest)) > _MOST_VARIED_LINES:
         return False
     is_known = not said.difference(*[each.result_words for each in others])
-    return is_known and not any(said <= each.result_words for each in others)
+    return is_known and (others[-1].call.novelty or Novelty()).learnt is not Learnt.NEW
 
 
 def find_identical(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable | None:
@@ -79,7 +79,8 @@ def has_same_frame(latest: Comparable, other: Comparable) -> bool:
 
 def movement_of(latest: Comparable, earlier: Sequence[Comparable]) -> Movement:
     is_same_request = latest.content.request_key == earlier[-1].content.request_key
-    return movement([each.values for each in (*earlier, latest)], set(() if is_same_request else latest.request_words))
+    echoes = set(() if is_same_request else latest.request_words)
+    return movement([each.values for each in (*earlier, latest)], echoes, latest.step_index - earlier[-1].step_index)
 
 
 def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:

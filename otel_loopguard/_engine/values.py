@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from itertools import pairwise
 
-from .hints import counts_work, labels_a_counter, labels_noise
+from .hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
 
 _VALUE = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -24,6 +25,8 @@ _VALUE = re.compile(
 )
 _OF = re.compile(r" ?\w{0,8} ?[/\uff0f] ?|(?: \w+){1,3} |[^\x00-\x7f]{1,4}")
 _FIELD = re.compile(r"""["']?[,;]?\s*["']?[\w-]+["']?\ ?[:=]\ ?["']?""")
+_N_OF_N = re.compile(r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} )(\d{1,3})(?![\d/]|[.:]\d)")
+_LONGEST_PLAN = 100
 _DIGITS = re.compile(r"\d+")
 _AMOUNT = re.compile(r"([\d.]+) ?(\D+)")
 _SECONDS = {"h": 3600, "m": 60, "min": 60, "mins": 60, "minute": 60, "minutes": 60}
@@ -87,19 +90,19 @@ class Values:
             )
 
 
-def movement(series: list[Values], echoes: set[str]) -> Movement:
+def movement(series: list[Values], echoes: set[str], steps_apart: int) -> Movement:
     """How the last text's values have moved. `echoes` are the words of its request, which say nothing."""
     latest, before = series[-1].slots, series[-2].slots
     changed = [
         slot
         for slot, value in latest.items()
-        if (slot not in before or before[slot].text != value.text) and not _is_echo(value, echoes)
+        if (slot not in before or before[slot].text != value.text) and not _is_noise(value, echoes)
     ]
-    # Among many values, one that holds its course for three calls may well do so by chance.
-    fewest_points = 3 if len(changed) <= _FEW_VALUES else 4
     constants = [value for slot, value in latest.items() if slot in before and before[slot].text == value.text]
     tracks = [[each.slots[slot] for each in series if slot in each.slots] for slot in changed]
-    movements = [_movement(track, constants, fewest_points) for track in tracks]
+    # The more values move, the longer one must hold its course for that not to be chance.
+    fewest_points = 2 if len(changed) == 1 else 3 if len(changed) <= _FEW_VALUES else 4
+    movements = [_movement(track, constants, fewest_points, steps_apart) for track in tracks]
     leaps = [
         track[-1].amount - track[-2].amount if len(track) > 1 else track[-1].amount
         for track, moved in zip(tracks, movements, strict=True)
@@ -110,8 +113,19 @@ def movement(series: list[Values], echoes: set[str]) -> Movement:
     return max(movements, default=Movement.NOISE)
 
 
-def _is_echo(value: _Value, echoes: set[str]) -> bool:
-    return value.text.lower() in echoes or (not value.text.isalnum() and echoes.issuperset(_DIGITS.findall(value.text)))
+def counts_off(text: str, earlier: Iterable[str]) -> bool:
+    """Whether the text has an "n of N" that has moved on since one of the earlier texts."""
+    counts = [(int(n), int(total)) for n, total in _N_OF_N.findall(text) if int(n) <= int(total) <= _LONGEST_PLAN]
+    if not counts:
+        return False
+    before = [(int(n), int(total)) for each in earlier for n, total in _N_OF_N.findall(each)]
+    return any(n > max((m for m, other in before if other == total), default=n) for n, total in counts)
+
+
+def _is_noise(value: _Value, echoes: set[str]) -> bool:
+    if value.shape is _Shape.MEASURED or value.text.lower() in echoes or labels_an_id(value.before):
+        return True
+    return not value.text.isalnum() and echoes.issuperset(_DIGITS.findall(value.text))
 
 
 def _has_leapt(track: list[_Value]) -> bool:
@@ -122,33 +136,28 @@ def _has_leapt(track: list[_Value]) -> bool:
     return change > max(latest.amount / 10, 10)
 
 
-def _movement(track: list[_Value], constants: list[_Value], fewest_points: int) -> Movement:
+def _movement(track: list[_Value], constants: list[_Value], fewest_points: int, steps_apart: int) -> Movement:
     value = track[-1]
-    if value.shape is _Shape.MEASURED:
-        return Movement.NOISE
     if value.shape is _Shape.NAME:
-        return Movement.NOISE if labels_noise(value.before) else Movement.COUNTER
-    is_noise = value.shape in (_Shape.TIME, _Shape.DURATION) or labels_noise(value.before)
-    aimless = Movement.NOISE if is_noise else Movement.JITTER
+        return Movement.COUNTER
+    is_time = value.shape in (_Shape.TIME, _Shape.DURATION)
+    is_cost = is_time or labels_a_cost(value.before)
+    aimless = Movement.NOISE if is_cost else Movement.JITTER
     changes = [later.amount - earlier.amount for earlier, later in pairwise(track)]
     if not changes or not changes[-1] or min(changes) < 0 < max(changes):
         return aimless
     change = changes[-1]
-    if not is_noise and (value.shape is _Shape.DATE or _nears_a_bound(value, change, constants)):
+    if not is_cost and (value.shape is _Shape.DATE or _nears_a_bound(value, change, constants)):
         return Movement.PROGRESS
-    is_counter = abs(change) <= _COUNTER_STEP and not counts_work(value.before + value.after)
-    if len(track) < fewest_points:
-        if change < 0 and value.shape is _Shape.DURATION:  # it may be a countdown
-            return Movement.JITTER
-        return min(aimless, Movement.COUNTER) if is_counter else aimless
-    if change < 0:
-        if value.shape is _Shape.TIME or value.amount <= -change * _HORIZON:
-            return Movement.PROGRESS
-    elif is_noise:
+    is_counter = abs(change) <= _COUNTER_STEP * steps_apart and not counts_work(value.before + value.after)
+    if change > 0 and is_cost:
         return Movement.NOISE
-    if is_counter or labels_a_counter(value.before):
-        return Movement.COUNTER
-    return Movement.RISING
+    if len(track) < max(fewest_points, 3 if is_cost or is_counter or change > 0 else 2):
+        # A time that has fallen once may be a countdown.
+        return Movement.COUNTER if is_time or (is_counter and not is_cost) else aimless
+    if change < 0 and (value.shape is _Shape.TIME or value.amount <= -change * _HORIZON):
+        return Movement.PROGRESS
+    return Movement.COUNTER if is_counter or labels_a_counter(value.before) else Movement.RISING
 
 
 def _nears_a_bound(value: _Value, change: float, constants: list[_Value]) -> bool:
@@ -162,7 +171,7 @@ def _nears_a_bound(value: _Value, change: float, constants: list[_Value]) -> boo
         for other in constants
         if other.shape is _Shape.NUMBER
         and (_adjoins(value, other, _OF) or _adjoins(value, other, _FIELD) or _adjoins(other, value, _FIELD))
-        and not labels_noise(other.before)
+        and not (labels_an_id(other.before) or labels_a_cost(other.before))
     )
     return any(0 <= other.amount - value.amount <= change * _HORIZON for other in neighbours)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..checks import check_escalation, check_number
 from ..decision import Finding, Reason
-from ..hints import ToolKind, names_a_page, tool_kind
+from ..hints import names_a_page
 from ..history import History
 from ..steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
 from .protocol import step_numbers, tool_names
@@ -17,6 +17,7 @@ _CERTAIN, _CLEAR, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.6, 0.3, 0.2
 # A stuck agent still reads something new now and then, so that only takes a little off the count.
 _KEPT_AFTER_NEWS = 0.85
 _BARE_RESULT = 40
+_SHORT_FAILURE = 100
 _LONG_REQUEST = 300
 
 
@@ -50,7 +51,7 @@ class DeadEnd:
         # A message that names a pattern must be true of every step that it counts.
         pattern = next(iter(patterns)) if len(patterns) == 1 else "nothing_new"
         message, advice = _WORDING[pattern]
-        tools = tool_names(steps)
+        tools = tool_names(steps) or tool_names(streak)
         return Finding(
             reason=Reason.DEAD_END,
             message=message.format(count=len(steps), tools=tools),
@@ -62,6 +63,8 @@ class DeadEnd:
     def _futile_steps(self, streak: list[Step]) -> tuple[list[tuple[Step, str]], float]:
         """The futile steps, each with its pattern, and what they count for together."""
         stale = [step for step in streak if step.features["stale_steps"]]
+        if not any(step.calls for step in stale):  # talk alone is SemanticOscillation's
+            return [], 0
         polled = {call.call_key for step in stale for call in step.calls if call.novelty and call.novelty.is_poll}
         futile: list[tuple[Step, str]] = []
         total = 0.0
@@ -77,6 +80,8 @@ class DeadEnd:
 
     def _weigh_step(self, step: Step, polled_jobs: int) -> tuple[float, str]:
         """A step is as futile as its least futile call."""
+        if not step.calls:
+            return _CLEAR, "nothing_new"
         calls = [(call, call.novelty) for call in step.calls if call.novelty]
         weights = []
         for call, novelty in [each for each in calls if not each[1].is_note] or calls:
@@ -84,7 +89,7 @@ class DeadEnd:
             if novelty.is_poll:
                 weight = min(weight, _CLEAR) / max(1, polled_jobs / len(calls))
             weights.append((min(weight, _CLEAR) / 2 if call.outcome is Outcome.TRANSIENT else weight, pattern))
-        return min(weights, default=(0.0, "nothing_new"))
+        return min(weights)
 
     def _weigh(self, call: ToolCall, novelty: Novelty) -> tuple[float, str]:
         if novelty.asked is Asked.SAME:
@@ -106,10 +111,12 @@ class DeadEnd:
                 return _DOUBTFUL, "found_nothing"
             return _WEAK if call.is_error or novelty.asked is not Asked.NEXT_ITEM else _FAINT, "found_nothing"
         if call.outcome is not Outcome.OK:
+            if novelty.asked is Asked.LISTED_ITEM:
+                return _WEAK if len(call.result or "") <= _SHORT_FAILURE else _DOUBTFUL, "same_failure"
             is_real_attempt = len(call.arguments or "") > _LONG_REQUEST and novelty.overlap < 1
-            return _DOUBTFUL if novelty.asked is Asked.LISTED_ITEM or is_real_attempt else surely, "same_failure"
+            return _DOUBTFUL if is_real_attempt else surely, "same_failure"
         if not novelty.is_answer:
-            return _FAINT if tool_kind(call.name) is ToolKind.WRITES else _DOUBTFUL, "nothing_new"
+            return _FAINT, "nothing_new"
         return surely if is_reworded else _WEAK if is_bare else _DOUBTFUL, "same_answer"
 
 

@@ -12,7 +12,7 @@ from ..steps import Outcome, ToolCall
 from .protocol import step_numbers
 
 _STEPS_BETWEEN_CHECKS = 5
-_FULL_REPORT = 100
+_FULL_REPORT = 60
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -94,7 +94,7 @@ def _cycle(history: History) -> tuple[int, int]:
 
 
 def _is_comparable(step: Step) -> bool:
-    return bool(step.calls) and not step.features["waiting"]
+    return bool(step.calls) and not (step.features["waiting"] or step.features["counts_off"])
 
 
 def _key(step: Step) -> object:
