@@ -36,7 +36,8 @@ _NO_FEATURES = dict.fromkeys(FEATURES, 0.0)
 _REMEMBERED_CALLS = 96
 _REMEMBERED_LINES = 1200
 _REMEMBERED_WORDS = 300
-_EXAMINED_THOUGHT = 400
+_EXAMINED_THOUGHT = 240
+_EXAMINED_REPLY = 800
 # A thought with this many new words says something, however many old ones stand around them.
 _FRESH_WORDS = 12
 _RUNAWAY_LENGTH = 2000
@@ -84,6 +85,7 @@ class Meter:
     open_lines: set[int] = field(default_factory=set)
     open_request: set[str] = field(default_factory=set)
     open_thought: set[str] = field(default_factory=set)
+    open_new_lines: int = 0
     thought_length: int = 0
 
     def begin_step(self, step: Step) -> None:
@@ -101,7 +103,7 @@ class Meter:
     def set_thought(self, thought: str | None, *, hit_token_cap: bool) -> None:
         step, text = self.history.steps[-1], thought or ""
         step.thought, self.thought_length = thought and excerpt(thought), len(text)
-        terms = self.open_thought = stems(words(excerpt(text, _EXAMINED_THOUGHT)))
+        terms = self.open_thought = stems(words(excerpt(text, _EXAMINED_REPLY if step.is_reply else _EXAMINED_THOUGHT)))
         new = self.thoughts.unknown(terms)
         stale = 1 - len(new) / len(terms) if terms else 0.0
         # A number that has not come up before is progress, however stock the words around it.
@@ -123,6 +125,7 @@ class Meter:
         judged = ToolCall(*report, call.call_key, call.result_key, call.outcome, None, content)
         latest, lines = Comparable(judged, content, self.step_index), line_keys(content.result)
         new_lines = self.lines.unknown(lines)
+        self.open_new_lines += len(new_lines - self.open_lines if self.open_lines else new_lines)
         judged.novelty, same = judge_call(latest, self.past, len(lines), len(new_lines), self.since)
         if same:
             judged.result_key = same.call.result_key
@@ -161,7 +164,7 @@ class Meter:
                 else:
                     changes += _is_change(call)
         count, lines, request = len(step.calls), self.open_lines, self.open_request
-        stale_lines = 1 - len(self.lines.unknown(lines)) / len(lines) if lines else 0.0
+        stale_lines = 1 - self.open_new_lines / len(lines) if lines else 0.0
         stale_words = 1 - len(self.requests.unknown(request)) / len(request) if request else 0.0
         features["calls"] = float(count)
         features["characters_written"] += written
@@ -203,6 +206,7 @@ class Meter:
         self.requests.add(self.open_request)
         self.thoughts.add(self.open_thought)
         self.open_calls, self.open_lines, self.open_request = [], set(), set()
+        self.open_new_lines = 0
 
 
 def _is_change(call: ToolCall) -> bool:

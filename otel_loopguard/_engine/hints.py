@@ -46,7 +46,7 @@ class ToolKind(Enum):
 
 _TOOL_NAMES = {
     ToolKind.NOTES: re.compile(
-        r"think|thought|todo|to_do|scratchpad|reflect|hand ?o(?:ff|ver)|transfer to \w+ agent|\bplan(?:ning|ner)?\b"
+        r"think|thought|todo|to_do|scratchpad|reflect|^notes?$|hand ?o(?:ff|ver)|transfer to \w+ agent|\bplan(?:ning|ner)?\b"
     ),
     ToolKind.WAITS: re.compile(r"\b(?:a?wait|sleep|poll|watch|status|progress)"),
     ToolKind.WRITES: re.compile(

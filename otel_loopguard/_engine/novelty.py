@@ -10,7 +10,7 @@ from .hints import ToolKind, mentions_trouble, says_still_running, tool_kind
 from .requests import compare_request
 from .results import find_identical, find_same, grade_change, has_new_words, has_same_frame, movement_of, recombines
 from .steps import Asked, Learnt, Novelty, Outcome
-from .text import has_digit, words
+from .text import has_digit, is_content_word, words
 from .values import Movement
 
 RECENT_CALLS = 8
@@ -21,7 +21,8 @@ _SHORT_RESULT = 400
 _SHORTEST_OLD_CONTENT = 100
 _ANSWER_WORDS = 10
 _JOB_WORDS = 4
-_NEW, _NEW_RESULT = Novelty(), Novelty(Asked.SAME)
+_LONG_REQUEST = 60
+_NEW, _NEW_RESULT, _ACKNOWLEDGED = Novelty(), Novelty(Asked.SAME), Novelty(Asked.NEW, Learnt.SAME)
 _ITEMS = (Asked.NEXT_ITEM, Asked.LISTED_ITEM)
 
 
@@ -56,6 +57,9 @@ def judge_call(
         peers = [] if is_plainly_new else _peers(latest, past)
         if not (peers or is_old or is_note):
             return _NEW, None
+        if not is_note and _is_plainly_a_change(latest, peers, kind):
+            same = find_identical(latest, peers)
+            return _ACKNOWLEDGED if same else _NEW, same
         asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
         learnt, same = _against_other_results(latest, peers, asked)
         is_old = is_old and not (new_lines and asked is Asked.NEW)
@@ -106,9 +110,20 @@ def _peers(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
             and (each.call.name == call.name or latest.has_failed or call.is_error)
         )
     ]
-    if peers and not find_identical(latest, peers) and has_new_words(latest, peers[-_COMPARED_RESULTS:]):
+    if not peers or find_identical(latest, peers):
+        return peers
+    # Good results that are only alike are worth a closer look when they follow one another.
+    if call.outcome is Outcome.OK and _of_same_tool(latest, past)[-1:] != peers[-1:]:
         return []
-    return peers
+    return [] if has_new_words(latest, peers[-_COMPARED_RESULTS:]) else peers
+
+
+def _is_plainly_a_change(latest: Comparable, peers: list[Comparable], kind: ToolKind) -> bool:
+    """Whether a long request with new words in it has only been acknowledged."""
+    if latest.call.outcome is not Outcome.OK or len(latest.content.request) <= max(_LONG_REQUEST, len(latest.content.result)):
+        return False
+    new = set(latest.request_words).difference(*[each.request_words for each in peers])
+    return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW)
 
 
 def _against_other_requests(

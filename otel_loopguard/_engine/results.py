@@ -14,6 +14,8 @@ _MOST_VARIED_WORDS = 3
 _WORDS_FOR_EACH_VARIED = 4
 _MOST_VARIED_LINES = 2
 _SENTENCE_WORDS = 40
+_MOST_NAME_WORDS = 6
+_HEX_LETTERS = "abcdef"
 _LEARNT = {
     Movement.NOISE: Learnt.VARIED,
     Movement.COUNTER: Learnt.VARIED,
@@ -50,7 +52,8 @@ def find_identical(latest: Comparable, earlier: Sequence[Comparable]) -> Compara
 def find_same(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable | None:
     """The last result that differs only in times, ids and echoes of the request."""
     for index in reversed(range(len(earlier))):
-        if has_same_frame(latest, earlier[index]):
+        is_tried = index + 1 < len(earlier) and earlier[index].content.result == earlier[index + 1].content.result
+        if not is_tried and has_same_frame(latest, earlier[index]):
             moved = movement_of(latest, earlier[: index + 1])
             if moved is Movement.NOISE:
                 return earlier[index]
@@ -63,16 +66,19 @@ def has_same_frame(latest: Comparable, other: Comparable) -> bool:
     """Whether two results are the same but for their values, and their echoes of the requests."""
     if latest.content.unread_key != other.content.unread_key:
         return False
-    changed = [word for word in latest.result_words ^ other.result_words if is_content_word(word)]
-    if latest.content.request_key == other.content.request_key:
-        # A word may be part of an id. Marks count too: a move on a board changes no word.
-        return len(changed) <= _MOST_VARIED_WORDS and latest.values.frame.split() == other.values.frame.split()
-    echoes = _echoes(latest, other)
-    if sum(word not in echoes for word in changed) > _MOST_VARIED_WORDS:
-        return False
-    before, now = (words(each.values.frame) for each in (other, latest))
-    if before == now:
+    # One changed word that cannot be part of an id settles it.
+    changed = {word for word in latest.result_words ^ other.result_words if word.isalpha() and word.strip(_HEX_LETTERS)}
+    # Marks count too: a move on a board changes no word.
+    if not changed and latest.frame.split() == other.frame.split():
         return True
+    if latest.content.request_key == other.content.request_key:
+        return False
+    if len(changed.difference(latest.request_words, other.request_words)) > _MOST_NAME_WORDS:
+        return False
+    echoes = _echoes(latest, other)
+    if not changed <= echoes:
+        return False
+    before, now = (words(each.frame) for each in (other, latest))
     before, now = ([word for word in each if word not in echoes and not has_digit(word)] for each in (before, now))
     return before == now and bool(now)
 
@@ -92,6 +98,10 @@ def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:
     return Learnt.NEW
 
 
+def _frame_lines(call: Comparable) -> set[str]:
+    return {line.strip(" \t[]{}") for line in call.frame.replace("},", "\n").splitlines()}
+
+
 def _echoes(first: Comparable, second: Comparable) -> set[str]:
     """The words in which two calls differ, and those of any argument that a result quotes whole."""
     echoes = first.call_words ^ second.call_words
@@ -106,12 +116,17 @@ def _only_varies(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
     new_lines = _frame_lines(latest).difference(*map(_frame_lines, earlier))
     if not new_lines:
         return True
-    if len(earlier) == 1:
+    if len(earlier) == 1 or (
+        len(new_lines) > _MOST_VARIED_LINES and not latest.result_words <= earlier[-1].result_words
+    ):
         return False
-    oldest, before, now = (Counter(words(each.values.frame)) for each in (*earlier[-2:], latest))
+    sequences = [
+        [word for word in words(each.content.result) if not has_digit(word)] for each in (*earlier[-2:], latest)
+    ]
+    oldest, before, now = map(Counter, sequences)
     if now == before:
         # The same words in another order are a shuffle. In the same order, it is marks that have moved.
-        return words(latest.values.frame) != words(earlier[-1].values.frame)
+        return sequences[-1] != sequences[-2]
     if len(new_lines) > _MOST_VARIED_LINES:
         return False
     added_last_time = before - oldest
@@ -121,7 +136,3 @@ def _only_varies(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
     return is_reworded and (
         bool(before - now) or latest.result_words <= set().union(*[e.result_words for e in earlier])
     )
-
-
-def _frame_lines(call: Comparable) -> set[str]:
-    return {line.strip(" \t[]{}") for line in call.values.frame.replace("},", "\n").splitlines()}

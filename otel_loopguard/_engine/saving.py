@@ -12,7 +12,7 @@ from .features import Meter
 from .novelty import Since
 from .steps import Asked, Content, Learnt, Novelty, Outcome, Round, Step, ToolCall
 
-_COUNTS = ("step_index", "stale_steps_before", "thought_length")
+_COUNTS = ("step_index", "stale_steps_before", "open_new_lines", "thought_length")
 _RECENT_TERMS = ("lines", "requests", "thoughts")
 _OPEN_TERMS = ("open_lines", "open_request", "open_thought")
 _CALLS = ("past", "open_calls")
@@ -57,7 +57,7 @@ def restore_meter(meter: Meter, saved: Mapping[str, Any]) -> None:
 
 
 def _call_to_dict(call: ToolCall) -> dict[str, Any]:
-    parts = {"novelty": call.novelty and _shallow(call.novelty), "_content": call._content and _shallow(call._content)}
+    parts = {"novelty": call.novelty and _shallow(call.novelty), "_content": call._content and call._content._asdict()}
     return {**_shallow(call), **parts, "_fault": None}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .decision import Code
 
@@ -81,8 +82,7 @@ class Novelty:
     """The old result reads as the status of one of several jobs."""
 
 
-@dataclass(frozen=True, slots=True)
-class Content:
+class Content(NamedTuple):
     """A call's request and result, in the form in which they are compared."""
 
     request: str

@@ -74,10 +74,11 @@ def is_content_word(word: str) -> bool:
 
 def stems(found: Iterable[str]) -> set[str]:
     """The starts of the content words, and values whole."""
+    # Only a short word in ASCII letters sorts between "a" and "{".
     return {
         word[:_STEM_LENGTH] if word.isalpha() else word
         for word in found
-        if word[_SHORTEST_CONTENT_WORD - 1 :] or not "a" <= word < "{"
+        if len(word) >= _SHORTEST_CONTENT_WORD or not "a" <= word < "{"
     }
 
 

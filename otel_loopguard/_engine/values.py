@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from itertools import pairwise
+from typing import NamedTuple
 
 from .hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
+from .text import has_digit
 
 _VALUE = re.compile(
-    r"""(?<![A-Za-z0-9])(?:
+    r"""(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d|[a-f]{8}-)(?:
         (?P<date>\d{4}[-/.]\d\d[-/.]\d\d|\d\d[./]\d\d[./]\d{4})
             (?P<time>[Tt\ _]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:[Zz]|[+-]\d\d:?\d\d)?)?
       | (?P<clock>\d{1,3}:\d\d(?::\d\d)?)(?:[.,]\d+)?(?![\d:])
@@ -27,6 +27,7 @@ _OF = re.compile(r" ?\w{0,8} ?[/\uff0f] ?|(?: \w+){1,3} |[^\x00-\x7f]{1,4}")
 _FIELD = re.compile(r"""["']?[,;]?\s*["']?[\w-]+["']?\ ?[:=]\ ?["']?""")
 _N_OF_N = re.compile(r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} )(\d{1,3})(?![\d/]|[.:]\d)")
 _LONGEST_PLAN = 100
+_FROM_A_DIGIT = re.compile(r"[0-9][0-9A-Za-z.,:-]*")
 _DIGITS = re.compile(r"\d+")
 _AMOUNT = re.compile(r"([\d.]+) ?(\D+)")
 _SECONDS = {"h": 3600, "m": 60, "min": 60, "mins": 60, "minute": 60, "minutes": 60}
@@ -60,8 +61,7 @@ class Movement(IntEnum):
     PROGRESS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class _Value:
+class _Value(NamedTuple):
     text: str
     shape: _Shape
     amount: float
@@ -69,37 +69,34 @@ class _Value:
     after: str
 
 
-class Values:
-    """A text as a frame, and the values in its slots. A slot is known by the characters around it."""
+Values = dict[tuple[str, str, int], _Value]
+"""The values of a text, by slot. A slot is known by the characters around it."""
 
-    __slots__ = ("frame", "slots")
 
-    def __init__(self, text: str) -> None:
-        found = list(_VALUE.finditer(text))
-        edges = [0, *(edge for match in found for edge in match.span()), len(text)]
-        between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-        self.frame = "0".join(between)
-        self.slots: dict[tuple[str, str, int], _Value] = {}
-        seen: Counter[tuple[str, str]] = Counter()
-        for match, (before, after) in zip(found, pairwise(between), strict=True):
-            place = before.rstrip()[-4:], after.lstrip()[:3]
-            seen[place] += 1
-            shape, amount = _read(match)
-            self.slots[(*place, seen[place])] = _Value(
-                match[0], shape, amount, before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH]
-            )
+def read_values(text: str) -> Values:
+    text = "\n".join(filter(has_digit, text.splitlines()))  # the pattern is slow to scan prose with
+    found = list(_VALUE.finditer(text))
+    edges = [0, *(edge for match in found for edge in match.span()), len(text)]
+    between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    values: Values = {}
+    seen: dict[tuple[str, str], int] = {}
+    for match, (before, after) in zip(found, pairwise(between), strict=True):
+        place = before.rstrip()[-4:], after.lstrip()[:3]
+        seen[place] = seen.get(place, 0) + 1
+        values[(*place, seen[place])] = _Value(match[0], *_read(match), before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH])
+    return values
 
 
 def movement(series: list[Values], echoes: set[str], steps_apart: int) -> Movement:
     """How the last text's values have moved. `echoes` are the words of its request, which say nothing."""
-    latest, before = series[-1].slots, series[-2].slots
+    latest, before = series[-1], series[-2]
     changed = [
         slot
         for slot, value in latest.items()
         if (slot not in before or before[slot].text != value.text) and not _is_noise(value, echoes)
     ]
     constants = [value for slot, value in latest.items() if slot in before and before[slot].text == value.text]
-    tracks = [[each.slots[slot] for each in series if slot in each.slots] for slot in changed]
+    tracks = [[each[slot] for each in series if slot in each] for slot in changed]
     # The more values move, the longer one must hold its course for that not to be chance.
     fewest_points = 2 if len(changed) == 1 else 3 if len(changed) <= _FEW_VALUES else 4
     movements = [_movement(track, constants, fewest_points, steps_apart) for track in tracks]
@@ -111,6 +108,12 @@ def movement(series: list[Values], echoes: set[str], steps_apart: int) -> Moveme
     if len(set(leaps)) > _FEW_VALUES:  # so many different numbers are data
         return Movement.PROGRESS
     return max(movements, default=Movement.NOISE)
+
+
+def without_values(text: str) -> str:
+    """The text with a 0 for each word that has a digit in it."""
+    # Backwards as well, because a pattern that starts on a digit lets the engine skip prose.
+    return _FROM_A_DIGIT.sub("0", _FROM_A_DIGIT.sub("0", text)[::-1])[::-1]
 
 
 def counts_off(text: str, earlier: Iterable[str]) -> bool:

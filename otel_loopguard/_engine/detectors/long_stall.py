@@ -40,8 +40,8 @@ class LongStall:
         if not history.steps:
             return None
         # The warning stands while the agent makes its next change.
-        for step in reversed(history.steps[-_STEPS_BETWEEN_CHECKS:]):
-            if step.features["times_seen"] + 1 >= self.failure_warn_after:
+        for step in history.steps[: -_STEPS_BETWEEN_CHECKS - 1 : -1]:
+            if step.features["times_seen"] >= self.failure_warn_after - 1:
                 for call in step.calls:
                     if finding := self._lasting_failure(history, call):
                         return finding

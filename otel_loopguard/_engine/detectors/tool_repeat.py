@@ -38,7 +38,8 @@ class ToolRepeat:
         return _LONGEST_CYCLE * max(self.stop_after, self.cycle_stop_after) + self.transient_retries
 
     def __call__(self, history: History, /) -> Finding | None:
-        if not history.steps or not history.steps[-1].features["repeated_calls"]:
+        features = history.steps[-1].features if history.steps else None
+        if not features or not (features["repeated_calls"] and features["repeated_results"]):
             return None
         length, covered = _cycle(history)
         if not length:
