@@ -50,6 +50,7 @@ class Comparable:
 
     @property
     def values(self) -> Values:
+        """Empty if there are none, or too many to follow."""
         if self._values is None:
             self._values = read_values(self.content.result)
         return self._values

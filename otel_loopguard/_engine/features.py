@@ -33,7 +33,7 @@ FEATURES = (
     "stale_steps",
 )
 _NO_FEATURES = dict.fromkeys(FEATURES, 0.0)
-_REMEMBERED_CALLS = 96
+_REMEMBERED_CALLS = 64
 _REMEMBERED_LINES = 1200
 _REMEMBERED_WORDS = 300
 _EXAMINED_THOUGHT = 240
@@ -193,7 +193,8 @@ class Meter:
         features = step.features
         self.stale_steps_before = features["stale_steps"]
         # A new failure ends a run of stale steps, but going back to an old one after it is still a repeat.
-        if features["waiting"] or (step.calls and not features["stale_steps"] and features["errors"] < 1):
+        has_moved = not features["stale_steps"] and (features["errors"] < 1 or features["repeated_calls"])
+        if features["waiting"] or (step.calls and has_moved):
             self.since.progress = self.step_index
         if features["waiting"]:
             self.since.pause = self.step_index

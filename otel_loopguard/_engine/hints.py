@@ -46,7 +46,8 @@ class ToolKind(Enum):
 
 _TOOL_NAMES = {
     ToolKind.NOTES: re.compile(
-        r"think|thought|todo|to_do|scratchpad|reflect|^notes?$|hand ?o(?:ff|ver)|transfer to \w+ agent|\bplan(?:ning|ner)?\b"
+        r"think|thought|todo|to_do|scratchpad|reflect|^notes?$|"
+        r"hand ?o(?:ff|ver)|transfer to \w+ agent|\bplan(?:ning|ner)?\b"
     ),
     ToolKind.WAITS: re.compile(r"\b(?:a?wait|sleep|poll|watch|status|progress)"),
     ToolKind.WRITES: re.compile(
@@ -81,7 +82,7 @@ _TRANSIENT = re.compile(
     r"|try again later|connection (?:reset|refused|error)"
 )
 _SILENCE = frozenset({"", '""', "none", "null", "{}"})
-_SEARCH_COMMAND = re.compile(r"(?:find|grep|rg) ")
+_SEARCH_COMMAND = re.compile(r"(?:git )?(?:find|grep|rg|diff|cmp) ")
 _EMPTY_LIST = re.compile(r'"?[\[(] ?[\])]"?$|\{[^\[]*\[\][^\[]*$')
 _NOTHING = re.compile(
     r"""n(?:(?<!\wn)o\ (?:\w+\ ){0,2}(?:results?|match\w*|hits?|records?|rows|documents?|found)\b
@@ -106,7 +107,7 @@ def outcome_of(result: str, request: str, kind: ToolKind, *, is_error: bool) -> 
             # Silence from a search means no match; from most other tools it means success.
             if failed or kind is ToolKind.SEARCHES or _SEARCH_COMMAND.match(request):
                 return Outcome.NOTHING
-        elif _NOTHING.search(start) or (_BARE_EXIT_CODE.match(start) if failed else _is_empty_list(start, kind)):
+        elif _NOTHING.search(start) or (_answers_no(start, request) if failed else _is_empty_list(start, kind)):
             return Outcome.NOTHING
     return Outcome.FAILED if failed else Outcome.OK
 
@@ -114,6 +115,12 @@ def outcome_of(result: str, request: str, kind: ToolKind, *, is_error: bool) -> 
 def _ends_in_an_exception(result: str) -> bool:
     end = result[-_SHORT_RESULT:]
     return "Error: " in end and _EXCEPTION.search(end) is not None
+
+
+def _answers_no(result: str, request: str) -> bool:
+    """grep and diff fail in order to say no. When something is really wrong, they name themselves."""
+    is_an_answer = _SEARCH_COMMAND.match(request) and not result.startswith(request[:2])
+    return bool(is_an_answer or _BARE_EXIT_CODE.match(result))
 
 
 def _is_empty_list(result: str, kind: ToolKind) -> bool:

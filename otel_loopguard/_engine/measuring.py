@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import string
+from zlib import crc32
 
 from .arguments import read_arguments
 from .decision import ADVICE_PREFIX
@@ -16,8 +17,11 @@ from .tool_policy import ToolPolicy
 _PLAIN_TOOL = ToolPolicy()
 _MAX_HASHED = 16_777_216
 _MAX_NORMALIZED = 16 * MAX_EXAMINED
+_MAX_COMPARED = 3 * MAX_EXAMINED
+_HEX_DIGITS = string.hexdigits.encode()
 _MAX_ADVICE = 2000
-_ADVICE = re.compile(rf"(?:\n|\\n)+{re.escape(ADVICE_PREFIX)}(?:(?!\\n)[^\n\"\\]|\\[^n])*")
+_PREFIX = re.escape(ADVICE_PREFIX)
+_ADVICE = re.compile(rf"(?:\A|\n){_PREFIX}.*\Z|(?:\\n){{1,2}}{_PREFIX}(?:[^\"\\]|\\.)*", re.DOTALL)
 _SHORTEST_BLOB = 200
 _BLOB = re.compile(rf"[A-Za-z0-9+/]{{{_SHORTEST_BLOB},}}=*")
 _BLOB_SHAPE = bytes.maketrans(f"{string.ascii_letters}{string.digits}+/".encode(), b"A" * 64)
@@ -50,20 +54,19 @@ def measure_call(call: ToolCall, policy: Policy) -> ToolCall:
         measured._fault = error
         return measured
     measured.result_key = stable_key(result)
-    text, unread_key = _examined(result, measured.result_key)
+    text, unread_key, unread_frame_key = _examined(result, measured.result_key)
     request_key = stable_key(f"{name}\n{request}") if has_remarks else measured.call_key
     is_wait = _is_wait(measured, kind, request, text)
-    measured._content = Content(request, request_key, text, measured.result_key, unread_key, is_wait)
+    measured._content = Content(request, request_key, text, measured.result_key, unread_key, unread_frame_key, is_wait)
     return measured
 
 
 def _without_advice(result: str) -> str:
     """Take out the paragraph that a hook appended, which may since have been wrapped in JSON."""
-    if result.find(ADVICE_PREFIX, -_MAX_ADVICE) < 0:
-        return result.strip()
-    return (
-        result[:-_MAX_ADVICE] + _ADVICE.sub("", "\n" * result.startswith(ADVICE_PREFIX) + result[-_MAX_ADVICE:])
-    ).strip()
+    end = result[-_MAX_ADVICE:]
+    if ADVICE_PREFIX in end:
+        result = result[:-_MAX_ADVICE] + _ADVICE.sub("", end)
+    return result.strip()
 
 
 def _normalized(result: str, tool: ToolPolicy) -> str:
@@ -79,31 +82,30 @@ def _normalized(result: str, tool: ToolPolicy) -> str:
     return "".join(pieces)
 
 
-def _examined(result: str, key: int) -> tuple[str, int]:
-    """The text to compare, with images and the like cut to a short name, and a key for the rest."""
-    text = excerpt(result)
-    has_blob = b"A" * _SHORTEST_BLOB in text.encode(errors="replace").translate(_BLOB_SHAPE)
-    if has_blob and (shortened := _BLOB.sub(_name_of_blob, text)) != text:
-        half = MAX_EXAMINED // 2
-        is_middle_a_blob = _BLOB.match(result, half) and _BLOB.match(result, len(result) - half - _SHORTEST_BLOB)
-        if len(result) <= MAX_EXAMINED or is_middle_a_blob:
-            return unescaped(shortened), 0
-    return unescaped(text), 0 if len(result) <= MAX_EXAMINED else _middle_key(result, key)
+def _examined(result: str, key: int) -> tuple[str, int, int]:
+    """The text to compare, with images and the like cut to a short name, and the keys of the rest."""
+    text, half = excerpt(result, _MAX_COMPARED), _MAX_COMPARED // 2
+    is_whole = len(result) <= _MAX_COMPARED
+    if len(text) >= _SHORTEST_BLOB and b"A" * _SHORTEST_BLOB in text.encode(errors="replace").translate(_BLOB_SHAPE):
+        shortened = _BLOB.sub(_name_of_blob, text)
+        cuts = (result[at : at + _SHORTEST_BLOB] for at in (half, len(result) - half - _SHORTEST_BLOB))
+        text, is_whole = shortened, is_whole or (shortened != text and all(map(_BLOB.fullmatch, cuts)))
+    if is_whole:
+        return unescaped(text), 0, 0
+    if len(result) > _MAX_NORMALIZED * 4:
+        return unescaped(text), key, key
+    # Whole lines where there are any, because a value at either end may have changed its length.
+    start, end = result.rfind("\n", 0, half), result.find("\n", len(result) - half)
+    middle = result[start if start > 0 else half : end if end > 0 else -half]
+    if start > 0 and end > 0:
+        text = result[:start] + result[end:]
+    return unescaped(text), stable_key(middle), crc32(middle.encode(errors="replace").translate(None, _HEX_DIGITS))
 
 
 def _name_of_blob(found: re.Match[str]) -> str:
     blob = found[0]
     is_encoded = has_digit(blob) and not blob.islower() and not blob.isupper()
     return f"blob {stable_key(blob) % 10**9}" if is_encoded else blob
-
-
-def _middle_key(result: str, key: int) -> int:
-    """Equal when the unread lines are. Whole lines, because a value at either end may have changed its length."""
-    if len(result) > _MAX_NORMALIZED * 4:
-        return key
-    half = MAX_EXAMINED // 2
-    start, end = result.rfind("\n", 0, half), result.find("\n", len(result) - half)
-    return stable_key(result[start if start > 0 else half : end if end > 0 else -half])
 
 
 def _is_wait(call: ToolCall, kind: ToolKind, request: str, result: str) -> bool:

@@ -22,7 +22,7 @@ _SHORTEST_OLD_CONTENT = 100
 _ANSWER_WORDS = 10
 _JOB_WORDS = 4
 _LONG_REQUEST = 60
-_NEW, _NEW_RESULT, _ACKNOWLEDGED = Novelty(), Novelty(Asked.SAME), Novelty(Asked.NEW, Learnt.SAME)
+_NEW, _NEW_RESULT, _ACKNOWLEDGED = Novelty(), Novelty(Asked.SAME), Novelty(Asked.NEW, Learnt.SAME, is_verbatim=True)
 _ITEMS = (Asked.NEXT_ITEM, Asked.LISTED_ITEM)
 
 
@@ -61,7 +61,7 @@ def judge_call(
             same = find_identical(latest, peers)
             return _ACKNOWLEDGED if same else _NEW, same
         asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
-        learnt, same = _against_other_results(latest, peers, asked)
+        learnt, same = _against_other_results(latest, peers, asked, overlap)
         is_old = is_old and not (new_lines and asked is Asked.NEW)
     if learnt is Learnt.NEW and is_old:
         learnt = Learnt.OLD
@@ -75,8 +75,9 @@ def judge_call(
         asked is Asked.REWORDED and overlap == 1 and [each.call.result_key for each in past[-2:]] == [result_key] * 2
     )
     is_answer = _is_answer(latest, kind, asked) or (is_third and kind is ToolKind.UNKNOWN and bool(content.result))
+    is_verbatim = same is not None and same.content.result_key == content.result_key
     is_poll = bool(own) and _is_poll(latest, kind, result_key, past)
-    return Novelty(asked, learnt, overlap, repeats, times, is_answer, is_note, is_poll), same
+    return Novelty(asked, learnt, overlap, repeats, times, is_verbatim, is_answer, is_note, is_poll), same
 
 
 def _against_own_results(
@@ -94,6 +95,8 @@ def _against_own_results(
     # A good result may be about a port, a line or a count of tries. A failure rarely is.
     if latest.has_failed and learnt is not Learnt.NEW and has_same_frame(latest, earlier[-1]):
         return Learnt.SAME, earlier[-1]
+    if learnt is Learnt.NEW and not has_same_frame(latest, earlier[-1]) and recombines(latest, of_tool):
+        return Learnt.VARIED, None
     return learnt, None
 
 
@@ -120,7 +123,9 @@ def _peers(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
 
 def _is_plainly_a_change(latest: Comparable, peers: list[Comparable], kind: ToolKind) -> bool:
     """Whether a long request with new words in it has only been acknowledged."""
-    if latest.call.outcome is not Outcome.OK or len(latest.content.request) <= max(_LONG_REQUEST, len(latest.content.result)):
+    if latest.call.outcome is not Outcome.OK or len(latest.content.request) <= max(
+        _LONG_REQUEST, len(latest.content.result)
+    ):
         return False
     new = set(latest.request_words).difference(*[each.request_words for each in peers])
     return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW)
@@ -159,7 +164,7 @@ def _only_renews_a_reference(latest: Comparable, peer: Comparable, past: Sequenc
 
 
 def _against_other_results(
-    latest: Comparable, peers: list[Comparable], asked: Asked
+    latest: Comparable, peers: list[Comparable], asked: Asked, overlap: float
 ) -> tuple[Learnt, Comparable | None]:
     """For a request that has not been made before."""
     # Items of a batch may well have two or three answers between them, so for those only the last one counts.
@@ -170,9 +175,11 @@ def _against_other_results(
     if not peers:
         return Learnt.NEW, None
     if has_same_frame(latest, peers[-1]) and not latest.has_failed:
-        # Another request may well get another number, so of the values only a counter is taken for noise.
+        # Another request may well get another number, so of the values only a counter is taken for noise,
+        # unless the request is the same script over again.
         may_vary = is_retry or len(latest.result_words) >= _ANSWER_WORDS
-        is_varied = may_vary and movement_of(latest, peers) <= Movement.COUNTER
+        is_rewritten = is_retry and overlap == 1 and len(latest.content.request) > 2 * _LONG_REQUEST
+        is_varied = may_vary and movement_of(latest, peers) <= (Movement.JITTER if is_rewritten else Movement.COUNTER)
     else:
         is_varied = is_retry and grade_change(latest, peers) is Learnt.VARIED
     return Learnt.VARIED if is_varied else Learnt.NEW, None

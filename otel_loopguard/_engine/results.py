@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .comparable import Comparable
 from .steps import Learnt, Novelty
-from .text import has_digit, is_content_word, words
+from .text import has_digit, is_content_word, line_keys, words
 from .values import Movement, movement
 
 _MOST_VARIED_WORDS = 3
@@ -83,19 +83,25 @@ def has_same_frame(latest: Comparable, other: Comparable) -> bool:
     return before == now and bool(now)
 
 
-def movement_of(latest: Comparable, earlier: Sequence[Comparable]) -> Movement:
+def movement_of(latest: Comparable, earlier: Sequence[Comparable], *, is_rearranged: bool = False) -> Movement:
+    before = earlier[-1]
+    if not latest.values and has_digit(latest.content.result):
+        new_lines = line_keys(latest.content.result) - line_keys(before.content.result)
+        return Movement.RISING if len(new_lines) <= _MOST_VARIED_LINES else Movement.PROGRESS
     is_same_request = latest.content.request_key == earlier[-1].content.request_key
     echoes = set(() if is_same_request else latest.request_words)
-    return movement([each.values for each in (*earlier, latest)], echoes, latest.step_index - earlier[-1].step_index)
+    series, steps_apart = [each.values for each in (*earlier, latest)], latest.step_index - earlier[-1].step_index
+    return movement(series, echoes, steps_apart, is_rearranged=is_rearranged)
 
 
 def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:
     """For a result that is not the same as any, and has few new words or none."""
     if latest.content.unread_key != earlier[-1].content.unread_key:
-        return Learnt.NEW
-    if has_same_frame(latest, earlier[-1]) or _only_varies(latest, earlier):
+        # Too long to follow its values, so one that has changed may be progress.
+        return Learnt.RISING if latest.content.unread_frame_key == earlier[-1].content.unread_frame_key else Learnt.NEW
+    if has_same_frame(latest, earlier[-1]):
         return _LEARNT[movement_of(latest, earlier)]
-    return Learnt.NEW
+    return _LEARNT[movement_of(latest, earlier, is_rearranged=True)] if _only_varies(latest, earlier) else Learnt.NEW
 
 
 def _frame_lines(call: Comparable) -> set[str]:

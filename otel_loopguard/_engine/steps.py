@@ -74,6 +74,8 @@ class Novelty:
     """How often the request has had this result since the loop last got somewhere, or waited."""
     times: int = 0
     """How often it has had this result of late, whatever came between, but for a wait or a compaction."""
+    is_verbatim: bool = False
+    """The result is an earlier one to the letter."""
     is_answer: bool = False
     """The old result reads as data or a refusal, where others only acknowledge a change."""
     is_note: bool = False
@@ -91,6 +93,8 @@ class Content(NamedTuple):
     result_key: int
     unread_key: int
     """For the middle of a long result, which `result` leaves out."""
+    unread_frame_key: int
+    """The same, whatever its digits."""
     is_wait: bool
 
 

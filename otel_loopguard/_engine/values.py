@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from enum import Enum, IntEnum, auto
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from .hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
@@ -38,6 +39,8 @@ _UNIT_LENGTH = 12
 _HORIZON = 500
 _COUNTER_STEP = 2
 _FEW_VALUES = 3
+_MOST_VALUES = 600
+_MOST_FOLLOWED = 40
 
 
 class _Shape(Enum):
@@ -74,8 +77,11 @@ Values = dict[tuple[str, str, int], _Value]
 
 
 def read_values(text: str) -> Values:
+    """Empty when there are too many to follow."""
     text = "\n".join(filter(has_digit, text.splitlines()))  # the pattern is slow to scan prose with
-    found = list(_VALUE.finditer(text))
+    found = list(islice(_VALUE.finditer(text), _MOST_VALUES + 1))
+    if len(found) > _MOST_VALUES:
+        return {}
     edges = [0, *(edge for match in found for edge in match.span()), len(text)]
     between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
     values: Values = {}
@@ -87,19 +93,25 @@ def read_values(text: str) -> Values:
     return values
 
 
-def movement(series: list[Values], echoes: set[str], steps_apart: int) -> Movement:
+def movement(series: list[Values], echoes: set[str], steps_apart: int, *, is_rearranged: bool) -> Movement:
     """How the last text's values have moved. `echoes` are the words of its request, which say nothing."""
     latest, before = series[-1], series[-2]
-    changed = [
-        slot
-        for slot, value in latest.items()
-        if (slot not in before or before[slot].text != value.text) and not _is_noise(value, echoes)
-    ]
-    constants = [value for slot, value in latest.items() if slot in before and before[slot].text == value.text]
+    changed = [slot for slot, value in latest.items() if slot not in before or before[slot].text != value.text]
+    changed = [slot for slot in changed if not _is_noise(latest[slot], echoes)]
+    if is_rearranged:
+        # A value that was there before has only moved, as a rank does.
+        added = Counter(each.text for each in latest.values()) - Counter(each.text for each in before.values())
+        changed = [slot for slot in changed if latest[slot].text in added]
+    del changed[_MOST_FOLLOWED // 2 : -_MOST_FOLLOWED // 2]
+    slots = list(latest)
+    places = {slot: index for index, slot in enumerate(slots)}
+    beside = [slots[max(0, places[slot] - 1) : places[slot] + 2] for slot in changed]
+    constants = [[latest[e] for e in each if e in before and before[e].text == latest[e].text] for each in beside]
     tracks = [[each[slot] for each in series if slot in each] for slot in changed]
     # The more values move, the longer one must hold its course for that not to be chance.
     fewest_points = 2 if len(changed) == 1 else 3 if len(changed) <= _FEW_VALUES else 4
-    movements = [_movement(track, constants, fewest_points, steps_apart) for track in tracks]
+    fewest_points += is_rearranged
+    movements = [_movement(*each, fewest_points, steps_apart) for each in zip(tracks, constants, strict=True)]
     leaps = [
         track[-1].amount - track[-2].amount if len(track) > 1 else track[-1].amount
         for track, moved in zip(tracks, movements, strict=True)
@@ -107,6 +119,8 @@ def movement(series: list[Values], echoes: set[str], steps_apart: int) -> Moveme
     ]
     if len(set(leaps)) > _FEW_VALUES:  # so many different numbers are data
         return Movement.PROGRESS
+    if len(latest) > len(before) and all(slot not in before for slot in changed):  # numbered lines were added
+        movements += [Movement.RISING for slot in changed if latest[slot].shape is _Shape.NUMBER]
     return max(movements, default=Movement.NOISE)
 
 

@@ -17,6 +17,7 @@ _CERTAIN, _CLEAR, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.6, 0.3, 0.2
 # A stuck agent still reads something new now and then, so that only takes a little off the count.
 _KEPT_AFTER_NEWS = 0.85
 _BARE_RESULT = 40
+_SHORTEST_NAME = 6
 _SHORT_FAILURE = 100
 _LONG_REQUEST = 300
 
@@ -99,13 +100,12 @@ class DeadEnd:
             return _WEAK if is_reworded else 0.0, "nothing_new"
         if novelty.learnt is Learnt.OLD:
             return _CLEAR if is_reworded and novelty.overlap == 1 else _DOUBTFUL, "nothing_new"
-        surely = _CLEAR if novelty.learnt is Learnt.SAME else _DOUBTFUL
+        surely = _CLEAR if novelty.learnt is Learnt.SAME or (is_reworded and novelty.overlap == 1) else _DOUBTFUL
         is_bare = len(call.result or "") <= _BARE_RESULT
         if call.outcome is Outcome.NOTHING:
             if is_reworded:
                 return surely, "reworded_search"
-            # A bare "404 Not Found" reads the same for every missing thing, so it is not one failure again.
-            if call.is_error and not is_bare and novelty.overlap >= self.overlap:
+            if call.is_error and novelty.is_verbatim and _names_an_argument(call):
                 return _DOUBTFUL, "same_failure"
             if names_a_page(call.arguments or ""):
                 return _DOUBTFUL, "found_nothing"
@@ -131,14 +131,20 @@ def _does_no_work(step: Step) -> bool:
 def _weigh_repeat(call: ToolCall, novelty: Novelty) -> float:
     if novelty.learnt is not Learnt.SAME:
         return {Learnt.VARIED: _DOUBTFUL, Learnt.OLD: _FAINT}.get(novelty.learnt, 0.0)
+    if call.outcome is not Outcome.OK:
+        return _CERTAIN if novelty.repeats and novelty.times > 1 else _CLEAR
     if novelty.repeats:
         return _CERTAIN if novelty.repeats > 1 else _CLEAR
-    if call.outcome is not Outcome.OK:
-        return _CLEAR
     # After a compaction it is right to read each thing once more, and one click may serve many pages.
     if not novelty.times or not novelty.is_answer:
         return _FAINT
     return _CLEAR if novelty.times > 1 else _DOUBTFUL
+
+
+def _names_an_argument(call: ToolCall) -> bool:
+    """A bare "404 Not Found" reads the same for every missing thing, so twice is not one failure twice."""
+    pieces = (piece.strip("\"'.,:") for piece in (call.result or "").split())
+    return any(len(piece) >= _SHORTEST_NAME and piece in (call.arguments or "") for piece in pieces)
 
 
 def _is_same_failure(call: ToolCall, novelty: Novelty) -> bool:

@@ -8,26 +8,7 @@ import pytest
 
 from otel_loopguard import Policy, ToolPolicy, decision, should_stop
 from otel_loopguard.detectors import DEFAULT_DETECTORS, DeadEnd, Finding, SemanticOscillation, ToolRepeat
-
-NAMES = ["birch", "cedar", "dahlia", "elm", "fennel", "ginkgo", "hazel", "iris", "juniper", "kale", "larch", "maple"]
-
-
-def step(tool=None, arguments="{}", result="ok", **options):
-    return (tool, arguments, result), options
-
-
-def run(rig, steps):
-    """Returns the last decision, and how many steps ran."""
-    with rig.agent():
-        for count, (arguments, options) in enumerate(steps, 1):
-            rig.step(*arguments, **options)
-            if should_stop():
-                return decision(), count
-        return decision(), count
-
-
-def repeated(*steps, times=20):
-    return list(steps) * times
+from tests.detectors.runs import NAMES, repeated, run, step
 
 
 def replies(*texts, times=6):

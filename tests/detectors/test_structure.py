@@ -1,0 +1,232 @@
+"""Loops and healthy runs that only their structure tells apart. Few are in English, so no word gives them away."""
+
+import json
+import random
+
+import pytest
+
+from tests.detectors.runs import MORE_NAMES, NAMES, each_time, image, prose, repeated, run, step, token
+
+HITS = [f"{name.title()} wächst am Hang - https://{name}.example/seite" for name in NAMES[:6]]
+FILE = [f"{number} {prose(random.Random(number), 5)}" for number in range(200)]
+BLOCKED = "Доступ ограничен. Подтвердите, что вы не робот, и повторите попытку позже. Запрос {}, адрес {}"
+PAGE = "Seite Warenkorb\nÜberschrift Ihre Bestellung\nKnopf Weiter [ref=e{}]\nKnopf Zurück [ref=e{}]\n"
+PAGE += "Hinweis Bitte Bedingungen lesen und bestätigen"
+NOTES = [
+    "Den Index nochmals prüfen",
+    "Nochmals den Index ansehen",
+    "Index sicherheitshalber prüfen",
+    "Zur Sicherheit suchen",
+]
+
+
+def board(ticked, box=("[ ]", "[x]")):
+    return "\n".join(f"{box[index < ticked]} Aufgabe {name} erledigen" for index, name in enumerate(MORE_NAMES))
+
+
+def tasks(ticked):
+    return json.dumps(
+        [{"titel": name, "stand": "fertig" if i < ticked else "offen"} for i, name in enumerate(MORE_NAMES)]
+    )
+
+
+def same_call(result, **options):
+    return each_time(lambda i, rng: step("werkzeug", {"ziel": "bericht"}, result(i, rng), **options))
+
+
+LOOPS = {
+    "a counter": same_call(lambda i, rng: f"Keine Änderung (Abfrage {i + 1})"),
+    "a revision": same_call(lambda i, rng: json.dumps({"stand": "gespeichert", "fassung": 410 + i})),
+    "a handle in words": same_call(
+        lambda i, rng: (
+            f"Im Hintergrund gestartet als {rng.choice(MORE_NAMES)}-{prose(rng, 1)}, bitte dort weiter verfolgen"
+        )
+    ),
+    "a receipt": same_call(lambda i, rng: f"Gesendet, Beleg {token(rng)}"),
+    "a process group": same_call(lambda i, rng: f"Fertig\nGruppe: {rng.randrange(10_000, 60_000)}"),
+    "a small image": same_call(lambda i, rng: json.dumps({"text": "Anmeldung offen", "bild": image(rng, 900)})),
+    "a large image": same_call(lambda i, rng: json.dumps({"text": "Anmeldung offen", "bild": image(rng, 300_000)})),
+    "scores that jitter": same_call(
+        lambda i, rng: json.dumps([{"titel": hit, "wert": round(0.8 + rng.random() / 50, 4)} for hit in HITS])
+    ),
+    "shuffled hits": same_call(lambda i, rng: "\n".join(f"{n}. {hit}" for n, hit in enumerate(rng.sample(HITS, 6), 1))),
+    "shuffled names on one line": same_call(lambda i, rng: " ".join(rng.sample(NAMES, 12))),
+    "shuffled records that jitter": same_call(
+        lambda i, rng: json.dumps(
+            {"treffer": [{"titel": hit, "wert": round(rng.random(), 3)} for hit in rng.sample(HITS, 6)]}
+        )
+    ),
+    "a long page with a new id at its end": same_call(
+        lambda i, rng: "\n".join(FILE) + f"\nAnfrage {token(rng)} {i**3}ms"
+    ),
+    "a long page with a time in its middle": same_call(
+        lambda i, rng: "\n".join([*FILE[:100], f"Stand 10:{i + 10}:07", *FILE[100:]])
+    ),
+    "slow work": each_time(
+        lambda i, rng: step("bash", "pytest", f"359 grün in {30 + i % 4}.5s", seconds=30 + i % 4 * 3)
+    ),
+    "a time-out": repeated(
+        step("sql", "select 1", "Die Abfrage wurde nach 90 s abgebrochen, ohne Ergebnis", seconds=90)
+    ),
+    "a cursor": each_time(
+        lambda i, rng: step("seite", {"ab": f"c{i}x9k2m7"}, json.dumps({"zeilen": HITS, "weiter": f"c{i + 1}x9k2m7"}))
+    ),
+    "element references": each_time(
+        lambda i, rng: [
+            step("browser_snapshot", "{}", PAGE.format(10 * i + 11, 10 * i + 12)),
+            step("browser_click", {"ref": f"e{10 * i + 11}"}, "Geklickt"),
+        ]
+    ),
+    "coordinates that jitter": each_time(
+        lambda i, rng: step("tap", {"x": 500 + rng.randrange(20), "y": 900 + rng.randrange(20)}, PAGE.format(1, 2))
+    ),
+    "a block page for every address": each_time(
+        lambda i, rng: step("laden", url := f"https://{prose(rng, 1)}.example", BLOCKED.format(token(rng), url))
+    ),
+    "a refusal of every tool": each_time(
+        lambda i, rng: step(name := prose(rng, 1), {"id": 7}, f"权限不足，当前角色不能调用 {name}", is_error=True)
+    ),
+    "a remark that changes": each_time(
+        lambda i, rng: step("bash", {"command": "git status", "description": prose(rng, 4)}, "nichts zu tun")
+    ),
+    "notes between the repeats": each_time(
+        lambda i, rng: [step("suche", "index", HITS[0]), step("think", {"thought": prose(rng, 12)}, "notiert")]
+    ),
+    "notes to a tool of any name": each_time(
+        lambda i, rng: [
+            step("suche", "index", "\n".join(HITS)),
+            step("denke", {"text": NOTES[i % 4]}, f"Gedanke {i + 1}"),
+        ]
+    ),
+    "a command that grows": each_time(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
+    "pages past the end": each_time(lambda i, rng: step("list_rows", {"page": 40 + i}, "[]")),
+    "replies that run away": each_time(lambda i, rng: step(thought=prose(rng) + f" {NAMES[i % 12]}," * 900)),
+}
+
+HEALTHY = {
+    "a percentage": same_call(lambda i, rng: f"Läuft: {i + 1} %"),
+    "n of N": same_call(lambda i, rng: f"Schritt {i + 1} von 40"),
+    "n of N in fields": same_call(lambda i, rng: json.dumps({"fertig": i, "gesamt": 40}, indent=1)),
+    "n of N in Chinese": same_call(lambda i, rng: f"正在处理第{i + 1}个，共40个"),
+    "a countdown": same_call(lambda i, rng: f"Noch {60 - i} vor Ihnen"),
+    "a countdown beside noise": same_call(
+        lambda i, rng: f"Rest {900 - 25 * i}, Last {rng.randrange(99)}, {token(rng)}"
+    ),
+    "an amount that grows": same_call(lambda i, rng: f"Geschrieben: {1500 * i + rng.randrange(900)}"),
+    "a date that moves": same_call(lambda i, rng: f"Tag 2030-03-{30 - i:02}: keine Termine"),
+    "a log that grows": same_call(lambda i, rng: "\n".join(f"Modul {name} gebaut" for name in MORE_NAMES[: i + 1]))[
+        :22
+    ],
+    "a log of numbered lines": same_call(lambda i, rng: "\n".join(f"Stapel {n} geladen" for n in range(i + 1))),
+    "boxes that are ticked": same_call(lambda i, rng: board(i))[:22],
+    "records that are finished": same_call(lambda i, rng: tasks(i))[:22],
+    "a stream of numbers": same_call(
+        lambda i, rng: "\n".join(f"{rng.randrange(9999)},{rng.randrange(999)}" for _ in range(8))
+    ),
+    "a piece that moves on a board": same_call(
+        lambda i, rng: "#" * 32 + f"\n#{'.' * i}@{'.' * (29 - i)}#\n" + "#" * 32
+    ),
+    "a list that is ticked off": each_time(lambda i, rng: step("aufgaben", tasks(i), "Liste aktualisiert"), 22),
+    "e-mails from one template": [
+        step(
+            "post", {"an": f"{name}@example.org", "text": f"Hallo {name}, Ihre Lieferung kommt am Montag."}, "gesendet"
+        )
+        for name in MORE_NAMES
+    ],
+    "e-mails with a wordy receipt": each_time(
+        lambda i, rng: step(
+            "versenden",
+            {"an": f"{MORE_NAMES[i]}@example.org", "text": "Bitte zahlen."},
+            f"Die Nachricht wurde angenommen und wird in Kürze an den Empfänger zugestellt. Beleg {token(rng)}",
+        ),
+        10,
+    ),
+    "grep that finds none of a list": [step("bash", "cat alt.txt", "\n".join(MORE_NAMES))]
+    + [step("bash", f"grep -r {name} src", "Code 1", is_error=True) for name in MORE_NAMES],
+    "diff that exits 1": [
+        step("bash", f"diff -q a/{name} b/{name}", f"Dateien a/{name} und b/{name} sind verschieden", is_error=True)
+        for name in NAMES
+    ],
+    "a long list, all empty": [step("read", "liste", " ".join(f"firma{i}" for i in range(150)))]
+    + [step("search", f"firma{i}", "[]") for i in range(150)],
+    "a wait with an error flag": repeated(step("wait", {"job": 7}, "läuft noch", is_error=True, seconds=30)),
+    "a sleep inside the command": repeated(
+        step("bash", "sleep 60; job zeigen", "Auftrag 58 wird derzeit noch bearbeitet", seconds=60)
+    ),
+    "four children polled in turn": [
+        step("kind", {"id": name}, f"{name}: beschäftigt") for _ in range(4) for name in NAMES[:4]
+    ],
+    "runs that are counted off": each_time(
+        lambda i, rng: step("bash", "pytest", "grün", thought=f"Lauf {i + 1} von 12"), 12
+    ),
+    "rereads after each compaction": each_time(
+        lambda i, rng: [
+            *(step("read", name, "\n".join(FILE[9 * n : 9 * n + 9]), tokens=5000 + n) for n, name in enumerate(NAMES)),
+            step("write", {"text": prose(rng)}, "ok", tokens=9000),
+        ],
+        4,
+    ),
+    "checks that stay green after each change": each_time(
+        lambda i, rng: [
+            step("bash", f"echo {prose(rng)} > {prose(rng, 1)}.py", ""),
+            step("bash", "pytest", "\n".join(FILE[:5]) + "\n0 failed"),
+            step("bash", "lint", "\n".join(FILE[5:9])),
+        ]
+    ),
+    "a queue that hands out ids": each_time(
+        lambda i, rng: [
+            step("naechster", "{}", json.dumps({"id": (job := token(rng))})),
+            step("erledige", {"id": job}, "ok"),
+        ]
+    ),
+    "a list page between items": each_time(
+        lambda i, rng: [step("open", "liste", "\n".join(FILE[:9])), step("open", f"artikel {i}", prose(rng))]
+    ),
+    "prices on a grid": [
+        step("preis", {"ort": place, "ware": good}, json.dumps({"preis": hash((len(place), len(good), n)) % 900}))
+        for n, (place, good) in enumerate((place, good) for place in NAMES[:6] for good in NAMES[6:])
+    ],
+    "long replies in Chinese": each_time(
+        lambda i, rng: step(thought="".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(600))), 60
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LOOPS)
+def test_a_loop_is_warned_and_then_stopped_in_good_time(rig, case):
+    verdict, count = run(rig, LOOPS[case])
+    assert verdict.action == "stop"
+    assert count <= 18
+    assert rig.decisions[0].action == "warn"
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_run_is_not_stopped(rig, case):
+    assert run(rig, HEALTHY[case])[0].action != "stop"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        repeated(step("status", "{}", "running", seconds=30), times=200),
+        each_time(lambda i, rng: step("status", "{}", f"Stand {1000 * i + rng.randrange(900)}"), 200),
+        each_time(lambda i, rng: step("think", prose(rng), "ok"), 200),
+        each_time(lambda i, rng: step("read", f"{7 * i % 180}", "\n".join(FILE[7 * i % 180 :][:20])), 200),
+        each_time(lambda i, rng: step("read", prose(rng, 1), "404", is_error=True), 200),
+        each_time(lambda i, rng: [step("edit", prose(rng), "ok"), step("test", "{}", "rot", is_error=True)], 100),
+        each_time(lambda i, rng: step("read", f"{i % 60}", f"Inhalt {MORE_NAMES[i % 20]} {NAMES[i % 60 // 20]}"), 200),
+    ],
+    ids=[
+        "patient polls",
+        "a number that only grows",
+        "notes",
+        "paging that wraps",
+        "guesses",
+        "edits",
+        "a wide circle",
+    ],
+)
+def test_whatever_brings_nothing_new_is_stopped_in_the_end(rig, steps):
+    verdict, count = run(rig, steps)
+    assert (verdict.action, verdict.reason) == ("stop", "dead_end")
+    assert count <= 130
