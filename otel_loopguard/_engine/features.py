@@ -12,6 +12,7 @@ from .history import History
 from .novelty import RECENT_CALLS, Since, judge_call
 from .steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
 from .text import excerpt, has_digit, line_keys, repeated_ending, stems, words
+from .values import counts_off
 
 FEATURES = (
     "calls",
@@ -28,13 +29,15 @@ FEATURES = (
     "restated",
     "runaway",
     "waiting",
+    "counts_off",
     "stale_steps",
 )
 _NO_FEATURES = dict.fromkeys(FEATURES, 0.0)
-_REMEMBERED_CALLS = 96
+_REMEMBERED_CALLS = 64
 _REMEMBERED_LINES = 1200
 _REMEMBERED_WORDS = 300
-_EXAMINED_THOUGHT = 400
+_EXAMINED_THOUGHT = 240
+_EXAMINED_REPLY = 800
 # A thought with this many new words says something, however many old ones stand around them.
 _FRESH_WORDS = 12
 _RUNAWAY_LENGTH = 2000
@@ -82,6 +85,7 @@ class Meter:
     open_lines: set[int] = field(default_factory=set)
     open_request: set[str] = field(default_factory=set)
     open_thought: set[str] = field(default_factory=set)
+    open_new_lines: int = 0
     thought_length: int = 0
 
     def begin_step(self, step: Step) -> None:
@@ -99,7 +103,7 @@ class Meter:
     def set_thought(self, thought: str | None, *, hit_token_cap: bool) -> None:
         step, text = self.history.steps[-1], thought or ""
         step.thought, self.thought_length = thought and excerpt(thought), len(text)
-        terms = self.open_thought = stems(words(excerpt(text, _EXAMINED_THOUGHT)))
+        terms = self.open_thought = stems(words(excerpt(text, _EXAMINED_REPLY if step.is_reply else _EXAMINED_THOUGHT)))
         new = self.thoughts.unknown(terms)
         stale = 1 - len(new) / len(terms) if terms else 0.0
         # A number that has not come up before is progress, however stock the words around it.
@@ -121,6 +125,7 @@ class Meter:
         judged = ToolCall(*report, call.call_key, call.result_key, call.outcome, None, content)
         latest, lines = Comparable(judged, content, self.step_index), line_keys(content.result)
         new_lines = self.lines.unknown(lines)
+        self.open_new_lines += len(new_lines - self.open_lines if self.open_lines else new_lines)
         judged.novelty, same = judge_call(latest, self.past, len(lines), len(new_lines), self.since)
         if same:
             judged.result_key = same.call.result_key
@@ -135,6 +140,12 @@ class Meter:
         features["waiting"] = float(step.waited_seconds >= self.wait_seconds)
         features["characters_written"] = float(self.thought_length)
         is_stale = self._add_call_features(step, features) if step.calls else self._is_stale_reply(step)
+        # "Run 3 of 10" repeats a call on purpose, and says when it will end.
+        is_planned = (
+            is_stale and step.calls and step.thought and not features["errors"] and self._counts_off(step.thought)
+        )
+        features["counts_off"] = float(bool(is_planned))
+        is_stale = is_stale and not is_planned
         features["stale_steps"] = self.stale_steps_before + 1 if is_stale else 0.0
 
     def _add_call_features(self, step: Step, features: dict[str, float]) -> bool:
@@ -151,9 +162,9 @@ class Meter:
                 if _is_stale(call, novelty):
                     stale += 1
                 else:
-                    changes += _is_change(call, novelty)
+                    changes += _is_change(call)
         count, lines, request = len(step.calls), self.open_lines, self.open_request
-        stale_lines = 1 - len(self.lines.unknown(lines)) / len(lines) if lines else 0.0
+        stale_lines = 1 - self.open_new_lines / len(lines) if lines else 0.0
         stale_words = 1 - len(self.requests.unknown(request)) / len(request) if request else 0.0
         features["calls"] = float(count)
         features["characters_written"] += written
@@ -167,6 +178,10 @@ class Meter:
         features["stale_result"] = max(stale_lines, repeated_results / count)
         return stale == count
 
+    def _counts_off(self, thought: str) -> bool:
+        earlier = (excerpt(step.thought, _EXAMINED_THOUGHT) for step in self.history.steps[:-1] if step.thought)
+        return counts_off(excerpt(thought, _EXAMINED_THOUGHT), earlier)
+
     def _is_stale_reply(self, step: Step) -> bool:
         return step.is_reply and step.features["restated"] >= _RESTATED_SHARE
 
@@ -178,7 +193,8 @@ class Meter:
         features = step.features
         self.stale_steps_before = features["stale_steps"]
         # A new failure ends a run of stale steps, but going back to an old one after it is still a repeat.
-        if features["waiting"] or (step.calls and not features["stale_steps"] and features["errors"] < 1):
+        has_moved = not features["stale_steps"] and (features["errors"] < 1 or features["repeated_calls"])
+        if features["waiting"] or (step.calls and has_moved):
             self.since.progress = self.step_index
         if features["waiting"]:
             self.since.pause = self.step_index
@@ -191,12 +207,13 @@ class Meter:
         self.requests.add(self.open_request)
         self.thoughts.add(self.open_thought)
         self.open_calls, self.open_lines, self.open_request = [], set(), set()
+        self.open_new_lines = 0
 
 
-def _is_change(call: ToolCall, novelty: Novelty) -> bool:
+def _is_change(call: ToolCall) -> bool:
     """Whether a call that is not stale seems to have changed something, and not just read it."""
     result = call.result or ""
-    sends_more = len(call.arguments or "") > len(result) and novelty.asked is not Asked.REWORDED
+    sends_more = len(call.arguments or "") > len(result)
     writes = sends_more or tool_kind(call.name) is ToolKind.WRITES
     return writes and call.outcome is Outcome.OK and not mentions_trouble(result[:_REPORT_LENGTH].lower())
 

@@ -24,10 +24,9 @@ says_still_running = re.compile(r"\bstill\b|running|pending|in.progress|queued|n
 mentions_trouble = re.compile(
     r"(?:traceback|error|exception|fail)(?<!\b0 fail)(?<!\b0 error)(?<!no error)(?!\w{0,4}\W{1,3}(?:0|false|null|\[\]))"
 ).search
-labels_noise = re.compile(
-    r"(?:(?:\b|_|\bp|\bpg)id|nonce|seed|port|took|elapsed|duration|latency|uptime|time(?:stamp)?|tokens|_ms|_at|\bts)"
-    r"\w{0,8}\W{1,5}$",
-    re.IGNORECASE,
+labels_an_id = re.compile(r"(?:(?:\b|_|\bp|\bpg)id|nonce|seed|\bport)\W{1,5}$", re.IGNORECASE).search
+labels_a_cost = re.compile(
+    r"(?:took|elapsed|duration|latency|uptime|time|tokens|_ms|_at|\bts)\w{0,8}\W{1,5}$", re.IGNORECASE
 ).search
 labels_a_counter = re.compile(r"(?:rev|version|seq|attempt|retr|cursor|etag|poll)\w{0,12}\W{1,5}$", re.I).search
 counts_work = re.compile(r"byte|\b[kmg]i?b\b|rows|records|files|items|done|processed|complete|passed", re.I).search
@@ -47,7 +46,8 @@ class ToolKind(Enum):
 
 _TOOL_NAMES = {
     ToolKind.NOTES: re.compile(
-        r"think|thought|todo|to_do|scratchpad|reflect|hand ?o(?:ff|ver)|transfer to \w+ agent|\bplan(?:ning|ner)?\b"
+        r"think|thought|todo|to_do|scratchpad|reflect|^notes?$|"
+        r"hand ?o(?:ff|ver)|transfer to \w+ agent|\bplan(?:ning|ner)?\b"
     ),
     ToolKind.WAITS: re.compile(r"\b(?:a?wait|sleep|poll|watch|status|progress)"),
     ToolKind.WRITES: re.compile(
@@ -82,7 +82,7 @@ _TRANSIENT = re.compile(
     r"|try again later|connection (?:reset|refused|error)"
 )
 _SILENCE = frozenset({"", '""', "none", "null", "{}"})
-_SEARCH_COMMAND = re.compile(r"(?:find|grep|rg) ")
+_SEARCH_COMMAND = re.compile(r"(?:git )?(?:find|grep|rg|diff|cmp) ")
 _EMPTY_LIST = re.compile(r'"?[\[(] ?[\])]"?$|\{[^\[]*\[\][^\[]*$')
 _NOTHING = re.compile(
     r"""n(?:(?<!\wn)o\ (?:\w+\ ){0,2}(?:results?|match\w*|hits?|records?|rows|documents?|found)\b
@@ -107,7 +107,7 @@ def outcome_of(result: str, request: str, kind: ToolKind, *, is_error: bool) -> 
             # Silence from a search means no match; from most other tools it means success.
             if failed or kind is ToolKind.SEARCHES or _SEARCH_COMMAND.match(request):
                 return Outcome.NOTHING
-        elif _NOTHING.search(start) or (_BARE_EXIT_CODE.match(start) if failed else _is_empty_list(start, kind)):
+        elif _NOTHING.search(start) or (_answers_no(start, request) if failed else _is_empty_list(start, kind)):
             return Outcome.NOTHING
     return Outcome.FAILED if failed else Outcome.OK
 
@@ -115,6 +115,12 @@ def outcome_of(result: str, request: str, kind: ToolKind, *, is_error: bool) -> 
 def _ends_in_an_exception(result: str) -> bool:
     end = result[-_SHORT_RESULT:]
     return "Error: " in end and _EXCEPTION.search(end) is not None
+
+
+def _answers_no(result: str, request: str) -> bool:
+    """grep and diff fail in order to say no. When something is really wrong, they name themselves."""
+    is_an_answer = _SEARCH_COMMAND.match(request) and not result.startswith(request[:2])
+    return bool(is_an_answer or _BARE_EXIT_CODE.match(result))
 
 
 def _is_empty_list(result: str, kind: ToolKind) -> bool:

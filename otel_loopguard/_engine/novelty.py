@@ -10,7 +10,7 @@ from .hints import ToolKind, mentions_trouble, says_still_running, tool_kind
 from .requests import compare_request
 from .results import find_identical, find_same, grade_change, has_new_words, has_same_frame, movement_of, recombines
 from .steps import Asked, Learnt, Novelty, Outcome
-from .text import has_digit, words
+from .text import has_digit, is_content_word, words
 from .values import Movement
 
 RECENT_CALLS = 8
@@ -21,7 +21,8 @@ _SHORT_RESULT = 400
 _SHORTEST_OLD_CONTENT = 100
 _ANSWER_WORDS = 10
 _JOB_WORDS = 4
-_NEW, _NEW_RESULT = Novelty(), Novelty(Asked.SAME)
+_LONG_REQUEST = 60
+_NEW, _NEW_RESULT, _ACKNOWLEDGED = Novelty(), Novelty(Asked.SAME), Novelty(Asked.NEW, Learnt.SAME, is_verbatim=True)
 _ITEMS = (Asked.NEXT_ITEM, Asked.LISTED_ITEM)
 
 
@@ -56,8 +57,11 @@ def judge_call(
         peers = [] if is_plainly_new else _peers(latest, past)
         if not (peers or is_old or is_note):
             return _NEW, None
+        if not is_note and _is_plainly_a_change(latest, peers, kind):
+            same = find_identical(latest, peers)
+            return _ACKNOWLEDGED if same else _NEW, same
         asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
-        learnt, same = _against_other_results(latest, peers, asked)
+        learnt, same = _against_other_results(latest, peers, asked, overlap)
         is_old = is_old and not (new_lines and asked is Asked.NEW)
     if learnt is Learnt.NEW and is_old:
         learnt = Learnt.OLD
@@ -66,8 +70,14 @@ def judge_call(
     result_key = same.call.result_key if same else None
     made_at = [each.step_index for each in own if each.call.result_key == result_key]
     repeats, times = (sum(index >= first for index in made_at) for first in (since.progress, since.pause))
+    # Nothing new was asked three times running, and nothing done in between: that is no batch of changes.
+    is_third = (
+        asked is Asked.REWORDED and overlap == 1 and [each.call.result_key for each in past[-2:]] == [result_key] * 2
+    )
+    is_answer = _is_answer(latest, kind, asked) or (is_third and kind is ToolKind.UNKNOWN and bool(content.result))
+    is_verbatim = same is not None and same.content.result_key == content.result_key
     is_poll = bool(own) and _is_poll(latest, kind, result_key, past)
-    return Novelty(asked, learnt, overlap, repeats, times, _is_answer(latest, kind, asked), is_note, is_poll), same
+    return Novelty(asked, learnt, overlap, repeats, times, is_verbatim, is_answer, is_note, is_poll), same
 
 
 def _against_own_results(
@@ -85,6 +95,8 @@ def _against_own_results(
     # A good result may be about a port, a line or a count of tries. A failure rarely is.
     if latest.has_failed and learnt is not Learnt.NEW and has_same_frame(latest, earlier[-1]):
         return Learnt.SAME, earlier[-1]
+    if learnt is Learnt.NEW and not has_same_frame(latest, earlier[-1]) and recombines(latest, of_tool):
+        return Learnt.VARIED, None
     return learnt, None
 
 
@@ -101,9 +113,22 @@ def _peers(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
             and (each.call.name == call.name or latest.has_failed or call.is_error)
         )
     ]
-    if peers and not find_identical(latest, peers) and has_new_words(latest, peers[-_COMPARED_RESULTS:]):
+    if not peers or find_identical(latest, peers):
+        return peers
+    # Good results that are only alike are worth a closer look when they follow one another.
+    if call.outcome is Outcome.OK and _of_same_tool(latest, past)[-1:] != peers[-1:]:
         return []
-    return peers
+    return [] if has_new_words(latest, peers[-_COMPARED_RESULTS:]) else peers
+
+
+def _is_plainly_a_change(latest: Comparable, peers: list[Comparable], kind: ToolKind) -> bool:
+    """Whether a long request with new words in it has only been acknowledged."""
+    if latest.call.outcome is not Outcome.OK or len(latest.content.request) <= max(
+        _LONG_REQUEST, len(latest.content.result)
+    ):
+        return False
+    new = set(latest.request_words).difference(*[each.request_words for each in peers])
+    return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW)
 
 
 def _against_other_requests(
@@ -139,7 +164,7 @@ def _only_renews_a_reference(latest: Comparable, peer: Comparable, past: Sequenc
 
 
 def _against_other_results(
-    latest: Comparable, peers: list[Comparable], asked: Asked
+    latest: Comparable, peers: list[Comparable], asked: Asked, overlap: float
 ) -> tuple[Learnt, Comparable | None]:
     """For a request that has not been made before."""
     # Items of a batch may well have two or three answers between them, so for those only the last one counts.
@@ -150,9 +175,11 @@ def _against_other_results(
     if not peers:
         return Learnt.NEW, None
     if has_same_frame(latest, peers[-1]) and not latest.has_failed:
-        # Another request may well get another number, so of the values only a counter is taken for noise.
+        # Another request may well get another number, so of the values only a counter is taken for noise,
+        # unless the request is the same script over again.
         may_vary = is_retry or len(latest.result_words) >= _ANSWER_WORDS
-        is_varied = may_vary and movement_of(latest, peers) <= Movement.COUNTER
+        is_rewritten = is_retry and overlap == 1 and len(latest.content.request) > 2 * _LONG_REQUEST
+        is_varied = may_vary and movement_of(latest, peers) <= (Movement.JITTER if is_rewritten else Movement.COUNTER)
     else:
         is_varied = is_retry and grade_change(latest, peers) is Learnt.VARIED
     return Learnt.VARIED if is_varied else Learnt.NEW, None

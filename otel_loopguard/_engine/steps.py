@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .decision import Code
 
@@ -73,6 +74,8 @@ class Novelty:
     """How often the request has had this result since the loop last got somewhere, or waited."""
     times: int = 0
     """How often it has had this result of late, whatever came between, but for a wait or a compaction."""
+    is_verbatim: bool = False
+    """The result is an earlier one to the letter."""
     is_answer: bool = False
     """The old result reads as data or a refusal, where others only acknowledge a change."""
     is_note: bool = False
@@ -81,8 +84,7 @@ class Novelty:
     """The old result reads as the status of one of several jobs."""
 
 
-@dataclass(frozen=True, slots=True)
-class Content:
+class Content(NamedTuple):
     """A call's request and result, in the form in which they are compared."""
 
     request: str
@@ -91,6 +93,8 @@ class Content:
     result_key: int
     unread_key: int
     """For the middle of a long result, which `result` leaves out."""
+    unread_frame_key: int
+    """The same, whatever its digits."""
     is_wait: bool
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
 from enum import Enum, IntEnum, auto
-from itertools import pairwise
+from itertools import islice, pairwise
+from typing import NamedTuple
 
-from .hints import counts_work, labels_a_counter, labels_noise
+from .hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
+from .text import has_digit
 
 _VALUE = re.compile(
-    r"""(?<![A-Za-z0-9])(?:
+    r"""(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d|[a-f]{8}-)(?:
         (?P<date>\d{4}[-/.]\d\d[-/.]\d\d|\d\d[./]\d\d[./]\d{4})
             (?P<time>[Tt\ _]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:[Zz]|[+-]\d\d:?\d\d)?)?
       | (?P<clock>\d{1,3}:\d\d(?::\d\d)?)(?:[.,]\d+)?(?![\d:])
@@ -24,6 +26,9 @@ _VALUE = re.compile(
 )
 _OF = re.compile(r" ?\w{0,8} ?[/\uff0f] ?|(?: \w+){1,3} |[^\x00-\x7f]{1,4}")
 _FIELD = re.compile(r"""["']?[,;]?\s*["']?[\w-]+["']?\ ?[:=]\ ?["']?""")
+_N_OF_N = re.compile(r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} )(\d{1,3})(?![\d/]|[.:]\d)")
+_LONGEST_PLAN = 100
+_FROM_A_DIGIT = re.compile(r"[0-9][0-9A-Za-z.,:-]*")
 _DIGITS = re.compile(r"\d+")
 _AMOUNT = re.compile(r"([\d.]+) ?(\D+)")
 _SECONDS = {"h": 3600, "m": 60, "min": 60, "mins": 60, "minute": 60, "minutes": 60}
@@ -34,6 +39,8 @@ _UNIT_LENGTH = 12
 _HORIZON = 500
 _COUNTER_STEP = 2
 _FEW_VALUES = 3
+_MOST_VALUES = 600
+_MOST_FOLLOWED = 40
 
 
 class _Shape(Enum):
@@ -57,8 +64,7 @@ class Movement(IntEnum):
     PROGRESS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class _Value:
+class _Value(NamedTuple):
     text: str
     shape: _Shape
     amount: float
@@ -66,40 +72,46 @@ class _Value:
     after: str
 
 
-class Values:
-    """A text as a frame, and the values in its slots. A slot is known by the characters around it."""
-
-    __slots__ = ("frame", "slots")
-
-    def __init__(self, text: str) -> None:
-        found = list(_VALUE.finditer(text))
-        edges = [0, *(edge for match in found for edge in match.span()), len(text)]
-        between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-        self.frame = "0".join(between)
-        self.slots: dict[tuple[str, str, int], _Value] = {}
-        seen: Counter[tuple[str, str]] = Counter()
-        for match, (before, after) in zip(found, pairwise(between), strict=True):
-            place = before.rstrip()[-4:], after.lstrip()[:3]
-            seen[place] += 1
-            shape, amount = _read(match)
-            self.slots[(*place, seen[place])] = _Value(
-                match[0], shape, amount, before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH]
-            )
+Values = dict[tuple[str, str, int], _Value]
+"""The values of a text, by slot. A slot is known by the characters around it."""
 
 
-def movement(series: list[Values], echoes: set[str]) -> Movement:
+def read_values(text: str) -> Values:
+    """Empty when there are too many to follow."""
+    text = "\n".join(filter(has_digit, text.splitlines()))  # the pattern is slow to scan prose with
+    found = list(islice(_VALUE.finditer(text), _MOST_VALUES + 1))
+    if len(found) > _MOST_VALUES:
+        return {}
+    edges = [0, *(edge for match in found for edge in match.span()), len(text)]
+    between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    values: Values = {}
+    seen: dict[tuple[str, str], int] = {}
+    for match, (before, after) in zip(found, pairwise(between), strict=True):
+        place = before.rstrip()[-4:], after.lstrip()[:3]
+        seen[place] = seen.get(place, 0) + 1
+        values[(*place, seen[place])] = _Value(match[0], *_read(match), before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH])
+    return values
+
+
+def movement(series: list[Values], echoes: set[str], steps_apart: int, *, is_rearranged: bool) -> Movement:
     """How the last text's values have moved. `echoes` are the words of its request, which say nothing."""
-    latest, before = series[-1].slots, series[-2].slots
-    changed = [
-        slot
-        for slot, value in latest.items()
-        if (slot not in before or before[slot].text != value.text) and not _is_echo(value, echoes)
-    ]
-    # Among many values, one that holds its course for three calls may well do so by chance.
-    fewest_points = 3 if len(changed) <= _FEW_VALUES else 4
-    constants = [value for slot, value in latest.items() if slot in before and before[slot].text == value.text]
-    tracks = [[each.slots[slot] for each in series if slot in each.slots] for slot in changed]
-    movements = [_movement(track, constants, fewest_points) for track in tracks]
+    latest, before = series[-1], series[-2]
+    changed = [slot for slot, value in latest.items() if slot not in before or before[slot].text != value.text]
+    changed = [slot for slot in changed if not _is_noise(latest[slot], echoes)]
+    if is_rearranged:
+        # A value that was there before has only moved, as a rank does.
+        added = Counter(each.text for each in latest.values()) - Counter(each.text for each in before.values())
+        changed = [slot for slot in changed if latest[slot].text in added]
+    del changed[_MOST_FOLLOWED // 2 : -_MOST_FOLLOWED // 2]
+    slots = list(latest)
+    places = {slot: index for index, slot in enumerate(slots)}
+    beside = [slots[max(0, places[slot] - 1) : places[slot] + 2] for slot in changed]
+    constants = [[latest[e] for e in each if e in before and before[e].text == latest[e].text] for each in beside]
+    tracks = [[each[slot] for each in series if slot in each] for slot in changed]
+    # The more values move, the longer one must hold its course for that not to be chance.
+    fewest_points = 2 if len(changed) == 1 else 3 if len(changed) <= _FEW_VALUES else 4
+    fewest_points += is_rearranged
+    movements = [_movement(*each, fewest_points, steps_apart) for each in zip(tracks, constants, strict=True)]
     leaps = [
         track[-1].amount - track[-2].amount if len(track) > 1 else track[-1].amount
         for track, moved in zip(tracks, movements, strict=True)
@@ -107,11 +119,30 @@ def movement(series: list[Values], echoes: set[str]) -> Movement:
     ]
     if len(set(leaps)) > _FEW_VALUES:  # so many different numbers are data
         return Movement.PROGRESS
+    if len(latest) > len(before) and all(slot not in before for slot in changed):  # numbered lines were added
+        movements += [Movement.RISING for slot in changed if latest[slot].shape is _Shape.NUMBER]
     return max(movements, default=Movement.NOISE)
 
 
-def _is_echo(value: _Value, echoes: set[str]) -> bool:
-    return value.text.lower() in echoes or (not value.text.isalnum() and echoes.issuperset(_DIGITS.findall(value.text)))
+def without_values(text: str) -> str:
+    """The text with a 0 for each word that has a digit in it."""
+    # Backwards as well, because a pattern that starts on a digit lets the engine skip prose.
+    return _FROM_A_DIGIT.sub("0", _FROM_A_DIGIT.sub("0", text)[::-1])[::-1]
+
+
+def counts_off(text: str, earlier: Iterable[str]) -> bool:
+    """Whether the text has an "n of N" that has moved on since one of the earlier texts."""
+    counts = [(int(n), int(total)) for n, total in _N_OF_N.findall(text) if int(n) <= int(total) <= _LONGEST_PLAN]
+    if not counts:
+        return False
+    before = [(int(n), int(total)) for each in earlier for n, total in _N_OF_N.findall(each)]
+    return any(n > max((m for m, other in before if other == total), default=n) for n, total in counts)
+
+
+def _is_noise(value: _Value, echoes: set[str]) -> bool:
+    if value.shape is _Shape.MEASURED or value.text.lower() in echoes or labels_an_id(value.before):
+        return True
+    return not value.text.isalnum() and echoes.issuperset(_DIGITS.findall(value.text))
 
 
 def _has_leapt(track: list[_Value]) -> bool:
@@ -122,33 +153,28 @@ def _has_leapt(track: list[_Value]) -> bool:
     return change > max(latest.amount / 10, 10)
 
 
-def _movement(track: list[_Value], constants: list[_Value], fewest_points: int) -> Movement:
+def _movement(track: list[_Value], constants: list[_Value], fewest_points: int, steps_apart: int) -> Movement:
     value = track[-1]
-    if value.shape is _Shape.MEASURED:
-        return Movement.NOISE
     if value.shape is _Shape.NAME:
-        return Movement.NOISE if labels_noise(value.before) else Movement.COUNTER
-    is_noise = value.shape in (_Shape.TIME, _Shape.DURATION) or labels_noise(value.before)
-    aimless = Movement.NOISE if is_noise else Movement.JITTER
+        return Movement.COUNTER
+    is_time = value.shape in (_Shape.TIME, _Shape.DURATION)
+    is_cost = is_time or labels_a_cost(value.before)
+    aimless = Movement.NOISE if is_cost else Movement.JITTER
     changes = [later.amount - earlier.amount for earlier, later in pairwise(track)]
     if not changes or not changes[-1] or min(changes) < 0 < max(changes):
         return aimless
     change = changes[-1]
-    if not is_noise and (value.shape is _Shape.DATE or _nears_a_bound(value, change, constants)):
+    if not is_cost and (value.shape is _Shape.DATE or _nears_a_bound(value, change, constants)):
         return Movement.PROGRESS
-    is_counter = abs(change) <= _COUNTER_STEP and not counts_work(value.before + value.after)
-    if len(track) < fewest_points:
-        if change < 0 and value.shape is _Shape.DURATION:  # it may be a countdown
-            return Movement.JITTER
-        return min(aimless, Movement.COUNTER) if is_counter else aimless
-    if change < 0:
-        if value.shape is _Shape.TIME or value.amount <= -change * _HORIZON:
-            return Movement.PROGRESS
-    elif is_noise:
+    is_counter = abs(change) <= _COUNTER_STEP * steps_apart and not counts_work(value.before + value.after)
+    if change > 0 and is_cost:
         return Movement.NOISE
-    if is_counter or labels_a_counter(value.before):
-        return Movement.COUNTER
-    return Movement.RISING
+    if len(track) < max(fewest_points, 3 if is_cost or is_counter or change > 0 else 2):
+        # A time that has fallen once may be a countdown.
+        return Movement.COUNTER if is_time or (is_counter and not is_cost) else aimless
+    if change < 0 and (value.shape is _Shape.TIME or value.amount <= -change * _HORIZON):
+        return Movement.PROGRESS
+    return Movement.COUNTER if is_counter or labels_a_counter(value.before) else Movement.RISING
 
 
 def _nears_a_bound(value: _Value, change: float, constants: list[_Value]) -> bool:
@@ -162,7 +188,7 @@ def _nears_a_bound(value: _Value, change: float, constants: list[_Value]) -> boo
         for other in constants
         if other.shape is _Shape.NUMBER
         and (_adjoins(value, other, _OF) or _adjoins(value, other, _FIELD) or _adjoins(other, value, _FIELD))
-        and not labels_noise(other.before)
+        and not (labels_an_id(other.before) or labels_a_cost(other.before))
     )
     return any(0 <= other.amount - value.amount <= change * _HORIZON for other in neighbours)
 
