@@ -53,7 +53,7 @@ def serve(
 
     try:
         hosting.require_extra()
-        from .._server.ingest.kept import Bounds
+        from .._server.ingest.eviction import Bounds
         from .._server.receiver_app import receiver_app
 
         app = receiver_app(

@@ -31,13 +31,16 @@ class SpanNode:
         self.is_played = not span.parent_id or span.has_remote_parent or not _READ_KEYS.isdisjoint(attributes)
         """Any other span is only the way from its children to its parent."""
         self.is_iteration = not ITERATION_KEYS.isdisjoint(attributes)
-        self.is_call, self.marks = False, _NO_MARKS
+        kind, self.marks = None, _NO_MARKS
         if self.is_played:
             with suppress(Exception):  # the tracker reads it again, and reports the fault
-                self.is_call = read_kind(span.name, attributes) not in (None, "agent")
+                kind = read_kind(span.name, attributes)
                 self.marks = read_marks(span.name, attributes) or _NO_MARKS
+        self.is_call = kind not in (None, "agent")
+        # For the same reason, a quick tool can seem to end before the model call that asked for it.
+        end_ns = span.end_ns + (_OUTLASTING_NS if kind == "tool" and _is_rounded(span) else 0)
         attempt = (self.is_iteration and to_number(attributes.get(names.ATTEMPT))) or 0
-        self.position: Position = (max(span.end_ns, earliest_ns), span.start_ns, attempt, arrival, 0)
+        self.position: Position = (max(end_ns, earliest_ns), span.start_ns, attempt, arrival, 0)
 
     @property
     def is_work(self) -> bool:
@@ -61,6 +64,11 @@ class SpanNode:
             self.position = just_after(inside)
             return True
         return False
+
+
+def _is_rounded(span: RecordedSpan) -> bool:
+    """Whether its start is a whole millisecond, and it is so short that the rounding matters."""
+    return span.start_ns % _OUTLASTING_NS == 0 and span.end_ns - span.start_ns < _OUTLASTING_NS
 
 
 def just_after(position: Position) -> Position:

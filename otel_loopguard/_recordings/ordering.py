@@ -12,19 +12,19 @@ from .span import RecordedSpan
 
 MAX_SPAN_DEPTH = 2000
 MISSING_ROOT_ID = 2**64 - 1
+_MAX_OLD_PARENTS = 2000
 
 
 class RecordedTrace:
     """The spans of one trace so far. What it says depends only on which have come, and not on their order."""
 
-    def __init__(self, trace_id: int) -> None:
+    def __init__(self, trace_id: int, earliest_ns: float = 0) -> None:
         self.id = trace_id
         self.nodes: dict[int, SpanNode] = {}
-        self.earliest_ns = 0.0
+        self.earliest_ns = earliest_ns
         """Spans that ended before this have been let go. One that comes now is put after them."""
         self.has_lost_children = False
         """A span came after those inside it were let go, so it cannot be their loop."""
-        self.has_ended = False
         self._roots: list[SpanNode] = []
         self._orphans: dict[int, Orphans] = {}
         """By the id of the missing parent. Under 0 are the roots."""
@@ -37,9 +37,9 @@ class RecordedTrace:
         return self._roots[0] if len(self._roots) == 1 else None
 
     def add(self, spans: Sequence[RecordedSpan]) -> Position:
-        """Returns the first position at which anything has changed. Raises `TooLargeError`, and then adds none."""
-        _check_depth(spans)
+        """Returns the first position at which anything has changed. Call `check_depth` first."""
         new = self._unknown(spans)
+        self._end_placeholder(new)
         changed = [LAST]
         if not self.nodes.keys().isdisjoint(new):
             new = {span_id: node.span for span_id, node in self.nodes.items()} | new
@@ -84,11 +84,12 @@ class RecordedTrace:
         known = self.nodes.get(span.span_id)
         return known is not None and span.is_rerun_of(known.span)
 
-    def let_go(self, before_ns: float) -> None:
+    def let_go(self, before_ns: float) -> list[RecordedSpan]:
+        """Returns the spans that ended before that time."""
         self.earliest_ns = max(self.earliest_ns, before_ns)
-        self.nodes = {span_id: node for span_id, node in self.nodes.items() if node.position[0] >= before_ns}
-        recent = sorted(self._orphans.items(), key=lambda item: item[1].last)[-MAX_SPAN_DEPTH:]
-        self._orphans = dict(recent)
+        gone = [span_id for span_id, node in self.nodes.items() if node.position[0] < before_ns]
+        self._orphans = dict(sorted(self._orphans.items(), key=lambda item: item[1].last)[-_MAX_OLD_PARENTS:])
+        return [self.nodes.pop(span_id).span for span_id in gone]
 
     def _unknown(self, spans: Sequence[RecordedSpan]) -> dict[int, RecordedSpan]:
         """Of two reports of one span, the fuller counts."""
@@ -104,10 +105,10 @@ class RecordedTrace:
         """Returns the positions that it has changed."""
         span = node.span
         inside = self._orphans.pop(span.span_id, None)
-        self.has_ended |= not span.parent_id
-        if node.is_played and self._comes_too_late(node, inside):
-            self.has_lost_children, node.is_played = True, node.is_work
-        elif not span.parent_id:
+        if inside is not None and inside.first[0] < self.earliest_ns and node.is_played and span.parent_id:
+            self.has_lost_children |= not node.is_work
+            node.is_played = node.is_work
+        if not span.parent_id:
             self._roots.append(node)
         changed = [min(each.first for each in self._orphans.values())] if not span.parent_id and self._orphans else []
         if inside is not None:
@@ -131,11 +132,13 @@ class RecordedTrace:
             changed += [work.first] if matters or parent_id in self._placeholders else []
         return changed
 
-    def _comes_too_late(self, node: SpanNode, inside: Orphans | None) -> bool:
-        if not self.earliest_ns:
-            return False
-        held = [inside] if node.span.parent_id else [inside, *self._orphans.values()]
-        return any(each is not None and each.first[0] < self.earliest_ns for each in held)
+    def _end_placeholder(self, new: dict[int, RecordedSpan]) -> None:
+        """A root that comes after its children were let go cannot take the place of its placeholder, so it ends it."""
+        root = next((span for span in new.values() if not span.parent_id), None)
+        if root and not self._roots and any(each.first[0] < self.earliest_ns for each in self._orphans.values()):
+            ids, times = (self.id, MISSING_ROOT_ID, 0), (root.start_ns, root.end_ns)
+            new[root.span_id] = root.moved(parent_id=MISSING_ROOT_ID)
+            new[MISSING_ROOT_ID] = PlaceholderSpan(PLACEHOLDER_NAME, *ids, *times, status=root.status)
 
     def _skip_ended_parents(self, node: SpanNode) -> None:
         """This keeps a chain of spans, each the child of the last, short. It also cuts a ring of spans."""
@@ -150,9 +153,9 @@ class RecordedTrace:
             node.parent_id = 0
 
 
-def with_times(spans: Sequence[RecordedSpan]) -> list[RecordedSpan]:
+def with_times(spans: Sequence[RecordedSpan], default_ns: int = 0) -> list[RecordedSpan]:
     """One trace's spans. One that has no times is put where the span before it in the list ended."""
-    time_ns = next((span.start_ns for span in spans if span.has_end), 0)
+    time_ns = next((span.start_ns for span in spans if span.has_end), default_ns)
     timed = []
     for span in spans:
         timed.append(span if span.has_end or not time_ns else span.moved(end_ns=time_ns))
@@ -160,7 +163,8 @@ def with_times(spans: Sequence[RecordedSpan]) -> list[RecordedSpan]:
     return timed
 
 
-def _check_depth(spans: Sequence[RecordedSpan]) -> None:
+def check_depth(spans: Sequence[RecordedSpan]) -> None:
+    """Raises `TooLargeError`. Each span costs as much as the number of spans that are open around it."""
     if len(spans) <= MAX_SPAN_DEPTH:
         return
     by_id, depths = {span.span_id: span for span in spans}, dict[int, int]()

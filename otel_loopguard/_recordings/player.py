@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Sequence
 
 from opentelemetry.context import Context
 
 from .._engine.policy import Policy
-from .._loops.events import Publish
+from .._loops.events import Event, Publish
+from .._loops.facts import Fact
 from .._loops.reference import Key
 from .._sources.tracker import Tracker
 from .._stores.memory import MemoryStore
 from .nodes import SpanNode
 from .ordering import RecordedTrace
+from .orphans import PlaceholderSpan
 from .span import RecordedSpan
 
 _NO_CONTEXT = Context()
@@ -35,9 +38,11 @@ class _Trees(MemoryStore):
 class Player:
     """Give it spans in the order of their positions. Each is started when it, or the first span in it, ends."""
 
-    def __init__(self, policy: Policy, publish: Publish) -> None:
+    def __init__(self, policy: Policy, publish: Publish | None = None) -> None:
+        """Without `publish`, events wait for `take_events`."""
         self.store = _Trees()
-        self.tracker = Tracker(policy, self.store, publish)
+        self._events: list[Event] = []
+        self.tracker = Tracker(policy, self.store, publish or self._keep)
         self._open: dict[int, dict[int, RecordedSpan]] = {}
         """By trace id and span id. The tracker holds them weakly."""
 
@@ -46,10 +51,22 @@ class Player:
         if node.span.span_id not in opened:
             self._start(trace, node, opened)
         span = opened.pop(node.span.span_id)
-        self.tracker.end(span)
+        self.tracker.end(node.span if isinstance(span, PlaceholderSpan) else span)
         self.tracker.spans.spans.pop((trace.id, span.span_id), None)
         if not opened:
             del self._open[trace.id]
+
+    def command(self, command: Fact) -> None:
+        self.store.apply([command], self.tracker.publish)
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def drop(self, key: Key) -> None:
+        if isinstance(key, int):
+            self.abandon(key)
+        self.store.drop(key)
 
     def awaits_spans(self, trace_id: int) -> bool:
         return trace_id in self._open
@@ -60,6 +77,9 @@ class Player:
             if known := self.tracker.spans.spans.pop((trace_id, span_id), None):
                 self.tracker.abandon(known)
         self._open.pop(trace_id, None)
+
+    def _keep(self, events: Sequence[Event]) -> None:
+        self._events += events
 
     def _start(self, trace: RecordedTrace, node: SpanNode, opened: dict[int, RecordedSpan]) -> None:
         waiting, parent_id = [node.span], 0

@@ -11,7 +11,7 @@ from .._engine.policy import Policy
 from .._faults import Problems
 from .._loops.events import Event, FaultContained, Listener
 from .._recordings.nodes import Position, SpanNode
-from .._recordings.ordering import RecordedTrace
+from .._recordings.ordering import RecordedTrace, check_depth
 from .._recordings.player import Player
 from .._recordings.recording import PROGRESS_EVERY, Progress, Recording, open_recording
 from .._recordings.span import RecordedSpan
@@ -112,6 +112,7 @@ def _open(spans: list[RecordedSpan], number: int) -> _OpenTrace:
     runs = []
     for run_spans in _split_runs([span for span in spans if not span.is_decision]):
         run = RecordedTrace(spans[0].trace_id)
+        check_depth(run_spans)
         run.add(run_spans)
         runs.append((run, run.in_order()[::-1]))
     loop_ids = {node.marks.loop_id for _, nodes in runs for node in nodes if node.marks.loop_id}

@@ -23,9 +23,9 @@ from .._recordings.compression import gunzip
 from .._recordings.errors import RecordingError, TooLargeError
 from .._recordings.otlp_json import spans_from_json
 from .._recordings.otlp_protobuf import spans_from_protobuf
-from .._sources.answers import parse_trace_id
+from .._sources.questions import parse_trace_id
 from .._sources.values import to_label
-from .ingest.judge import Judge
+from .ingest.ingester import SpanIngester
 
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
 _PARSERS = {_PROTOBUF: spans_from_protobuf, _JSON: spans_from_json}
@@ -46,8 +46,8 @@ class _RefusalError(Exception):
 
 
 class Receiver:
-    def __init__(self, judge: Judge, max_body_bytes: int) -> None:
-        self._judge, self._max_body_bytes = judge, max_body_bytes
+    def __init__(self, ingester: SpanIngester, max_body_bytes: int) -> None:
+        self._ingester, self._max_body_bytes = ingester, max_body_bytes
         self._workers = asyncio.Semaphore(_WORKERS)
         self._waiting_bytes = 0
         self.routes = [
@@ -98,7 +98,7 @@ class Receiver:
             raise self._too_large() from None
         except RecordingError as error:
             raise _RefusalError(400, f"The body cannot be read, so none of its spans was taken: {error}") from None
-        return self._judge.take(spans)
+        return self._ingester.take(spans)
 
     def _too_large(self) -> _RefusalError:
         return _RefusalError(
@@ -112,7 +112,7 @@ class Receiver:
             key = _key_in(request)
         except _RefusalError as refusal:
             return _failure(_JSON, refusal)
-        return _json(_finite(await run_in_threadpool(self._judge.decision, key)), 200, {"Cache-Control": "no-store"})
+        return _json(_finite(await run_in_threadpool(self._ingester.decision, key)), 200, {"Cache-Control": "no-store"})
 
 
 def _key_in(request: Request) -> int | str:

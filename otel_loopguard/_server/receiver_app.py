@@ -9,13 +9,13 @@ from pathlib import Path
 from starlette.applications import Starlette
 
 from .._engine.policy import Policy
-from .._faults import Notices
+from .._faults import Problems
 from .._outputs.journal import JournalWriter
-from .._registry.events import Listener
+from .._outputs.publisher import Publisher
 from .app import create_app
 from .feeds import EventFeed
-from .ingest.judge import Judge
-from .ingest.kept import Bounds
+from .ingest.eviction import Bounds
+from .ingest.ingester import SpanIngester
 from .receiver import Receiver
 
 
@@ -31,22 +31,24 @@ def receiver_app(
     redis_url: str | None = None,
 ) -> Starlette:
     """Raises `ServerError` or `PolicyError` for a setting that is wrong."""
-    feed, notices = EventFeed(), Notices()
-    listeners: list[Listener] = [feed.listen]
-    judge = Judge(policy, listeners, redis_url=redis_url, bounds=bounds)
+    feed, problems = EventFeed(), Problems()
+    publisher = Publisher(problems)
+    publisher.add_listener("dashboard", feed.listen)
+    sharing = None
+    if redis_url:
+        from .ingest.sharing import Sharing
+
+        sharing = Sharing(redis_url, bounds.expiry_seconds, problems.report)
+        publisher.add_output("redis", sharing)
+    ingester = SpanIngester(policy, publisher, bounds, sharing)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         yield
-        if judge.sharing:
-            judge.sharing.close()
-        if writer:
-            writer.close()
+        publisher.close()
 
-    routes = Receiver(judge, max_body_bytes).routes
+    routes = Receiver(ingester, max_body_bytes).routes
     app = create_app(feed, host=host, token=token, trace_url=trace_url, routes=routes, lifespan=lifespan)
-    # Last, so that a wrong setting leaves no file behind.
-    writer = JournalWriter(journal, lambda component, message: notices.warn(message)) if journal else None
-    if writer:
-        listeners.append(writer.listen)
+    if journal:  # last, so that a wrong setting leaves no file behind
+        publisher.add_output("journal", JournalWriter(journal, problems.report))
     return app

@@ -8,8 +8,7 @@ from starlette.testclient import TestClient
 
 from otel_loopguard import Policy
 from otel_loopguard._recordings.span import RecordedSpan
-from otel_loopguard._server.ingest.judge import Judge
-from otel_loopguard._server.ingest.kept import Bounds
+from otel_loopguard._server.ingest.eviction import Bounds
 from otel_loopguard._server.receiver_app import receiver_app
 from tests.replay.recordings import T0, protobuf
 
@@ -65,21 +64,29 @@ class Scene:
         return self.clock
 
 
-def one_by_one(spans, judge=None, key=1):
-    """The decision after each span."""
-    judge, decisions = judge or Judge(Policy()), []
-    for span in spans:
-        judge.take([span])
-        decisions.append(judge.decision(key))
-    return decisions
+class Server:
+    """`loopguard serve` in this process. It ends with the test."""
+
+    running = contextlib.ExitStack()
+
+    def __init__(self, policy=None, *, bounds=None, **options):
+        app = receiver_app(policy or Policy(), bounds or Bounds(), max_body_bytes=2**20, host="127.0.0.1", **options)
+        self.http = self.running.enter_context(TestClient(app, base_url="http://127.0.0.1"))
+
+    def send(self, spans):
+        reply = self.http.post("/v1/traces", content=protobuf(spans), headers=PROTOBUF)
+        assert (reply.status_code, reply.content) == (200, b"")
+
+    def ask(self, key=1):
+        path = f"/{key:032x}" if isinstance(key, int) else f"?loop_id={key}"
+        return self.http.get(f"/v1/decisions{path}").json()
+
+    def one_by_one(self, spans, key=1):
+        """The decision after each span."""
+        return [self.send([span]) or self.ask(key) for span in spans]
 
 
-def client_of(policy=None, **options):
-    app = receiver_app(policy or Policy(), Bounds(), max_body_bytes=2**20, host="127.0.0.1", **options)
-    return TestClient(app, base_url="http://127.0.0.1")
-
-
-def send(client, spans):
-    reply = client.post("/v1/traces", content=protobuf(spans), headers=PROTOBUF)
-    assert reply.status_code == 200, reply.content
-    return reply
+def lines_of(journal):
+    """Ends the servers, so that the journal is complete."""
+    Server.running.close()
+    return [json.loads(line) for line in journal.read_text().splitlines()]

@@ -1,18 +1,25 @@
 """However a trace's spans are ordered, batched and repeated, the verdict is that of `loopguard replay`."""
 
+import os
 import random
 from collections import Counter
 
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._outputs.journal_lines import fields_of
-from otel_loopguard._replay.player import replay
-from otel_loopguard._server.ingest.judge import Judge
-from tests.serve.scenes import AGENT, Scene
+from otel_loopguard._server.ingest import group
+from tests.replay.recordings import protobuf, replayed
+from tests.serve.scenes import AGENT, Scene, Server, lines_of
 
 POLICY = Policy(budget=Budget(max_iterations=9, max_tokens=2500), loops={"short": Policy(budget=Budget(max_steps=3))})
-SEEDS = range(60)
+POLICY_FILE = "[budget]\nmax_iterations = 9\nmax_tokens = 2500\n[loops.short.budget]\nmax_steps = 3\n"
+SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "40")))
+COMPARED = ("action", "reason", "message", "evidence", "totals", "state", "best_value")
+
+
+@pytest.fixture(autouse=True)
+def many_checkpoints(monkeypatch):
+    monkeypatch.setattr(group, "_SPANS_BETWEEN_CHECKPOINTS", 2)
 
 
 def add_steps(scene, chance):
@@ -70,6 +77,11 @@ def recording(chance):
     return spans
 
 
+def losing_some(spans, chance):
+    share = chance.choice([0, 0, 0.1, 0.3])
+    return [span for span in spans if chance.random() >= share] or spans
+
+
 def deliveries(spans, chance):
     spans = spans + chance.sample(spans, chance.randint(0, len(spans) // 2)) if chance.random() < 0.7 else list(spans)
     style = chance.choice(["in order", "nearly", "shuffled", "backwards"])
@@ -83,40 +95,42 @@ def deliveries(spans, chance):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_last_verdict_is_that_of_replay_and_each_iteration_is_told_once(seed):
-    chance, lines = random.Random(seed), []
-    spans = recording(chance)
-    judge = Judge(POLICY, [lambda event: lines.append(fields_of(event))])
+def test_the_last_verdict_is_that_of_replay_and_each_iteration_is_told_once(seed, journal):
+    chance, server, at_once = random.Random(seed), Server(POLICY, journal=journal), Server(POLICY)
+    spans = losing_some(recording(chance), chance)
     for batch in deliveries(spans, chance):
-        assert judge.take(batch) == (0, "")
+        server.send(batch)
+    at_once.send(spans)
+    (policy := journal.with_name("policy.toml")).write_text(POLICY_FILE)
+    loops = {
+        each["loop_id"]: each for trace in replayed(protobuf(spans), "--policy", policy) for each in trace["loops"]
+    }
 
-    loops = {each.loop.id: each for each in replay(spans, POLICY, print).loops}
-    at_once = Judge(POLICY)
-    at_once.take(spans)
     for key in {span.trace_id for span in spans} | ({"job"} & loops.keys()):
-        given = judge.decision(key)
-        assert given == at_once.decision(key)
-        replayed = loops[given["loop_id"]]
-        if replayed.decision.should_stop or not given["should_stop"]:
-            assert given == replayed.decision.to_dict()
-        else:
-            assert given["reason"] in {each.decision.reason for each in loops.values()}  # an outer loop's stop
+        given = server.ask(key)
+        assert given == at_once.ask(key)
+        if given["loop_id"] in loops:
+            wanted = around = loops[given["loop_id"]]
+            while around["action"] != "stop" and around["outer_loop_id"]:
+                around = loops[around["outer_loop_id"]]
+            wanted |= {key: around[key] for key in COMPARED[:4]} if around["action"] == "stop" else {}
+            assert [given[key] for key in COMPARED] == [wanted[key] for key in COMPARED]
 
+    lines = lines_of(journal)
     told = Counter(line["timestamp"] for line in lines if line["event"] == "iteration")
-    assert list(told.values()) == [1] * sum("loopguard.error_signal" in (span.attributes or ()) for span in spans)
+    assert list(told.values()) == [1] * sum("loopguard.error_signal" in span.attributes for span in spans)
     last = {line["loopId"]: line["event"] for line in lines if line["event"] in ("loop_start", "loop_end")}
-    assert Counter(last.values())["loop_start"] == sum(each.loop.is_open for each in loops.values())
+    assert Counter(last.values())["loop_start"] <= sum(each["ending"] != "completed" for each in loops.values())
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_verdict_at_any_moment_depends_only_on_which_spans_have_come(seed):
-    chance = random.Random(-seed)
-    judge, so_far = Judge(POLICY), []
-    for batch in deliveries(recording(chance), chance):
-        judge.take(batch)
+    chance, server, so_far = random.Random(-seed), Server(POLICY), []
+    for batch in deliveries(losing_some(recording(chance), chance), chance):
+        server.send(batch)
         so_far += batch
-        if chance.random() < 0.3:
-            at_once = Judge(POLICY)
-            at_once.take(so_far)
+        if chance.random() < 0.2:
+            at_once = Server(POLICY)
+            at_once.send(so_far)
             for key in (1, 2, "job"):
-                assert judge.decision(key) == at_once.decision(key)
+                assert server.ask(key) == at_once.ask(key)

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._server.ingest.judge import Judge
 from otel_loopguard._sources.tracker import Tracker
-from tests.serve.scenes import AGENT, STALL, Scene, one_by_one
+from tests.replay.recordings import protobuf, replayed
+from tests.serve.scenes import AGENT, STALL, Scene, Server
 
 
 def reasons(decisions):
@@ -20,7 +20,7 @@ def test_a_loop_is_stopped_at_the_iteration_where_the_processor_stops_it(rig, er
     with scene.span(name="work"):
         scene.errors(*errors[: live.totals.iterations])
     before = [None] * (live.totals.iterations - 1)
-    assert reasons(one_by_one(scene.spans)) == [*before, live.reason, live.reason]
+    assert reasons(Server().one_by_one(scene.spans)) == [*before, live.reason, live.reason]
 
 
 def test_a_stuck_agent_is_warned_and_stopped_before_its_span_comes():
@@ -29,7 +29,7 @@ def test_a_stuck_agent_is_warned_and_stopped_before_its_span_comes():
         for _ in range(8):
             scene.chat()
             scene.tool()
-    *running, last = one_by_one(scene.spans)
+    *running, last = Server().one_by_one(scene.spans)
     assert list(dict.fromkeys(each["action"] for each in running)) == ["continue", "warn", "stop"]
     assert (last["reason"], last["totals"]["input_tokens"], last["loop_name"]) == ("tool_repeat", 720, "agent")
 
@@ -37,21 +37,21 @@ def test_a_stuck_agent_is_warned_and_stopped_before_its_span_comes():
 def test_a_name_on_the_iterations_selects_the_policy_at_once():
     scene = Scene()
     scene.errors(8, 4, parent=99, name="brief")
-    judge = Judge(Policy(loops={"brief": Policy(budget=Budget(max_iterations=2))}))
-    assert reasons(one_by_one(scene.spans, judge)) == [None, "max_iterations"]
+    server = Server(Policy(loops={"brief": Policy(budget=Budget(max_iterations=2))}))
+    assert reasons(server.one_by_one(scene.spans)) == [None, "max_iterations"]
 
 
 def test_the_loops_own_span_brings_its_target():
     scene = Scene()
     with scene.span(name="work", target=3):
         scene.errors(8, 4, 2)
-    assert reasons(one_by_one(scene.spans)) == [None, None, None, "target_met"]
+    assert reasons(Server().one_by_one(scene.spans)) == [None, None, None, "target_met"]
 
 
 def test_a_stop_that_was_due_to_missing_spans_is_taken_back():
     spans = Scene().errors(9, 9, 5, 9, 3, 9, 9, 9, parent=99)
     late = [spans.pop(4), spans.pop(2)]
-    decisions = one_by_one(spans + late)
+    decisions = Server().one_by_one(spans + late)
     assert decisions[5]["reason"] == "stalled"
     assert (decisions[5]["should_stop"], decisions[7]["should_stop"], decisions[7]["best_value"]) == (True, False, 3)
 
@@ -61,30 +61,32 @@ def test_a_stop_under_the_default_policy_is_taken_back_when_the_loops_name_comes
     with scene.span(name="patient"):
         scene.errors(8, 4, 2)
     policy = Policy(budget=Budget(max_iterations=3), loops={"patient": Policy(budget=Budget(max_iterations=9))})
-    assert reasons(one_by_one(scene.spans, Judge(policy))) == [None, None, "max_iterations", None]
+    assert reasons(Server(policy).one_by_one(scene.spans)) == [None, None, "max_iterations", None]
 
 
 def test_a_stop_that_was_rightly_given_holds():
     scene = Scene()
     with scene.span(name="work"):
         scene.errors(*STALL, 2, 1)
-    assert reasons(one_by_one(scene.spans * 2))[5:] == ["stalled"] * 13
+    assert reasons(Server().one_by_one(scene.spans * 2))[5:] == ["stalled"] * 13
 
 
-@pytest.mark.parametrize("loops", [2, 4])
-def test_sibling_loops_that_take_turns_are_not_one_loop_that_oscillates(loops):
+@pytest.mark.parametrize(("loops", "is_named"), [(2, False), (4, True)])
+def test_sibling_loops_that_take_turns_are_not_one_loop_that_oscillates(loops, is_named):
     scene = Scene()
     for turn in range(8):
         for parent in range(loops):
-            scene.errors(100**parent * 0.5**turn, parent=90 + parent)
-    assert {each["action"] for each in one_by_one(scene.spans)} == {"continue"}
+            scene.errors(100**parent * 0.5**turn, parent=90 + parent, **{"name": f"n{parent}"} if is_named else {})
+    actions = [each["action"] for each in Server().one_by_one(scene.spans)]
+    assert "stop" not in actions
+    assert set(actions[0 if is_named else loops :]) == {"continue"}  # without names, a second round tells them apart
 
 
 def test_loops_that_run_at_once_are_not_one_loop_that_stalls():
     spans = []
     for index in range(8):
         spans += Scene(clock=10**18 + index).errors(5, parent=90 + index, span_id=1 + index)
-    assert {each["action"] for each in one_by_one(spans)} == {"continue"}
+    assert {each["action"] for each in Server().one_by_one(spans)} == {"continue"}
 
 
 def test_one_stalled_sibling_is_seen():
@@ -92,7 +94,7 @@ def test_one_stalled_sibling_is_seen():
     for turn in range(6):
         scene.errors(0.5**turn, parent=90, name="good")
         scene.errors(7, parent=91, name="stuck")
-    last = one_by_one(scene.spans)[-1]
+    last = Server().one_by_one(scene.spans)[-1]
     assert (last["reason"], last["loop_name"], last["totals"]["iterations"]) == ("stalled", "stuck", 6)
 
 
@@ -103,7 +105,7 @@ def test_sibling_agents_that_make_the_same_calls_do_not_repeat_themselves():
             scene.chat(parent=parent)
         for parent in (90, 91):
             scene.tool(step, parent=parent)
-    assert {each["action"] for each in one_by_one(scene.spans)} == {"continue"}
+    assert {each["action"] for each in Server().one_by_one(scene.spans)} == {"continue"}
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -111,32 +113,41 @@ def test_iterations_whose_parents_never_come_are_one_loop(is_remote):
     scene = Scene()
     for parent in range(90, 96):
         scene.errors(4, parent=parent, is_remote=is_remote)
-    assert reasons(one_by_one(scene.spans)) == [*[None] * 5, "stalled"]
+    assert reasons(Server().one_by_one(scene.spans)) == [*[None] * 5, "stalled"]
+
+
+def test_a_target_is_met_under_lost_parents_as_it_is_in_replay():
+    scene = Scene()
+    for parent, error in enumerate((5, 3, 0), 90):
+        scene.errors(error, parent=parent)
+    assert (
+        Server().one_by_one(scene.spans)[-1]["reason"] == replayed(protobuf(scene.spans))[0]["reason"] == "target_met"
+    )
 
 
 def test_a_time_limit_passes_with_no_further_span():
     spans = Scene(clock=time.time_ns() - 3600 * 10**9).errors(4, parent=99)
-    assert reasons(one_by_one(spans, Judge(Policy(budget=Budget(max_seconds=60))))) == ["max_seconds"]
+    assert reasons(Server(Policy(budget=Budget(max_seconds=60))).one_by_one(spans)) == ["max_seconds"]
 
 
 def test_a_loop_id_joins_traces():
-    judge, clock = Judge(Policy()), 10**18
+    server, clock = Server(), 10**18
     for trace_id in range(1, 7):
         scene = Scene(trace_id, clock * trace_id)
         with scene.span(id="job"):
             scene.errors(4)
-        last = one_by_one(scene.spans, judge, key="job")[-1]
+        last = server.one_by_one(scene.spans, key="job")[-1]
         assert (last["totals"]["iterations"], last["should_stop"]) == (trace_id, trace_id == 6)
-    assert judge.decision(6)["should_stop"]
+    assert server.ask(6)["should_stop"]
 
 
 def test_a_second_run_with_the_same_ids_starts_afresh():
-    judge = Judge(Policy())
+    server = Server()
     for clock in (10**18, 2 * 10**18):
         scene = Scene(clock=clock)
         with scene.span(name="work"):
             scene.errors(*STALL)
-        assert reasons(one_by_one(scene.spans, judge)) == [*[None] * 5, "stalled", "stalled"]
+        assert reasons(server.one_by_one(scene.spans)) == [*[None] * 5, "stalled", "stalled"]
 
 
 def bare(scene, value):
@@ -157,13 +168,37 @@ def wrapped(scene, value):
         scene.errors(value)
 
 
-@pytest.mark.parametrize("iteration", [bare, filled, wrapped])
-def test_spans_that_come_in_order_are_played_once(monkeypatch, iteration):
-    scene, ends = Scene(), []
+def sub_agent(scene, value):
+    scene.chat()
+    with scene.span(AGENT):
+        scene.chat()
+        scene.tool(value)
+
+
+@pytest.mark.parametrize("part", [bare, filled, wrapped, sub_agent])
+def test_a_span_costs_the_same_however_long_its_trace_is(monkeypatch, part):
+    scene, ends, server = Scene(), [], Server(Policy(budget=Budget(max_iterations=None, max_steps=None)))
     with scene.span():
-        for number in range(40):
-            iteration(scene, 0.5**number)
-    real_end = Tracker.end
+        for number in range(60):
+            part(scene, 0.5**number)
+    real_end, costs = Tracker.end, []
     monkeypatch.setattr(Tracker, "end", lambda tracker, span: ends.append(span) or real_end(tracker, span))
-    assert one_by_one(scene.spans[:-1])[-1]["totals"]["iterations"] == 40
-    assert len(ends) <= len(scene.spans) + 10  # but for the first iteration's, while its place is learnt
+    for span in scene.spans[:-1]:
+        ends.clear()
+        server.send([span])
+        costs.append(len(ends))
+    assert 1 <= max(costs) <= 20
+
+
+def test_a_supervisor_is_judged_on_its_own_steps_between_its_sub_agents():
+    scene = Scene()
+    with scene.span(AGENT):
+        for number in range(6):
+            scene.chat()
+            call = {"gen_ai.tool.name": "delegate", "gen_ai.tool.call.arguments": "{}", "gen_ai.tool.call.result": "No"}
+            with scene.span(call), scene.span(AGENT):
+                for step in range(3):
+                    scene.chat()
+                    scene.tool(f"{number} {step}")
+    last = Server().one_by_one(scene.spans[:-1])[-1]
+    assert (last["should_stop"], "delegate" in last["message"]) == (True, True)

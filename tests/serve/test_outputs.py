@@ -2,28 +2,27 @@
 
 import json
 
-from otel_loopguard import Policy
-from otel_loopguard._outputs.journal_lines import fields_of
-from otel_loopguard._server.ingest.judge import Judge
-from otel_loopguard._server.ingest.kept import Bounds
+import pytest
+
+from otel_loopguard._server.ingest.eviction import Bounds
 from tests.replay.recordings import command, json_of
-from tests.serve.scenes import AGENT, STALL, Scene, client_of, one_by_one, send
+from tests.serve.scenes import AGENT, STALL, Scene, Server, lines_of
 
 
-def told(spans, **options):
-    lines = []
-    one_by_one(spans, Judge(Policy(), [lambda event: lines.append(fields_of(event))], **options))
-    return lines
+@pytest.fixture
+def told(journal):
+    def told(spans, **options):
+        Server(journal=journal, **options).one_by_one(spans)
+        return lines_of(journal)
+
+    return told
 
 
-def test_the_journal_has_one_loop_which_takes_its_name_from_its_last_span(tmp_path):
-    scene, journal = Scene(), tmp_path / "journal.jsonl"
+def test_the_journal_has_one_loop_which_takes_its_name_from_its_last_span(told, journal):
+    scene = Scene()
     with scene.span(name="fix-tests"):
         scene.errors(*STALL)
-    with client_of(journal=journal) as client:
-        for span in scene.spans * 2:
-            send(client, [span])
-    lines = [json.loads(line) for line in journal.read_text().splitlines()]
+    lines = told(scene.spans * 2)
     events = [line["event"] for line in lines]
     assert events == ["loop_start", *["iteration"] * 4, "decision", *["iteration"] * 2, "decision", "loop_end"]
     assert [line["decision"] for line in lines if line["event"] == "iteration"] == ["continue"] * 3 + [
@@ -35,7 +34,7 @@ def test_the_journal_has_one_loop_which_takes_its_name_from_its_last_span(tmp_pa
     assert "fix-tests" in json.dumps(json_of(command("status", "--all", "--json", "--journal", journal)))
 
 
-def test_an_agents_steps_are_told_once_and_without_their_content():
+def test_an_agents_steps_are_told_once_and_without_their_content(told):
     scene = Scene()
     with scene.span(), scene.span(AGENT):
         for _ in range(3):
@@ -47,7 +46,7 @@ def test_an_agents_steps_are_told_once_and_without_their_content():
     assert "secret" not in json.dumps(lines)
 
 
-def test_loops_that_follow_one_another_are_told_apart():
+def test_loops_that_follow_one_another_are_told_apart(told):
     scene = Scene()
     with scene.span():
         for name in ("first", "second"):
@@ -58,7 +57,7 @@ def test_loops_that_follow_one_another_are_told_apart():
     assert ends[0]["loopId"] != ends[1]["loopId"]
 
 
-def test_a_call_that_comes_before_its_iteration_makes_no_loop_of_its_own():
+def test_a_call_that_comes_before_its_iteration_makes_no_loop_of_its_own(told):
     scene = Scene()
     with scene.span():
         for value in (8, 4, 2):
@@ -69,7 +68,7 @@ def test_a_call_that_comes_before_its_iteration_makes_no_loop_of_its_own():
     assert [line["event"] for line in lines] == ["loop_start", *["step", "iteration"] * 3]
 
 
-def test_a_correction_is_told():
+def test_a_correction_is_told(told):
     spans = Scene().errors(9, 9, 5, 9, 3, 9, 9, 9, parent=99)
     late = [spans.pop(4), spans.pop(2)]
     actions = [line["decision"] for line in told(spans + late) if line["event"] == "decision"]
@@ -77,7 +76,7 @@ def test_a_correction_is_told():
     assert actions[-1] != "stop"
 
 
-def test_a_running_loop_that_is_dropped_ends_as_abandoned():
+def test_a_running_loop_that_is_dropped_ends_as_abandoned(told):
     lines = told([Scene(trace_id).errors(4, parent=99)[0] for trace_id in (1, 2)], bounds=Bounds(max_loops=1))
     assert [(int(line["traceId"], 16), line["status"]) for line in lines if line["event"] == "loop_end"] == [
         (1, "abandoned")
@@ -85,8 +84,8 @@ def test_a_running_loop_that_is_dropped_ends_as_abandoned():
 
 
 def test_the_dashboard_shows_a_running_loop():
-    with client_of() as client:
-        send(client, Scene().errors(8, 4, parent=99, name="fix-tests"))
-        assert client.get("/").status_code == client.get("/healthz").status_code == 200
-        with client.websocket_connect("ws://127.0.0.1/ws") as socket:
-            assert "fix-tests" in socket.receive_text()
+    server = Server()
+    server.send(Scene().errors(8, 4, parent=99, name="fix-tests"))
+    assert server.http.get("/").status_code == server.http.get("/healthz").status_code == 200
+    with server.http.websocket_connect("ws://127.0.0.1/ws") as socket:
+        assert "fix-tests" in socket.receive_text()

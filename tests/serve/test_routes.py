@@ -13,9 +13,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from otel_loopguard import Decision
 from otel_loopguard._recordings import ordering
 from otel_loopguard._server import hosting, receiver
-from otel_loopguard._server.ingest import kept
+from otel_loopguard._server.ingest import group
 from tests.replay.recordings import as_json, command, otlp, protobuf, raw_span, request_of
-from tests.serve.scenes import JSON, PROTOBUF, STALL, Scene, client_of, send
+from tests.serve.scenes import JSON, PROTOBUF, STALL, Scene, Server
 
 FORMATS = [(PROTOBUF, protobuf), (JSON, lambda spans: as_json(otlp(spans)))]
 GZIP = {"content-encoding": "gzip"}
@@ -24,8 +24,11 @@ ASK = f"/v1/decisions/{1:032x}"
 
 @pytest.fixture
 def client():
-    with client_of() as made:
-        yield made
+    return Server().http
+
+
+def send(client, spans):
+    assert client.post("/v1/traces", content=protobuf(spans), headers=PROTOBUF).status_code == 200
 
 
 def message_in(reply):
@@ -140,12 +143,12 @@ def test_a_trace_that_is_nested_too_deeply_is_a_partial_success(client, monkeypa
 
 
 def test_a_token_guards_every_data_route():
-    with client_of(token="s3cret") as client:
-        for headers, status in (({}, 401), ({"authorization": "Bearer s3cret"}, 200)):
-            assert client.post("/v1/traces", content=b"{}", headers=JSON | headers).status_code == status
-            assert client.get(ASK, headers=headers).status_code == status
-            assert client.get("/v1/decisions?loop_id=job", headers=headers).status_code == status
-        assert client.get("/healthz").status_code == 200
+    client = Server(token="s3cret").http
+    for headers, status in (({}, 401), ({"authorization": "Bearer s3cret"}, 200)):
+        assert client.post("/v1/traces", content=b"{}", headers=JSON | headers).status_code == status
+        assert client.get(ASK, headers=headers).status_code == status
+        assert client.get("/v1/decisions?loop_id=job", headers=headers).status_code == status
+    assert client.get("/healthz").status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -204,8 +207,9 @@ SPANS = st.builds(
 @given(batches=st.lists(st.lists(SPANS, max_size=5), max_size=6))
 def test_no_tangle_of_spans_is_a_fault(kept_spans, batches):
     """Rings, several roots, reused ids and clocks that run backwards."""
-    with pytest.MonkeyPatch.context() as patch, client_of() as client:
-        patch.setattr(kept, "MAX_KEPT_SPANS", kept_spans)
+    with pytest.MonkeyPatch.context() as patch, Server.running:
+        client = Server().http
+        patch.setattr(group, "MAX_KEPT_SPANS", kept_spans)
         for batch in batches:
             assert client.post("/v1/traces", content=request_of(batch), headers=JSON).content == b"{}"
         for path in (ASK, "/v1/decisions/2", "/v1/decisions?loop_id=a"):

@@ -1,8 +1,7 @@
 """Judges spans that come over the network: late, twice, and children before their parents.
 
-    arrivals -> kept -> layout (with families) -> judge -> the tracker -> herald -> journal, dashboard
-                                                                      \\-> sharing -> Redis
+    SpanIngester -> TraceGroup -> replay's ordering and player -> EventDeduplicator -> journal, dashboard, Redis
 
-Spans that come in order are played to the tracker as they come, under stand-ins for the parents that have not ended.
-When a span shows that the tracker was told something wrong, its trace is played again from the spans that were kept.
+A span that comes in order is played at once. One that changes what came before, as a sub-agent's own span does, takes
+its group back to a checkpoint before the change, and the spans since then are played again.
 """

@@ -1,143 +1,96 @@
-"""Shares the tracker's work through Redis, and answers for traces that other processes hold.
+"""Shares a replica's work through Redis, and answers for traces that other processes hold.
 
 A log counts each span once, in the loop where it was first seen, and cannot take that back. So while one replica has
-had all of a trace, its tracker's verdict counts, and it writes that verdict down whenever the log would give another.
-Once a second writer or an operator has a hand in the trace, and for every `loopguard.id`, the log's verdict counts.
+had all of a trace, its own verdict counts, and it writes that down as an answer whenever the log would give another.
+Once a second writer has a part in the trace, and for every `loopguard.id`, the log's verdict counts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
-from ..._engine.decision import Decision, Reason
-from ..._registry.events import Decided, IterationEnded, LoopStarted, StepEnded, UsageAdded
-from ..._registry.memory import Registry
-from ..._sources.tracker import Tracker
-from ..._stores.redis.answers import SharedAnswers
-from ..._stores.redis.entries import Entry, Key, Kind, entry_id
-from ..._stores.redis.ledger import Ledger
-from ..._stores.redis.mirror import id_in_log
-from ..._stores.redis.recorder import Recorder, key_of
-from ..._stores.redis.replica import Replica
-from ..._stores.redis.view import Reach
-from .herald import LoopEvent
-from .kept import KeptTrace, Shared
+from ..._engine.decision import Decision
+from ..._loops.events import BlindSpotFound, Event, FaultContained, ReportProblem, StepEnded
+from ..._loops.facts import Fact
+from ..._loops.reference import Key, LoopRef
+from ..._stores.redis.client import LogClient
 
-_ANSWER: Kind = "answer"
 # An exporter waits off its agent's path, so it can wait longer than a question.
-_PUBLISH_SECONDS = 1.0
-# The log works these out for itself, from the work of every writer.
-_LEFT_TO_THE_LOG = frozenset(
-    {Reason.TARGET_MET, Reason.STALLED, Reason.OSCILLATING, Reason.DIVERGING}
-    | {reason for reason in Reason if reason.startswith("max_")}
-)
+_SEND_SECONDS = 1.0
+_WORK = ("open", "iteration", "usage")
 
 
 class Sharing:
-    """Only `decision` and `publish` may be called while another thread plays spans."""
+    """An `Output`. Thread-safe.
 
-    def __init__(self, tracker: Tracker, url: str) -> None:
-        # A tracker of its own, because SharedAnswers would have this one's guards follow the log.
-        idle = Tracker(
-            tracker.policy, Registry(expiry_seconds=tracker.registry.expiry_seconds), lambda events, span: None
-        )
-        self._log = SharedAnswers(idle, url, lambda component, message: tracker.notices.warn(message))
-        self._syncer, self._registry = self._log.syncer, tracker.registry
-        self._recorder = Recorder(tracker, self._syncer, judges_inline=False)
-        self._changed: set[Key] = set()
+    Raises:
+        PolicyError: The URL is wrong.
+    """
 
-    def record(self, event: LoopEvent, shared: Shared) -> None:
-        loop = event.loop
-        keys = tuple(dict.fromkeys(map(key_of, loop.outwards())))
-        if isinstance(event, StepEnded) or (isinstance(event, Decided) and event.decision.reason in _LEFT_TO_THE_LOG):
+    def __init__(self, url: str, expiry_seconds: float, report_problem: ReportProblem) -> None:
+        self._client = LogClient(url, report_problem, lambda: expiry_seconds)
+        self.flush, self.close = self._client.flush, self._client.close
+
+    def listen(self, event: Event) -> None:
+        if not isinstance(event, BlindSpotFound | FaultContained | StepEnded):
+            self._client.record(event._replace(loop=_without_root_time(event.loop)))
+
+    def send(self, keys: list[Key]) -> None:
+        self._client.sync(keys, _SEND_SECONDS)
+
+    def read(self, key: Key) -> None:
+        self._client.sync([key])
+
+    def commands(self, key: Key) -> list[tuple[str, Fact]]:
+        """An operator's, as far as they have been read."""
+        return self._client.commands(key)
+
+    def write_answer(self, trace_id: int, own: Decision, *, is_joined: bool) -> None:
+        client = self._client
+        if not client.is_sole_writer(trace_id):
             return
-        if isinstance(event, IterationEnded | UsageAdded):
-            fact = hash((type(event), event.span_id, keys))
-        else:
-            verdict = (event.decision.action, event.decision.reason) if isinstance(event, Decided) else None
-            fact = hash((type(event), loop.id, event.time_ns, verdict, isinstance(event, LoopStarted) and loop.name))
-        if fact not in shared.facts:
-            shared.facts.add(fact)
-            self._changed.update(keys)
-            self._recorder.listen(event)
+        has_answer = any(entry.kind == "answer" for entry in client.entries(trace_id))
+        if has_answer or _verdict_in(client.decision(trace_id)) != _verdict_in(own):
+            commands = [name for name, _ in client.commands(trace_id)][-1:]
+            client.append(trace_id, "answer", {"decision": own.to_dict(), "is_joined": is_joined, "after": commands})
 
-    def take_changed_keys(self) -> set[Key]:
-        changed, self._changed = self._changed, set()
-        return changed
-
-    def vouch(self, trace: KeptTrace, own: Decision) -> None:
-        """Put the tracker's decision in the trace's log, if the log gives another."""
-        syncer = self._syncer
-        with syncer.lock:
-            replica = self._recorder.replica(trace.id)
-            if trace.layout.has_root:
-                self._end_stand_ins(trace, replica)
-            if not trace.shared.has_diverged:
-                view = syncer.view(Reach.DOWN)  # which counts what is still to be sent
-                subject = view.in_trace(trace.id, None, is_inside=False)
-                if subject is not None and _gist(view.decision(subject)) == _gist(own):
-                    return
-            trace.shared.has_diverged = True
-            data = self._answer(own)
-            own_id = entry_id(_ANSWER, syncer.writer, monotonic())
-            syncer.add(replica, Entry(_ANSWER, own_id, trace.cohort.last_played[0], syncer.writer, data=data))
-        self._changed.add(trace.id)
-
-    def publish(self, keys: Iterable[Key]) -> None:
-        with self._syncer.lock:
-            replicas = [self._recorder.replica(key) for key in keys]
-        self._syncer.refresh(replicas, deadline=monotonic() + _PUBLISH_SECONDS)
-
-    def epoch_of(self, key: Key) -> int:
-        with self._syncer.lock:
-            replica = self._syncer.replicas.get(key)
-            return replica.confirmed.epoch if replica else 0
-
-    def decision(self, key: Key, own: Decision) -> dict[str, Any]:
+    def decision(self, key: Key, own: Decision, *, is_joined: bool) -> dict[str, Any]:
+        """`is_joined` says that `own` is about a loop with a `loopguard.id`."""
+        client = self._client
         if isinstance(key, str):
-            return self._of_loop(key, own).to_dict()
-        shared = self._log.decision(key)
-        with self._syncer.lock:
-            ledger = self._recorder.replica(key).hopeful
-            writers = {loop.writer for loop in ledger.fold.loops.values()} - {None}
-            is_ours = own.observed and writers <= {self._syncer.writer}
-            answer = self._answer(own) if is_ours else _latest_answer(ledger, writers)
-        if answer is None:
-            return shared.to_dict()
+            return self._of_joined(key, own).to_dict()
+        answer: dict[str, Any]
+        if own.observed and client.is_sole_writer(key):
+            answer = {"decision": own.to_dict(), "is_joined": is_joined}
+        elif not (answer := self._latest_answer(key)):
+            return client.decision(key).to_dict()
         if not answer["is_joined"]:
             return dict(answer["decision"])
-        loop_id = answer["decision"]["loop_id"]
-        joined = shared if shared.loop_id == loop_id else self._log.decision(loop_id=loop_id)
-        return replace(joined, trace_id=f"{key:032x}", blind_spots=own.blind_spots).to_dict()
+        loop_id, shared = answer["decision"]["loop_id"], client.decision(key)
+        if shared.loop_id != loop_id:
+            client.sync([loop_id])
+            shared = self._of_joined(loop_id, own)
+        return replace(shared, trace_id=f"{key:032x}", blind_spots=own.blind_spots).to_dict()
 
-    def close(self) -> None:
-        self._log.close()
-
-    def _end_stand_ins(self, trace: KeptTrace, replica: Replica) -> None:
-        """The log has loops that the tracker has since taken back. Open, they would keep its key for a day."""
-        held = self._registry.traces.get(trace.id)
-        running = {id_in_log(loop) for loop in held.open_loops if loop.kind != "joined"} if held else set()
-        time_ns, writer = trace.cohort.last_played[0] + 1, self._syncer.writer
-        for loop in list(replica.hopeful.fold.loops.values()):
-            if loop.is_open and loop.writer == writer and loop.kind != "joined" and loop.id not in running:
-                self._syncer.add(replica, Entry("end", entry_id("end", loop.id, time_ns), time_ns, writer, loop.id))
-
-    def _of_loop(self, loop_id: str, own: Decision) -> Decision:
-        shared = self._log.decision(loop_id=loop_id)
+    def _of_joined(self, loop_id: str, own: Decision) -> Decision:
+        shared = self._client.decision(loop_id)
         return replace(shared, trace_id=own.trace_id, blind_spots=own.blind_spots) if shared.observed else own
 
-    def _answer(self, own: Decision) -> dict[str, Any]:
-        return {"decision": own.to_dict(), "is_joined": self._registry.joined(own.loop_id or "") is not None}
+    def _latest_answer(self, trace_id: int) -> dict[str, Any]:
+        """That of the one process that has had all of the trace, unless an operator has acted since."""
+        entries = self._client.entries(trace_id)
+        latest = next((entry for entry in reversed(entries) if entry.kind == "answer"), None)
+        if latest is None or any(entry.kind in _WORK and entry.writer != latest.writer for entry in entries):
+            return {}
+        commands = [name for name, _ in self._client.commands(trace_id)][-1:]
+        return dict(latest.data) if latest.data.get("after", []) == commands else {}
 
 
-def _latest_answer(ledger: Ledger, writers: set[str | None]) -> Any:
-    """That of the one process that has had all of the trace."""
-    answers = (entry.data for entry in reversed(ledger.window) if entry.kind == _ANSWER and writers <= {entry.writer})
-    return next(answers, None)
+def _without_root_time(loop: LoopRef) -> LoopRef:
+    """To a log, a root that began at another time is a new run. Here it is only a placeholder that was replaced."""
+    return replace(loop, root_ns=None, outer=loop.outer and _without_root_time(loop.outer))
 
 
-def _gist(decision: Decision) -> Decision:
+def _verdict_in(decision: Decision) -> Decision:
     return replace(decision, blind_spots=(), trace_id=None, totals=replace(decision.totals, seconds=0.0))

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.integrations.serve.replica import Replica
+from tests.serve.conftest import end_servers  # noqa: F401
 from tests.support.redis_server import redis_server  # noqa: F401
 
 

@@ -5,9 +5,8 @@ import time
 
 import pytest
 
-from otel_loopguard._server.ingest.judge import Judge
 from tests.replay.recordings import command
-from tests.serve.scenes import AGENT, STALL, Scene
+from tests.serve.scenes import AGENT, STALL, Scene, Server
 from tests.serve.test_any_order import POLICY, add_part, deliveries
 from tests.support.redis_server import wait_until
 from tests.support.rig import trace_id
@@ -48,19 +47,17 @@ def test_a_replica_knows_of_a_detectors_stop_and_the_key_expires_with_the_loop(p
 
 
 def test_replicas_agree_after_any_corrections(redis_server):
-    owner, other = (Judge(POLICY, redis_url=redis_server.url) for _ in range(2))
+    owner, other = (Server(POLICY, redis_url=redis_server.url) for _ in range(2))
     for seed in range(1, 40):
-        chance, scene, alone = random.Random(seed), Scene(seed), Judge(POLICY)
+        chance, scene, alone = random.Random(seed), Scene(seed), Server(POLICY)
         add_part(scene, chance, 0)
         for batch in deliveries(scene.spans, chance):
-            owner.take(batch)
-            alone.take(batch)
-            wanted = alone.decision(seed)
-            assert owner.decision(seed) == wanted
+            owner.send(batch)
+            alone.send(batch)
+            wanted = alone.ask(seed)
+            assert owner.ask(seed) == wanted
             if wanted["loop_id"]:
-                wait_until(lambda seed=seed, wanted=wanted: gist(other.decision(seed)) == gist(wanted), 10)
-    owner.sharing.close()
-    other.sharing.close()
+                wait_until(lambda seed=seed, wanted=wanted: gist(other.ask(seed)) == gist(wanted), 10)
 
 
 def gist(decision):
