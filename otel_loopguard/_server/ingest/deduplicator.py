@@ -40,6 +40,8 @@ class EventDeduplicator:
         self._work: dict[object, tuple[int, PublishedLoop | None]] = {}
         """When each piece of work ended, and the loop that it was published under."""
         self._fresh: list[Event] = []
+        self.joined_again: list[Event] = []
+        """The work of joined loops that was played again. Redis may know it only as its trace's."""
 
     def add(self, events: Sequence[Event]) -> list[Event]:
         """For the events of spans that are played for the first time."""
@@ -49,13 +51,14 @@ class EventDeduplicator:
 
     def correct(self, events: Sequence[Event], find: FindTree) -> list[Event]:
         """For the events of spans that were played again, with new ones among them."""
+        self.joined_again = []
         earlier = [self._work.get(_name_of_work(event)) for event in events]
         heard = {event.loop.address: event for event in events if isinstance(event, _LoopEvent)}
         gone = self._find_gone(heard, find)
         for kind in (IterationEnded, StepEnded):
             for event, work in zip(events, earlier, strict=True):
-                if isinstance(event, kind) and work and work[1] in gone and event.loop.address not in self._loops:
-                    self._loops[event.loop.address] = gone.pop(work[1])
+                if isinstance(event, kind) and work:
+                    self._hand_on(work[1], event, gone)
         last_known = max((index for index, work in enumerate(earlier) if work), default=-1)
         for index, (event, work) in enumerate(zip(events, earlier, strict=True)):
             if not work and (index > last_known or not isinstance(event, LoopStarted | Decided | LoopEnded)):
@@ -88,15 +91,26 @@ class EventDeduplicator:
         self._loops = {key: each for key, each in self._loops.items() if each.is_open or each.time_ns >= before_ns}
         self._ids = {each.ref.address for each in self._loops.values()}
 
-    def _find_gone(self, heard: Container[Address], find: FindTree) -> dict[PublishedLoop, PublishedLoop]:
+    def _find_gone(self, heard: Container[Address], find: FindTree) -> dict[PublishedLoop, None]:
         """Take out the open loops that playing again has not opened."""
-        gone = {}
+        gone: dict[PublishedLoop, None] = {}
         for address, published in list(self._loops.items()):
             if published.is_open and address not in heard:
                 loop = find_loop(find, published.played)
                 if loop is None or not loop.is_started:
-                    gone[published] = self._loops.pop(address)
+                    gone[self._loops.pop(address)] = None
         return gone
+
+    def _hand_on(
+        self, before: PublishedLoop | None, event: IterationEnded | StepEnded, gone: dict[PublishedLoop, None]
+    ) -> None:
+        """A new loop is the old one that had its work. A joined loop has an id of its own."""
+        if event.loop.kind == "joined":
+            self._introduce(event.loop, event.time_ns)
+            self.joined_again.append(event)
+        elif before is not None and before in gone and event.loop.address not in self._loops:
+            self._loops[event.loop.address] = before
+            del gone[before]
 
     def _publish(self, event: Event) -> None:
         if not isinstance(event, _LoopEvent):

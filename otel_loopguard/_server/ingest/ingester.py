@@ -92,6 +92,8 @@ class SpanIngester:
             if trace_id in group.traces and group.traces[trace_id].has_lost_children:
                 self._warn("not_corrected", _CANNOT_CORRECT)
             if self._sharing and group.has_work:
+                while group.published.joined_again:
+                    self._sharing.listen(group.published.joined_again.pop(0))
                 own = group.decision(trace_id)
                 self._sharing.write_answer(trace_id, own, is_joined=own.loop_id in group.loop_ids)
         return [trace_id, *loop_ids] if group.has_work else []

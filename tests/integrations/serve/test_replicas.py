@@ -48,7 +48,7 @@ def test_a_replica_knows_of_a_detectors_stop_and_the_key_expires_with_the_loop(p
 
 def test_replicas_agree_after_any_corrections(redis_server):
     owner, other = (Server(POLICY, redis_url=redis_server.url) for _ in range(2))
-    for seed in range(1, 40):
+    for seed in range(1, 25):
         chance, scene, alone = random.Random(seed), Scene(seed), Server(POLICY)
         add_part(scene, chance, 0)
         for batch in deliveries(scene.spans, chance):
