@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from .comparable import Comparable
 from .hints import ToolKind, mentions_trouble, tool_kind
 from .history import History
-from .novelty import RECENT_CALLS, Since, judge_call
+from .novelty.calls import RECENT_CALLS, Since, judge_call
+from .novelty.comparable import Comparable
+from .novelty.values import counts_off
 from .steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
 from .text import excerpt, has_digit, line_keys, repeated_ending, stems, words
-from .values import counts_off
 
 FEATURES = (
     "calls",

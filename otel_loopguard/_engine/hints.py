@@ -20,9 +20,14 @@ INCIDENTAL_ARGUMENTS = frozenset(
 """Arguments that do not change what a call asks for, unless it is a call that writes."""
 
 names_a_page = re.compile(r"""["'](?:page|offset|cursor|start|skip)\w{0,12}["']""", re.IGNORECASE).search
+is_a_write_statement = re.compile(r"^\s*(?:insert|update|delete|create|alter|drop|mutation)\b", re.I | re.M).search
 says_still_running = re.compile(r"\bstill\b|running|pending|in.progress|queued|not ready|keep waiting", re.I).search
 mentions_trouble = re.compile(
-    r"(?:traceback|error|exception|fail)(?<!\b0 fail)(?<!\b0 error)(?<!no error)(?!\w{0,4}\W{1,3}(?:0|false|null|\[\]))"
+    r"""(?:traceback|error|exception|fail)
+        (?<!\b0\ fail)(?<!\b0\ error)(?<!no\ error)(?<!without\ error)   # none of it
+        (?!\w{0,4}\W{1,3}(?:0|false|null|none|\[\]))
+        (?!\w{0,4}[._/][a-z])                                            # part of a name""",
+    re.VERBOSE,
 ).search
 labels_an_id = re.compile(r"(?:(?:\b|_|\bp|\bpg)id|nonce|seed|\bport)\W{1,5}$", re.IGNORECASE).search
 labels_a_cost = re.compile(
@@ -55,7 +60,7 @@ _TOOL_NAMES = {
         r"|copy|rename|upload|mark|click|tap|type|press|key|fill|input|drag)\b"
     ),
     ToolKind.SEARCHES: re.compile(r"search|find|grep|glob|query|sql|lookup|retriev"),
-    ToolKind.READS: re.compile(r"\b(?:read|get|list|fetch|view|extract|browse|open|navigate|visit|scrape|download)"),
+    ToolKind.READS: re.compile(r"\b(?:read|get|list|fetch|view|extract|browse|open|navigate|visit|scrape)"),
 }
 _NAME_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
 
@@ -104,8 +109,9 @@ def outcome_of(result: str, request: str, kind: ToolKind, *, is_error: bool) -> 
         if failed and _TRANSIENT.search(start):
             return Outcome.TRANSIENT
         if start in _SILENCE:
+            is_search = kind is ToolKind.SEARCHES and not is_a_write_statement(request)
             # Silence from a search means no match; from most other tools it means success.
-            if failed or kind is ToolKind.SEARCHES or _SEARCH_COMMAND.match(request):
+            if failed or is_search or _SEARCH_COMMAND.match(request):
                 return Outcome.NOTHING
         elif _NOTHING.search(start) or (_answers_no(start, request) if failed else _is_empty_list(start, kind)):
             return Outcome.NOTHING

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from .comparable import Comparable
 from .decision import Finding, Reason
 from .features import Meter
-from .novelty import Since
+from .novelty.calls import Since
+from .novelty.comparable import Comparable
 from .steps import Asked, Content, Learnt, Novelty, Outcome, Round, Step, ToolCall
 
 _COUNTS = ("step_index", "stale_steps_before", "open_new_lines", "thought_length")

@@ -149,6 +149,10 @@ HEALTHY = {
     ],
     "a long list, all empty": [step("read", "liste", " ".join(f"firma{i}" for i in range(150)))]
     + [step("search", f"firma{i}", "[]") for i in range(150)],
+    "rows inserted one by one": each_time(
+        lambda i, rng: step("run_sql", f"INSERT INTO kunden VALUES ('{prose(rng, 1 + i % 3)}')", "INSERT 0 1"), 60
+    ),
+    "a list that only the prompt holds": each_time(lambda i, rng: step("search", prose(rng, 2), "[]"), 60),
     "a wait with an error flag": repeated(step("wait", {"job": 7}, "läuft noch", is_error=True, seconds=30)),
     "a sleep inside the command": repeated(
         step("bash", "sleep 60; job zeigen", "Auftrag 58 wird derzeit noch bearbeitet", seconds=60)

@@ -16,7 +16,7 @@ from .tool_repeat import is_left_to_tool_repeat
 _CERTAIN, _CLEAR, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.6, 0.3, 0.2
 # A stuck agent still reads something new now and then, so that only takes a little off the count.
 _KEPT_AFTER_NEWS = 0.85
-_BARE_RESULT = 40
+_BARE_ANSWER_BYTES = 40
 _SHORTEST_NAME = 6
 _SHORT_FAILURE = 100
 _LONG_REQUEST = 300
@@ -101,23 +101,35 @@ class DeadEnd:
         if novelty.learnt is Learnt.OLD:
             return _CLEAR if is_reworded and novelty.overlap == 1 else _DOUBTFUL, "nothing_new"
         surely = _CLEAR if novelty.learnt is Learnt.SAME or (is_reworded and novelty.overlap == 1) else _DOUBTFUL
-        is_bare = len(call.result or "") <= _BARE_RESULT
         if call.outcome is Outcome.NOTHING:
-            if is_reworded:
-                return surely, "reworded_search"
-            if call.is_error and novelty.is_verbatim and _names_an_argument(call):
-                return _DOUBTFUL, "same_failure"
-            if names_a_page(call.arguments or ""):
-                return _DOUBTFUL, "found_nothing"
-            return _WEAK if call.is_error or novelty.asked is not Asked.NEXT_ITEM else _FAINT, "found_nothing"
+            return (surely, "reworded_search") if is_reworded else _weigh_miss(call, novelty)
         if call.outcome is not Outcome.OK:
-            if novelty.asked is Asked.LISTED_ITEM:
-                return _WEAK if len(call.result or "") <= _SHORT_FAILURE else _DOUBTFUL, "same_failure"
-            is_real_attempt = len(call.arguments or "") > _LONG_REQUEST and novelty.overlap < 1
-            return _DOUBTFUL if is_real_attempt else surely, "same_failure"
+            return min(surely, _weigh_failure(call, novelty)), "same_failure"
         if not novelty.is_answer:
             return _FAINT, "nothing_new"
-        return surely if is_reworded else _WEAK if is_bare else _DOUBTFUL, "same_answer"
+        if is_reworded:
+            return surely, "same_answer"
+        # A few words may be the right answer for each item of a list that only the prompt holds.
+        if len((call.result or "")[:_SHORT_FAILURE].encode(errors="replace")) <= _BARE_ANSWER_BYTES:
+            return 0.0 if novelty.asked is Asked.NEXT_ITEM else _WEAK, "same_answer"
+        return _DOUBTFUL, "same_answer"
+
+
+def _weigh_miss(call: ToolCall, novelty: Novelty) -> tuple[float, str]:
+    """For a request about something else that has found nothing either."""
+    if call.is_error and novelty.is_verbatim and _names_an_argument(call):
+        return _DOUBTFUL, "same_failure"
+    if names_a_page(call.arguments or ""):
+        return _DOUBTFUL, "found_nothing"
+    return _WEAK if call.is_error or novelty.asked is not Asked.NEXT_ITEM else 0.0, "found_nothing"
+
+
+def _weigh_failure(call: ToolCall, novelty: Novelty) -> float:
+    """For another request that has failed as an earlier one did."""
+    if novelty.asked is Asked.LISTED_ITEM:
+        return _WEAK if len(call.result or "") <= _SHORT_FAILURE else _DOUBTFUL
+    is_real_attempt = len(call.arguments or "") > _LONG_REQUEST and novelty.overlap < 1
+    return _DOUBTFUL if is_real_attempt else _CLEAR
 
 
 def _does_no_work(step: Step) -> bool:

@@ -9,8 +9,8 @@ from enum import Enum, IntEnum, auto
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from .hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
-from .text import has_digit
+from ..hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
+from ..text import has_digit
 
 _VALUE = re.compile(
     r"""(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d|[a-f]{8}-)(?:

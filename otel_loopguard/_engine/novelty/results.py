@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from ..steps import Learnt, Novelty
+from ..text import has_digit, is_content_word, line_keys, words
 from .comparable import Comparable
-from .steps import Learnt, Novelty
-from .text import has_digit, is_content_word, line_keys, words
 from .values import Movement, movement
 
 _MOST_VARIED_WORDS = 3

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..hints import ToolKind, is_a_write_statement, mentions_trouble, says_still_running, tool_kind
+from ..steps import Asked, Learnt, Novelty, Outcome
+from ..text import has_digit, is_content_word, words
 from .comparable import Comparable
-from .hints import ToolKind, mentions_trouble, says_still_running, tool_kind
 from .requests import compare_request
 from .results import find_identical, find_same, grade_change, has_new_words, has_same_frame, movement_of, recombines
-from .steps import Asked, Learnt, Novelty, Outcome
-from .text import has_digit, is_content_word, words
 from .values import Movement
 
 RECENT_CALLS = 8
@@ -22,7 +22,8 @@ _SHORTEST_OLD_CONTENT = 100
 _ANSWER_WORDS = 10
 _JOB_WORDS = 4
 _LONG_REQUEST = 60
-_NEW, _NEW_RESULT, _ACKNOWLEDGED = Novelty(), Novelty(Asked.SAME), Novelty(Asked.NEW, Learnt.SAME, is_verbatim=True)
+_NEW = Novelty()
+_ACKNOWLEDGED = Novelty(Asked.NEW, Learnt.SAME, is_verbatim=True)
 _ITEMS = (Asked.NEXT_ITEM, Asked.LISTED_ITEM)
 
 
@@ -44,46 +45,61 @@ def judge_call(
     Its result has so many different `lines`, of which the turn has not seen `new_lines`.
     """
     content, kind = latest.content, tool_kind(latest.call.name)
-    key, is_note = content.request_key, kind is ToolKind.NOTES
     is_long = len(content.result) >= _SHORTEST_OLD_CONTENT and not content.unread_key
+    key = content.request_key
     if own := [each for each in past if each.content.request_key == key]:
-        asked, overlap = Asked.SAME, 1.0
-        learnt, same = _against_own_results(latest, own, _of_same_tool(latest, past))
-        is_old = is_long and not new_lines
-    else:
-        # One line of many may be new: a heading that says which part this is.
-        is_old = is_long and new_lines <= min(1, lines // 10)
-        is_plainly_new = len(content.result) > _SHORT_RESULT and new_lines > max(3, lines // 2)
-        peers = [] if is_plainly_new else _peers(latest, past)
-        if not (peers or is_old or is_note):
-            return _NEW, None
-        if not is_note and _is_plainly_a_change(latest, peers, kind):
-            same = find_identical(latest, peers)
-            return _ACKNOWLEDGED if same else _NEW, same
-        asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
-        learnt, same = _against_other_results(latest, peers, asked, overlap)
-        is_old = is_old and not (new_lines and asked is Asked.NEW)
-    if learnt is Learnt.NEW and is_old:
+        return _judge_repeat(latest, own, past, kind, since, is_old=is_long and not new_lines)
+    # One line of many may be new: a heading that says which part this is.
+    is_old, is_note = is_long and new_lines <= min(1, lines // 10), kind is ToolKind.NOTES
+    is_plainly_new = len(content.result) > _SHORT_RESULT and new_lines > max(3, lines // 2)
+    peers = [] if is_plainly_new else _peers(latest, past)
+    if not (peers or is_old or is_note):
+        return _NEW, None
+    if not is_note and _is_plainly_a_change(latest, peers, kind):
+        same = find_identical(latest, peers)
+        return _ACKNOWLEDGED if same else _NEW, same
+    asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
+    learnt, same = _against_other_results(latest, peers, asked, overlap)
+    if learnt is Learnt.NEW and is_old and not (new_lines and asked is Asked.NEW):
         learnt = Learnt.OLD
     if learnt is Learnt.NEW and not is_note:
-        return _NEW_RESULT if own else _NEW, None
+        return _NEW, None
+    is_answer = _is_answer(latest, kind, asked)
+    if same and kind is ToolKind.UNKNOWN and content.result and asked is Asked.REWORDED and overlap == 1:
+        # Three times running with nothing new asked, and nothing done in between: that is no batch of changes.
+        is_answer |= [each.call.result_key for each in past[-2:]] == [same.call.result_key] * 2
+    is_verbatim = _is_verbatim(latest, same)
+    return Novelty(asked, learnt, overlap, is_verbatim=is_verbatim, is_answer=is_answer, is_note=is_note), same
+
+
+def _judge_repeat(
+    latest: Comparable, own: list[Comparable], past: Sequence[Comparable], kind: ToolKind, since: Since, *, is_old: bool
+) -> tuple[Novelty, Comparable | None]:
+    """For a request that the calls in `own` have made before."""
+    learnt, same = _against_own_results(latest, own, _of_same_tool(latest, past))
+    if learnt is Learnt.NEW and is_old:
+        learnt = Learnt.OLD
+    if learnt is Learnt.NEW:
+        return Novelty(Asked.SAME, is_note=kind is ToolKind.NOTES), None
     result_key = same.call.result_key if same else None
     made_at = [each.step_index for each in own if each.call.result_key == result_key]
-    repeats, times = (sum(index >= first for index in made_at) for first in (since.progress, since.pause))
-    # Nothing new was asked three times running, and nothing done in between: that is no batch of changes.
-    is_third = (
-        asked is Asked.REWORDED and overlap == 1 and [each.call.result_key for each in past[-2:]] == [result_key] * 2
+    novelty = Novelty(
+        Asked.SAME,
+        learnt,
+        overlap=1.0,
+        repeats=sum(index >= since.progress for index in made_at),
+        times=sum(index >= since.pause for index in made_at),
+        is_verbatim=_is_verbatim(latest, same),
+        is_answer=_is_answer(latest, kind, Asked.SAME),
+        is_note=kind is ToolKind.NOTES,
+        is_poll=_is_poll(latest, kind, result_key, past),
     )
-    is_answer = _is_answer(latest, kind, asked) or (is_third and kind is ToolKind.UNKNOWN and bool(content.result))
-    is_verbatim = same is not None and same.content.result_key == content.result_key
-    is_poll = bool(own) and _is_poll(latest, kind, result_key, past)
-    return Novelty(asked, learnt, overlap, repeats, times, is_verbatim, is_answer, is_note, is_poll), same
+    return novelty, same
 
 
 def _against_own_results(
     latest: Comparable, earlier: list[Comparable], of_tool: list[Comparable]
 ) -> tuple[Learnt, Comparable | None]:
-    """For a request that has been made before."""
     if same := find_identical(latest, earlier):
         return Learnt.SAME, same
     earlier = earlier[-_COMPARED_RESULTS:]
@@ -123,9 +139,8 @@ def _peers(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
 
 def _is_plainly_a_change(latest: Comparable, peers: list[Comparable], kind: ToolKind) -> bool:
     """Whether a long request with new words in it has only been acknowledged."""
-    if latest.call.outcome is not Outcome.OK or len(latest.content.request) <= max(
-        _LONG_REQUEST, len(latest.content.result)
-    ):
+    request, result = latest.content.request, latest.content.result
+    if latest.call.outcome is not Outcome.OK or len(request) <= max(_LONG_REQUEST, len(result)):
         return False
     new = set(latest.request_words).difference(*[each.request_words for each in peers])
     return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW)
@@ -187,9 +202,9 @@ def _against_other_results(
 
 def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked) -> bool:
     """An acknowledgement is short, beside the change that it acknowledges."""
-    if kind is ToolKind.READS or kind is ToolKind.SEARCHES:
-        return True
     request, result = latest.content.request, latest.content.result
+    if kind in (ToolKind.READS, ToolKind.SEARCHES) and not is_a_write_statement(request):
+        return True
     if kind is ToolKind.NOTES:
         return False
     if mentions_trouble(result[:_SHORT_RESULT].lower()):
@@ -210,6 +225,10 @@ def _is_poll(latest: Comparable, kind: ToolKind, result_key: int | None, past: S
         if not names_a_job or not any(_asked(each) in _ITEMS for each in calls):
             return False
     return any(each.content.request_key != latest.content.request_key for each in calls)
+
+
+def _is_verbatim(latest: Comparable, same: Comparable | None) -> bool:
+    return same is not None and same.content.result_key == latest.content.result_key
 
 
 def _of_same_tool(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:

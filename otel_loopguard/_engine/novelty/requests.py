@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, compress, count, islice, pairwise
 from operator import ne
 
-from .steps import Asked
-from .text import has_digit, known_share, stems, words
+from ..steps import Asked
+from ..text import has_digit, known_share, stems, words
 
 _SHORTEST_ITEM = 3
 _LONGEST_ITEM = 200

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .steps import Content, Outcome, ToolCall
-from .text import unescaped, words
+from ..steps import Content, Outcome, ToolCall
+from ..text import unescaped, words
 from .values import Values, read_values, without_values
 
 
