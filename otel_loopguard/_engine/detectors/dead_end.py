@@ -18,6 +18,7 @@ _CERTAIN, _CLEAR, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.6, 0.3, 0.2
 _KEPT_AFTER_NEWS = 0.85
 _BARE_ANSWER_BYTES = 40
 _SHORTEST_NAME = 6
+_SMALL_ACTION = 100
 _SHORT_FAILURE = 100
 _LONG_REQUEST = 300
 
@@ -148,7 +149,8 @@ def _weigh_repeat(call: ToolCall, novelty: Novelty) -> float:
     if novelty.repeats:
         return _CERTAIN if novelty.repeats > 1 else _CLEAR
     # After a compaction it is right to read each thing once more, and one click may serve many pages.
-    if not novelty.times or not novelty.is_answer:
+    is_small_action = not novelty.is_answer and len(call.arguments or "") < _SMALL_ACTION
+    if not novelty.times or is_small_action:
         return _FAINT
     return _CLEAR if novelty.times > 1 else _DOUBTFUL
 

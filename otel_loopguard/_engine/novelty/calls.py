@@ -20,6 +20,7 @@ _COMPARED_RESULTS = 5
 _SHORT_RESULT = 400
 _SHORTEST_OLD_CONTENT = 100
 _ANSWER_WORDS = 10
+_LONGEST_ACKNOWLEDGEMENT = 300
 _JOB_WORDS = 4
 _LONG_REQUEST = 60
 _NEW = Novelty()
@@ -64,7 +65,7 @@ def judge_call(
         learnt = Learnt.OLD
     if learnt is Learnt.NEW and not is_note:
         return _NEW, None
-    is_answer = _is_answer(latest, kind, asked)
+    is_answer = _is_answer(latest, kind, asked, same)
     if same and kind is ToolKind.UNKNOWN and content.result and asked is Asked.REWORDED and overlap == 1:
         # Three times running with nothing new asked, and nothing done in between: that is no batch of changes.
         is_answer |= [each.call.result_key for each in past[-2:]] == [same.call.result_key] * 2
@@ -90,7 +91,7 @@ def _judge_repeat(
         repeats=sum(index >= since.progress for index in made_at),
         times=sum(index >= since.pause for index in made_at),
         is_verbatim=_is_verbatim(latest, same),
-        is_answer=_is_answer(latest, kind, Asked.SAME),
+        is_answer=_is_answer(latest, kind, Asked.SAME, same),
         is_note=kind is ToolKind.NOTES,
         is_poll=_is_poll(latest, kind, result_key, past),
     )
@@ -143,7 +144,7 @@ def _is_plainly_a_change(latest: Comparable, peers: list[Comparable], kind: Tool
     if latest.call.outcome is not Outcome.OK or len(request) <= max(_LONG_REQUEST, len(result)):
         return False
     new = set(latest.request_words).difference(*[each.request_words for each in peers])
-    return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW)
+    return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW, find_identical(latest, peers))
 
 
 def _against_other_requests(
@@ -200,7 +201,7 @@ def _against_other_results(
     return Learnt.VARIED if is_varied else Learnt.NEW, None
 
 
-def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked) -> bool:
+def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked, same: Comparable | None) -> bool:
     """An acknowledgement is short, beside the change that it acknowledges."""
     request, result = latest.content.request, latest.content.result
     if kind in (ToolKind.READS, ToolKind.SEARCHES) and not is_a_write_statement(request):
@@ -208,6 +209,8 @@ def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked) -> bool:
     if kind is ToolKind.NOTES:
         return False
     if mentions_trouble(result[:_SHORT_RESULT].lower()):
+        return True
+    if len(result) > _LONGEST_ACKNOWLEDGEMENT and len(request) > _LONG_REQUEST and _is_verbatim(latest, same):
         return True
     if kind is ToolKind.WRITES and asked is not Asked.REWORDED:
         return False
