@@ -57,7 +57,9 @@ def write():
     flush()
     server = redis.Redis.from_url(os.environ["LOOPGUARD_REDIS_URL"], decode_responses=True)
     decisions = [[question, guard.decision(**question).to_dict()] for question in questions]
-    print(json.dumps({"keys": {key: server.hgetall(key) for key in server.keys()}, "decisions": decisions}, indent=0))
+    print(
+        json.dumps({"keys": {key: server.hgetall(key) for key in server.scan_iter()}, "decisions": decisions}, indent=0)
+    )
 
 
 def obey():
