@@ -231,7 +231,7 @@ def test_a_tool_can_be_exempt_or_have_its_own_thresholds(make_rig):
 @pytest.mark.parametrize("settings", [{"ignore": [r"ticket \d+"]}, {"normalize": lambda text: text[:6]}])
 def test_a_tool_can_have_its_own_normaliser(make_rig, settings):
     steps = [step("call", "{}", f"denied, ticket {i}") for i in range(20)]
-    assert run(make_rig(), steps)[1] > 10
+    assert run(make_rig(), steps)[1] > 5
     assert run(make_rig(Policy(tools={"call": ToolPolicy(**settings)})), steps)[1] == 5
 
 

@@ -12,8 +12,8 @@ from ..steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
 from .protocol import step_numbers, tool_names
 from .tool_repeat import is_left_to_tool_repeat
 
-# What a step counts for, by how surely it is futile. With the default of 6, a run stops after 3, 6, 10, 20 or 30.
-_CERTAIN, _CLEAR, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.6, 0.3, 0.2
+# What a step counts for, by how surely it is futile. With the default of 6, a run stops after 3, 6, 8, 10, 20 or 30.
+_CERTAIN, _CLEAR, _LIKELY, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.75, 0.6, 0.3, 0.2
 # A stuck agent still reads something new now and then, so that only takes a little off the count.
 _KEPT_AFTER_NEWS = 0.85
 _BARE_ANSWER_BYTES = 40
@@ -143,7 +143,7 @@ def _does_no_work(step: Step) -> bool:
 
 def _weigh_repeat(call: ToolCall, novelty: Novelty) -> float:
     if novelty.learnt is not Learnt.SAME:
-        return {Learnt.VARIED: _DOUBTFUL, Learnt.OLD: _FAINT}.get(novelty.learnt, 0.0)
+        return {Learnt.VARIED: _LIKELY, Learnt.OLD: _FAINT}.get(novelty.learnt, 0.0)
     if call.outcome is not Outcome.OK:
         return _CERTAIN if novelty.repeats and novelty.times > 1 else _CLEAR
     if novelty.repeats:
