@@ -119,8 +119,10 @@ def _is_wait(call: ToolCall, kind: ToolKind, request: str, result: str) -> bool:
     is_short = len(result) <= _STATUS_LENGTH
     if kind is ToolKind.WAITS or (is_short and says_still_running(result)):
         return True
+    if not request.strip() and '""' in (call.arguments or ""):  # an empty command only reads on
+        return True
     if call.outcome is not Outcome.OK:
-        return not request.strip() and '""' in (call.arguments or "")  # an empty command only reads on
+        return False
     asks_for_the_time = any(
         0.8 * seconds <= int(number) * unit <= 1.05 * seconds
         for number in _NUMBER.findall(request)

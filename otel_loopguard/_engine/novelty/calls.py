@@ -191,14 +191,19 @@ def _against_other_results(
     if not peers:
         return Learnt.NEW, None
     if has_same_frame(latest, peers[-1]) and not latest.has_failed:
-        # Another request may well get another number, so of the values only a counter is taken for noise,
-        # unless the request is the same script over again.
         may_vary = is_retry or len(latest.result_words) >= _ANSWER_WORDS
-        is_rewritten = is_retry and overlap == 1 and len(latest.content.request) > 2 * _LONG_REQUEST
-        is_varied = may_vary and movement_of(latest, peers) <= (Movement.JITTER if is_rewritten else Movement.COUNTER)
+        is_varied = may_vary and movement_of(latest, peers) <= _most_noise(latest, asked, overlap)
     else:
         is_varied = is_retry and grade_change(latest, peers) is Learnt.VARIED
     return Learnt.VARIED if is_varied else Learnt.NEW, None
+
+
+def _most_noise(latest: Comparable, asked: Asked, overlap: float) -> Movement:
+    """Another request may well get another number, so few movements of a value can be taken for noise."""
+    if asked is Asked.REWORDED and overlap == 1 and len(latest.content.request) > 2 * _LONG_REQUEST:
+        return Movement.JITTER  # the same script over again
+    is_a_hit = tool_kind(latest.call.name) is ToolKind.SEARCHES and len(latest.result_words) >= _ANSWER_WORDS
+    return Movement.SCORE if is_a_hit else Movement.COUNTER
 
 
 def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked, same: Comparable | None) -> bool:

@@ -19,6 +19,7 @@ _HEX_LETTERS = "abcdef"
 _LEARNT = {
     Movement.NOISE: Learnt.VARIED,
     Movement.COUNTER: Learnt.VARIED,
+    Movement.SCORE: Learnt.VARIED,
     Movement.JITTER: Learnt.VARIED,
     Movement.RISING: Learnt.RISING,
     Movement.PROGRESS: Learnt.NEW,

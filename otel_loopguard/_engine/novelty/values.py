@@ -26,7 +26,9 @@ _VALUE = re.compile(
 )
 _OF = re.compile(r" ?\w{0,8} ?[/\uff0f] ?|(?: \w+){1,3} |[^\x00-\x7f]{1,4}")
 _FIELD = re.compile(r"""["']?[,;]?\s*["']?[\w-]+["']?\ ?[:=]\ ?["']?""")
-_N_OF_N = re.compile(r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} )(\d{1,3})(?![\d/]|[.:]\d)")
+_N_OF_N = re.compile(
+    r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} |[^\x00-\x7f]{1,4})(\d{1,3})(?![\d/]|[.:]\d)"
+)
 _LONGEST_PLAN = 100
 _FROM_A_DIGIT = re.compile(r"[0-9][0-9A-Za-z.,:-]*")
 _DIGITS = re.compile(r"\d+")
@@ -59,9 +61,11 @@ class Movement(IntEnum):
 
     NOISE = 0
     COUNTER = 1
-    JITTER = 2
-    RISING = 3
-    PROGRESS = 4
+    SCORE = 2
+    """Jitter in a number between 0 and 1."""
+    JITTER = 3
+    RISING = 4
+    PROGRESS = 5
 
 
 class _Value(NamedTuple):
@@ -132,11 +136,17 @@ def without_values(text: str) -> str:
 
 def counts_off(text: str, earlier: Iterable[str]) -> bool:
     """Whether the text has an "n of N" that has moved on since one of the earlier texts."""
-    counts = [(int(n), int(total)) for n, total in _N_OF_N.findall(text) if int(n) <= int(total) <= _LONGEST_PLAN]
+    counts = _counts(text)
     if not counts:
         return False
-    before = [(int(n), int(total)) for each in earlier for n, total in _N_OF_N.findall(each)]
+    before = [count for each in earlier for count in _counts(each)]
     return any(n > max((m for m, other in before if other == total), default=n) for n, total in counts)
+
+
+def _counts(text: str) -> list[list[int]]:
+    """Each "n of N". Some languages put N first."""
+    pairs = [sorted(map(int, pair)) for pair in _N_OF_N.findall(text)]
+    return [pair for pair in pairs if pair[1] <= _LONGEST_PLAN]
 
 
 def _is_noise(value: _Value, echoes: set[str]) -> bool:
@@ -159,7 +169,7 @@ def _movement(track: list[_Value], constants: list[_Value], fewest_points: int, 
         return Movement.COUNTER
     is_time = value.shape in (_Shape.TIME, _Shape.DURATION)
     is_cost = is_time or labels_a_cost(value.before)
-    aimless = Movement.NOISE if is_cost else Movement.JITTER
+    aimless = Movement.NOISE if is_cost else Movement.SCORE if 0 < value.amount < 1 else Movement.JITTER
     changes = [later.amount - earlier.amount for earlier, later in pairwise(track)]
     if not changes or not changes[-1] or min(changes) < 0 < max(changes):
         return aimless
