@@ -36,7 +36,7 @@ _NO_FEATURES = dict.fromkeys(FEATURES, 0.0)
 _REMEMBERED_CALLS = 64
 _REMEMBERED_LINES = 1200
 _REMEMBERED_WORDS = 300
-_EXAMINED_THOUGHT = 240
+_EXAMINED_THOUGHT = 200
 _EXAMINED_REPLY = 800
 # A thought with this many new words says something, however many old ones stand around them.
 _FRESH_WORDS = 12

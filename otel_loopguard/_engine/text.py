@@ -48,8 +48,8 @@ def unescaped(text: str) -> str:
 
 
 def line_keys(text: str) -> set[int]:
-    """A hash for each line. Each record of a JSON list is a line."""
-    return set(map(crc32, map(bytes.strip, text.encode(errors="replace").replace(b"},", b"\n").splitlines())))
+    """A hash for each line, whatever its spacing. Each record of a JSON list is a line."""
+    return set(map(crc32, text.encode(errors="replace").translate(None, b" \t\r").replace(b"},", b"\n").split(b"\n")))
 
 
 def words(text: str) -> list[str]:
