@@ -37,7 +37,7 @@ _REMEMBERED_CALLS = 64
 _REMEMBERED_LINES = 1200
 _REMEMBERED_WORDS = 300
 _EXAMINED_THOUGHT = 200
-_EXAMINED_REPLY = 800
+_EXAMINED_REPLY = 2000
 # A thought with this many new words says something, however many old ones stand around them.
 _FRESH_WORDS = 12
 _RUNAWAY_LENGTH = 2000
@@ -108,10 +108,8 @@ class Meter:
         stale = 1 - len(new) / len(terms) if terms else 0.0
         # A number that has not come up before is progress, however stock the words around it.
         is_fresh = len(new) >= _FRESH_WORDS or (new and has_digit("".join(new)))
-        if not terms and thought is not None:
-            restated = float(self._repeats_bare_thought(text))
-        else:
-            restated = 0.0 if is_fresh else stale
+        is_said_again = thought is not None and (step.is_reply or not terms) and self._says_it_again(step)
+        restated = 1.0 if is_said_again else 0.0 if is_fresh else stale
         shortest = _RUNAWAY_LENGTH_AT_THE_CAP if hit_token_cap else _RUNAWAY_LENGTH
         runaway = len(text) >= shortest and repeated_ending(text) >= shortest
         step.features = {**step.features, "stale_thought": stale, "restated": restated, "runaway": float(runaway)}
@@ -185,9 +183,9 @@ class Meter:
     def _is_stale_reply(self, step: Step) -> bool:
         return step.is_reply and step.features["restated"] >= _RESTATED_SHARE
 
-    def _repeats_bare_thought(self, text: str) -> bool:
-        """For a thought too short to have words of its own, such as "OK." or none at all."""
-        return not text.strip() or any(step.thought == text for step in self.history.steps[-4:-1])
+    def _says_it_again(self, step: Step) -> bool:
+        """Whether the thought is empty, or an earlier one to the letter."""
+        return not (step.thought or "").strip() or any(each.thought == step.thought for each in self.history.steps[:-1])
 
     def _remember(self, step: Step) -> None:
         features = step.features

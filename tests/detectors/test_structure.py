@@ -100,6 +100,7 @@ LOOPS = {
     ),
     "a command that grows": each_time(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
     "pages past the end": each_time(lambda i, rng: step("list_rows", {"page": 40 + i}, "[]")),
+    "long replies in a circle": each_time(lambda i, rng: step(thought=prose(random.Random(i % 4), 400))),
     "replies that run away": each_time(lambda i, rng: step(thought=prose(rng) + f" {NAMES[i % 12]}," * 900)),
 }
 
@@ -190,6 +191,9 @@ HEALTHY = {
         step("preis", {"ort": place, "ware": good}, json.dumps({"preis": hash((len(place), len(good), n)) % 900}))
         for n, (place, good) in enumerate((place, good) for place in NAMES[:6] for good in NAMES[6:])
     ],
+    "long replies in one frame": each_time(
+        lambda i, rng: step(thought=" ".join([*FILE[:14], prose(rng, 60), *FILE[14:28]]))
+    ),
     "long replies in Chinese": each_time(
         lambda i, rng: step(thought="".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(600))), 60
     ),
