@@ -177,8 +177,10 @@ class Meter:
         return stale == count
 
     def _counts_off(self, thought: str) -> bool:
-        earlier = (excerpt(step.thought, _EXAMINED_THOUGHT) for step in self.history.steps[:-1] if step.thought)
-        return counts_off(excerpt(thought, _EXAMINED_THOUGHT), earlier)
+        if not has_digit(thought := excerpt(thought, _EXAMINED_THOUGHT)):
+            return False
+        earlier = [excerpt(step.thought, _EXAMINED_THOUGHT) for step in self.history.steps[:-1] if step.thought]
+        return counts_off(thought, earlier)
 
     def _is_stale_reply(self, step: Step) -> bool:
         return step.is_reply and step.features["restated"] >= _RESTATED_SHARE

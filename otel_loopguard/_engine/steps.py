@@ -58,7 +58,7 @@ class Learnt(Code):
     OLD = "old"
     """Made of lines that other calls have brought."""
     RISING = "rising"
-    """The same but for an amount that grows with no end in sight."""
+    """The same but for an amount that grows with no end in sight, or one new word. It may be progress."""
     NEW = "new"
 
 

@@ -164,6 +164,12 @@ HEALTHY = {
     "runs that are counted off": each_time(
         lambda i, rng: step("bash", "pytest", "grün", thought=f"Lauf {i + 1} von 12"), 12
     ),
+    "runs that are counted down": each_time(
+        lambda i, rng: step("sql", "loesche 500", "500 gelöscht", thought=f"Noch {7310 - 500 * i} übrig"), 14
+    ),
+    "a focus that moves": same_call(
+        lambda i, rng: f"Taste gedrückt, Seite unverändert, keine Meldung. Fokus: {MORE_NAMES[i % 22]}"
+    )[:22],
     "rereads after each compaction": each_time(
         lambda i, rng: [
             *(step("read", name, "\n".join(FILE[9 * n : 9 * n + 9]), tokens=5000 + n) for n, name in enumerate(NAMES)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ _MOST_VARIED_WORDS = 3
 _WORDS_FOR_EACH_VARIED = 4
 _MOST_VARIED_LINES = 2
 _SENTENCE_WORDS = 40
+_WORDS_IN_A_NAME = 2
 _MOST_NAME_WORDS = 6
 _HEX_LETTERS = "abcdef"
 _LEARNT = {
@@ -102,7 +104,22 @@ def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:
         return Learnt.RISING if latest.content.unread_frame_key == earlier[-1].content.unread_frame_key else Learnt.NEW
     if has_same_frame(latest, earlier[-1]):
         return _LEARNT[movement_of(latest, earlier)]
-    return _LEARNT[movement_of(latest, earlier, is_rearranged=True)] if _only_varies(latest, earlier) else Learnt.NEW
+    if not _only_varies(latest, earlier):
+        return Learnt.NEW
+    learnt = _LEARNT[movement_of(latest, earlier, is_rearranged=True)]
+    return Learnt.RISING if learnt is Learnt.VARIED and _names_one_new_thing(latest, earlier) else learnt
+
+
+def _names_one_new_thing(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
+    """Whether all that changed is a plain new word. A generated name is joined from parts, or comes with an id."""
+    before, now = set(earlier[-1].content.result.split()), set(latest.content.result.split())
+    added = [piece.strip(string.punctuation) for piece in now - before]
+    if not added or max(len(added), len(before - now)) > _WORDS_IN_A_NAME:
+        return False
+    is_plain = all(piece.isalpha() and piece[1:] == piece[1:].lower() for piece in added)
+    return is_plain and bool(
+        latest.result_words.difference(*[each.result_words for each in earlier], latest.call_words)
+    )
 
 
 def _frame_lines(call: Comparable) -> set[str]:

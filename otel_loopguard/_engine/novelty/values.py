@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from enum import Enum, IntEnum, auto
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -30,6 +30,8 @@ _N_OF_N = re.compile(
     r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} |[^\x00-\x7f]{1,4})(\d{1,3})(?![\d/]|[.:]\d)"
 )
 _LONGEST_PLAN = 100
+_FEWEST_DROPS = 2
+_WHOLE_NUMBER = re.compile(r"[0-9]{1,12}")
 _FROM_A_DIGIT = re.compile(r"[0-9][0-9A-Za-z.,:-]*")
 _DIGITS = re.compile(r"\d+")
 _AMOUNT = re.compile(r"([\d.]+) ?(\D+)")
@@ -134,13 +136,17 @@ def without_values(text: str) -> str:
     return _FROM_A_DIGIT.sub("0", _FROM_A_DIGIT.sub("0", text)[::-1])[::-1]
 
 
-def counts_off(text: str, earlier: Iterable[str]) -> bool:
-    """Whether the text has an "n of N" that has moved on since one of the earlier texts."""
-    counts = _counts(text)
-    if not counts:
+def counts_off(text: str, earlier: Sequence[str]) -> bool:
+    """Whether the text has an "n of N" that has moved on since the earlier texts, or a steady countdown."""
+    if counts := _counts(text):
+        before = [count for each in earlier for count in _counts(each)]
+        if any(n > max((m for m, other in before if other == total), default=n) for n, total in counts):
+            return True
+    series = [_WHOLE_NUMBER.findall(each) for each in (*earlier[-2:], text)]
+    if len(earlier) < _FEWEST_DROPS:
         return False
-    before = [count for each in earlier for count in _counts(each)]
-    return any(n > max((m for m, other in before if other == total), default=n) for n, total in counts)
+    columns = (map(int, column) for column in zip(*series, strict=False))
+    return any(a - b == b - c > 0 and c <= (b - c) * _LONGEST_PLAN for a, b, c in columns)
 
 
 def _counts(text: str) -> list[list[int]]:
