@@ -100,6 +100,7 @@ LOOPS = {
     ),
     "a command that grows": each_time(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
     "pages past the end": each_time(lambda i, rng: step("list_rows", {"page": 40 + i}, "[]")),
+    "long replies in a circle": each_time(lambda i, rng: step(thought=prose(random.Random(i % 4), 400))),
     "replies that run away": each_time(lambda i, rng: step(thought=prose(rng) + f" {NAMES[i % 12]}," * 900)),
 }
 
@@ -163,6 +164,12 @@ HEALTHY = {
     "runs that are counted off": each_time(
         lambda i, rng: step("bash", "pytest", "grün", thought=f"Lauf {i + 1} von 12"), 12
     ),
+    "runs that are counted down": each_time(
+        lambda i, rng: step("sql", "loesche 500", "500 gelöscht", thought=f"Noch {7310 - 500 * i} übrig"), 14
+    ),
+    "a focus that moves": same_call(
+        lambda i, rng: f"Taste gedrückt, Seite unverändert, keine Meldung. Fokus: {MORE_NAMES[i % 22]}"
+    )[:22],
     "rereads after each compaction": each_time(
         lambda i, rng: [
             *(step("read", name, "\n".join(FILE[9 * n : 9 * n + 9]), tokens=5000 + n) for n, name in enumerate(NAMES)),
@@ -190,6 +197,9 @@ HEALTHY = {
         step("preis", {"ort": place, "ware": good}, json.dumps({"preis": hash((len(place), len(good), n)) % 900}))
         for n, (place, good) in enumerate((place, good) for place in NAMES[:6] for good in NAMES[6:])
     ],
+    "long replies in one frame": each_time(
+        lambda i, rng: step(thought=" ".join([*FILE[:14], prose(rng, 60), *FILE[14:28]]))
+    ),
     "long replies in Chinese": each_time(
         lambda i, rng: step(thought="".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(600))), 60
     ),
