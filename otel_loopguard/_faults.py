@@ -28,6 +28,11 @@ class Problems:
         self.warn(message)
         self._count(component)
 
+    def error(self, component: str, message: str) -> None:
+        """The same, for a caller that knows when it is repeating itself."""
+        logger.error("%s", message)
+        self._count(component)
+
     def fault(self, component: str, error: Exception) -> None:
         if self._raises:
             raise error

@@ -90,6 +90,12 @@ class Run:
         """In hex, for `stop()` and for links. None before the `with` block."""
         return f"{self._span.trace_id:032x}" if self._span else None
 
+    def report(self, *, success: bool) -> None:
+        """Say whether the work came out well, for `loopguard report` and `tune`. Call it inside the `with` block."""
+        if self._span is None or self._attachment is None:
+            raise RuntimeError("call report() inside the block: `with loop(name) as run:`. Later, use feedback()")
+        self._span.set_attributes({names.SUCCESS: bool(success)})
+
     def stop(self, reason: str, message: str = "") -> None:
         """End this loop, and no other, for a reason of your own. It holds in observe mode too.
 
@@ -150,7 +156,7 @@ class Run:
     def _read_decision(self, *, refreshes: bool = True) -> Decision:
         """The store's, or the last that it gave if it has since forgotten the loop."""
         if self._span is not None:
-            decision = self._span.processor._control.decision_of(self._loop, refreshes=refreshes)
+            decision = self._span.processor._control.decision_inside(self._span.known, refreshes=refreshes)
             if decision.loop_id is not None or decision.should_stop:
                 self._decision = decision
         return self._decision
@@ -178,7 +184,7 @@ class Run:
         loop = self._span.processor._control.find_loop(self._loop)
         if loop is not None and loop.resets > self._resets:
             self._resets, self._attempts = loop.resets, 0
-        limit = (loop.state.policy.budget if loop else self._loop.policy.budget).max_iterations
+        limit = (loop.state.budget if loop else self._loop.policy.budget).max_iterations
         made = max(self._attempts, decision.totals.iterations)
         if limit is not None and made >= limit:
             if loop is None or loop.state.iterations < limit:

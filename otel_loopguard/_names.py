@@ -15,11 +15,13 @@ CONFIDENCE = "loopguard.confidence"
 PROGRESS = "loopguard.progress"
 WORKER = "loopguard.worker"
 ATTEMPT = "loopguard.attempt"
+SUCCESS = "loopguard.success"
 
 # Events, and the span that each warning and stop makes.
 STATE_EVENT = "loopguard.state"
 DECISION_EVENT = "loopguard.decision"
 DECISION_SPAN = "loopguard.decision"
+REFUSAL_EVENT = "loopguard.refusal"
 
 # Attributes that we write. None is one that we read, so a recording replays as it ran.
 STATE = "loopguard.state"
@@ -44,6 +46,7 @@ LOOP_DEPTH = "loopguard.loop.depth"
 ITERATIONS_METRIC = "loopguard.iterations"
 STEPS_METRIC = "loopguard.steps"
 DECISIONS_METRIC = "loopguard.decisions"
+REFUSALS_METRIC = "loopguard.refusals"
 TOKENS_METRIC = "loopguard.tokens"
 COST_METRIC = "loopguard.cost.usd"
 BLIND_SPOTS_METRIC = "loopguard.blind_spots"

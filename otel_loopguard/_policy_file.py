@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,17 @@ from ._engine import checks
 from ._engine.checks import PolicyError, checked
 from ._engine.detectors.defaults import DETECTORS_BY_NAME
 from ._engine.detectors.protocol import Detector
-from ._engine.policy import Policy, Price, check_mode
+from ._engine.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
+from ._engine.quota import Quota
 from ._engine.tool_policy import ToolPolicy
+from ._engine.webhook import Webhook
 from ._toml import TomlError, read_toml
 
 FORMAT_VERSION = 1
 
-_VALUES = ("mode", "long_wait_seconds")
+_VALUES = ("mode", "long_wait_seconds", "refuse_warned_calls", "max_refusals", "unenforced_share")
 _SECTIONS = ("budget", "convergence")
-_LOOP_KEYS = (*_VALUES, *_SECTIONS, "detectors", "tools", "prices")
+_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder")
 _check_version = checks.whole_number(f"the number {FORMAT_VERSION}", least=0)
 
@@ -36,29 +38,60 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
             raise PolicyError(
                 f"version {version!r} is unknown. This release reads version {FORMAT_VERSION}: upgrade it"
             )
-        _check_keys(table, (*_LOOP_KEYS, "loops", "version"), "")
+        _check_keys(table, (*_LOOP_KEYS, *TOP_LEVEL_ONLY, "loops", "version"), "")
         base = _policy(table, Policy(), "")
         loops = _table(table, "loops", "")
         overrides = {name: _override(_table(loops, name, "loops."), base, f"loops.{name}.") for name in loops}
-        return replace(base, loops=overrides)
+        return replace(base, loops=overrides, **_top_level(table))
     except (PolicyError, TomlError) as error:
         raise PolicyError(f"{os.fspath(path)}: {error}") from None
 
 
-def resolve_policy(source: PolicySource) -> Policy:
+def resolve_policy(source: PolicySource, *, is_from_environment: bool = False) -> Policy:
     """The argument, else `LOOPGUARD_POLICY`, else the defaults; with `LOOPGUARD_MODE` applied."""
     if source is not None and not isinstance(source, Policy | str | os.PathLike):
         raise PolicyError(f"policy must be a Policy or the path of a TOML file, not {source!r}")
     path = source or os.environ.get("LOOPGUARD_POLICY")
     policy = path if isinstance(path, Policy) else load_policy(path) if path else Policy()
+    policy = _with_webhook_variables(policy)
     mode: Any = os.environ.get("LOOPGUARD_MODE", "").strip().lower()
     if not mode:
         return policy
     checked("LOOPGUARD_MODE", mode, check_mode)
-    if source is not None:
+    if source is not None and not is_from_environment:
         return policy if "mode" in policy._given() else replace(policy, mode=mode)
-    loops = {name: replace(each, mode=mode) if "mode" in each._given() else each for name, each in policy.loops.items()}
+    # "observe" is a safety switch, so it reaches every loop. "enforce" leaves those that the file only observes.
+    loops = (
+        {name: replace(each, mode=mode) for name, each in policy.loops.items()} if mode == "observe" else policy.loops
+    )
     return replace(policy, mode=mode, loops=loops)
+
+
+def _with_webhook_variables(policy: Policy) -> Policy:
+    """They fill in what the policy leaves out, so that a secret need not be in the file."""
+    variables = {"secret": "LOOPGUARD_WEBHOOK_SECRET", "trace_url": "LOOPGUARD_TRACE_URL"}
+    url = os.environ.get("LOOPGUARD_WEBHOOK_URL")
+    try:
+        webhook = policy.webhook or (Webhook(url=url) if url else None)
+        if webhook is None:
+            return policy
+        given: dict[str, Any] = {
+            key: getattr(webhook, key) or os.environ.get(name) or None for key, name in variables.items()
+        }
+        return replace(policy, webhook=replace(webhook, **given))
+    except PolicyError as error:
+        raise PolicyError(f"LOOPGUARD_WEBHOOK_URL, LOOPGUARD_WEBHOOK_SECRET or LOOPGUARD_TRACE_URL: {error}") from None
+
+
+def _top_level(table: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {key: table[key] for key in TOP_LEVEL_ONLY if key in table}
+    quotas = table.get("quotas", [])
+    if not isinstance(quotas, list) or not all(isinstance(each, Mapping) for each in quotas):
+        raise PolicyError(f"quotas must be a list of tables, each written [[quotas]], not {quotas!r}")
+    settings["quotas"] = [_built(Quota, each, f"quotas[{number}].") for number, each in enumerate(quotas, 1)]
+    if "webhook" in table:
+        settings["webhook"] = _built(Webhook, {"url": None, **_table(table, "webhook", "")}, "webhook.")
+    return settings
 
 
 def _override(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
@@ -68,12 +101,15 @@ def _override(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
 
 def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
     """A policy of only what the table sets. Inside a section, each key that is left out comes from `base`."""
-    settings = {key: table[key] for key in _VALUES if key in table}
+    settings = _with_nulls({key: table[key] for key in _VALUES if key in table})
     for key in _SECTIONS:
         if key in table:
             settings[key] = _section(getattr(base, key), _table(table, key, where), f"{where}{key}.")
+    if "preset" in table:
+        settings["detectors"] = PRESETS[checked(f"{where}preset", table["preset"], checks.one_of(*PRESETS))]
     if "detectors" in table:
-        settings["detectors"] = _detectors(_table(table, "detectors", where), base, f"{where}detectors.")
+        inherited = settings.get("detectors", base.detectors)
+        settings["detectors"] = _detectors(_table(table, "detectors", where), inherited, f"{where}detectors.")
     tools, prices = _table(table, "tools", where), _table(table, "prices", where)
     settings["tools"] = {
         name: _section(ToolPolicy(), _table(tools, name, f"{where}tools."), f"{where}tools.{name}.") for name in tools
@@ -85,11 +121,11 @@ def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
         raise PolicyError(f"{where}{error}") from None
 
 
-def _detectors(table: Mapping[str, Any], base: Policy, where: str) -> list[Detector]:
+def _detectors(table: Mapping[str, Any], base: Sequence[Detector], where: str) -> list[Detector]:
     _check_keys(table, DETECTORS_BY_NAME, where)
     chosen = []
     for name, default in DETECTORS_BY_NAME.items():
-        inherited = next((each for each in base.detectors if type(each) is type(default)), None)
+        inherited = next((each for each in base if type(each) is type(default)), None)
         settings = dict(_table(table, name, where))
         enabled = settings.pop("enabled", name in table or inherited is not None)
         checked(f"{where}{name}.enabled", enabled, checks.flag)
@@ -108,13 +144,22 @@ def _price(prices: Mapping[str, Any], name: str, where: str) -> Price:
 
 
 def _section(base: Any, table: Mapping[str, Any], where: str) -> Any:
-    _check_keys(table, [each.name for each in fields(base) if each.name not in _CODE_ONLY], where)
-    # TOML has no null, so a limit is turned off with false.
-    settings = {key: None if value is False and key.startswith("max_") else value for key, value in table.items()}
+    return _built(type(base), table, where, base)
+
+
+def _built(kind: Any, table: Mapping[str, Any], where: str, base: Any = None) -> Any:
+    _check_keys(table, [each.name for each in fields(kind) if each.init and each.name not in _CODE_ONLY], where)
     try:
-        return replace(base, **settings)
+        return kind(**_with_nulls(table)) if base is None else replace(base, **_with_nulls(table))
     except PolicyError as error:
         raise PolicyError(f"{where}{error}") from None
+
+
+def _with_nulls(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has no null, so a limit is turned off with false."""
+    return {
+        key: None if value is False and key.startswith(("max_", "patience")) else value for key, value in table.items()
+    }
 
 
 def _table(parent: Mapping[str, Any], key: str, where: str) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""The span processor, which wires a source, a store and the outputs together; and the functions that ask it."""
+"""The span processor, which wires a source, a store and the outputs together."""
 
 from __future__ import annotations
 
@@ -13,32 +13,42 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import TracerProvider
 
+from ._engine.budget import Grant
 from ._engine.checks import PolicyError
-from ._engine.decision import Action, Decision
+from ._engine.decision import Decision
 from ._engine.policy import Policy
 from ._faults import Problems
-from ._loops.events import Decided, Event
+from ._loops.events import Decided, Resumed, UsageAdded
+from ._loops.quotas import QuotaLedger, charge_quotas
 from ._loops.store import LoopStore
+from ._outputs.callback import Callback
 from ._outputs.metrics import metrics_for
 from ._outputs.publisher import Publisher
 from ._outputs.spans import SpanWriter
+from ._outputs.webhook import WebhookSender
 from ._policy_file import PolicySource, resolve_policy
+from ._policy_watcher import PolicyWatcher
+from ._sources.call_checks import CallCheck
 from ._sources.control import Control
 from ._sources.open_spans import process_spans
 from ._sources.questions import TraceId
 from ._sources.tracker import Tracker
 from ._stores.memory import check_bounds, process_store
+from ._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 
 
 class LoopGuardProcessor(SpanProcessor):
     """Judges loops from their spans. Add it to your tracer provider; then ask `should_stop`.
 
     Args:
-        policy: A `Policy`, or the path of a TOML file. Defaults to `LOOPGUARD_POLICY`, then `Policy()`.
+        policy: A `Policy`, or the path of a TOML file, which is read again when it changes. Defaults to
+            `LOOPGUARD_POLICY`, then `Policy()`.
         tracer_provider: Makes the span of each warning and stop, and those of `loop()`. Defaults to the global one.
         meter_provider: Defaults to the global one.
-        on_decision: Called with each warning and stop, on the thread that ended the span. It must not block.
+        on_decision: Called with each warning and stop, on the thread that ended the span. It must not block. An
+            `async def` is run as a task.
         journal: A file to append loop events to. Defaults to `LOOPGUARD_JOURNAL`.
+        journal_max_mb: Bounds the journal's size. Defaults to `LOOPGUARD_JOURNAL_MAX_MB`, then no bound.
         redis_url: Shares loops with other processes. Defaults to `LOOPGUARD_REDIS_URL`.
         max_loops: How many traces with loops the process remembers, 10,000 unless set.
         expiry_seconds: How long a finished loop stays readable, an hour unless set.
@@ -55,6 +65,7 @@ class LoopGuardProcessor(SpanProcessor):
         meter_provider: MeterProvider | None = None,
         on_decision: Callable[[Decision], object] | None = None,
         journal: str | os.PathLike[str] | None = None,
+        journal_max_mb: float | None = None,
         redis_url: str | None = None,
         max_loops: int | None = None,
         expiry_seconds: float | None = None,
@@ -68,7 +79,7 @@ class LoopGuardProcessor(SpanProcessor):
         self._ends_early = False
         self._problems = Problems(lambda component: metrics.count_fault(component))
         self._publisher = Publisher(self._problems)
-        store = self._open_outputs(journal, redis_url)
+        store, quotas = self._open_outputs(journal, journal_max_mb, redis_url)
 
         # Nothing can be refused from here on, so what the process shares may change.
         process_store.max_loops = max_loops or process_store.max_loops
@@ -79,8 +90,17 @@ class LoopGuardProcessor(SpanProcessor):
         span_writer = SpanWriter(tracer_provider, process_spans.find_span, self._problems)
         self._publisher.add_listener("telemetry", span_writer.listen)
         if on_decision is not None:
-            self._publisher.add_listener("callback", functools.partial(_call_back, on_decision))
-        self._tracker = Tracker(resolved, store, self._publisher, process_spans, is_configured=is_configured)
+            self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
+        self._webhook = WebhookSender(self._problems.report)
+        self._publisher.add_output("webhook", self._webhook, Decided, Resumed)
+        self._publisher.add_listener(
+            "quotas", functools.partial(charge_quotas, quotas, store, self._publisher), UsageAdded
+        )
+        self._tracker = Tracker(
+            resolved, store, self._publisher, process_spans, quotas=quotas, is_configured=is_configured
+        )
+        self._watcher = PolicyWatcher(self._use_policy, self._problems)
+        self._watcher.follow(policy, resolved)
         self._control = Control(self._tracker)
         _processors.append(weakref.ref(self, _forget))
 
@@ -105,6 +125,41 @@ class LoopGuardProcessor(SpanProcessor):
         """See `otel_loopguard.reset`."""
         self._control.reset(trace_id, loop_id)
 
+    def resume(
+        self,
+        trace_id: TraceId = None,
+        *,
+        loop_id: str | None = None,
+        extra_cost_usd: float = 0,
+        extra_tokens: int = 0,
+        extra_steps: int = 0,
+        extra_iterations: int = 0,
+        extra_seconds: float = 0,
+    ) -> Decision:
+        """See `otel_loopguard.resume`."""
+        grant = Grant(
+            cost_usd=extra_cost_usd,
+            tokens=extra_tokens,
+            steps=extra_steps,
+            iterations=extra_iterations,
+            seconds=extra_seconds,
+        )
+        self._control.resume(grant, trace_id, loop_id)
+        return self._control.decision(trace_id, loop_id)
+
+    def check_call(
+        self, tool: str, arguments: object = None, trace_id: TraceId = None, *, loop_id: str | None = None
+    ) -> CallCheck:
+        """See `otel_loopguard.check_call`."""
+        return self._control.check_call(tool, arguments, trace_id, loop_id)
+
+    def set_policy(self, policy: PolicySource) -> None:
+        """Judge new loops by this policy. Running loops keep theirs, but quotas and the webhook change at once.
+
+        A file is read again whenever it changes. Raises `PolicyError`, and changes nothing, if it is wrong.
+        """
+        self._watcher.follow(policy, resolve_policy(policy))
+
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         self._tracker.start(span, parent_context)
 
@@ -125,10 +180,20 @@ class LoopGuardProcessor(SpanProcessor):
     def shutdown(self) -> None:
         """Verdicts stay readable afterwards."""
         _forget(weakref.ref(self))
+        self._watcher.close()
         self._publisher.close()
 
-    def _open_outputs(self, journal: str | os.PathLike[str] | None, redis_url: str | None) -> LoopStore:
+    def _use_policy(self, policy: Policy) -> None:
+        self._tracker.policy = policy
+        self._webhook.configure(policy.webhook)
+        if policy.quotas and isinstance(self._tracker.quotas, MemoryQuotas):
+            self._problems.warn(QUOTAS_ARE_LOCAL)
+
+    def _open_outputs(
+        self, journal: str | os.PathLike[str] | None, journal_max_mb: float | None, redis_url: str | None
+    ) -> tuple[LoopStore, QuotaLedger]:
         store: LoopStore = process_store
+        quotas: QuotaLedger = MemoryQuotas(self._problems.report)
         try:
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
                 from ._stores.redis.store import RedisStore
@@ -142,12 +207,7 @@ class LoopGuardProcessor(SpanProcessor):
         except PolicyError:
             self._publisher.close()
             raise
-        return store
-
-
-def _call_back(on_decision: Callable[[Decision], object], event: Event) -> None:
-    if isinstance(event, Decided) and event.decision.action is not Action.CONTINUE:
-        on_decision(event.decision)
+        return store, quotas
 
 
 _processors: list[weakref.ref[LoopGuardProcessor]] = []
@@ -176,31 +236,3 @@ def _standby() -> LoopGuardProcessor:
     processor = LoopGuardProcessor()
     _forget(weakref.ref(processor))
     return processor
-
-
-def should_stop(trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:
-    """Whether the loop should end now. Cheap enough to ask before every step, and it changes nothing.
-
-    Inside a loop of the trace, it answers for that loop. From anywhere else it is true when an open loop of the
-    trace is stopped or, with none open, when the last one to end was.
-
-    Args:
-        trace_id: An int or a hex string. Defaults to the current span's.
-        loop_id: Ask about the loop with this `loopguard.id` instead.
-    """
-    return default_processor().should_stop(trace_id, loop_id=loop_id)
-
-
-def decision(trace_id: TraceId = None, *, loop_id: str | None = None) -> Decision:
-    """The verdict behind `should_stop`, with its reason, advice, evidence, totals and best iteration."""
-    return default_processor().decision(trace_id, loop_id=loop_id)
-
-
-def stop(trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
-    """A person's brake: stop every loop of the trace, now and until `reset`, in observe mode too."""
-    default_processor().stop(trace_id, loop_id=loop_id)
-
-
-def reset(trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
-    """Lift any stop, and start the trace's loops afresh: history, best iteration and budgets."""
-    default_processor().reset(trace_id, loop_id=loop_id)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from types import SimpleNamespace
 
 from .checks import check_count, check_number
 from .decision import Finding, Reason
@@ -24,6 +25,31 @@ class Budget:
             check_count(self, name, optional=True)
         for name in ("max_cost_usd", "max_seconds"):
             check_number(self, name, above=0, optional=True)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Grant:
+    """What `resume` has added to a budget. A limit that is off stays off."""
+
+    iterations: int = 0
+    steps: int = 0
+    tokens: int = 0
+    cost_usd: float = 0
+    seconds: float = 0
+
+    def __post_init__(self) -> None:
+        extras = SimpleNamespace(**{f"extra_{name}": value for name, value in asdict(self).items()})
+        for name in ("extra_iterations", "extra_steps", "extra_tokens"):
+            check_count(extras, name, least=0)
+        for name in ("extra_cost_usd", "extra_seconds"):
+            check_number(extras, name, least=0)
+
+    def plus(self, other: Grant) -> Grant:
+        return Grant(**{name: value + getattr(other, name) for name, value in asdict(self).items()})
+
+    def added_to(self, budget: Budget) -> Budget:
+        limits = {f"max_{name}": (getattr(budget, f"max_{name}"), extra) for name, extra in asdict(self).items()}
+        return Budget(**{name: limit and limit + extra for name, (limit, extra) in limits.items()})
 
 
 _UNITS = {

@@ -133,6 +133,11 @@ class ScoreTrend:
                 return
         self.state = self._add_setback(step)
 
+    def renew_patience(self) -> None:
+        """Count iterations without progress from now. The best stays."""
+        self._mark_progress()
+        self.progressed = False
+
     def finding(self) -> Finding | None:
         """What is to be said about the loop, if anything. `may_stop` means that it is over."""
         settings, state, idle = self._settings, self.state, self._idle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -11,6 +12,8 @@ Evidence = Mapping[str, bool | int | float | str]
 
 # Every piece of advice starts with this, so that it is never mistaken for a user's new turn.
 ADVICE_PREFIX = "[loopguard] "
+REFUSAL_PREFIX = ADVICE_PREFIX + "This call was refused, and did not run: "
+_MAX_STEPS = 256
 _MAX_STORED_TEXT = 1000
 _MAX_STORED_EVIDENCE = 32
 
@@ -61,6 +64,10 @@ class Reason(Code):
     MAX_COST_USD = "max_cost_usd"
     MAX_SECONDS = "max_seconds"
     MANUAL = "manual"
+    AGENT_LOOP = "agent_loop"
+    REFUSED_CALLS = "refused_calls"
+    QUOTA = "quota"
+    RISK = "risk"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,6 +83,11 @@ class Finding:
     advice: str = ""
     evidence: Evidence = field(default_factory=dict)
     may_stop: bool = True
+
+    def _steps(self) -> set[int]:
+        """Those that the evidence names, as in "3,5,7-9"."""
+        ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", str(self.evidence.get("steps", "")))
+        return {step for first, last in ranges for step in range(int(first), int(last or first) + 1)[-_MAX_STEPS:]}
 
     def _to_row(self) -> list[Any]:
         """For storing. A user's detector can give anything, at any length."""
@@ -105,6 +117,8 @@ class Totals:
     cost_usd: float | None = None
     """None until a call has a price."""
     seconds: float = 0.0
+    refused_calls: int = 0
+    """Those of the loop itself."""
 
     @property
     def tokens(self) -> int:
@@ -163,6 +177,8 @@ class Decision:
     loop_name: str | None = None
     loop_id: str | None = None
     trace_id: str | None = None
+    user_id: str | None = None
+    conversation_id: str | None = None
 
     @property
     def should_stop(self) -> bool:

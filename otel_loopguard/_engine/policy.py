@@ -7,15 +7,19 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from .budget import Budget
-from .checks import PolicyError, check_number, check_type, checked, one_of
+from .checks import PolicyError, check_count, check_number, check_type, checked, flag, one_of
 from .convergence import Convergence
-from .detectors.defaults import DEFAULT_DETECTORS
+from .detectors.defaults import DEFAULT_DETECTORS, LENIENT_DETECTORS, STRICT_DETECTORS
 from .detectors.protocol import Detector
+from .quota import Quota
 from .steps import Usage
 from .tool_policy import ToolPolicy
+from .webhook import Webhook
 
 Mode = Literal["enforce", "observe"]
 check_mode = one_of("enforce", "observe", wanted='"enforce" or "observe"')
+PRESETS = {"default": DEFAULT_DETECTORS, "strict": STRICT_DETECTORS, "lenient": LENIENT_DETECTORS}
+TOP_LEVEL_ONLY = ("quotas", "success_evaluation", "journal_identity", "webhook")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +51,11 @@ class _DefaultMode(str):
     __slots__ = ()
 
 
-class _DefaultSeconds(float):
+class _DefaultFloat(float):
+    __slots__ = ()
+
+
+class _DefaultInt(int):
     __slots__ = ()
 
 
@@ -58,7 +66,10 @@ _LEFT_OUT: dict[str, Any] = {
     "budget": Budget(),
     "convergence": Convergence(),
     "detectors": DEFAULT_DETECTORS,
-    "long_wait_seconds": _DefaultSeconds(10),
+    "long_wait_seconds": _DefaultFloat(10),
+    "refuse_warned_calls": _DefaultInt(False),
+    "max_refusals": _DefaultInt(5),
+    "unenforced_share": _DefaultFloat(0),
 }
 
 
@@ -73,28 +84,64 @@ class Policy:
     detectors: Sequence[Detector] = DEFAULT_DETECTORS
     long_wait_seconds: float = _LEFT_OUT["long_wait_seconds"]
     """A step that waited this long is patient polling, not a repeat."""
+    refuse_warned_calls: bool = _LEFT_OUT["refuse_warned_calls"]
+    """Have `check_call` refuse the very calls that a loop is being warned about."""
+    max_refusals: int | None = _LEFT_OUT["max_refusals"]
+    """Stop a loop that runs into this many refusals in a turn."""
+    unenforced_share: float = _LEFT_OUT["unenforced_share"]
+    """The share of runs that only budgets and quotas stop, so that the cost of the other stops stays measurable."""
     tools: Mapping[str, ToolPolicy] = field(default_factory=dict, hash=False)
     """By tool name."""
     prices: Mapping[str, Price] = field(default_factory=dict, hash=False)
     """By model name."""
     loops: Mapping[str, Policy] = field(default_factory=dict, hash=False)
     """By loop or agent name. What an override leaves out comes from this policy."""
+    quotas: Sequence[Quota] = ()
+    success_evaluation: str | None = None
+    """The name of the `gen_ai.evaluation.result` that says whether a run succeeded."""
+    journal_identity: bool = False
+    """Put the user and the conversation in the journal."""
+    webhook: Webhook | None = None
+
+    @classmethod
+    def strict(cls, **settings: Any) -> Policy:
+        """Stops loops sooner, and more runs that would have recovered. It takes the other settings of `Policy`."""
+        return cls(detectors=PRESETS["strict"], **settings)
+
+    @classmethod
+    def lenient(cls, **settings: Any) -> Policy:
+        """Stops loops later, and fewer runs that would have recovered."""
+        return cls(detectors=PRESETS["lenient"], **settings)
 
     def __post_init__(self) -> None:
         checked("mode", self.mode, check_mode)
         check_type(self, "budget", Budget)
         check_type(self, "convergence", Convergence)
         check_number(self, "long_wait_seconds", above=0)
+        check_count(self, "max_refusals", optional=True)
+        check_number(self, "unenforced_share", least=0, most=1)
+        if self.refuse_warned_calls is not _LEFT_OUT["refuse_warned_calls"]:
+            checked("refuse_warned_calls", self.refuse_warned_calls, flag)
+        checked("journal_identity", self.journal_identity, flag)
+        for name, kind in (("success_evaluation", str), ("webhook", Webhook)):
+            if getattr(self, name) is not None:
+                check_type(self, name, kind)
+        object.__setattr__(self, "quotas", _checked_quotas(self.quotas))
         if not isinstance(self.detectors, list | tuple):
             raise PolicyError(f"detectors must be a list, not {self.detectors!r}")
         for detector in self.detectors:
             if isinstance(detector, type) or not callable(detector):
                 raise PolicyError(f"detectors takes instances or functions, such as ToolRepeat(), not {detector!r}")
         object.__setattr__(self, "detectors", tuple(self.detectors))
-        for name, kind in (("tools", ToolPolicy), ("prices", Price), ("loops", Policy)):
-            object.__setattr__(self, name, _checked_table(name, getattr(self, name), kind))
+        for name, row in (("tools", ToolPolicy), ("prices", Price), ("loops", Policy)):
+            object.__setattr__(self, name, _checked_table(name, getattr(self, name), row))
         if any(override.loops for override in self.loops.values()):
             raise PolicyError("an override in loops cannot have loops of its own: list every name at the top")
+        for name in TOP_LEVEL_ONLY:
+            if any(getattr(override, name) for override in self.loops.values()):
+                raise PolicyError(
+                    f"an override in loops cannot have {name}, which applies to all loops: set it at the top"
+                )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a default would count as given, so pickle and deepcopy pass on only the given settings.
@@ -113,6 +160,15 @@ class Policy:
 
 def _rebuild(kind: type[Policy], settings: Mapping[str, Any]) -> Policy:
     return kind(**settings)
+
+
+def _checked_quotas(quotas: object) -> tuple[Quota, ...]:
+    if not isinstance(quotas, list | tuple) or not all(isinstance(each, Quota) for each in quotas):
+        raise PolicyError(f"quotas must be a list of Quota objects, not {quotas!r}")
+    labels = [each.label for each in quotas]
+    if repeated := next((label for label in labels if labels.count(label) > 1), None):
+        raise PolicyError(f"two quotas are called {repeated}: put their limits in one, or give each a name")
+    return tuple(quotas)
 
 
 def _checked_table(name: str, table: object, kind: type) -> Mapping[str, Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from .budget import limit_reached
+from .budget import Grant, limit_reached
 from .convergence import Score, ScoreTrend
 from .decision import ADVICE_PREFIX, Action, Decision, Finding, Reason, State, Totals, Trend
 from .policy import Policy
@@ -34,10 +35,13 @@ GO_ON = Verdict()
 class LoopState:
     """One writer at a time, and any number of readers. Times are nanoseconds on the caller's clock."""
 
-    def __init__(self, policy: Policy, started_ns: int) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy, started_ns: int, *, is_unenforced: bool = False) -> None:
+        self.policy, self.budget = policy, policy.budget
+        self.is_unenforced = is_unenforced
+        """Drawn to keep measuring: only its budgets and its target stop it."""
+        self._granted: Grant | None = None
         self.started_ns = self.latest_ns = started_ns
-        self.iterations = self.steps = self.tool_calls = 0
+        self.iterations = self.steps = self.tool_calls = self.refused_calls = 0
         self.input_tokens = self.output_tokens = self.cached_tokens = 0
         self.cost_usd: float | None = None
         self.trend: ScoreTrend | None = None
@@ -75,12 +79,15 @@ class LoopState:
             if usage.cost_usd is not None:
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
 
+    def add_refusal(self) -> None:
+        self.refused_calls += 1
+
     def check_budget(self, now_ns: int, *, judges: bool = True) -> None:
         if now_ns > self.latest_ns:
             self.latest_ns = now_ns
-        if judges and (finding := self.reached_limit()) and self.verdict.action is not Action.STOP:
-            self._limit_reached_ns = now_ns
-            self.stop(finding)
+        if judges and (finding := self.reached_limit()) and not self.verdict.is_stopped:
+            self._limit_reached_ns = None if self.verdict.action is Action.STOP else now_ns
+            self.stop(finding, is_forced=self.policy.mode == "enforce")
 
     def warn(self, finding: Finding | None) -> None:
         """Set what the detectors suspect, or with None that they suspect nothing."""
@@ -90,15 +97,29 @@ class LoopState:
     def stop(self, finding: Finding, *, is_forced: bool = False) -> None:
         """The first stop holds. A forced one is enforced in observe mode too."""
         if self.verdict.action is not Action.STOP or (is_forced and not self.verdict.is_stopped):
-            self.verdict = Verdict(Action.STOP, finding, is_forced or self.policy.mode == "enforce")
+            self.verdict = Verdict(Action.STOP, finding, is_forced or self._enforces(finding))
 
-    def set_policy(self, policy: Policy) -> None:
-        self.policy = policy
+    def resume(self, grant: Grant, now_ns: int) -> None:
+        """Lift any stop. A budget that is still used up stops the loop again at once."""
+        if grant.seconds and self.budget.max_seconds is not None:
+            # Extra time counts from now: the wait for a person has used up the rest.
+            overdue = (now_ns - self.started_ns) / 1e9 - self.budget.max_seconds
+            grant = replace(grant, seconds=grant.seconds + max(0.0, overdue))
+        self._granted = grant.plus(self._granted or Grant())
+        self.budget = self._granted.added_to(self.policy.budget)
+        self.verdict, self._trend_warning, self._detector_warning = GO_ON, None, None
+        if self.trend is not None:
+            self.trend.renew_patience()
+        self.check_budget(self.latest_ns)
+
+    def set_policy(self, policy: Policy, *, is_unenforced: bool = False) -> None:
+        self.policy, self.is_unenforced = policy, is_unenforced
+        self.budget = self._granted.added_to(policy.budget) if self._granted else policy.budget
         if self.trend is not None:
             self.trend = ScoreTrend.from_dict(policy.convergence, self.trend.to_dict())
 
     def reached_limit(self) -> Finding | None:
-        budget = self.policy.budget
+        budget = self.budget
         if budget.max_iterations is not None and self.iterations >= budget.max_iterations:
             return limit_reached(Reason.MAX_ITERATIONS, self.iterations, budget.max_iterations)
         if budget.max_steps is not None and self.steps >= budget.max_steps:
@@ -110,24 +131,24 @@ class LoopState:
         return None if budget.max_seconds is None else self.overtime(self.latest_ns)
 
     def overtime(self, now_ns: int) -> Finding | None:
-        limit = self.policy.budget.max_seconds
+        limit = self.budget.max_seconds
         if limit is None or now_ns - self.started_ns < limit * 1e9:
             return None
         return limit_reached(Reason.MAX_SECONDS, round((now_ns - self.started_ns) / 1e9, 3), limit)
 
-    def decision(self, **about_the_loop: Any) -> Decision:
-        trend, (action, finding, is_stopped) = self.trend, self.verdict
+    def decision(self, verdict: Verdict | None = None, **about_the_loop: Any) -> Decision:
+        trend, (action, finding, is_stopped) = self.trend, verdict or self.verdict
         counts = {name: getattr(self, name) for name in _SAVED}
         return Decision(
             action=action,
             state=self.state,
             reason=finding.reason if finding else None,
             observed=True,
-            enforced=is_stopped or self.policy.mode == "enforce",
+            enforced=is_stopped or self._enforces(finding),
             message=finding.message if finding else "",
             advice=ADVICE_PREFIX + finding.advice if finding and finding.advice else "",
             evidence=dict(finding.evidence) if finding else {},
-            totals=Totals(**counts, seconds=(self.latest_ns - self.started_ns) / 1e9),
+            totals=Totals(**counts, seconds=(self.latest_ns - self.started_ns) / 1e9, refused_calls=self.refused_calls),
             trend=trend.trend() if trend else Trend(),
             best_iteration=trend.best_iteration if trend else None,
             best_value=trend.best_value if trend else None,
@@ -147,11 +168,17 @@ class LoopState:
             "is_stopped": is_stopped,
             "warning": self._trend_warning and self._trend_warning._to_row(),
             "trajectory": self.trend and self.trend.to_dict(),
+            "refused_calls": self.refused_calls,
+            "granted": self._granted and asdict(self._granted),
         }
 
     @classmethod
-    def from_dict(cls, policy: Policy, saved: Mapping[str, Any]) -> LoopState:
-        state = cls(policy, saved["started_ns"])
+    def from_dict(cls, policy: Policy, saved: Mapping[str, Any], *, is_unenforced: bool = False) -> LoopState:
+        state = cls(policy, saved["started_ns"], is_unenforced=is_unenforced)
+        state.refused_calls = saved.get("refused_calls", 0)
+        if saved.get("granted"):
+            state._granted = Grant(**saved["granted"])
+            state.budget = state._granted.added_to(policy.budget)
         for name in (*_SAVED, "latest_ns"):
             setattr(state, name, saved[name])
         finding, warning = (saved[key] and Finding._from_row(saved[key]) for key in ("finding", "warning"))
@@ -160,6 +187,10 @@ class LoopState:
         state._detector_warning = finding if state.verdict.action is Action.WARN and warning is None else None
         state.trend = saved["trajectory"] and ScoreTrend.from_dict(policy.convergence, saved["trajectory"])
         return state
+
+    def _enforces(self, finding: Finding | None) -> bool:
+        is_excused = self.is_unenforced and finding is not None and finding.reason != Reason.TARGET_MET
+        return self.policy.mode == "enforce" and not is_excused
 
     def _judge(self, trend: ScoreTrend) -> None:
         finding = trend.finding()

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from .._engine.decision import ADVICE_PREFIX, Action, Decision, Finding
-from .._engine.state import LoopState
-from .loop import Loop
+from .._engine.decision import Action, Decision, Finding
+from .._engine.state import GO_ON, LoopState, Verdict
+from .identity import Account
+from .loop import GRAVITY, Loop, graver
 from .reference import Key, LoopRef
 from .tree import LoopTree
 
 FindTree = Callable[[Key], LoopTree | None]
 
-_GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 
-
-@dataclass(frozen=True, slots=True)
-class Question:
+class Question(NamedTuple):
     key: Key
     now_ns: int
     loop: LoopRef | None = None
@@ -25,11 +23,17 @@ class Question:
     is_inside: bool = False
     remote_parent: int | None = None
     """The span in another process that the caller is right under."""
+    accounts: tuple[Account, ...] = ()
+    """The quotas that the caller's next call would be charged to."""
+    quota: Verdict | None = None
+    """What the quotas say now, if they were read."""
 
 
 def should_stop(find: FindTree, question: Question) -> bool:
     subject = subject_of(find, question)
-    return subject is not None and _stop_over(find, subject, question) is not None
+    if subject is None:
+        return False
+    return _quota(find_loop(find, subject), question).is_stopped or _stop_over(find, subject, question) is not None
 
 
 def decision(find: FindTree, question: Question) -> Decision:
@@ -37,22 +41,17 @@ def decision(find: FindTree, question: Question) -> Decision:
     if subject is None:
         return Decision()
     loop = find_loop(find, subject)
+    quota = _quota(loop, question)
     while loop and loop.is_scored_outside and loop.state.verdict.finding is None and loop.ref.outer:
         loop = find_loop(find, loop.ref.outer)
-    own = loop.decision() if loop else Decision(observed=True, trace_id=f"{subject.trace_id:032x}")
-    stop = None if own.should_stop else _stop_over(find, subject, question)
-    if stop is None:
-        return own
-    advice = stop.advice and ADVICE_PREFIX + stop.advice
-    return replace(
-        own,
-        action=Action.STOP,
-        enforced=True,
-        reason=stop.reason,
-        message=stop.message,
-        advice=advice,
-        evidence=dict(stop.evidence),
-    )
+    verdict = loop.state.verdict if loop else GO_ON
+    if not verdict.is_stopped and (stop := _stop_over(find, subject, question)):
+        verdict = Verdict(Action.STOP, stop, is_stopped=True)
+    verdict = graver(verdict, quota)
+    if loop is not None:
+        return loop.decision(verdict)
+    unopened = LoopState(subject.policy, subject.started_ns)
+    return unopened.decision(verdict, trace_id=f"{subject.trace_id:032x}")
 
 
 def find_loop(find: FindTree, ref: LoopRef) -> Loop | None:
@@ -75,9 +74,13 @@ def subject_of(find: FindTree, question: Question) -> LoopRef | None:
 
     def gravity(candidate: tuple[LoopRef, Loop]) -> tuple[bool, int, bool]:
         ref, loop = candidate
-        return _stop_over(find, ref, question) is not None, _GRAVITY[loop.state.verdict.action], ref.kind != "agent"
+        return _stop_over(find, ref, question) is not None, GRAVITY[loop.verdict.action], ref.kind != "agent"
 
     return max(reversed(candidates), key=gravity)[0]
+
+
+def _quota(loop: Loop | None, question: Question) -> Verdict:
+    return question.quota or (loop.quota if loop else GO_ON)
 
 
 def _stop_over(find: FindTree, subject: LoopRef, question: Question) -> Finding | None:

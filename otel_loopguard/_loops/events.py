@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from .._engine.budget import Grant
 from .._engine.convergence import Score
 from .._engine.decision import Decision, State
+from .._engine.quota import Standing
 from .._engine.state import Verdict
 from .._engine.steps import Usage
 from .facts import Ending, Status
+from .identity import Account
 from .reference import LoopRef
 
 
@@ -49,6 +52,7 @@ class UsageAdded(NamedTuple):
     usage: Usage | None
     steps: int
     tool_calls: int
+    accounts: tuple[Account, ...] = ()
 
 
 class StepEnded(NamedTuple):
@@ -89,6 +93,40 @@ class LoopEnded(NamedTuple):
     """"failed" when its span has an error status; "abandoned" when the span was lost, or the loop was evicted."""
     was_only_work: bool = False
     """The span had a name, but turned out to be one iteration of the loop around it."""
+    success: bool | None = None
+
+
+class OutcomeReported(NamedTuple):
+    """For a loop that is not open. That of an open one comes with `LoopEnded`."""
+
+    loop: LoopRef
+    time_ns: int
+    success: bool
+
+
+class Refused(NamedTuple):
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None
+    tool: str
+    reason: str
+    is_enforced: bool
+
+
+class Resumed(NamedTuple):
+    loop: LoopRef
+    time_ns: int
+    grant: Grant
+
+
+class QuotaCharged(NamedTuple):
+    """For each call and quota. The account's key may be personal."""
+
+    loop: LoopRef
+    time_ns: int
+    account: Account
+    standing: Standing
+    share_before: float
 
 
 class BlindSpotFound(NamedTuple):
@@ -105,7 +143,20 @@ class FaultContained(NamedTuple):
     error: Exception
 
 
-Event = LoopStarted | IterationEnded | UsageAdded | StepEnded | Decided | LoopEnded | BlindSpotFound | FaultContained
+Event = (
+    LoopStarted
+    | IterationEnded
+    | UsageAdded
+    | StepEnded
+    | Decided
+    | LoopEnded
+    | OutcomeReported
+    | Refused
+    | Resumed
+    | QuotaCharged
+    | BlindSpotFound
+    | FaultContained
+)
 
 Publish = Callable[[Sequence[Event]], None]
 """Takes the events of one span. No lock of the guard's is held."""

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .._engine.budget import Grant
 from .._engine.convergence import Score
 from .._engine.decision import Finding, Reason
 from .._engine.state import Verdict
 from .._engine.steps import Round, ToolCall, Usage
 from .blind_spots import BlindSpot
+from .identity import Identity
 from .reference import LoopRef
 
 Status = Literal["success", "failed", "timeout"]
@@ -85,6 +87,36 @@ class CallsMade(Fact):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class CallRefused(Fact):
+    tool: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class IdentitySeen(Fact):
+    """Whom the work that follows is for."""
+
+    identity: Identity
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HistoryInherited(Fact):
+    """The detectors' history of a loop that paused in the middle of the turn which this one may go on with."""
+
+    saved: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QuotaChecked(Fact):
+    verdict: Verdict
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OutcomeSeen(Fact):
+    success: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelCallMoved(Fact):
     """The loop's last model call turns out to be that of a loop inside it, which will count it."""
 
@@ -150,6 +182,13 @@ class StopRequested(Fact):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ResetRequested(Fact):
     """The loop and those inside it start afresh."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResumeRequested(Fact):
+    """Lifts the stop of this one loop, and starts its detectors again. Its totals and its best iteration stay."""
+
+    grant: Grant
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

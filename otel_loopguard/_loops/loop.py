@@ -1,43 +1,74 @@
-"""One loop of a tree. Only the tree changes it."""
+"""One loop of a tree, and what a fact does to that loop alone. Only the tree calls the methods that change it."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from .._engine.decision import Decision
-from .._engine.state import GO_ON, LoopState
+from .._engine.decision import Action, Decision, Finding, Reason
+from .._engine.state import GO_ON, LoopState, Verdict
+from .._engine.text import stable_key
+from . import blind_spots
+from .blind_spots import BlindSpot
+from .delegation import AgentRun, Delegation
+from .events import BlindSpotFound, Event, FaultContained, IterationEnded
+from .facts import CallsMade, IterationMade, LoopRestored
+from .identity import NOBODY
 from .reference import LoopRef
 from .steps import StepAssembler
 
+GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
+_NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
+_SAMPLE_SIZE = 10_000
+
 
 class Loop:
+    # Most loops never differ from these.
+    assembler: StepAssembler | None = None
+    delegation: Delegation | None = None
+    is_open = is_started = has_work = False
+    is_scored_outside = False
+    """An agent whose span holds the iterations of the outer loop."""
+    announced = GO_ON
+    quota = GO_ON
+    """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
+    identity = NOBODY
+    success: bool | None = None
+    turn: str | None = None
+    """Changes with each new turn."""
+    blind_spots: tuple[str, ...] = ()
+    resets = own_steps = 0
+    _refusal_warning: Finding | None = None
+    _refusals_in_turn = _cost_at_iteration = 0.0
+    _tokens_at_iteration = 0
+
     def __init__(self, ref: LoopRef) -> None:
-        self.ref = self._last_described_by = ref
-        self.state = LoopState(ref.policy, ref.started_ns)
-        self.assembler: StepAssembler | None = None
-        self.is_open = self.is_started = self.has_work = False
+        self.ref = self.described_by = ref
+        self.state = LoopState(ref.policy, ref.started_ns, is_unenforced=_is_unenforced(ref))
         self.has_span = ref.span_id is not None
         # A trace is a loop only once something belongs to it. Until then it just sums usage.
         self.limits_apply = ref.kind != "trace"
-        self.is_scored_outside = False
-        """An agent whose span holds the iterations of the outer loop."""
-        self.announced = GO_ON
-        self.blind_spots: tuple[str, ...] = ()
-        self.resets = self.own_steps = self.tokens_at_iteration = 0
-        self.cost_at_iteration = 0.0
 
-    def decision(self) -> Decision:
+    @property
+    def verdict(self) -> Verdict:
+        return self.state.verdict if self.quota is GO_ON else graver(self.state.verdict, self.quota)
+
+    def decision(self, verdict: Verdict | None = None) -> Decision:
         ref = self.ref
-        trace_id = f"{ref.trace_id:032x}" if ref.trace_id else None
-        return self.state.decision(loop_name=ref.name, loop_id=ref.id, trace_id=trace_id, blind_spots=self.blind_spots)
+        return self.state.decision(
+            verdict or self.verdict,
+            loop_name=ref.name,
+            loop_id=ref.id,
+            trace_id=f"{ref.trace_id:032x}" if ref.trace_id else None,
+            blind_spots=self.blind_spots,
+            user_id=self.identity.user_id,
+            conversation_id=self.identity.conversation_id,
+        )
 
     def describe(self, ref: LoopRef, *, overrules: bool = False) -> None:
         """Take the loop's place from `ref`. Its name and policy are settled once it has had work."""
-        if ref is self._last_described_by and not overrules:
-            return
-        self._last_described_by, own = ref, self.ref
+        self.described_by, own = ref, self.ref
         if overrules or (not self.has_work and (ref.name or not own.name)):
-            self.state.set_policy(ref.policy)
+            self.state.set_policy(ref.policy, is_unenforced=_is_unenforced(ref))
             own = ref
         target = own.target if ref.target is None else ref.target
         span_id = self.ref.span_id if ref.kind == "joined" and self.has_span else ref.span_id
@@ -59,12 +90,168 @@ class Loop:
         self.assembler.loop = self.ref
         return self.assembler
 
-    def restart(self, now_ns: int) -> None:
-        self.state, self.assembler = LoopState(self.state.policy, now_ns), None
-        self.own_steps, self.tokens_at_iteration, self.cost_at_iteration = 0, 0, 0.0
+    def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
+        """Returns how many steps and tool calls they were. They count, whatever goes wrong in judging them."""
+        assembler = self.assemble()
+        steps, calls = assembler.steps, assembler.calls
+        if fact.model is not None and self.quota.action is Action.WARN:
+            self.quota = GO_ON  # a quota warns once
+        try:
+            assembler.add(fact)
+        except Exception as error:
+            events.append(FaultContained("engine", error))
+        self.take_steps(fact.time_ns, events)
+        return assembler.steps - steps, assembler.calls - calls
+
+    def add_iteration(self, fact: IterationMade, events: list[Event], *, judges: bool) -> IterationEnded:
+        state, score = self.state, fact.score
+        if score is not None and state.trend is not None and score.higher_is_better != state.trend.higher_is_better:
+            self.note(blind_spots.MIXED_SIGNALS, fact.time_ns, events)
+            score = None
+        if score is not None and score.target is None and self.ref.target is not None:
+            score = score._replace(target=self.ref.target)
+        if self.assembler is not None:
+            self.assembler.close_if_answered()
+            self.assembler.set_turn(fact.turn)
+            self.take_steps(fact.time_ns, events)
+        state_before = state.trend.state if state.trend else None
+        state.add_iteration(score, fact.time_ns, judges=judges)
+        trend = state.trend if score else None
+        progressed = trend is not None and trend.progressed
+        if progressed and (self.assembler or self.delegation):
+            self.restart_detectors()
+        tokens, cost = state.input_tokens + state.output_tokens, state.cost_usd
+        used = tokens - self._tokens_at_iteration, None if cost is None else cost - self._cost_at_iteration
+        self._tokens_at_iteration, self._cost_at_iteration = tokens, cost or 0.0
+        return IterationEnded(
+            self.ref,
+            fact.time_ns,
+            fact.span_id,
+            fact.started_ns,
+            state.iterations,
+            fact.status,
+            score,
+            trend.target if trend else None,
+            state.state,
+            state_before,
+            trend.gain if trend else None,
+            progressed,
+            state.verdict,
+            fact.worker,
+            *used,
+        )
+
+    def add_refusal(self, tool: str) -> None:
+        # The duplicates in one reply are one mistake.
+        self._refusals_in_turn += 1 / max(1, self.assemble().requested_calls)
+        self.state.add_refusal()
+        times, limit = int(self._refusals_in_turn + 1e-9), self.state.policy.max_refusals
+        if limit is None or times < max(1, limit - 2):
+            return
+        was_warned = self._refusal_warning is not None or limit == 1
+        self._refusal_warning = Finding(
+            reason=Reason.REFUSED_CALLS,
+            message=f"The agent keeps making calls that are refused: {times} so far, the last to {tool}.",
+            advice="That call will be refused every time. Go on without it, or give your answer.",
+            evidence={"tool": tool, "refusals": times},
+        )
+        if was_warned and times >= limit:
+            self.state.stop(self._refusal_warning)
+        self._weigh_findings()
+
+    def add_inner_run(self, run: AgentRun) -> None:
+        self.delegation = self.delegation or Delegation(self.state.policy)
+        self.delegation.add(run)
+        self._weigh_findings()
+
+    def as_run(self, ended_ns: int) -> AgentRun | None:
+        """What the loop around this one should know of it, now that it has ended."""
+        if self.assembler is None:
+            return None
+        action, finding, _ = self.state.verdict
+        was_stuck = action is Action.STOP and finding is not None and finding.reason not in _NOT_STUCK
+        if not was_stuck and self.ref.kind != "agent":
+            return None
+        return self.assembler.as_run(self.ref.title, self.ref.started_ns, ended_ns, was_stuck=was_stuck)
+
+    def take_steps(self, time_ns: int, events: list[Event]) -> None:
+        """Take what the assembler has to tell."""
+        assembler = self.assemble()
+        self.own_steps = assembler.steps
+        if assembler.turn is not None and assembler.turn != self.turn:
+            self.turn, self.delegation = assembler.turn, None
+            self._refusals_in_turn, self._refusal_warning = 0.0, None
+        events += assembler.ended
+        events += [FaultContained("detector", error) for error in assembler.detection.take_faults()]
+        for spot in assembler.blind_spots:
+            self.note(spot, time_ns, events)
+        assembler.ended, assembler.blind_spots = [], []
+        self._weigh_findings()
+
+    def close_step(self, time_ns: int, events: list[Event], *, may_resume: bool) -> None:
+        if self.assembler is None:
+            return
+        if may_resume:
+            self.assembler.close_if_answered()
+        else:
+            self.assembler.close(is_loop_over=True)
+        self.take_steps(time_ns, events)
+
+    def release_history(self) -> None:
+        """A run that ends before its final reply keeps it: it may go on in its conversation's next trace."""
+        if self.assembler is None or self.identity.conversation_id is None or not self.assembler.is_mid_turn:
+            self.assembler = self.delegation = None
+
+    def note(self, spot: BlindSpot, time_ns: int, events: list[Event]) -> None:
+        if spot.code not in self.blind_spots:
+            self.blind_spots += (spot.code,)
+            events.append(BlindSpotFound(self.ref, time_ns, *spot))
+
+    def restore(self, fact: LoopRestored) -> None:
+        if fact.is_restart:
+            self.reset(fact.time_ns)
+        before = self.state
+        state = LoopState.from_dict(fact.loop.policy, fact.saved, is_unenforced=before.is_unenforced)
+        has_progressed = state.trend and (not before.trend or state.trend.best_iteration > before.trend.best_iteration)
+        is_lifted = before.verdict.action is Action.STOP and state.verdict.action is not Action.STOP
+        if has_progressed or is_lifted:
+            self.restart_detectors()
+        self.state, self.limits_apply = state, self.limits_apply or fact.limits_apply
+        self.has_work |= bool(state.iterations or state.steps)
+        # What others have used is not the next iteration's.
+        self._tokens_at_iteration += (
+            state.input_tokens + state.output_tokens - before.input_tokens - before.output_tokens
+        )
+        self._cost_at_iteration += (state.cost_usd or 0.0) - (before.cost_usd or 0.0)
+
+    def reset(self, now_ns: int) -> None:
+        self.restart_detectors()
+        self.state = LoopState(self.state.policy, now_ns, is_unenforced=self.state.is_unenforced)
+        self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0
         self.resets += 1
 
     def restart_detectors(self) -> None:
         if self.assembler is not None:
-            self.assembler.detection.restart()
+            self.assembler.restart_detectors()
+        self.delegation, self._refusals_in_turn, self._refusal_warning = None, 0.0, None
         self.state.warn(None)
+
+    def _weigh_findings(self) -> None:
+        warning = self._refusal_warning
+        for watcher in (self.assembler.detection if self.assembler else None, self.delegation):
+            if watcher is not None and watcher.finding is not None:
+                if watcher.is_final:
+                    self.state.stop(watcher.finding)
+                warning = warning or watcher.finding
+        self.state.warn(warning)
+
+
+def graver(first: Verdict, second: Verdict) -> Verdict:
+    """Of equals, the first."""
+    return max(first, second, key=lambda verdict: (verdict.is_stopped, GRAVITY[verdict.action]))
+
+
+def _is_unenforced(ref: LoopRef) -> bool:
+    """Drawn by the tree's key, so that all processes agree, and the loops of one run go together."""
+    share = ref.policy.unenforced_share
+    return share > 0 and stable_key(str(ref.key)) % _SAMPLE_SIZE < share * _SAMPLE_SIZE

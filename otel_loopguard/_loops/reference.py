@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .._engine.budget import Budget
 from .._engine.policy import Policy
+from .._engine.quota import Quota
 
 Key = int | str
 """Names a tree: a trace id, or a `loopguard.id`."""
@@ -64,6 +66,12 @@ class LoopRef:
         while loop is not None:
             yield loop
             loop = loop.outer
+
+    def limits(self) -> Iterator[Budget | Quota]:
+        """All that the loop's usage counts against."""
+        for loop in self.outwards():
+            yield loop.policy.budget
+            yield from loop.policy.quotas
 
     @property
     def outermost(self) -> LoopRef:

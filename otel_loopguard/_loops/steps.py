@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._engine.detection import Detection
 from .._engine.policy import Policy
 from .._engine.steps import ToolCall
+from .._engine.text import excerpt, stable_key
 from .blind_spots import BlindSpot
+from .delegation import MAX_STEPS_OF_A_HAND_OVER, AgentRun, StepTaken
 from .events import StepEnded
 from .facts import CallsMade, ModelReply
 from .reference import LoopRef
 from .turns import TurnWatcher
 
 MAX_CALLS_IN_A_STEP = 64
+_REMEMBERED_STEPS = 16
+_STUCK_STEPS = 3
 
 
 @dataclass(slots=True)
@@ -53,9 +60,33 @@ class StepAssembler:
         self.blind_spots: list[BlindSpot] = []
         self._step = _Step(0, 0, is_open=False)
         self._awaits_content: CallsMade | None = None
-        self._turns = TurnWatcher()
-        self._turn: str | None = None
+        self._policy, self._turns = policy, TurnWatcher(policy.long_wait_seconds)
+        self.turn: str | None = None
+        """Changes with each new turn."""
+        self._turn_label: str | None = None
         self._worker: str | None = None
+        self._job: int | None = None
+        self._recent_calls: deque[tuple[int, set[int]]] = deque(maxlen=_REMEMBERED_STEPS)
+        self._first_steps: list[StepTaken] | None = []
+        self._inherited_steps, self._inherits_open_step = 0, False
+
+    @property
+    def requested_calls(self) -> int:
+        return self._step.model.requested_calls if self._step.model else 0
+
+    @property
+    def is_mid_turn(self) -> bool:
+        return bool(self._step.calls) or self._step.awaits_tools
+
+    @property
+    def warned_calls(self) -> set[int]:
+        """The keys of the calls in the steps that the detectors' finding names."""
+        finding, recent = self.detection.finding, list(self._recent_calls)
+        if finding is None:
+            return set()
+        named = finding._steps()
+        steps = [keys for number, keys in recent if number in named] if named else [keys for _, keys in recent[-1:]]
+        return set().union(*steps)
 
     def add(self, fact: CallsMade) -> None:
         if fact.is_fuller_report:
@@ -82,16 +113,38 @@ class StepAssembler:
             self._step.lacks_content = fact.lacks_content or self._step.lacks_content
         self._worker = fact.worker or self._worker
 
+    def restart_detectors(self) -> None:
+        self.detection.restart()
+
+    def as_run(self, name: str, started_ns: int, ended_ns: int, *, was_stuck: bool) -> AgentRun:
+        keys = frozenset().union(*(keys for _, keys in list(self._recent_calls)[-_STUCK_STEPS:]))
+        return AgentRun(name, started_ns, ended_ns, self._job, keys, self._first_steps, was_stuck)
+
+    def to_dict(self) -> dict[str, Any]:
+        steps = self._inherited_steps + self.steps
+        return {
+            "detection": self.detection.to_dict(),
+            "steps": steps,
+            "turn": self._turn_label,
+            "awaits_tools": self._step.awaits_tools,
+        }
+
+    def inherit(self, saved: Mapping[str, Any]) -> None:
+        """Go on from another loop's history, unless the first call here shows that a new turn has begun."""
+        self.detection = Detection.from_dict(self._policy, saved["detection"])
+        self._inherited_steps, self._turn_label = saved["steps"], saved["turn"]
+        self._inherits_open_step = saved["awaits_tools"]
+
     def forget_last_model(self) -> None:
         self.steps -= 1
         self._awaits_content, self._step = None, _Step(0, 0, is_open=False)
-        self.detection.restart()
+        self.restart_detectors()
 
     def set_turn(self, turn: str | None) -> None:
-        if turn is not None and turn != self._turn:
+        if turn is not None and turn != self._turn_label:
             self.close()
-            self._turn, self._step.model = turn, None
-            self.detection.restart()
+            self._turn_label, self._step.model = turn, None
+            self._begin_turn(turn)
 
     def close_if_answered(self) -> None:
         """Close the step, unless the tool calls that it asked for are still to come."""
@@ -99,15 +152,20 @@ class StepAssembler:
         if not self._step.awaits_tools:
             self.close()
 
-    def close(self) -> None:
+    def close(self, *, is_loop_over: bool = False) -> None:
         self._begin_waiting_step()
         step = self._step
         if not step.is_open:
             return
         step.is_open = False
-        self.detection.settle_step()
+        if not (is_loop_over and step.awaits_tools):  # its calls may yet come, in the conversation's next trace
+            self.detection.settle_step()
         if step.calls or step.awaits_tools:
             self._report_lack_of_content()
+        if self._first_steps is not None:
+            thought = step.model.thought if step.model else None
+            self._first_steps.append(StepTaken(thought and excerpt(thought), step.calls, step.waited_seconds))
+            self._first_steps = self._first_steps if self.steps <= MAX_STEPS_OF_A_HAND_OVER else None
         usage = step.model.usage if step.model else None
         self.ended.append(
             StepEnded(
@@ -123,6 +181,12 @@ class StepAssembler:
                 dict(self.detection.features),
             )
         )
+
+    def _begin_turn(self, turn: str) -> None:
+        self.turn = turn
+        if not self.steps:
+            self._inherited_steps, self._inherits_open_step = 0, False
+        self.restart_detectors()
 
     def _begin_waiting_step(self) -> None:
         fact, self._awaits_content = self._awaits_content, None
@@ -141,6 +205,7 @@ class StepAssembler:
             if unknown:
                 index = next((each for each in unknown if call.name.endswith(step.calls[each].name)), unknown[-1])
                 step.calls[index] = call
+                self._remember(call)
                 step.lacks_content = step.lacks_content if unknown[1:] else fact.lacks_content
                 self.detection.replace_call(index, call, is_last=step.is_complete)
 
@@ -154,10 +219,20 @@ class StepAssembler:
         is_answer = before.model and not before.answered_calls and not before.model.requested_calls
         reply = before.model if is_answer else None
         self.close()
-        if reply is not None and self._turns.starts_a_turn(model, reply):
-            self.detection.restart()
+        if not self.steps:
+            self._begin_run(model, is_labelled=turn is not None)
+        elif reply is not None and self._turns.starts_a_turn(model, reply):
+            self._begin_turn(f"from step {self.steps + 1}")
         is_reply = reply is not None and not model.requested_calls and not model.wants_tools
         self._begin(model.started_ns, model.ended_ns, model, is_reply=is_reply)
+
+    def _begin_run(self, first: ModelReply, *, is_labelled: bool) -> None:
+        request = first.request
+        self._job = stable_key(excerpt(request.user_text)) if request and request.user_text else None
+        goes_on = request.user_text is None if request else is_labelled
+        if self._inherited_steps and not goes_on:
+            self._inherited_steps, self._inherits_open_step = 0, False
+            self.restart_detectors()
 
     def _add_enclosing_model(self, model: ModelReply) -> None:
         self._step.model = model
@@ -174,8 +249,16 @@ class StepAssembler:
         step.waited_seconds += max(0, call.started_ns - step.ended_ns) / 1e9
         step.ended_ns = max(step.ended_ns, call.ended_ns)
         step.calls.append(call)
+        self._remember(call)
         self.calls += 1
         self.detection.add_call(call, step.waited_seconds, is_last=step.is_complete)
+
+    def _remember(self, call: ToolCall) -> None:
+        number = self._inherited_steps + self.steps
+        if not self._recent_calls or self._recent_calls[-1][0] != number:
+            self._recent_calls.append((number, set()))
+        if call.call_key is not None:
+            self._recent_calls[-1][1].add(call.call_key)
 
     def _begin(self, started_ns: int, ended_ns: int, model: ModelReply | None, *, is_reply: bool) -> None:
         before = self._step
@@ -183,8 +266,14 @@ class StepAssembler:
         expected_calls = (model.requested_calls if model else 0) or before.answered_calls
         self._step = _Step(started_ns, ended_ns, waited_seconds, model, [], expected_calls)
         self.steps += 1
+        if self._inherits_open_step:
+            self._inherits_open_step = False
+            if model is None:
+                self._inherited_steps -= 1
+                return  # for the detectors, these are the calls of the step that paused
+            self.detection.settle_step()
         self.detection.begin_step(
-            self.steps,
+            self._inherited_steps + self.steps,
             model.thought if model else None,
             model.usage.tokens if model and model.usage else None,
             waited_seconds,

@@ -18,7 +18,7 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from .. import _names as names
 from .._engine.decision import Action
-from .._loops.events import BlindSpotFound, Decided, Event, IterationEnded, LoopEnded, LoopStarted, UsageAdded
+from .._loops.events import BlindSpotFound, Decided, Event, IterationEnded, LoopEnded, LoopStarted, Refused, UsageAdded
 from .._loops.loop import Loop
 
 OpenLoops = Callable[[Any], Iterable[Loop]]
@@ -40,6 +40,7 @@ _COUNTERS = {
         "Warnings and stops",
         (names.LOOP_NAME, names.ACTION, names.REASON, names.MODE),
     ),
+    names.REFUSALS_METRIC: ("{call}", "Tool calls that were refused", (names.LOOP_NAME, names.REASON, names.MODE)),
     names.TOKENS_METRIC: ("{token}", "Tokens of model calls", (names.LOOP_NAME, names.TOKEN_TYPE)),
     names.COST_METRIC: ("{usd}", "Cost of the model calls that have a price", (names.LOOP_NAME,)),
     names.BLIND_SPOTS_METRIC: ("{loop}", "Loops not fully seen", (names.LOOP_NAME, names.BLIND_SPOT)),
@@ -104,6 +105,9 @@ class Metrics:
                 reason = _bounded(str(decision.reason), self._reasons, _MAX_REASONS)
                 mode = "enforce" if decision.enforced else "observe"
                 self._add(names.DECISIONS_METRIC, self._label(event.loop.name), decision.action.value, reason, mode)
+            case Refused():
+                mode = "enforce" if event.is_enforced else "observe"
+                self._add(names.REFUSALS_METRIC, self._label(event.loop.name), event.reason, mode)
             case BlindSpotFound():
                 self._add(names.BLIND_SPOTS_METRIC, self._label(event.loop.name if event.loop else None), event.code)
 

@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import get_args
 
 from .._faults import Problems
 from .._loops.events import BlindSpotFound, Event, FaultContained, Listener, Output
 
+observers: list[Listener] = []
+"""Told of every publisher's events. The pytest fixture listens here."""
+
 
 class Publisher:
-    """A `Publish`."""
+    """A `Publish`. A listener is given the kinds of event that it names, or else all."""
 
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
-        self._listeners: list[tuple[str, Listener]] = []
+        self._listeners: dict[type, list[tuple[str, Listener]]] = {kind: [] for kind in get_args(Event)}
         self._outputs: list[Output] = []
 
-    def add_listener(self, component: str, listener: Listener) -> None:
-        self._listeners.append((component, listener))
+    def add_listener(self, component: str, listener: Listener, *kinds: type) -> None:
+        for kind in kinds or self._listeners:
+            self._listeners[kind].append((component, listener))
 
-    def add_output(self, component: str, output: Output) -> None:
-        self.add_listener(component, output.listen)
+    def add_output(self, component: str, output: Output, *kinds: type) -> None:
+        self.add_listener(component, output.listen, *kinds)
         self._outputs.append(output)
 
     def __call__(self, events: Sequence[Event]) -> None:
-        for component, listener in self._listeners:
-            for event in events:
+        for event in events:
+            for observer in observers:
+                observer(event)
+            for component, listener in self._listeners[type(event)]:
                 try:
                     listener(event)
                 except Exception as error:
                     self._problems.fault(component, error)
-        for event in events:
             if type(event) is BlindSpotFound:
                 self._problems.warn(event.message)
             elif type(event) is FaultContained:

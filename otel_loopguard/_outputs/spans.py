@@ -17,7 +17,7 @@ from .. import _names as names
 from .._engine.decision import Action
 from .._faults import Problems
 from .._locks import is_in_finaliser
-from .._loops.events import Decided, Event, IterationEnded, LoopEnded
+from .._loops.events import Decided, Event, IterationEnded, LoopEnded, Refused
 
 _NO_PROVIDER = (
     "Warnings and stops get no span of their own, because there is no global tracer provider. "
@@ -25,6 +25,7 @@ _NO_PROVIDER = (
 )
 # Without an attribute under gen_ai, the Langfuse SDK does not export a span.
 _AGENT_NAME = "gen_ai.agent.name"
+_TOOL_NAME = "gen_ai.tool.name"
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MAX_EVIDENCE = 32
 _MAX_HANDED_OFF = 64
@@ -48,8 +49,12 @@ class SpanWriter:
             self._write_decision(event)
         elif type(event) is LoopEnded and _takes_outcome(event) and (own := self._writable(event, event.span_id)):
             own.set_attributes(_outcome(event))
+        elif type(event) is Refused and (own := self._writable(event, event.span_id)):
+            mode = "enforce" if event.is_enforced else "observe"
+            attributes = {_TOOL_NAME: event.tool, names.REASON: event.reason, names.MODE: mode}
+            own.add_event(names.REFUSAL_EVENT, attributes, event.time_ns)
 
-    def _writable(self, event: IterationEnded | Decided | LoopEnded, span_id: int | None) -> Span | None:
+    def _writable(self, event: IterationEnded | Decided | LoopEnded | Refused, span_id: int | None) -> Span | None:
         if span_id != event.span_id and is_in_finaliser():
             return None  # the thread may have been interrupted while it held that span's lock
         span: Any = self._find_span(event.loop.trace_id, span_id)

@@ -229,7 +229,7 @@ class CallFacts:
         if usage is None or usage.cost_usd is not None:
             return usage
         cost = cost_of(model.model, usage, loop.policy.prices, self._catalogue, model.provider) if model.model else None
-        if cost is None and any(each.policy.budget.max_cost_usd for each in loop.outwards()):
+        if cost is None and any(each.max_cost_usd for each in loop.limits()):
             self._spots.append(blind_spots.no_price(model.model))
         return usage if cost is None else replace(usage, cost_usd=cost)
 

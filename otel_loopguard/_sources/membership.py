@@ -146,8 +146,8 @@ def trace_loop(top: OpenSpan) -> LoopRef:
             root_ns=started_ns if span and parent is None else None,
             remote_parent=parent and (parent.span_id, started_ns),
         )
-    elif known.span_id != span_id:
-        known = replace(known, span_id=span_id)
+    elif known.span_id != span_id or known.policy is not top.owner.policy:
+        known = replace(known, span_id=span_id, policy=top.owner.policy)
     top.trace_loop = known
     return known
 

@@ -15,7 +15,7 @@ from .. import _names as names
 from .._engine.policy import Policy
 from .._loops.reference import Address, LoopRef
 from .marks import Marks, Report
-from .reading import attributes_of, read_marks
+from .reading import IDENTITY_KEYS, attributes_of, read_identity, read_marks
 from .values import Attributes
 
 NO_MARKS = Marks()
@@ -37,7 +37,7 @@ class Owner(Protocol):
 class OpenTrace:
     """What the spans of one trace share, while any is open."""
 
-    __slots__ = ("id", "last_call_loop", "last_tool_ns", "recent_calls", "requests", "roots")
+    __slots__ = ("has_identity", "id", "last_call_loop", "last_tool_ns", "recent_calls", "requests", "roots")
 
     def __init__(self, trace_id: int) -> None:
         self.id = trace_id
@@ -48,6 +48,7 @@ class OpenTrace:
         """For each loop, its last model call."""
         self.last_call_loop: LoopRef | None = None
         self.last_tool_ns = 0
+        self.has_identity = False
 
     @property
     def root(self) -> OpenSpan | None:
@@ -66,6 +67,8 @@ class OpenSpan:
     """Of a root span: its trace as a loop."""
     marks = NO_MARKS
     """As they were last read."""
+    identity: tuple[str | None, str | None] | None = None
+    """The user and the conversation that its own attributes name."""
     _marks_stamp: object = None
 
     def __init__(
@@ -92,8 +95,18 @@ class OpenSpan:
             # A name, an id or a kind is set once, which shows in the count. Only these two are changed later.
             stamp = len(attributes), attributes.get(names.TARGET), attributes.get(names.TURN)
             if stamp != self._marks_stamp:
-                self.marks, self._marks_stamp = read_marks(span.name, attributes) or NO_MARKS, stamp
+                self._marks_stamp = stamp
+                self.set_marks(read_marks(span.name, attributes), attributes)
         return self.marks
+
+    def set_marks(self, marks: Marks | None, attributes: Attributes) -> None:
+        self.marks = marks or NO_MARKS
+        if not IDENTITY_KEYS.isdisjoint(attributes):
+            self.identity, self.trace.has_identity = read_identity(attributes), True
+
+    def read_attributes(self) -> Attributes:
+        span = self.span()
+        return (attributes_of(span) if span else {}) | (self.report.attributes if self.report else {})
 
     def outwards(self) -> Iterator[OpenSpan]:
         span: OpenSpan | None = self

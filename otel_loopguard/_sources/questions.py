@@ -14,7 +14,9 @@ from opentelemetry.trace import get_current_span
 from .. import _names as names
 from .._loops.answers import Question
 from .._loops.blind_spots import BlindSpot
+from .._loops.identity import Account
 from . import blind_spots
+from .identity import identity_of
 from .membership import trace_loop
 from .open_spans import OpenSpan, SpanTable
 from .tracker import Tracker
@@ -23,6 +25,7 @@ from .values import to_label
 TraceId = int | str | None
 
 _UNSAMPLED_SPAN_KEY = otel_context.create_key("loopguard-unsampled-span")
+_PRINTED_ID = re.compile(r"(?:[0-9a-f]{16}){1,2}", re.IGNORECASE)
 _HEX_ID = re.compile(r"(?:0x)?[0-9a-f]{1,32}", re.IGNORECASE)
 
 
@@ -46,7 +49,7 @@ def parse_trace_id(trace_id: int | str) -> int:
 
 def question_for(tracker: Tracker, trace_id: TraceId = None, loop_id: str | None = None) -> Question:
     if loop_id is not None:
-        return Question(to_label(loop_id) or "", time_ns())
+        return _question_by_id(tracker, to_label(loop_id) or "")
     span = current_span(tracker.spans)
     if trace_id is not None:
         key = parse_trace_id(trace_id)
@@ -54,8 +57,8 @@ def question_for(tracker: Tracker, trace_id: TraceId = None, loop_id: str | None
         key = span.trace.id if span else get_current_span().get_span_context().trace_id
     if span is not None and span.trace.id == key:
         return question_inside(tracker, span)
-    if (trace := tracker.spans.traces.get(key)) and (root := trace.root):
-        return Question(key, time_ns(), trace_loop(root))
+    if root := _open_root(tracker, key):
+        return Question(key, time_ns(), trace_loop(root), accounts=_accounts(root))
     if trace_id is None and not tracker.store.find(key) and (from_baggage := to_label(get_baggage(names.ID))):
         return Question(from_baggage, time_ns())
     ids = get_current_span().get_span_context()
@@ -63,7 +66,31 @@ def question_for(tracker: Tracker, trace_id: TraceId = None, loop_id: str | None
 
 
 def question_inside(tracker: Tracker, span: OpenSpan) -> Question:
-    return Question(span.trace.id, time_ns(), tracker.resolver.place_inside(span, "question").loop, is_inside=True)
+    loop = tracker.resolver.place_inside(span, "question").loop
+    return Question(span.trace.id, time_ns(), loop, is_inside=True, accounts=_accounts(span))
+
+
+def _question_by_id(tracker: Tracker, loop_id: str) -> Question:
+    """A `loopguard.id`, or else any id that a decision gives: that of a trace, or of a loop's span."""
+    store = tracker.store
+    if not store.find(loop_id) and _PRINTED_ID.fullmatch(loop_id):
+        number = int(loop_id, 16)
+        if len(loop_id) == 32 and (store.find(number) or number in tracker.spans.traces):
+            root = _open_root(tracker, number)
+            return Question(number, time_ns(), trace_loop(root) if root else None)
+        if loop := store.find_inner(loop_id.lower()):
+            return Question(loop.key, time_ns(), loop, is_inside=True)
+    return Question(loop_id, time_ns())
+
+
+def _open_root(tracker: Tracker, trace_id: int) -> OpenSpan | None:
+    trace = tracker.spans.traces.get(trace_id)
+    return trace.root if trace else None
+
+
+def _accounts(span: OpenSpan) -> tuple[Account, ...]:
+    span.read_marks()
+    return identity_of(span).accounts
 
 
 def current_span(spans: SpanTable, context: Context | None = None) -> OpenSpan | None:

@@ -11,17 +11,31 @@ from opentelemetry.sdk.trace import ReadableSpan
 from .. import _names as names
 from .._engine.policy import Policy
 from .._loops.events import FaultContained, Publish
-from .._loops.facts import BlindSpotSeen, CallsMade, Ending, Fact, IterationMade, LoopClosed, LoopOpened, RoundMade
-from .._loops.reference import LoopRef
+from .._loops.facts import (
+    CallsMade,
+    Ending,
+    Fact,
+    LoopClosed,
+    LoopOpened,
+    OutcomeSeen,
+)
+from .._loops.quotas import QuotaLedger
 from .._loops.store import LoopStore
-from . import blind_spots, duplicates
+from . import duplicates
 from .call_facts import CallFacts
+from .claim_notes import note_claims
+from .conversations import Conversations
+from .identity import identity_facts
+from .iteration_facts import iteration_facts
 from .membership import LoopResolver, trace_loop
-from .open_spans import NO_MARKS, OpenSpan, SpanTable
+from .open_spans import OpenSpan, SpanTable
+from .outcomes import evaluated_success, success_of
 from .pricing import load_catalogue
-from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_span, status_of
+from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_span
 from .truncation import LengthLimit
 from .values import Attributes
+
+_READ_KEYS = RELEVANT_KEYS | {names.SUCCESS}
 
 
 class Tracker:
@@ -34,13 +48,18 @@ class Tracker:
         publish: Publish,
         spans: SpanTable | None = None,
         *,
+        quotas: QuotaLedger | None = None,
+        conversations: Conversations | None = None,
         is_configured: bool = True,
     ) -> None:
         self.policy, self.store, self.publish = policy, store, publish
         self.spans = spans or SpanTable()
         self.is_configured = is_configured
         """Of two trackers on one provider, one with settings of its own wins over one with the defaults."""
+        self.quotas = quotas
+        """What questions read. `charge_quotas`, as a listener, writes to it."""
         self.resolver = LoopResolver(store.find)
+        self._conversations = conversations or Conversations(store.find)
         self._catalogue = load_catalogue()
         self._length_limit = LengthLimit()
 
@@ -69,7 +88,7 @@ class Tracker:
             if opened is not None and opened.is_ended:
                 return
             attributes = attributes_of(span)
-            is_relevant = not RELEVANT_KEYS.isdisjoint(attributes)
+            is_relevant = not _READ_KEYS.isdisjoint(attributes) or self.policy.success_evaluation
             if opened is None:
                 if not is_relevant:
                     return
@@ -92,31 +111,48 @@ class Tracker:
         if span.report is not None:
             attributes |= span.report.attributes
         reading = self._read(span, ended, attributes)
-        span.marks = reading.marks or NO_MARKS
+        span.set_marks(reading.marks, attributes)
         is_work = reading.is_iteration or reading.model is not None or bool(reading.tools)
         facts: list[Fact] = []
         try:
             if reading.model or reading.tools:
                 facts += CallFacts(span, ended, reading, self.resolver, self._catalogue)
             if reading.is_iteration:
-                facts += self._iteration_facts(span, ended, attributes, reading)
+                facts += iteration_facts(span, ended, attributes, reading, self.resolver)
             elif reading.turn and not is_work and not span.contains and span.trace.last_call_loop:
                 # A span that only marks a new turn, such as the user's message.
                 facts.append(CallsMade(span.trace.last_call_loop, ended.end_time or 0, span.id, turn=reading.turn))
+            if facts and (span.trace.has_identity or span.baggage or self.policy.quotas or span.report):
+                facts[:0] = identity_facts(span, facts, self._conversations)
+            if names.SUCCESS in attributes or self.policy.success_evaluation:
+                success = success_of(ended, attributes, self.policy.success_evaluation)
+                facts += [] if success is None else [self._outcome(span, success, ended.end_time or 0)]
         finally:
             if span.loop is not None or span.parent is None:
                 ending: Ending = "completed" if ended.status.is_ok else "failed"
                 facts += self._closing_facts(span, ended.end_time or time_ns(), ending, facts, was_work=is_work)
             if facts:
                 self.store.apply(facts, self.publish)
+        if reading.tools:
+            note_claims(self.store, facts)
+
+    def evaluate(self, trace_id: int, span_id: int, result: Attributes, time_ns: int) -> None:
+        """Take a `gen_ai.evaluation.result` that came as a log event, perhaps after its span ended."""
+        evaluation = self.policy.success_evaluation
+        if evaluation is None or (success := evaluated_success(result, evaluation)) is None:
+            return
+        if span := self.spans.spans.get((trace_id, span_id)):
+            self.store.apply([self._outcome(span, success, time_ns)], self.publish)
+        elif tree := self.store.find(trace_id):
+            loop = tree.loops.get(f"{span_id:016x}", tree.root)
+            self.store.apply([OutcomeSeen(loop.ref, time_ns, success=success)], self.publish)
 
     def abandon(self, span: OpenSpan) -> None:
         """End the loops of a span that was collected without being ended."""
         span.is_ended = True
         tree = self.store.find(span.trace.id)
-        if facts := self._closing_facts(
-            span, tree.root.state.latest_ns if tree else 0, "abandoned", [], was_work=False
-        ):
+        latest_ns = tree.root.state.latest_ns if tree else 0
+        if facts := self._closing_facts(span, latest_ns, "abandoned", [], was_work=False):
             self.store.apply(facts, self.publish)
 
     def _begin_trace(self, trace_id: int) -> None:
@@ -150,30 +186,9 @@ class Tracker:
             reading.is_iteration = False  # an attempt that was scored by a span inside it
         return reading
 
-    def _iteration_facts(
-        self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes, reading: Reading
-    ) -> list[Fact]:
-        loop, target, turn, agents = self.resolver.place_of_work(span, "iteration")
-        score, about = reading.score, (loop, ended.end_time or 0, span.id)
-        if score is not None and score.target is None and target is not None:
-            score = score._replace(target=target)
-        _mark_iteration_inside(span.parent, loop)
-        iteration = IterationMade(
-            *about,
-            started_ns=ended.start_time or about[1],
-            score=score,
-            status=status_of(ended, attributes),
-            turn=reading.turn or turn,
-            worker=reading.worker,
-            agents=agents,
-        )
-        facts: list[Fact] = [iteration]
-        if reading.round is not None:
-            facts.append(RoundMade(*about, round=reading.round))
-        is_alone = span.parent is None and ended.parent is None and loop.kind == "trace"
-        for spot in (*reading.blind_spots, blind_spots.NO_ENCLOSING_SPAN) if is_alone else reading.blind_spots:
-            facts.append(BlindSpotSeen(*about, spot=spot))
-        return facts
+    def _outcome(self, span: OpenSpan, success: bool, time_ns: int) -> OutcomeSeen:
+        loop = span.loop or self.resolver.place_inside(span, "question").loop
+        return OutcomeSeen(loop, time_ns, span.id, success=success)
 
     def _closing_facts(
         self, span: OpenSpan, time_ns: int, ending: Ending, earlier: list[Fact], *, was_work: bool
@@ -183,17 +198,10 @@ class Tracker:
             span.trace.requests.pop(loop.address, None)
             may_resume = loop.kind == "joined"
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
-        if span.parent is None and self.spans.close_root(span) and (earlier or self.store.find(span.trace.id)):
-            loop = trace_loop(span)
+        if span.parent is not None:
+            return facts
+        loop = trace_loop(span) if earlier or self.store.find(span.trace.id) else None
+        if self.spans.close_root(span) and loop is not None:
             may_resume = loop.remote_parent is not None
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
         return facts
-
-
-def _mark_iteration_inside(span: OpenSpan | None, loop: LoopRef) -> None:
-    """Note it on the spans between an iteration and its loop's span."""
-    while span is not None and not (span.loop and span.loop.id == loop.id):
-        span.contains |= duplicates.LOOP | duplicates.ITERATION
-        span = span.parent
-    if span is not None:
-        span.contains |= duplicates.SCORED

@@ -14,11 +14,13 @@ from .._engine.checks import check_count, check_number
 from .._locks import Serialiser
 from .._loops.answers import FindTree, Question
 from .._loops.blind_spots import EVICTED
+from .._loops.change import Judges
 from .._loops.events import Event, Publish
 from .._loops.facts import BlindSpotSeen, Fact, LoopClosed, ResetRequested
 from .._loops.loop import Loop
 from .._loops.reference import Key, LoopRef
-from .._loops.tree import Judges, LoopTree, for_outer_trees
+from .._loops.tree import LoopTree, for_outer_trees
+from .memory_claims import MemoryClaims
 
 DEFAULT_MAX_LOOPS = 10_000
 DEFAULT_EXPIRY_SECONDS = 3600.0
@@ -44,6 +46,7 @@ class MemoryStore:
     def __init__(self, max_loops: int = DEFAULT_MAX_LOOPS, expiry_seconds: float = DEFAULT_EXPIRY_SECONDS) -> None:
         self.max_loops, self.expiry_seconds = max_loops, expiry_seconds
         self._entries: dict[Key, _Entry] = {}
+        self.claims = MemoryClaims()
         self._filing = Serialiser()
         # Each from the least recently used. An idle tree has an open loop, but no open span: it awaits a request.
         self._finished: OrderedDict[Key, _Entry] = OrderedDict()
@@ -65,6 +68,10 @@ class MemoryStore:
     def find(self, key: Key) -> LoopTree | None:
         entry = self._entries.get(key)
         return entry.tree if entry else None
+
+    def find_inner(self, loop_id: str) -> LoopRef | None:
+        loops = (entry.tree.loops.get(loop_id) for entry in reversed(list(self._entries.values())))
+        return next((loop.ref for loop in loops if loop is not None), None)
 
     def forget(self, trace_id: int) -> None:
         if entry := self._entries.get(trace_id):

@@ -28,7 +28,5 @@ def read_runs(paths: Sequence[str], policy: Policy, progress: Progress) -> tuple
     runs = distinct([*runs_in(loops, [span for trace in traces for span in trace.spans]), *journals.runs()])
     if journals.incomplete:
         warnings.append(f"Runs that lack some of their iterations in the journal were left out: {journals.incomplete}")
-    skipped_scores = [
-        text for each in loops if "bad_value" in each.decision.blind_spots for text in each.warnings
-    ]
+    skipped_scores = [text for each in loops if "bad_value" in each.decision.blind_spots for text in each.warnings]
     return runs, list(dict.fromkeys([*warnings, *recording.warnings, *skipped_scores]))

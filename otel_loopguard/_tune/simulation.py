@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ class Rule(NamedTuple):
 
     @classmethod
     def of(cls, policy: Policy) -> Rule:
-        return cls(policy.convergence.patience, policy.convergence.divergence_patience, policy.budget.max_iterations)
+        settings = policy.convergence
+        return cls(settings.patience or sys.maxsize, settings.divergence_patience, policy.budget.max_iterations)
 
 
 @dataclass(slots=True)

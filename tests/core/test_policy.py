@@ -165,8 +165,8 @@ def test_the_mode_variable_applies_to_a_copy_that_sets_no_mode(monkeypatch, copi
     assert LoopGuardProcessor(copied(Policy(mode="enforce"))).policy.mode == "enforce"
 
 
-@pytest.mark.parametrize(("variable", "in_file", "iterations"), [("observe", "enforce", 9), ("enforce", "observe", 6)])
-def test_the_mode_variable_beats_an_override_in_the_file(
+@pytest.mark.parametrize(("variable", "in_file", "iterations"), [("observe", "enforce", 9), ("enforce", "observe", 9)])
+def test_only_observe_in_the_mode_variable_beats_an_override_in_the_file(
     policy_file, make_rig, monkeypatch, variable, in_file, iterations
 ):
     monkeypatch.setenv("LOOPGUARD_POLICY", str(policy_file(f"[loops.fix]\nmode = '{in_file}'")))

@@ -27,7 +27,7 @@ class RedisStore:
 
     def __init__(self, memory: MemoryStore, url: str, report_problem: ReportProblem, publish: Publish) -> None:
         self.client = LogClient(url, report_problem, lambda: memory.expiry_seconds)
-        self._memory, self._publish = memory, publish
+        self._memory, self._publish, self.claims = memory, publish, memory.claims
         self._follower = self.client.local_loops = Follower(memory, self.client)
         self._refreshing = threading.local()
 
@@ -48,6 +48,9 @@ class RedisStore:
 
     def find(self, key: Key) -> LoopTree | None:
         return self._memory.find(key)
+
+    def find_inner(self, loop_id: str) -> LoopRef | None:
+        return self._memory.find_inner(loop_id)
 
     def publisher_of(self, key: Key) -> Publish | None:
         return self._memory.publisher_of(key)

@@ -1,0 +1,52 @@
+"""The settings of the webhook."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from .checks import PolicyError, check_count, check_type
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Webhook:
+    """Where warnings and stops are posted. The address and the secret are never logged."""
+
+    url: str = field(repr=False)
+    secret: str | None = field(default=None, repr=False)
+    """Signs each request, as Standard Webhooks describes: "whsec_", then base64."""
+    trace_url: str | None = None
+    """A link to a trace, with {trace_id} in it."""
+    max_per_minute: int | None = 10
+
+    def __post_init__(self) -> None:
+        if not _is_http(self.url):
+            raise PolicyError("url must be an address that starts with http:// or https://")
+        if self.trace_url is not None:
+            check_type(self, "trace_url", str)
+            if not _is_http(self.trace_url) or "{trace_id}" not in self.trace_url:
+                raise PolicyError(
+                    f"trace_url must be an http(s) address with {{trace_id}} in it, not {self.trace_url!r}"
+                )
+        check_count(self, "max_per_minute", optional=True)
+        self._key()
+
+    def _key(self) -> bytes | None:
+        if self.secret is None:
+            return None
+        try:
+            if key := base64.b64decode(self.secret.removeprefix("whsec_"), validate=True):
+                return key
+        except (AttributeError, binascii.Error, TypeError, ValueError):
+            pass
+        raise PolicyError('secret must be "whsec_" and then base64, such as the output of: openssl rand -base64 32')
+
+
+def _is_http(url: object) -> bool:
+    try:
+        parts = urlsplit(url) if isinstance(url, str) else None
+    except ValueError:
+        return False
+    return parts is not None and parts.scheme in ("http", "https") and bool(parts.hostname)

@@ -1,0 +1,167 @@
+"""The moves that rules are made of: opening a loop, charging it, announcing its verdict, and ending it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._engine.steps import Usage
+from .events import Decided, Event, LoopEnded, LoopStarted, UsageAdded
+from .facts import Ending, Fact, StopRequested
+from .loop import Loop
+from .reference import Address, Key, LoopRef
+
+Judges = Callable[[Loop], bool]
+"""False for a loop of which other processes may have facts. It counts, but its trend and limits give no verdict."""
+
+MAX_ENDED_LOOPS = 128
+_MAX_LISTED = 10_000
+
+
+class Loops:
+    """What a tree holds."""
+
+    def __init__(self, key: Key, first: LoopRef) -> None:
+        while first.outer is not None and not (first.kind == "joined" and first.key == key):
+            first = first.outer
+        self.key, self.root = key, Loop(first)
+        self.loops = {first.id: self.root}
+        self.listed: dict[Address, LoopRef] = {}
+        """The open loops, with the joined ones that have had work in this trace."""
+        self.last_ended: LoopRef | None = None
+        self.ended: list[str] = []
+
+    def own(self, ref: LoopRef) -> Loop | None:
+        return self.loops.get(ref.id) if ref.key == self.key else None
+
+    def within(self, ref: LoopRef) -> list[Loop]:
+        """This tree's part of a loop and of those inside it, innermost first."""
+        loops = reversed(self.loops.values())
+        return [loop for loop in loops if any(each.address == ref.address for each in loop.ref.outwards())]
+
+
+class Change:
+    """What the facts of one span do to a tree, and the events that they leave."""
+
+    __slots__ = ("changed", "events", "fact", "judges", "tree")
+
+    def __init__(self, tree: Loops, first: Fact, judges: Judges | None) -> None:
+        self.tree, self.fact, self.judges = tree, first, judges
+        self.events: list[Event] = []
+        self.changed: list[Loop] = []
+        """Those whose verdict may be new."""
+
+    def may_judge(self, loop: Loop) -> bool:
+        return self.judges is None or self.judges(loop)
+
+    def enter(self, ref: LoopRef, *, has_work: bool = False) -> Loop | None:
+        """Open a loop and those around it. Returns it, if it is this tree's."""
+        tree = self.tree
+        if ref.outer is not None:
+            self.enter(ref.outer, has_work=ref.outer.kind != "trace")
+            if ref.shares_budget and ref.outer.kind == "trace":
+                # Agents that run one after another, each within its limits, can still be one runaway trace.
+                tree.root.limits_apply = True
+        if ref.key != tree.key:
+            if ref.kind == "joined" and isinstance(tree.key, int):
+                self._list(ref)
+            return None
+        loop = tree.loops.get(ref.id) or tree.loops.setdefault(ref.id, Loop(ref))
+        if ref is not loop.described_by:
+            loop.describe(ref)
+        loop.has_work |= has_work
+        if not loop.is_open and _starts(loop, has_work=has_work):
+            self.start(loop, self.fact.time_ns if loop.is_started else loop.state.started_ns)
+        return loop
+
+    def start(self, loop: Loop, time_ns: int) -> None:
+        loop.is_open = loop.is_started = loop.limits_apply = True
+        self._list(loop.ref)
+        self.events.append(LoopStarted(loop.ref, time_ns))
+
+    def end(self, loop: Loop, ending: Ending, *, may_resume: bool = False, was_only_work: bool = False) -> None:
+        if not loop.is_open:
+            return
+        tree, fact = self.tree, self.fact
+        loop.is_open = False
+        tree.listed.pop(loop.ref.address, None)
+        if not was_only_work:
+            tree.last_ended = loop.ref
+        loop.close_step(fact.time_ns, self.events, may_resume=may_resume)
+        if ending != "abandoned":
+            loop.state.check_budget(fact.time_ns, judges=self.may_judge(loop))
+        self._announce(loop)
+        about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
+        self.events.append(LoopEnded(*about, ending, was_only_work, loop.success))
+        if loop.ref.outer and (outer := tree.own(loop.ref.outer)) and (run := loop.as_run(fact.time_ns)):
+            outer.add_inner_run(run)
+            self.changed.append(outer)
+        if not may_resume:
+            loop.release_history()
+        if loop is not tree.root:
+            tree.ended.append(loop.ref.id)
+        if len(tree.ended) > MAX_ENDED_LOOPS:
+            tree.loops.pop(tree.ended.pop(0), None)
+
+    def charge(self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int) -> None:
+        """Add usage to a loop and to those around it."""
+        fact, inner = self.fact, None
+        if innermost.key == self.tree.key:
+            accounts = own.identity.accounts if (own := self.tree.own(innermost)) else ()
+            self.events.append(UsageAdded(innermost, fact.time_ns, fact.span_id, usage, steps, tool_calls, accounts))
+        for ref in innermost.outwards():
+            if ref.kind == "trace" and inner is not None and not inner.shares_budget:
+                steps = 0  # it has a step limit of its own, which the trace's must not undercut
+            if loop := self.tree.own(ref):
+                loop.state.add_usage(usage, steps, tool_calls)
+                if loop.limits_apply:
+                    loop.state.check_budget(fact.time_ns, judges=self.may_judge(loop))
+                    self.changed.append(loop)
+            inner = ref
+
+    def announce_changes(self) -> None:
+        tree, changed, self.changed = self.tree, self.changed, []
+        for loop in changed:
+            verdict = loop.verdict
+            if verdict is loop.announced:
+                continue
+            is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
+            if not loop.is_started and (is_repeat or (isinstance(self.fact, StopRequested) and tree.listed)):
+                loop.announced = verdict  # the trace only wraps loops whose own stops say the same
+            if self._announce(loop) and loop.state.verdict.is_stopped and not loop.has_span and loop is tree.root:
+                self.end(loop, "completed")  # no span's end will do it
+
+    def _announce(self, loop: Loop) -> bool:
+        """Tell the outputs, if the loop's verdict has changed."""
+        verdict, fact = loop.verdict, self.fact
+        if verdict is loop.announced or verdict.says_the_same_as(loop.announced):
+            return False
+        loop.announced = verdict
+        if not loop.is_started:
+            if verdict.finding is None:
+                return False
+            self.start(loop, loop.state.started_ns)
+        about = loop.ref, fact.time_ns, fact.span_id, loop.decision()
+        self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps))
+        return True
+
+    def _list(self, ref: LoopRef) -> None:
+        listed = self.tree.listed
+        listed[ref.address] = ref
+        if len(listed) > _MAX_LISTED:
+            del listed[next(iter(listed))]
+
+    def _depth(self, loop: Loop) -> int:
+        if loop.ref.outer is None:
+            return 0
+        is_in_a_loop = isinstance(self.tree.key, int) and self.tree.root.is_started
+        return sum(ref.kind != "trace" or is_in_a_loop for ref in loop.ref.outer.outwards())
+
+
+def _starts(loop: Loop, *, has_work: bool) -> bool:
+    """Whether a loop that is not open opens when a fact names it."""
+    is_stopped = loop.state.verdict.is_stopped
+    if loop.ref.kind == "joined":
+        return not is_stopped
+    if loop.ref.kind == "trace":
+        return has_work and (not loop.is_started or (loop.has_span and not is_stopped))
+    return loop.has_span and not loop.is_started

@@ -1,0 +1,66 @@
+"""Charges usage to quotas, and says what their balances mean for a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Protocol
+
+from .._engine.decision import Action
+from .._engine.policy import Policy
+from .._engine.quota import Balance, Use
+from .._engine.state import GO_ON, Verdict
+from .events import Event, Publish, QuotaCharged, UsageAdded
+from .facts import QuotaChecked
+from .identity import Account
+from .store import LoopStore
+
+
+class QuotaLedger(Protocol):
+    """Keeps a balance for each quota's label, key and window. Span hooks call it, so it must not block or do I/O."""
+
+    def balance(self, account: Account, now_ns: int) -> Balance: ...
+
+    def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
+        """`then` is given the balance that this charge has made, now or later."""
+
+    def grant(self, account: Account, now_ns: int, extra: Use) -> None: ...
+
+    def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]: ...
+
+
+def charge_quotas(ledger: QuotaLedger, store: LoopStore, publish: Publish, event: Event) -> None:
+    """With its first three arguments given, a `Listener`."""
+    if type(event) is not UsageAdded or not event.accounts or not (event.steps or event.usage):
+        return
+    use = Use(event.steps, event.usage.tokens, event.usage.cost_usd or 0.0) if event.usage else Use(event.steps)
+
+    def judge(account: Account, balance: Balance) -> None:
+        quota, loop, time_ns = account.quota, event.loop, event.time_ns
+        before = balance._replace(used=balance.used.plus(Use(-use.steps, -use.tokens, -use.cost_usd)))
+        standing, share_before = quota._standing(balance), quota._standing(before).share
+        publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
+        if standing.share >= 1 or share_before < quota.warn_at <= standing.share:
+            verdict = _verdict(account, balance, loop.policy, time_ns)
+            store.apply([QuotaChecked(loop, time_ns, event.span_id, verdict=verdict)], publish)
+
+    for account in event.accounts:
+        ledger.charge(account, event.time_ns, use, partial(judge, account))
+
+
+def used_up(ledger: QuotaLedger, accounts: Iterable[Account], now_ns: int) -> list[Account]:
+    return [each for each in accounts if each.quota._standing(ledger.balance(each, now_ns)).share >= 1]
+
+
+def quota_stop(ledger: QuotaLedger, accounts: Iterable[Account], policy: Policy, now_ns: int) -> Verdict:
+    """Read afresh for each question, so that it holds before a request's first call, and lifts when it renews."""
+    for account in used_up(ledger, accounts, now_ns):
+        return _verdict(account, ledger.balance(account, now_ns), policy, now_ns)
+    return GO_ON
+
+
+def _verdict(account: Account, balance: Balance, policy: Policy, now_ns: int) -> Verdict:
+    finding = account.quota._finding(account.quota._standing(balance), now_ns)
+    if finding.may_stop:
+        return Verdict(Action.STOP, finding, policy.mode == "enforce")
+    return Verdict(Action.WARN, finding)

@@ -1,0 +1,88 @@
+"""Gives warnings and stops to the user's `on_decision`, and runs it if it is asynchronous."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._engine.decision import Action, Decision
+from .._faults import Problems
+from .._loops.events import Decided, Event
+
+_MAX_PENDING = 1000
+_CLOSE_SECONDS = 5.0
+
+
+class Callback:
+    """An `Output`. A coroutine runs on the event loop of the thread that ended the span, or else on a new thread."""
+
+    def __init__(self, on_decision: Callable[[Decision], object], problems: Problems) -> None:
+        self._on_decision, self._problems = on_decision, problems
+        self._home = _running_loop()
+        self._tasks: set[Any] = set()
+        self._threads: set[threading.Thread] = set()
+
+    def listen(self, event: Event) -> None:
+        if type(event) is Decided and event.decision.action is not Action.CONTINUE:
+            result = self._on_decision(event.decision)
+            if inspect.isawaitable(result):
+                self._schedule(result)
+
+    def flush(self, timeout_seconds: float) -> bool:
+        """It cannot wait for tasks on the host's event loop, which may be the caller's."""
+        deadline = time.monotonic() + timeout_seconds
+        for thread in list(self._threads):
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+        return not self._threads
+
+    def close(self) -> None:
+        self.flush(_CLOSE_SECONDS)
+
+    def _schedule(self, work: Awaitable[object]) -> None:
+        if len(self._tasks) + len(self._threads) >= _MAX_PENDING:
+            getattr(work, "close", int)()
+            self._problems.report("callback", "on_decision is too slow, so some decisions are not given to it.")
+        elif _running_loop() is not None:
+            self._start_task(work)
+        elif self._home is not None and self._home.is_running():
+            self._home.call_soon_threadsafe(self._start_task, work)  # its clients may be bound to that loop
+        else:
+            self._start_thread(work)
+
+    def _start_task(self, work: Awaitable[object]) -> None:
+        import asyncio
+
+        self._tasks.add(task := asyncio.create_task(self._contained(work)))
+        task.add_done_callback(self._tasks.discard)
+
+    def _start_thread(self, work: Awaitable[object]) -> None:
+        def run() -> None:
+            import asyncio
+
+            try:
+                asyncio.run(self._contained(work))
+            finally:
+                self._threads.discard(thread)
+
+        thread = threading.Thread(target=run, name="loopguard-callback", daemon=True)
+        self._threads.add(thread)
+        thread.start()
+
+    async def _contained(self, work: Awaitable[object]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._problems.fault("callback", error)
+
+
+def _running_loop() -> Any:
+    """Without importing asyncio into a host that does not use it."""
+    try:
+        return sys.modules["asyncio"].get_running_loop()
+    except (KeyError, RuntimeError):
+        return None

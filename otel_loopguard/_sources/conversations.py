@@ -1,0 +1,34 @@
+"""Joins the traces of one turn, for the detectors alone. Each approval by a person may start a new trace."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+from .._loops.answers import FindTree, find_loop
+from .._loops.facts import HistoryInherited
+from .._loops.reference import LoopRef
+
+_MAX_CONVERSATIONS = 10_000
+
+
+class Conversations:
+    """Remembers the latest loop of each conversation and name. It takes no lock: each change is one operation."""
+
+    def __init__(self, find: FindTree) -> None:
+        self._find = find
+        self._latest: OrderedDict[tuple[str, str | None], LoopRef] = OrderedDict()
+
+    def history_for(self, loop: LoopRef, conversation_id: str, time_ns: int) -> HistoryInherited | None:
+        """Call it for each call. For a loop's first, it gives the history of the loop before, if that one paused."""
+        key = conversation_id, loop.name
+        latest = self._latest.get(key)
+        if loop.kind == "joined" or (latest is not None and latest.address == loop.address):
+            return None
+        self._latest.pop(key, None)
+        self._latest[key] = loop
+        if len(self._latest) > _MAX_CONVERSATIONS:
+            self._latest.popitem(last=False)
+        paused = find_loop(self._find, latest) if latest else None
+        if paused is None or paused.is_open or paused.assembler is None:
+            return None
+        return HistoryInherited(loop, time_ns, saved=paused.assembler.to_dict())

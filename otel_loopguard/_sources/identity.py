@@ -1,0 +1,70 @@
+"""Whom a span's work is for, from its attributes, those of the spans above it, and baggage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .._engine.quota import Quota
+from .._loops.blind_spots import BlindSpot
+from .._loops.facts import BlindSpotSeen, CallsMade, Fact, IdentitySeen
+from .._loops.identity import NOBODY, Account, Identity
+from .conversations import Conversations
+from .open_spans import OpenSpan
+from .reading import read_identity
+from .values import to_label
+
+
+def identity_of(span: OpenSpan) -> Identity:
+    """The nearest value of each wins."""
+    user = conversation = None
+    quotas = span.owner.policy.quotas
+    for each in span.outwards():
+        if each.identity is not None:
+            user, conversation = user or each.identity[0], conversation or each.identity[1]
+        if each.report is not None and each.report.policy is not None:
+            quotas = (*quotas, *each.report.policy.quotas)
+    if span.baggage:
+        from_baggage = read_identity(dict(span.baggage))
+        user, conversation = user or from_baggage[0], conversation or from_baggage[1]
+    if not (user or conversation or quotas):
+        return NOBODY
+    keys = ((quota, _key(quota, span, user, conversation)) for quota in {each.label: each for each in quotas}.values())
+    return Identity(user, conversation, tuple(Account(quota, key) for quota, key in keys if key is not None))
+
+
+def identity_facts(span: OpenSpan, work: list[Fact], conversations: Conversations) -> list[Fact]:
+    """What must go before the facts of a span's work."""
+    calls = next((fact for fact in work if isinstance(fact, CallsMade)), None)
+    identity, first = identity_of(span), calls or work[0]
+    about = first.loop, first.time_ns, span.id
+    facts: list[Fact] = [] if identity is NOBODY else [IdentitySeen(*about, identity=identity)]
+    if calls is None:
+        return facts
+    if calls.model is not None or calls.usage is not None:
+        facts += [BlindSpotSeen(*about, spot=spot) for spot in _missing_keys(span, identity)]
+    conversation = identity.conversation_id
+    if conversation and (history := conversations.history_for(calls.loop, conversation, calls.time_ns)):
+        facts.append(history)
+    return facts
+
+
+def _missing_keys(span: OpenSpan, identity: Identity) -> Iterator[BlindSpot]:
+    labels = {account.quota.label for account in identity.accounts}
+    for quota in span.owner.policy.quotas:
+        if quota.label not in labels:
+            yield BlindSpot(
+                "no_quota_key",
+                f"A model call has no {quota.per}, so the quota {quota.label} does not count it. Set {quota.per} on "
+                "the request's span or in baggage.",
+            )
+
+
+def _key(quota: Quota, span: OpenSpan, user: str | None, conversation: str | None) -> str | None:
+    if quota.per is None:
+        return ""
+    for values in (*map(OpenSpan.read_attributes, span.outwards()), span.baggage or {}):
+        if key := to_label(values.get(quota.per)):
+            return key
+    # One spelling of the user, or of the conversation, stands for them all.
+    is_user, is_conversation = read_identity({quota.per: "set"})
+    return user if is_user else conversation if is_conversation else None

@@ -1,0 +1,44 @@
+"""Claims on calls, in this process's memory."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from .._locks import Serialiser
+from .._loops.claims import ClaimEvent, Claims
+
+MAX_CLAIMS = 100_000
+_MAX_WAIT_SECONDS = 5
+
+
+class MemoryClaims:
+    """A `ClaimLedger`. It keeps the calls that were last made."""
+
+    def __init__(self) -> None:
+        self._claims: OrderedDict[str, Claims] = OrderedDict()
+        self._changes = Serialiser()
+
+    def claim(self, key: str, limit: int) -> bool:
+        answer: SimpleQueue[bool] = SimpleQueue()
+        self._changes.run(partial(self._claim, key, limit), answer.put)
+        try:
+            return answer.get(timeout=_MAX_WAIT_SECONDS)
+        except Empty:  # a signal handler has interrupted this thread's own claim
+            return False
+
+    def note(self, key: str, event: ClaimEvent) -> None:
+        self._changes.run(lambda: self._keep(key, self._claims.get(key, Claims()).after(event)))
+
+    def _claim(self, key: str, limit: int) -> bool:
+        claims = self._claims.get(key, Claims())
+        is_free = claims.in_use < limit
+        self._keep(key, claims._replace(claimed=claims.claimed + is_free))
+        return is_free
+
+    def _keep(self, key: str, claims: Claims) -> None:
+        self._claims[key] = claims
+        self._claims.move_to_end(key)
+        if len(self._claims) > MAX_CLAIMS:
+            self._claims.popitem(last=False)

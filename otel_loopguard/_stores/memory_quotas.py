@@ -1,0 +1,81 @@
+"""Quotas' balances in this process's memory."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from .._engine.quota import Balance, Quota, Use
+from .._locks import Serialiser
+from .._loops.events import ReportProblem
+from .._loops.identity import Account
+
+MAX_KEYS = 1_000_000
+QUOTAS_ARE_LOCAL = (
+    "Quotas are counted in this process alone, and start again when it exits. To share and keep them, set "
+    "LOOPGUARD_REDIS_URL."
+)
+_NOTHING = Use()
+
+
+class _Entry(NamedTuple):
+    quota: Quota
+    window_end: int | None
+    balance: Balance
+
+
+class MemoryQuotas:
+    """A `QuotaLedger`. It keeps each key's latest window."""
+
+    def __init__(self, report_problem: ReportProblem, max_keys: int = MAX_KEYS) -> None:
+        self._report_problem, self._max_keys = report_problem, max_keys
+        self._entries: OrderedDict[tuple[str, str], _Entry] = OrderedDict()
+        self._changes = Serialiser()
+
+    def balance(self, account: Account, now_ns: int) -> Balance:
+        entry = self._entries.get((account.quota.label, account.key))
+        return entry.balance if entry and _lasts(entry, now_ns) else Balance()
+
+    def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
+        def report(result: tuple[Balance | None, bool]) -> None:
+            balance, has_evicted = result
+            if has_evicted:
+                self._report_problem(
+                    "quotas",
+                    f"Quotas have more than {self._max_keys:,} keys, so the least recently used start again from "
+                    "nothing. Count by an attribute with fewer values, or use Redis.",
+                )
+            if balance is not None:
+                then(balance)
+
+        self._changes.run(partial(self._add, account, time_ns, use, _NOTHING), report)
+
+    def grant(self, account: Account, now_ns: int, extra: Use) -> None:
+        self._changes.run(partial(self._add, account, now_ns, _NOTHING, extra))
+
+    def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]:
+        for (_, key), entry in list(self._entries.items()):
+            if _lasts(entry, now_ns):
+                yield Account(entry.quota, key), entry.balance
+
+    def _add(self, account: Account, time_ns: int, used: Use, granted: Use) -> tuple[Balance | None, bool]:
+        """The new balance, or None for a window that is over; and whether a live key had to make room."""
+        key, end = (account.quota.label, account.key), account.quota._window(time_ns).end
+        entry = self._entries.get(key)
+        if entry is not None and end is not None and (entry.window_end or 0) > end and entry.quota == account.quota:
+            return None, False
+        before = entry.balance if entry is not None and entry.window_end == end else Balance()
+        balance = Balance(before.used.plus(used), before.granted.plus(granted) if any(granted) else before.granted)
+        self._entries[key] = _Entry(account.quota, end, balance)
+        self._entries.move_to_end(key)
+        oldest_key, oldest = next(iter(self._entries.items()))
+        is_live, is_full = _lasts(oldest, time_ns), len(self._entries) > self._max_keys
+        if is_full or not is_live:
+            del self._entries[oldest_key]
+        return balance, is_full and is_live
+
+
+def _lasts(entry: _Entry, now_ns: int) -> bool:
+    return entry.window_end is None or now_ns < entry.window_end * 1_000_000_000

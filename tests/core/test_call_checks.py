@@ -1,0 +1,125 @@
+"""`check_call()`."""
+
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from otel_loopguard import Policy, ToolPolicy, check_call, decision, should_stop
+
+ORDER = {"order": 7}
+ONCE = {"refund": ToolPolicy(max_identical_calls=1, ignore_arguments=["note"])}
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig(Policy(tools=ONCE))
+
+
+def refund(rig, arguments=ORDER, **options):
+    rig.chat()
+    check = check_call("refund", arguments)
+    rig.tool("refund", arguments, "done" if check.allowed else check.message, **options)
+    return check.allowed
+
+
+def test_the_second_identical_call_is_refused_whatever_comes_between(rig):
+    with rig.agent():
+        assert refund(rig)
+        for page in range(40):
+            rig.step("read", {"page": page}, f"text {page}")
+        check = check_call("refund", '{"note": "please", "order": 7}')
+        assert (check.allowed, bool(check), check.reason) == (False, False, "max_identical_calls")
+        assert check.message.startswith("[loopguard] ")
+        assert refund(rig, {"order": 8})
+        assert check_call("read", {"page": 1})
+        assert decision().totals.refused_calls == 1
+    [event] = rig.events("loopguard.refusal")
+    assert (event.attributes["gen_ai.tool.name"], rig.total("loopguard.refusals", mode="enforce")) == ("refund", 1)
+
+
+def test_a_failure_gives_back_one_claim_however_it_is_told(rig):
+    with rig.agent():
+        assert refund(rig, is_error=True)
+        check = check_call("refund", ORDER)
+        rig.tool("refund", ORDER, "timeout", is_error=True)
+        check.release()
+        check.release()
+        assert [refund(rig), refund(rig)] == [True, False]
+
+
+def test_a_refusal_that_is_shown_as_a_failure_gives_nothing_back(rig):
+    with rig.agent():
+        assert check_call("refund", ORDER)
+        assert [refund(rig, is_error=True), refund(rig, is_error=True)] == [False, False]
+
+
+def test_a_call_that_ran_without_asking_counts(rig):
+    with rig.agent():
+        rig.step("refund", ORDER)
+        assert not check_call("refund", ORDER)
+
+
+def test_of_parallel_duplicates_one_is_allowed(rig):
+    with rig.agent(), ThreadPoolExecutor(8) as pool:
+        checks = [pool.submit(contextvars.copy_context().run, check_call, "refund", ORDER) for _ in range(8)]
+        assert sum(check.result().allowed for check in checks) == 1
+
+
+def test_a_new_turn_or_run_may_make_the_call_again(rig):
+    for _ in range(2):
+        with rig.agent() as agent:
+            for turn in (1, 2):
+                agent.set_attribute("loopguard.turn", turn)
+                assert [check_call("refund", ORDER).allowed for _ in range(2)] == [True, False]
+
+
+def test_sub_agents_share_their_supervisors_turn(rig):
+    with rig.agent("supervisor"):
+        rig.chat()
+        for expected in (True, False):
+            with rig.agent("worker"):
+                assert refund(rig) == expected
+
+
+def test_it_holds_across_the_traces_of_a_joined_loop(rig):
+    for expected in (True, False):
+        with rig.span(attributes={"loopguard.id": "refund-job"}):
+            assert check_call("refund", ORDER).allowed == expected
+    assert not check_call("refund", ORDER, loop_id="refund-job")
+
+
+def test_a_model_that_keeps_running_into_refusals_is_warned_and_stopped(make_rig):
+    rig = make_rig(Policy(tools=ONCE, detectors=[]))
+    with rig.agent():
+        while not should_stop():
+            check_call("refund", ORDER)
+        assert (decision().reason, decision().totals.refused_calls) == ("refused_calls", 5)
+    assert [each.action for each in rig.decisions] == ["warn", "stop"]
+
+
+def test_observe_mode_only_records(make_rig):
+    rig = make_rig(Policy(mode="observe", tools=ONCE))
+    with rig.agent():
+        assert all(refund(rig) for _ in range(3))
+    assert rig.total("loopguard.refusals", mode="observe") == 2
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_the_call_that_a_loop_was_warned_about(make_rig, refuses):
+    rig = make_rig(Policy(refuse_warned_calls=True) if refuses else Policy())
+    with rig.agent():
+        while decision().action == "continue":
+            assert check_call("search", {"q": "a"})
+            rig.step("search", {"q": "a"})
+        rig.chat()
+        assert check_call("search", {"q": "b"})
+        assert check_call("search", {"q": "a"}).reason == ("warned_call" if refuses else None)
+
+
+def test_what_cannot_be_checked_is_allowed_and_said(rig, caplog):
+    assert check_call("refund", ORDER)
+    with rig.agent():
+        assert [check_call("refund", {"card": "[REDACTED]"}).allowed for _ in range(2)] == [True, True]
+    assert "outside any trace" in caplog.text
+    assert "cannot be compared" in caplog.text

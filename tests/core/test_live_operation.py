@@ -1,0 +1,85 @@
+"""A policy that changes while the process runs, and an asynchronous `on_decision`."""
+
+import asyncio
+import time
+
+import pytest
+
+from otel_loopguard import Budget, Policy, PolicyError, decision, loop, should_stop
+
+
+def wait_for(condition):
+    while not condition():  # the test's time-out ends a hang
+        time.sleep(0.02)
+
+
+def test_a_file_is_read_again_and_a_broken_one_changes_nothing(make_rig, tmp_path, caplog):
+    path = tmp_path / "policy.toml"
+    path.write_text("budget.max_iterations = 3")
+    rig = make_rig(path)
+    path.write_text("budget.max_iterations = 2")
+    wait_for(lambda: rig.guard.policy.budget.max_iterations == 2)
+    path.write_text("budget.max_iteration = 9")
+    wait_for(lambda: "last good policy" in caplog.text)
+    assert rig.run_errors(range(9, 0, -1)).totals.iterations == 2
+    path.write_text("budget.max_iterations = 4")
+    wait_for(lambda: rig.guard.policy.budget.max_iterations == 4)
+    assert caplog.text.count("Did you mean 'max_iterations'") == 1
+
+
+def test_running_loops_keep_their_policy_and_new_ones_under_the_same_root_do_not(make_rig):
+    rig = make_rig(Policy(budget=Budget(max_steps=3), detectors=[]))
+    with rig.named("worker", id="policy-worker"), rig.span():
+        rig.chat()
+        rig.guard.set_policy(Policy(budget=Budget(max_steps=1)))
+        assert not should_stop()
+    with rig.span():
+        rig.guard.set_policy(Policy(budget=Budget(max_steps=9)))
+        with rig.agent():
+            rig.chat()
+            assert not should_stop()
+        rig.guard.set_policy(Policy(budget=Budget(max_steps=1)))
+        with rig.agent():
+            rig.chat()
+            assert decision().reason == "max_steps"
+
+
+def test_a_wrong_policy_from_code_changes_nothing(rig, tmp_path):
+    with pytest.raises(PolicyError, match="missing"):
+        rig.guard.set_policy(tmp_path / "missing.toml")
+    assert rig.guard.policy == Policy()
+
+
+@pytest.mark.parametrize("where", ["no event loop", "the event loop", "a worker thread"])
+def test_an_async_callback_is_run(make_rig, where):
+    actions = []
+
+    async def on_decision(verdict):
+        await asyncio.sleep(0)
+        actions.append(verdict.action)
+
+    async def main():
+        rig = make_rig(on_decision=on_decision)
+        if where == "a worker thread":
+            await asyncio.to_thread(rig.run_errors, [0])
+        else:
+            rig.run_errors([0])
+        for _ in range(5):
+            await asyncio.sleep(0)
+
+    if where == "no event loop":
+        make_rig(on_decision=on_decision).run_errors([0])
+    else:
+        asyncio.run(main())
+    wait_for(lambda: actions)
+    assert actions == ["stop"]
+
+
+def test_an_unenforced_share_is_stopped_only_by_budgets(make_rig):
+    make_rig(Policy(unenforced_share=1, budget=Budget(max_iterations=9)))
+    with loop("work") as run:
+        for attempt in run:
+            attempt.report(error_signal=3)
+            if attempt.number == 8:
+                assert (run.decision.reason, run.decision.enforced) == ("stalled", False)
+    assert (run.decision.reason, run.decision.should_stop) == ("max_iterations", True)
