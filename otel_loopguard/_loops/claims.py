@@ -6,9 +6,17 @@ from typing import Literal, NamedTuple, Protocol
 
 from .._engine.text import stable_key
 from .answers import FindTree, find_loop
-from .reference import LoopRef
+from .reference import Address, LoopRef
 
 ClaimEvent = Literal["succeeded", "failed", "released"]
+
+
+class ClaimKey(NamedTuple):
+    address: Address
+    """The loop whose turn it is."""
+    call: str
+    """A hash of the turn and the call, which is the same in every process."""
+    resets: int
 
 
 class Claims(NamedTuple):
@@ -34,22 +42,23 @@ class Claims(NamedTuple):
 
 
 class ClaimLedger(Protocol):
-    def claim(self, key: str, limit: int) -> bool:
+    def claim(self, key: ClaimKey, limit: int) -> bool:
         """Take one of the `limit` claims, if one is free. It may wait for a server: no span hook calls it."""
 
-    def note(self, key: str, event: ClaimEvent) -> None:
+    def note(self, key: ClaimKey, event: ClaimEvent) -> None:
         """Span hooks call this, so it must not block or do I/O."""
 
 
-def claim_key(find: FindTree, loop: LoopRef, call_key: int) -> str:
-    """The same in every process for the same call in the same turn. Sub-agents share their supervisor's turn."""
+def claim_key(find: FindTree, loop: LoopRef, call_key: int) -> ClaimKey:
+    """Sub-agents share their supervisor's turn."""
     scope = [loop]
     while scope[0].kind == "agent" and (outer := scope[0].outer) and _holds_the_turn(outer):
         scope.insert(0, outer)
     loops = [each for ref in scope if (each := find_loop(find, ref))]
     turn = next((each.turn for each in loops if each.turn is not None), None)
     resets = sum(each.resets for each in loops[:1])
-    return f"{stable_key(repr((scope[0].address, turn, resets, call_key))) % (1 << 64):016x}"
+    call = stable_key(repr((scope[0].address, turn, call_key)))
+    return ClaimKey(scope[0].address, f"{call % (1 << 64):016x}", resets)
 
 
 def _holds_the_turn(outer: LoopRef) -> bool:

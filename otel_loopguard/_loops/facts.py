@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from typing_extensions import dataclass_transform
 
 from .._engine.budget import Grant
 from .._engine.convergence import Score
@@ -15,6 +17,7 @@ from .blind_spots import BlindSpot
 from .identity import Identity
 from .reference import LoopRef
 
+_Fact = TypeVar("_Fact", bound="Fact")
 Status = Literal["success", "failed", "timeout"]
 Ending = Literal["completed", "failed", "abandoned"]
 
@@ -25,8 +28,7 @@ MANUAL_STOP = Finding(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     """The end of what a model was sent."""
 
     messages: int
@@ -36,8 +38,7 @@ class Request:
     """Calls of the step before that had no span of their own, with the results that this request shows."""
 
 
-@dataclass(frozen=True, slots=True)
-class ModelReply:
+class ModelReply(NamedTuple):
     thought: str | None
     usage: Usage | None
     started_ns: int
@@ -52,15 +53,24 @@ class ModelReply:
     """Its span held its tool spans, and so ended after them."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Fact:
     loop: LoopRef
     time_ns: int
     span_id: int | None = None
     """The span that it was read from."""
 
+    def __init__(self, loop: LoopRef, time_ns: int, span_id: int | None = None, **fields: Any) -> None:
+        # The generated constructor of a frozen dataclass takes five times as long, and every span pays for it.
+        vars(self).update(fields, loop=loop, time_ns=time_ns, span_id=span_id)
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def _fact(kind: type[_Fact]) -> type[_Fact]:
+    return dataclass(frozen=True, kw_only=True, init=False)(kind)
+
+
+@_fact
 class LoopOpened(Fact):
     """Any fact opens the loops that it names. This one says no more than that."""
 
@@ -68,7 +78,7 @@ class LoopOpened(Fact):
     """Its name and policy replace the loop's, even after work has begun."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class CallsMade(Fact):
     """What one span did: a model call, tool calls, or both."""
 
@@ -86,44 +96,44 @@ class CallsMade(Fact):
     worker: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class CallRefused(Fact):
     tool: str
     reason: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class IdentitySeen(Fact):
     """Whom the work that follows is for."""
 
     identity: Identity
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class HistoryInherited(Fact):
     """The detectors' history of a loop that paused in the middle of the turn which this one may go on with."""
 
     saved: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class QuotaChecked(Fact):
     verdict: Verdict
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class OutcomeSeen(Fact):
     success: bool
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class ModelCallMoved(Fact):
     """The loop's last model call turns out to be that of a loop inside it, which will count it."""
 
     usage: Usage | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class UsageReported(Fact):
     """Usage whose steps were put together elsewhere: in another tree, or another process."""
 
@@ -132,7 +142,7 @@ class UsageReported(Fact):
     tool_calls: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class IterationMade(Fact):
     started_ns: int
     score: Score | None = None
@@ -143,7 +153,7 @@ class IterationMade(Fact):
     """Those whose spans hold the iteration. It is not theirs, but its progress is."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class AgentsScored(Fact):
     """An iteration of `loop` has ended inside these agents' spans."""
 
@@ -151,17 +161,17 @@ class AgentsScored(Fact):
     progressed: bool
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class RoundMade(Fact):
     round: Round
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class BlindSpotSeen(Fact):
     spot: BlindSpot
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class LoopClosed(Fact):
     """The span that held the loop open has ended."""
 
@@ -172,33 +182,33 @@ class LoopClosed(Fact):
     """The span was itself an iteration or a call, which says nothing about when a loop is over."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class StopRequested(Fact):
     """Holds in observe mode too. For a tree's outermost loop, it stops every open loop of the tree."""
 
     finding: Finding
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class ResetRequested(Fact):
     """The loop and those inside it start afresh."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class ResumeRequested(Fact):
     """Lifts the stop of this one loop, and starts its detectors again. Its totals and its best iteration stay."""
 
     grant: Grant
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class VerdictReported(Fact):
     """What another process has decided. Only that one saw the content of its steps."""
 
     verdict: Verdict
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_fact
 class LoopRestored(Fact):
     """The loop as a checkpoint has it, or as the facts of all processes add up."""
 

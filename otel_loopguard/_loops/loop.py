@@ -211,7 +211,7 @@ class Loop:
         if fact.is_restart:
             self.reset(fact.time_ns)
         before = self.state
-        state = LoopState.from_dict(fact.loop.policy, fact.saved, is_unenforced=before.is_unenforced)
+        state = LoopState.from_dict(fact.loop.policy, fact.saved, is_unenforced=_is_unenforced(fact.loop))
         has_progressed = state.trend and (not before.trend or state.trend.best_iteration > before.trend.best_iteration)
         is_lifted = before.verdict.action is Action.STOP and state.verdict.action is not Action.STOP
         if has_progressed or is_lifted:

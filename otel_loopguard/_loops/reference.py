@@ -45,9 +45,15 @@ class LoopRef:
     """Of a trace: the span in another process that this work is under, and when the work began."""
     key: Key = field(init=False)
     """Its tree. A joined loop has one of its own, since it outlives each trace that it is in."""
+    is_in_a_joined_loop: bool = field(init=False)
+    """Or is one. Its facts are then for several trees."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "key", self.id if self.kind == "joined" else self.trace_id)
+        is_joined = self.kind == "joined"
+        object.__setattr__(self, "key", self.id if is_joined else self.trace_id)
+        object.__setattr__(
+            self, "is_in_a_joined_loop", is_joined or bool(self.outer and self.outer.is_in_a_joined_loop)
+        )
 
     @classmethod
     def of_tree(cls, key: Key, policy: Policy, now_ns: int) -> LoopRef:

@@ -77,7 +77,7 @@ class Control:
     def resume(self, grant: Grant, trace_id: TraceId = None, loop_id: str | None = None) -> bool:
         with self._commanding("resume", trace_id, loop_id) as (find, question):
             loops = resumed(find, question, is_whole=trace_id is not None, is_by_id=loop_id is not None)
-            own = filter(None, (self.find_loop(loop) for loop in loops))
+            own = filter(None, (answers.find_loop(trees, loop) for loop in loops for trees in (find, self._store.find)))
             accounts = {*question.accounts, *(account for loop in own for account in loop.identity.accounts)}
             if (quotas := self._owner(question).quotas) is not None:
                 for account in used_up(quotas, accounts, question.now_ns):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from time import monotonic
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ OPEN_EXPIRY_FACTOR = 24
 """An open loop may be waiting for a person, so it is kept this many times as long as a finished one."""
 _FINISHED_SHARE = 0.2
 _STOPS_PASSED_OVER = 8
+_is_in_a_joined_loop = attrgetter("loop.is_in_a_joined_loop")
 
 
 @dataclass(slots=True, eq=False)
@@ -54,16 +56,11 @@ class MemoryStore:
         self._running: OrderedDict[Key, _Entry] = OrderedDict()
 
     def apply(self, facts: Sequence[Fact], publish: Publish, judges: Judges | None = None) -> None:
-        home = facts[0].loop.key
-        if type(facts[0]) is ResetRequested and home not in self._entries and facts[0].loop.span_id is None:
+        loop = facts[0].loop
+        if type(facts[0]) is ResetRequested and loop.key not in self._entries and loop.span_id is None:
             return
-
-        def pass_on(events: Sequence[Event]) -> None:
-            for key, loop in _outer_trees(facts, home).items():
-                self._change(key, loop, for_outer_trees(facts, events), publish, publish, judges)
-            publish(events)
-
-        self._change(home, facts[0].loop, facts, publish, pass_on, judges)
+        then = partial(self._pass_on, facts, publish, judges) if any(map(_is_in_a_joined_loop, facts)) else publish
+        self._change(loop, facts, publish, then, judges)
 
     def find(self, key: Key) -> LoopTree | None:
         entry = self._entries.get(key)
@@ -96,9 +93,17 @@ class MemoryStore:
             if entry.publish == publish and entry.group is not self._finished:
                 yield from (loop for loop in list(entry.tree.loops.values()) if loop.is_open)
 
+    def _pass_on(self, facts: Sequence[Fact], publish: Publish, judges: Judges | None, events: Sequence[Event]) -> None:
+        loops = {loop.key: loop for fact in facts for loop in fact.loop.outwards()}
+        del loops[facts[0].loop.key]
+        for loop in loops.values():
+            self._change(loop, for_outer_trees(facts, events), publish, publish, judges)
+        publish(events)
+
     def _change(
-        self, key: Key, loop: LoopRef, facts: Sequence[Fact], publish: Publish, then: Publish, judges: Judges | None
+        self, loop: LoopRef, facts: Sequence[Fact], publish: Publish, then: Publish, judges: Judges | None
     ) -> None:
+        key = loop.key
         entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, loop), publish))
         entry.publish = publish
         entry.changes.run(partial(entry.tree.apply, *facts, judges=judges), then)
@@ -151,17 +156,6 @@ def check_bounds(max_loops: int | None, expiry_seconds: float | None) -> None:
     wanted = SimpleNamespace(max_loops=max_loops, expiry_seconds=expiry_seconds)
     check_count(wanted, "max_loops", least=2, optional=True)
     check_number(wanted, "expiry_seconds", above=0, optional=True)
-
-
-def _outer_trees(facts: Sequence[Fact], home: Key) -> dict[Key, LoopRef]:
-    others = {}
-    for fact in facts:
-        loop: LoopRef | None = fact.loop
-        while loop is not None:
-            if loop.key != home:
-                others[loop.key] = loop
-            loop = loop.outer
-    return others
 
 
 def _loops(entry: _Entry) -> list[Loop]:

@@ -7,7 +7,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from .._locks import Serialiser
-from .._loops.claims import ClaimEvent, Claims
+from .._loops.claims import ClaimEvent, ClaimKey, Claims
 
 MAX_CLAIMS = 100_000
 _MAX_WAIT_SECONDS = 5
@@ -17,10 +17,10 @@ class MemoryClaims:
     """A `ClaimLedger`. It keeps the calls that were last made."""
 
     def __init__(self) -> None:
-        self._claims: OrderedDict[str, Claims] = OrderedDict()
+        self._claims: OrderedDict[ClaimKey, Claims] = OrderedDict()
         self._changes = Serialiser()
 
-    def claim(self, key: str, limit: int) -> bool:
+    def claim(self, key: ClaimKey, limit: int) -> bool:
         answer: SimpleQueue[bool] = SimpleQueue()
         self._changes.run(partial(self._claim, key, limit), answer.put)
         try:
@@ -28,16 +28,16 @@ class MemoryClaims:
         except Empty:  # a signal handler has interrupted this thread's own claim
             return False
 
-    def note(self, key: str, event: ClaimEvent) -> None:
+    def note(self, key: ClaimKey, event: ClaimEvent) -> None:
         self._changes.run(lambda: self._keep(key, self._claims.get(key, Claims()).after(event)))
 
-    def _claim(self, key: str, limit: int) -> bool:
+    def _claim(self, key: ClaimKey, limit: int) -> bool:
         claims = self._claims.get(key, Claims())
         is_free = claims.in_use < limit
         self._keep(key, claims._replace(claimed=claims.claimed + is_free))
         return is_free
 
-    def _keep(self, key: str, claims: Claims) -> None:
+    def _keep(self, key: ClaimKey, claims: Claims) -> None:
         self._claims[key] = claims
         self._claims.move_to_end(key)
         if len(self._claims) > MAX_CLAIMS:
