@@ -1,0 +1,170 @@
+"""The rule that `loopguard tune` learns for an agent: when a run is no longer worth going on with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from operator import mul
+
+from .checks import PolicyError, check_count, check_number, checked, closest, number
+from .decision import Finding, Reason
+
+_SHARES = (
+    "errors",
+    "changes",
+    "repeated_calls",
+    "repeated_results",
+    "stale_arguments",
+    "stale_result",
+    "stale_thought",
+)
+_COUNTS = ("calls", "characters_written", "characters_read", "stale_steps")
+_MEASURED = (*_SHARES, *_COUNTS)
+INPUTS = ("steps", *(f"{name}_{kind}" for kind in ("fast", "slow", "total") for name in _MEASURED))
+"""What a score is made of. Policy files hold these names, so their meaning must not change."""
+
+# The weight of the newest step in each moving average.
+_FAST, _SLOW = 0.5, 0.15
+_NAMED_FEATURES = 3
+_check_weight = number("a finite number", least=-1e100, most=1e100)
+_ADVICE = (
+    "Runs that have gone like this one seldom succeed. Check that your approach can work, then change it or give "
+    "your best answer."
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Risk:
+    """A score, a step cap, or neither. The score is `bias` plus each weight times its input."""
+
+    warn_at: float | None = None
+    stop_at: float | None = None
+    """A run stops at this score, if it was warned at the step before."""
+    bias: float = 0.0
+    weights: Mapping[str, float] = field(default_factory=dict, hash=False)
+    stop_after: int | None = None
+    """A run stops after this many steps, and is warned one step before."""
+    baseline: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """Figures of the runs that this was learnt from. `loopguard report` compares recent runs with them."""
+
+    def __post_init__(self) -> None:
+        for name in ("warn_at", "stop_at"):
+            check_number(self, name, optional=True)
+        check_number(self, "bias")
+        check_count(self, "stop_after", least=2, optional=True)
+        for name in ("weights", "baseline"):
+            object.__setattr__(self, name, _checked_numbers(name, getattr(self, name)))
+        for name in self.weights:
+            if name not in INPUTS:
+                close = closest(name, INPUTS)
+                hint = f"Did you mean {close!r}?" if close else f"The inputs are {', '.join(INPUTS)}."
+                raise PolicyError(f"weights.{name} is not an input of the score. {hint}")
+        if not (self.warn_at is None) == (self.stop_at is None) == (not self.weights):
+            raise PolicyError("weights, warn_at and stop_at go together: give all three, or none")
+        if self.warn_at is not None and self.stop_at is not None and self.warn_at > self.stop_at:
+            raise PolicyError(
+                f"warn_at ({self.warn_at:g}) must not be above stop_at ({self.stop_at:g}), "
+                "because a warning comes first"
+            )
+
+
+def _checked_numbers(name: str, table: object) -> dict[str, float]:
+    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+        raise PolicyError(f"{name} must map names to numbers, not {table!r}")
+    return {key: checked(f"{name}.{key}", value, _check_weight) for key, value in table.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Averages:
+    """A run's features, summed up to one of its steps. Fitting and the live guard both take their inputs from here."""
+
+    steps: int = 0
+    fast: tuple[float, ...] = ()
+    slow: tuple[float, ...] = ()
+    totals: tuple[float, ...] = (0.0,) * len(_MEASURED)
+
+    def after(self, features: Mapping[str, float]) -> Averages:
+        raw = [features.get(name, 0.0) for name in _MEASURED]
+        new = [*raw[: len(_SHARES)], *map(math.log1p, raw[len(_SHARES) :])]
+        return Averages(
+            self.steps + 1,
+            tuple([old + _FAST * (value - old) for old, value in zip(self.fast or new, new, strict=True)]),
+            tuple([old + _SLOW * (value - old) for old, value in zip(self.slow or new, new, strict=True)]),
+            tuple([old + value for old, value in zip(self.totals, raw, strict=True)]),
+        )
+
+    def inputs(self) -> list[float]:
+        """In the order of `INPUTS`."""
+        return [math.log(self.steps), *self.fast, *self.slow, *map(math.log1p, self.totals)]
+
+
+class RiskWatch:
+    """Scores one run. `finding` and `is_final` are as a `Detection` has them."""
+
+    def __init__(self, risk: Risk) -> None:
+        self._risk = risk
+        self._weights = [risk.weights.get(name, 0.0) for name in INPUTS]
+        self._number: int | None = None
+        self.renew()
+
+    def renew(self) -> None:
+        """Lift any stop, and judge the steps to come as a new run."""
+        self.finding: Finding | None = None
+        self.is_final = self._was_warned = False
+        self._before = self._latest = self._first = Averages()
+        self._renewed_at = self._number
+
+    def update(self, step_number: int, features: Mapping[str, float]) -> None:
+        """Take a step that has had all the calls it was expected to. Taking it again replaces it.
+
+        Half a step must not be given: the thresholds were chosen on whole ones.
+        """
+        if self.is_final or step_number == self._renewed_at:
+            return
+        if step_number != self._number:
+            self._number, self._before, self._was_warned = step_number, self._latest, self.finding is not None
+        self._latest = self._before.after(features)
+        if self._latest.steps == 1:
+            self._first = self._latest
+        findings = [each for each in (self._by_score(), self._by_steps()) if each is not None]
+        self.finding = max(findings, key=lambda finding: finding.may_stop, default=None)
+        self.is_final = self.finding is not None and self.finding.may_stop and self._was_warned
+
+    def _by_score(self) -> Finding | None:
+        risk = self._risk
+        if risk.warn_at is None or risk.stop_at is None:
+            return None
+        inputs = self._latest.inputs()
+        score = risk.bias + sum(map(mul, self._weights, inputs))
+        if not score >= risk.warn_at:
+            return None
+        features, steps = ", ".join(self._weightiest(inputs)), self._latest.steps
+        return Finding(
+            reason=Reason.RISK,
+            message=f"The run looks like recorded ones that failed{features and f', mostly by its {features}'}.",
+            advice=_ADVICE,
+            evidence={"score": round(score, 3), "stop_at": risk.stop_at, "features": features, "step": steps},
+            may_stop=score >= risk.stop_at,
+        )
+
+    def _by_steps(self) -> Finding | None:
+        cap, steps = self._risk.stop_after, self._latest.steps
+        if cap is None or steps < cap - 1:
+            return None
+        return Finding(
+            reason=Reason.RISK,
+            message=f"The run is at step {steps:,}, and almost no recorded run that succeeded took over {cap:,}.",
+            advice=_ADVICE,
+            evidence={"stop_after": cap, "features": "steps", "step": steps},
+            may_stop=steps >= cap,
+        )
+
+    def _weightiest(self, inputs: list[float]) -> list[str]:
+        """The features that have raised the score most since the first step."""
+        starts = self._first.inputs() if self._latest.steps > 1 else [0.0] * len(inputs)
+        rises = dict.fromkeys(("steps", *_MEASURED), 0.0)
+        for name, weight, now, start in zip(INPUTS, self._weights, inputs, starts, strict=True):
+            rises[name.rsplit("_", 1)[0]] += weight * (now - start)
+        ranked = sorted(rises, key=lambda name: -rises[name])
+        return [name for name in ranked[:_NAMED_FEATURES] if rises[name] > 0]
