@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ._faults import Problems
-from ._sources.log_events import add_content, content_event
+from ._processor import newest_processor
+from ._sources.log_events import add_content, content_event, event_of
 from ._sources.marks import Report
 from ._sources.open_spans import process_spans
+from ._sources.outcomes import EVALUATION_EVENT
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs import LogRecordProcessor
@@ -22,7 +24,8 @@ class LoopGuardLogProcessor(LogRecordProcessor):
     """Add it to your logger provider when messages are captured as log events (`EVENT_ONLY`) and not on spans.
 
     It hands each event's content to the `LoopGuardProcessor` that sees the event's span. It changes no record and
-    no span, so the content is exported nowhere new.
+    no span, so the content is exported nowhere new. It passes on the evaluations that `Policy.success_evaluation`
+    names, too.
     """
 
     def __init__(self) -> None:
@@ -31,10 +34,15 @@ class LoopGuardLogProcessor(LogRecordProcessor):
     def on_emit(self, log_record: Any) -> None:
         try:
             record = log_record.log_record
-            event = content_event(getattr(record, "event_name", None), record.attributes)
-            if event and (span := process_spans.spans.get((record.trace_id, record.span_id))) and not span.is_ended:
-                span.report = span.report or Report()
-                add_content(span.report.attributes, event, record.attributes, record.body)
+            name = event_of(getattr(record, "event_name", None), record.attributes)
+            if name == EVALUATION_EVENT and (guard := newest_processor()):
+                time_ns = record.timestamp or record.observed_timestamp
+                guard._tracker.evaluate(record.trace_id, record.span_id, dict(record.attributes or {}), time_ns)
+            elif event := content_event(name, None):
+                span = process_spans.spans.get((record.trace_id, record.span_id))
+                if span is not None and not span.is_ended:
+                    span.report = span.report or Report()
+                    add_content(span.report.attributes, event, record.attributes, record.body)
         except Exception as error:
             self._problems.fault("log hook", error)
 

@@ -16,10 +16,16 @@ _EVENTS = frozenset({_DETAILS, _CHOICE, *_ROLES})
 _KEPT_MESSAGES = 128
 
 
-def content_event(event_name: str | None, attributes: Mapping[str, Any] | None) -> str | None:
-    """The name of a log record's event, if it is one that can hold content."""
+def event_of(event_name: str | None, attributes: Mapping[str, Any] | None) -> str | None:
+    """The name of a log record's event, which older SDKs keep in an attribute."""
     name = event_name or (attributes.get("event.name") if attributes else None)
-    return name if isinstance(name, str) and name in _EVENTS else None
+    return name if isinstance(name, str) else None
+
+
+def content_event(event_name: str | None, attributes: Mapping[str, Any] | None) -> str | None:
+    """The same, if the event is one that can hold content."""
+    name = event_of(event_name, attributes)
+    return name if name in _EVENTS else None
 
 
 def add_content(found: Attributes, event: str, attributes: Mapping[str, Any] | None, body: object) -> None:

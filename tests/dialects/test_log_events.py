@@ -1,0 +1,63 @@
+"""Content that comes as log events, through the real logs SDK."""
+
+import pytest
+from opentelemetry.context import get_current
+
+from otel_loopguard import LoopGuardLogProcessor, decision
+
+try:
+    from opentelemetry.logs import LogRecord
+    from opentelemetry.sdk.logs import LoggerProvider
+except ImportError:
+    from opentelemetry._logs import LogRecord
+    from opentelemetry.sdk._logs import LoggerProvider
+
+CHAT = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100}
+
+
+@pytest.fixture
+def emit():
+    provider = LoggerProvider(shutdown_on_exit=False)
+    provider.add_log_record_processor(LoopGuardLogProcessor())
+    logger = provider.get_logger("instrumentor")
+    yield lambda name, **fields: logger.emit(LogRecord(event_name=name, context=get_current(), **fields))
+    assert provider.force_flush()
+    provider.shutdown()
+
+
+def one_event_for_a_call(emit, step, result):
+    answer = {"type": "tool_call_response", "id": f"c{step - 1}", "response": result}
+    call = {"type": "tool_call", "id": f"c{step}", "name": "search", "arguments": {"query": "refund"}}
+    messages = {
+        "gen_ai.input.messages": [{"role": "tool", "parts": [answer]}],
+        "gen_ai.output.messages": [{"role": "assistant", "parts": [call]}],
+    }
+    emit("gen_ai.client.inference.operation.details", attributes=messages)
+
+
+def one_event_for_each_message(emit, step, result):
+    call = {"id": f"c{step}", "type": "function", "function": {"name": "search", "arguments": '{"query": "refund"}'}}
+    emit("gen_ai.user.message", body={"content": "Refunds?"})
+    emit("gen_ai.tool.message", body={"id": f"c{step - 1}", "content": result})
+    emit(None, attributes={"event.name": "gen_ai.choice"}, body={"index": 0, "message": {"tool_calls": [call]}})
+
+
+@pytest.mark.parametrize("events", [one_event_for_a_call, one_event_for_each_message])
+@pytest.mark.parametrize(("results", "reason"), [("aaaaaaa", "tool_repeat"), ("abcdefg", None)])
+def test_events_give_a_model_span_its_content(rig, emit, events, results, reason):
+    with rig.span():
+        for step, result in enumerate(results):
+            with rig.span("chat", CHAT):
+                events(emit, step, result)
+        assert (decision().reason, decision().totals.tool_calls, decision().blind_spots) == (reason, 6, ())
+    assert not any("refund" in span.to_json() for span in rig.exported("chat"))
+
+
+@pytest.mark.parametrize("body", [None, "text", 7, {"message": 7}, {"content": {"parts": 7}}])
+def test_other_records_change_nothing(rig, emit, body):
+    emit("gen_ai.choice", body=body)
+    with rig.span():
+        with rig.span("chat", CHAT):
+            for name in (None, "app.started", "gen_ai.choice", "gen_ai.user.message"):
+                emit(name, body=body)
+        assert (decision().totals.steps, decision().totals.tool_calls) == (1, 0)
