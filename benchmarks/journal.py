@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import random
+import string
 import subprocess
 import sys
 import tempfile
@@ -66,14 +67,19 @@ def guard_loops(journal: Path | None, iterations: int, steps: int = 0, *, is_stu
         for left in reversed(range(iterations)):
             tracer.start_span("attempt", attributes={"loopguard.error_signal": left, "loopguard.worker": "coder"}).end()
         for step in range(steps):
-            topic = "refunds" if is_stuck else f"{random.Random(step).getrandbits(99):o}"
+            topic = "refunds" if is_stuck else words(step)
             chat = {"operation.name": "chat", "usage.input_tokens": 900, "usage.output_tokens": 70, "usage.cost": 0.004}
             tool = {"operation.name": "execute_tool", "tool.name": "search"}
-            for attributes in (chat, tool | {"tool.call.arguments": topic, "tool.call.result": f"About {topic}"}):
+            for attributes in (chat, tool | {"tool.call.arguments": topic, "tool.call.result": words(topic)}):
                 tracer.start_span("call", attributes={f"gen_ai.{key}": each for key, each in attributes.items()}).end()
     assert guard.force_flush()
     provider.shutdown()
     return time.process_time() - started
+
+
+def words(seed: object) -> str:
+    chance = random.Random(str(seed))
+    return " ".join("".join(chance.choices(string.ascii_lowercase, k=6)) for _ in range(8))
 
 
 def real_loops(path: Path) -> list[list[dict]]:
@@ -102,7 +108,9 @@ def write_journal(path: Path, events: int) -> None:
     with path.open("w") as file:
         for index in range(events):
             timestamp = (start + pace * index).isoformat().replace("+00:00", "Z")
-            file.write(json.dumps(next(chance.choice(writers)) | {"timestamp": timestamp}, separators=(",", ":")) + "\n")
+            file.write(
+                json.dumps(next(chance.choice(writers)) | {"timestamp": timestamp}, separators=(",", ":")) + "\n"
+            )
 
 
 def parsing_seconds(journal: Path) -> float:

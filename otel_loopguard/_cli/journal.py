@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from .._journal.words import counted
-from .output import fail, print_json, stderr, stdout, warn
+from . import feedback, report
+from .journal_option import JournalOption, failing_plainly, journal_path, reading
+from .output import fail, print_json, stdout, warn
 
 if TYPE_CHECKING:
     from .._journal.journal import Journal
 
-commands = typer.Typer()
+__all__ = ["JournalOption", "commands", "journal_path"]
 
-JournalOption = Annotated[
-    Path | None, typer.Option("--journal", envvar="LOOPGUARD_JOURNAL", metavar="FILE", help="The journal.")
-]
+commands = typer.Typer()
+commands.add_typer(report.commands)
+commands.add_typer(feedback.commands)
+
 _JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
 _MAX_TRAJECTORY = 1000
-_QUIET_SECONDS = 1.0
-
-
-def journal_path(given: Path | None) -> Path:
-    if given is None:
-        fail("No journal was given. Set LOOPGUARD_JOURNAL, here and for your program, or give --journal FILE.")
-    return given.expanduser() if given.parts[:1] == ("~",) else given
 
 
 @commands.command()
@@ -125,7 +118,7 @@ def prune(
 
     if not (math.isfinite(days) and days >= 0):
         fail(f"DAYS must be a number of at least 0, not {days}.")
-    with _failing_plainly():
+    with failing_plainly():
         pruned = prune_journal(journal_path(journal), time.time() - days * 86_400, dry_run=dry_run)
     for message in pruned.problems:
         warn(message)
@@ -138,46 +131,6 @@ def prune(
             f"({counted(pruned.events, 'event')}) older than {days:g} {'day' if days == 1 else 'days'}, "
             f"leaving {pruned.kept_loops:,}."
         )
-
-
-@contextlib.contextmanager
-def reading(path: Path | None) -> Iterator[Journal]:
-    """The journal, read to its end, with a warning for what could not be read."""
-    from .._journal.journal import Journal
-    from .._journal.merging import merged
-
-    given = journal_path(path)
-    with _failing_plainly(), merged([given]) if _is_stream(given) else Journal(given) as journal:
-        catch_up(journal)
-        yield journal
-
-
-def catch_up(journal: Journal) -> None:
-    """On a terminal, with a line of progress if it takes long."""
-    if stderr.is_terminal and journal.refresh(_QUIET_SECONDS) < 1:
-        with stderr.status("Indexing the journal") as line:
-            while (progress := journal.refresh(_QUIET_SECONDS)) < 1:
-                line.update(f"Indexing the journal: {progress:.0%}")
-    journal.refresh()
-    for message in journal.problems(with_last_line=True):
-        warn(message)
-
-
-def _is_stream(path: Path) -> bool:
-    try:
-        return path.is_fifo() or path.is_char_device()
-    except OSError:
-        return False
-
-
-@contextlib.contextmanager
-def _failing_plainly() -> Iterator[None]:
-    from .._journal.format import JournalError
-
-    try:
-        yield
-    except JournalError as error:
-        fail(error)
 
 
 def _one_loop(journal: Journal, wanted: str) -> str:

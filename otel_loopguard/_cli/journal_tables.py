@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
+from rich.cells import cell_len
 from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
@@ -16,6 +17,8 @@ from .output import ACTION_STYLES, plain, plain_table, stdout
 
 _STATUS_STYLES = {"running": "cyan", "abandoned": "magenta", "failed": "red", "timeout": "red"}
 _SHOWN_POINTS = 30
+_TRACE_ID_LENGTH = 32
+_OTHER_COLUMNS_WIDTH = 56
 
 
 def print_status(loops: Sequence[View], *, hidden: int) -> None:
@@ -23,8 +26,10 @@ def print_status(loops: Sequence[View], *, hidden: int) -> None:
         stdout.print("No loop is active." if hidden else "The journal has no loops yet.")
     else:
         # Several lines a loop, so that whole ids fit a terminal of 80 columns.
-        table = plain_table("Loop, id and trace id", "Status", "Progress", ">Used")
-        table.columns[0].min_width = min(32, max(len(loop["traceId"] or loop["loopId"]) for loop in loops))
+        table = plain_table("Loop, id, trace", "Status", "Progress", ">Used")
+        widest = max(cell_len(loop[key] or "") for loop in loops for key in ("orchestratorId", "loopId", "traceId"))
+        table.columns[0].width = min(widest, max(_TRACE_ID_LENGTH, stdout.width - _OTHER_COLUMNS_WIDTH))
+        table.columns[1].no_wrap = table.columns[3].no_wrap = True
         for loop in loops:
             ids = dict.fromkeys(each for each in (loop["loopId"], loop["traceId"]) if each)
             used = [counted(loop["totalTokens"], "token"), dollars(loop["costUsd"], "")]
@@ -57,6 +62,8 @@ def print_metrics(loop: View) -> None:
         "Outcome": ", and ".join(filter(None, judgement)),
         "Blind spots": ", ".join(loop["blindSpots"]),
         **(_agent_rows(loop) if loop["isAgent"] else _iteration_rows(loop)),
+        "Refused calls": loop["refusals"] and f"{loop['refusals']:,}",
+        "Would refuse": loop["observedRefusals"] and counted(loop["observedRefusals"], "call"),
         "Tokens": f"{loop['totalTokens']:,}" + (f" ({mean:,.0f} per {unit})" if mean else ""),
         "Cost": dollars(loop["costUsd"]),
         "After the stop": loop["savedSteps"] is not None and _spent_after_stop(loop),
@@ -137,10 +144,10 @@ def _has_trend(view: View) -> bool:
 
 
 def _agent_rows(loop: View) -> dict[str, object]:
-    failed, refused = loop["failedSteps"], loop["refusals"]
+    failed = loop["failedSteps"]
     return {
         "Steps": f"{loop['totalSteps']:,}" + (f" ({failed:,} with an error)" if failed else ""),
-        "Tool calls": f"{loop['toolCalls']:,}" + (f" ({refused:,} refused)" if refused else ""),
+        "Tool calls": f"{loop['toolCalls']:,}",
     }
 
 

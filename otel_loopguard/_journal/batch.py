@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sqlite3
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 
 from . import nesting, tables
-from .format import Record
+from .format import LOOP_EVENTS, QuotaUse, Record
 from .loop_summary import LoopSummary
+from .quotas import save_quotas
 from .work_graph import GraphChange
 
 
@@ -24,26 +26,29 @@ class Batch:
         self._traces: dict[str, dict[str, LoopSummary]] = defaultdict(dict)
         self._fetched_traces: set[str] = set()
         self._iterations: dict[str, LoopSummary] = {}
-        self._heard: dict[str, float] = {}
+        self._heard: dict[str, float] = defaultdict(float)
         self._feedback: dict[tuple[str, str], tuple[int, bool]] = {}
+        self._quotas: list[tuple[float, QuotaUse]] = []
         self._graph = GraphChange()
 
     def add(self, record: Record, offset: int, place: int) -> None:
-        if record.process and record.time > self._heard.get(record.process, 0.0):
+        if record.process and record.time > self._heard[record.process]:
             self._heard[record.process] = record.time
-        if record.is_about_a_loop:
+        if record.event in LOOP_EVENTS:
             loop = self.changed.get(record.loop_id) or self.get(record.loop_id)
             if loop is None:
+                if record.event == "resume":
+                    return  # it reaches the trace too, which may never have been a loop
                 loop = self.changed[record.loop_id] = LoopSummary(record.loop_id, record.time, record.time)
             if record.trace_id and record.trace_id != loop.trace_id:
                 self._traces[record.trace_id][loop.id] = loop
             if record.span_id and record.event == "iteration":
                 self._iterations[record.span_id] = loop
             loop.add(record, offset, place)
-        elif record.event == "feedback":
-            for question, answer in (("success", record.success), ("right", record.right)):
-                if answer is not None:
-                    self._feedback[record.loop_id, question] = offset, answer
+        elif record.quota:
+            self._quotas.append((record.time, record.quota))
+        if record.success is not None or record.right is not None:
+            self._add_answers(record, offset)
 
     def save(self, revision: int) -> None:
         database = self._database
@@ -53,6 +58,7 @@ class Batch:
             "INSERT INTO processes VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET heard = max(heard, excluded.heard)",
             self._heard.items(),
         )
+        save_quotas(database, self._quotas)
         self._apply_feedback()
         self._fetch("SELECT id FROM loops WHERE awaited_span IN (...)", self._iterations)
         nesting.settle(self, self._iterations)
@@ -61,7 +67,7 @@ class Batch:
 
     def get(self, loop_id: str | None) -> LoopSummary | None:
         loop = self.changed.get(loop_id) if loop_id else None
-        if loop or not loop_id or loop_id in self._absent:
+        if loop is not None or not loop_id or loop_id in self._absent:
             return loop
         row = self._database.execute("SELECT key, summary FROM loops WHERE id = ?", (loop_id,)).fetchone()
         if row is None:
@@ -88,11 +94,25 @@ class Batch:
     def _fetch(self, query: str, values: Iterable[str]) -> list[LoopSummary]:
         return [loop for (loop_id,) in tables.for_each(self._database, query, values) if (loop := self.get(loop_id))]
 
+    def _add_answers(self, record: Record, offset: int) -> None:
+        """`LoopSummary.marks` says what each question means."""
+        if record.event == "feedback":
+            answers = {"success": record.success, "right": record.right}
+        elif record.loop_id == record.trace_id and record.event in ("outcome", "loop_end"):
+            answers = {"trace_success": record.success}
+        else:
+            answers = {"reported_success": record.success if record.event == "outcome" else None}
+        for question, answer in answers.items():
+            for about in _spellings(record.loop_id) if answer is not None else ():
+                self._feedback[about, question] = offset, bool(answer)
+
     def _apply_feedback(self) -> None:
         """Feedback names a loop or a trace, whose records may come before it or after."""
         database = self._database
         rows = [(*about, *answer) for about, answer in self._feedback.items()]
         database.executemany("REPLACE INTO feedback VALUES (?, ?, ?, ?)", rows)
+        if not database.execute("SELECT 1 FROM feedback").fetchone():
+            return
         ids = {about for about, _ in self._feedback} | self._traces.keys() | self.changed.keys()
         for about, question, position, answer in tables.for_each(
             database, "SELECT * FROM feedback WHERE id IN (...)", ids
@@ -112,7 +132,7 @@ class Batch:
         database.executemany(
             "INSERT INTO points VALUES (?, ?, ?, ?)",
             (
-                (key, kind, places[2], places.tobytes())
+                (key, kind, places[2], array("q", places).tobytes())
                 for key, loop in loops.items()
                 for kind, places in (("iteration", loop.iterations.new_places), ("step", loop.steps.new_places))
                 if places
@@ -120,3 +140,8 @@ class Batch:
         )
         for loop in loops.values():
             self._graph.add(loop)
+
+
+def _spellings(loop_or_trace_id: str) -> set[str]:
+    """Some back ends show a trace id in capitals."""
+    return {loop_or_trace_id, loop_or_trace_id.lower() if len(loop_or_trace_id) == 32 else loop_or_trace_id}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._engine import checks
 
@@ -16,8 +17,8 @@ MAX_EVIDENCE = 32
 _MAX_AMOUNT = 10**18
 _MAX_LIST = 64
 
-LOOP_EVENTS = frozenset({"loop_start", "iteration", "step", "decision", "loop_end"})
-OTHER_EVENTS = frozenset({"feedback", "heartbeat", "dropped"})
+LOOP_EVENTS = frozenset({"loop_start", "iteration", "step", "decision", "refusal", "resume", "loop_end"})
+OTHER_EVENTS = frozenset({"feedback", "outcome", "quota", "heartbeat", "dropped"})
 
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(?:[.,](\d+))? ?(?:(Z)|([+-]\d\d):?(\d\d)?)?", re.I)
 _LATEST_TIME = datetime(9999, 1, 1, tzinfo=timezone.utc).timestamp()
@@ -33,17 +34,31 @@ class NotARecordError(ValueError):
     """Says what a line lacks."""
 
 
+class QuotaUse(NamedTuple):
+    """Its fields are named as in the file."""
+
+    name: str
+    used: float
+    limit: float
+    unit: str
+    per: str | None = None
+    key: str | None = None
+    window: str | None = None
+    renews: float | None = None
+    """Unix seconds."""
+    reached: bool = False
+    """Whether this is the call that used it up."""
+
+
+@dataclass(slots=True)
 class Record:
     """One checked line. `_FIELDS` gives each attribute's name in the file."""
 
-    def __init__(self, event: str, time: float, fields: dict[str, Any]) -> None:
-        self.event = event
-        self.time = time
-        """Unix seconds."""
-        self.fields = fields
-        """The line as it was written, unchecked."""
-
-    # A line has few of these, so the rest cost nothing as defaults of the class.
+    event: str
+    time: float
+    """Unix seconds."""
+    fields: dict[str, Any]
+    """The line as it was written, unchecked."""
     loop_id: str = ""
     loop_name: str | None = None
     parent_id: str | None = None
@@ -79,9 +94,10 @@ class Record:
     total_tokens: int = 0
     total_cost_usd: float | None = None
     count: int = 0
-    refusals: int = 0
     success: bool | None = None
     right: bool | None = None
+    granted: dict[str, bool | float | str] | None = None
+    quota: QuotaUse | None = None
 
     @property
     def is_about_a_loop(self) -> bool:
@@ -106,13 +122,15 @@ def to_record(fields: object, complain: Callable[[str], None]) -> Record:
         raise NotARecordError("it has no event" if event is None else f"its event {event!r:.40} is unknown")
     record = Record(event, _seconds(fields.get("timestamp"), complain), fields)
     for key, value in fields.items():
-        known = _FIELDS.get(key)
-        if known is not None and value is not None:
+        name, check = _FIELDS.get(key, _NOT_A_FIELD)
+        if check is _text and type(value) is str and value.isascii():
+            setattr(record, name, value[:MAX_TEXT])  # half of all fields, so the call is worth saving
+        elif check is not None and value is not None:
             try:
-                setattr(record, known[0], known[1](value))
+                setattr(record, name, check(value))
             except checks.WrongValueError as wanted:
                 complain(f"{key} was ignored: it must be {wanted}, not {value!r:.40}")
-    if not record.loop_id and (event in LOOP_EVENTS or event == "feedback"):
+    if not record.loop_id and (event in LOOP_EVENTS or event in ("feedback", "outcome")):
         raise NotARecordError("it has no loopId")
     return record
 
@@ -126,6 +144,12 @@ def header(event: str, time_ns: int) -> dict[str, Any]:
     """The fields that every line starts with."""
     moment = _EPOCH + timedelta(microseconds=time_ns // 1000)
     return {"v": VERSION, "timestamp": moment.isoformat(timespec="microseconds") + "Z", "event": event}
+
+
+def feedback_fields(about: str, time_ns: int, **answers: bool | None) -> dict[str, Any]:
+    """`about` is a loop's id or a trace's."""
+    given = {question: bool(answer) for question, answer in answers.items() if answer is not None}
+    return header("feedback", time_ns) | {"loopId": about} | given
 
 
 def to_line(fields: Mapping[str, Any]) -> bytes:
@@ -175,12 +199,16 @@ def _text(value: object) -> str:
 _number = checks.number("a finite number")
 _amount = checks.number("a number of at least 0", least=0, most=_MAX_AMOUNT)
 _count = checks.whole_number("a whole number of at least 0", least=0, most=_MAX_AMOUNT, takes_floats=True)
-_any_texts = checks.texts("a list of text")
 _object = checks.instance_of(dict, "an object")
 
 
 def _texts(value: object) -> tuple[str, ...]:
-    return tuple(map(_text, _any_texts(value)[:_MAX_LIST]))
+    if type(value) is list or type(value) is tuple:
+        try:
+            return tuple(map(_text, value[:_MAX_LIST]))
+        except checks.WrongValueError:
+            pass
+    raise checks.WrongValueError("a list of text")
 
 
 def _evidence(value: object) -> dict[str, bool | float | str]:
@@ -190,6 +218,22 @@ def _evidence(value: object) -> dict[str, bool | float | str]:
     }
 
 
+def _quota(value: object) -> QuotaUse:
+    given = _object(value)
+    try:
+        return QuotaUse(**{name: check(given[name]) for name, check in _QUOTA_FIELDS.items() if name in given})
+    except (checks.WrongValueError, TypeError):
+        raise checks.WrongValueError("an object with name, used, limit and unit") from None
+
+
+_QUOTA_FIELDS: dict[str, checks.Check[Any]] = {
+    **dict.fromkeys(("name", "unit", "per", "key", "window"), _text),
+    "used": _amount,
+    "limit": checks.number("a number above 0", least=1e-10, most=_MAX_AMOUNT),
+    "renews": checks.number("a time", least=0, most=_LATEST_TIME),
+    "reached": checks.flag,
+}
+_NOT_A_FIELD = "", None
 _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "loopId": ("loop_id", _text),
     "loopName": ("loop_name", _text),
@@ -227,7 +271,8 @@ _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "totalTokens": ("total_tokens", _count),
     "totalCostUsd": ("total_cost_usd", _amount),
     "count": ("count", _count),
-    "refusals": ("refusals", _count),
     "success": ("success", checks.flag),
     "right": ("right", checks.flag),
+    "granted": ("granted", _evidence),
+    "quota": ("quota", _quota),
 }

@@ -22,7 +22,7 @@ from .sources import Opened, Source
 
 _T = TypeVar("_T")
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 8 << 20
 _COMPARED_BYTES = 1024
 # A file's time changes a moment before its size does.
 _WRITE_SECONDS = 0.05

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from . import tables
-from .format import JournalError, Record, header, storable, to_line
+from .details import detail_of, row_of
+from .format import JournalError, Record, feedback_fields, storable, to_line
 from .index import Index
-from .loop_views import View, event_view, point_view, rounded_cost, verdict_view
+from .loop_views import View, event_view, rounded_cost
 from .snapshot import Snapshot, StoredLoop
 from .sources import HeldLines, NamedFile, Source
 from .work_graph import read_graph
 
 _T = TypeVar("_T")
 
-_MAX_INNER_LOOPS = 50
-_SPARK_POINTS = 24
 _LARGEST_INTEGER = 2**62
 
 _RUNNING = "ending IS NULL AND open_status(processes, updated) = 'running'"
@@ -66,9 +66,11 @@ class Journal:
         self._source.append(to_line(fields))
 
     def add_feedback(self, loop_or_trace_id: str, *, success: bool | None = None, right: bool | None = None) -> None:
-        self.append(
-            header("feedback", time.time_ns()) | {"loopId": loop_or_trace_id, "success": success, "right": right}
-        )
+        self.add_much_feedback([(loop_or_trace_id, {"success": success, "right": right})])
+
+    def add_much_feedback(self, answers: Iterable[tuple[str, Mapping[str, bool | None]]]) -> None:
+        now = time.time_ns()
+        self._source.append(b"".join(to_line(feedback_fields(about, now, **said)) for about, said in answers))
 
     def refresh(self, max_seconds: float = math.inf) -> float:
         """Take in what is new, or as much as there is time for. Returns the share that is done."""
@@ -106,15 +108,17 @@ class Journal:
         with Journal.temporary(max_mb=1) as empty:
             return empty.read(query)
 
-    def each_loop(self, ids_query: str, view: Callable[[Snapshot, StoredLoop], _T]) -> Iterator[_T]:
+    def each_loop(
+        self, view: Callable[[Snapshot, StoredLoop], _T], ids_query: str, values: Sequence[object] = ()
+    ) -> Iterator[_T]:
         """A view of each loop that a query selects, in its order, without holding the index for long."""
 
-        def views(snapshot: Snapshot, ids: list[str]) -> list[_T]:
+        def views(ids: list[str], snapshot: Snapshot) -> list[_T]:
             found = {each.summary.id: each for each in snapshot.loops(f"id IN ({','.join('?' * len(ids))})", ids)}
             return [view(snapshot, found[each]) for each in ids if each in found]
 
-        for some in tables.in_groups(self.read(lambda snapshot: snapshot.column(ids_query))):
-            yield from self.read(lambda snapshot, ids=some: views(snapshot, ids))  # type: ignore[misc]
+        for some in tables.in_groups(self.read(lambda snapshot: snapshot.column(ids_query, values))):
+            yield from self.read(functools.partial(views, some))
 
     def overviews(self, *, only_active: bool = False) -> Iterator[View]:
         """In the order in which they started. The active loops are those that are running or abandoned."""
@@ -123,7 +127,7 @@ class Journal:
             "UNION ALL SELECT id, started, key FROM loops WHERE ending = 'abandoned')"
         )
         query = f"SELECT id FROM {active if only_active else 'loops'} ORDER BY started, key"
-        return self.each_loop(query, lambda snapshot, loop: snapshot.overview(loop.summary))
+        return self.each_loop(lambda snapshot, loop: snapshot.overview(loop.summary), query)
 
     def search(
         self,
@@ -160,7 +164,7 @@ class Journal:
             if more := max(0, min(limit, total - offset) - len(loops)):
                 query = f"{fits} AND {_NOT_RUNNING} ORDER BY updated DESC, key DESC LIMIT ? OFFSET ?"
                 loops += snapshot.loops(query, [*values, more, max(0, offset - running)])
-            return {"loops": [_row(snapshot, loop) for loop in loops], "total": total}
+            return {"loops": [row_of(snapshot, loop) for loop in loops], "total": total}
 
         return self.read(page)
 
@@ -208,13 +212,18 @@ class Journal:
 
         return self.read(first_that_fits)
 
+    def has_stop(self, loop_or_trace_id: str) -> bool:
+        named = "id IN (SELECT ? UNION SELECT loop_id FROM traces WHERE trace_id IN (?, lower(?)))"
+        is_stopped = f"{named} AND +outcome IN ('stopped', 'would_stop')"
+        return self.read(lambda snapshot: snapshot.count(is_stopped, [storable(loop_or_trace_id)] * 3)) > 0
+
     def detail(self, loop_id: str, limit: int = 200, before: int | None = None) -> View | None:
         """With the last `limit` points whose number is below `before`."""
 
         def look(snapshot: Snapshot) -> View | None:
             found = snapshot.loops("id = ?", [storable(loop_id)])
             below = None if before is None else _bounded(before)
-            return _detail(snapshot, found[0], _bounded(limit), below) if found else None
+            return detail_of(snapshot, found[0], _bounded(limit), below) if found else None
 
         return self.read(look)
 
@@ -251,37 +260,3 @@ class Journal:
 
 def _bounded(number: int) -> int:
     return min(max(0, number), _LARGEST_INTEGER)
-
-
-def _kind(loop: StoredLoop) -> str:
-    return "step" if loop.summary.work is loop.summary.steps else "iteration"
-
-
-def _row(snapshot: Snapshot, loop: StoredLoop) -> View:
-    is_scored = loop.summary.value is not None
-    values = (
-        each.value if is_scored else each.tokens for _, each in snapshot.points(loop.key, _kind(loop), _SPARK_POINTS)
-    )
-    spark = [value for value in values if value is not None]
-    return snapshot.overview(loop.summary) | {"spark": spark, "revision": loop.revision}
-
-
-def _detail(snapshot: Snapshot, loop: StoredLoop, limit: int, before: int | None) -> View:
-    """`steps` is for loops that have iterations too: otherwise the steps are the trajectory."""
-    key, summary, kind = loop.key, loop.summary, _kind(loop)
-    trajectory = snapshot.points(key, kind, limit, before)
-    steps = [] if kind == "step" else snapshot.points(key, "step", limit)
-    best = snapshot.points(key, kind, 1, summary.best.number + 1) if summary.best else []
-    is_inner = "parent_id = ? AND NOT is_outermost"
-    inner = snapshot.loops(f"{is_inner} ORDER BY started DESC LIMIT {_MAX_INNER_LOOPS}", [summary.id])
-    return _row(snapshot, loop) | {
-        "trajectory": [point_view(*each) for each in trajectory],
-        "earlierPoints": snapshot.count_points(key, kind, trajectory[0][0]) if trajectory else 0,
-        "bestPoint": point_view(*best[0]) if best else None,
-        "restarts": summary.work.restarts,
-        "steps": [point_view(number, record, "stepNum") for number, record in steps],
-        "verdicts": [verdict_view(verdict, summary) for verdict in summary.verdicts],
-        "blindSpots": summary.blind_spots,
-        "innerLoops": [_row(snapshot, each) for each in reversed(inner)],
-        "innerLoopCount": snapshot.count(is_inner, [summary.id]),
-    }

@@ -28,6 +28,21 @@ def locked(descriptor: int) -> Iterator[bool]:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
+@contextlib.contextmanager
+def turn_in_folder(folder: Path) -> Iterator[bool]:
+    """Yields False, and does not wait, while another has the turn. Where folders cannot be locked, all have it."""
+    with contextlib.ExitStack() as stack:
+        is_ours = True
+        if sys.platform != "win32":
+            try:
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            except OSError as error:
+                is_ours = not isinstance(error, BlockingIOError)
+        yield is_ours
+
+
 def is_current(descriptor: int, path: Path) -> bool:
     """False when the file has been replaced or removed since it was opened."""
     try:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .format import Record
 from .usage import NOTHING, Usage, Work, totals_of, usage_of
+from .words import describe
 
 _MAX_PROCESSES = 100
 _MAX_VERDICTS = 50
@@ -79,18 +80,27 @@ class LoopSummary:
     higher_is_better: bool = False
     met_target: bool = False
     """Since its stop, if it has one."""
-    has_enforced_stop: bool = False
-    reported_success: bool | None = None
-    blind_spots: list[str] = field(default_factory=list)
+    is_enforced: bool = True
+    enforced_stop_time: float | None = None
+    blind_spots: Sequence[str] = ()
     tool_calls: int = 0
     refusals: int = 0
-    last_tools: list[str] = field(default_factory=list)
+    observed_refusals: int = 0
+    latest_refusals: list[tuple[int, str, str | None, bool]] = field(default_factory=list)
+    """Each one's step, tool and reason, and whether it was enforced."""
+    last_resume: tuple[float, str] | None = None
+    """Its time, and words for the verdict that follows it."""
+    last_tools: Sequence[str] = ()
     last_step_times: list[float | None] = field(default_factory=list)
     last_iteration_time: float = 0.0
     recent_spans: list[str] = field(default_factory=list)
     """Of its latest iterations."""
     marks: dict[str, tuple[int, bool]] = field(default_factory=dict)
-    """The latest feedback on "success" and on "right", each with the offset of its line."""
+    """The latest answers, each with the offset of its line.
+
+    "success" and "right" are feedback. The program gave "reported_success" for this loop, and "trace_success" for its
+    whole trace.
+    """
 
     # `nesting` keeps these.
     outer_id: str | None = None
@@ -147,11 +157,17 @@ class LoopSummary:
         return "warned" if self.verdicts and any(each.action == "warn" for each in self.verdicts) else None
 
     @property
+    def first_stop(self) -> Verdict | None:
+        """The verdict behind `stop`, which is kept however many follow."""
+        return next((each for each in self.verdicts if each.action == "stop" and each.reason != "target_met"), None)
+
+    @property
     def success(self) -> bool | None:
         """Feedback overrules what the program said. A loop that met its target has succeeded."""
-        if "success" in self.marks:
-            return self.marks["success"][1]
-        return (self.met_target or None) if self.reported_success is None else self.reported_success
+        for question in ("success", "reported_success", "trace_success") if self.marks else ():
+            if question in self.marks:
+                return self.marks[question][1]
+        return self.met_target or None
 
     @property
     def marked_right(self) -> bool | None:
@@ -183,10 +199,14 @@ class LoopSummary:
             self._add_iteration(record, offset, place)
         elif event == "loop_start":
             self._start(record)
+        elif event == "refusal":
+            self._add_refusal(record)
+        elif event == "resume":
+            self.last_resume = time, f"It was {describe(record)}."
         else:
             self._add_verdict(record)
         if event == "loop_end":
-            self._end(record)
+            self._end(record, offset)
         elif record.process and record.process not in self.processes and self._is_work_after_end(record):
             self._open(record)
         if time > self.updated:
@@ -214,12 +234,11 @@ class LoopSummary:
     def _add_step(self, record: Record, offset: int, place: int) -> None:
         self.steps.add(record, offset, place)
         self.last_step_times = [record.time, record.duration_ms]
-        self.refusals += record.refusals
         if record.tools:
             self.tool_calls += len(record.tools)
-            self.last_tools = list(record.tools)
+            self.last_tools = record.tools
         if (stop := self.stop) and not stop.enforced and self.steps.last_number > stop.step:
-            self.steps_after_stop = self.steps_after_stop.plus(usage_of(record)._replace(steps=1))
+            self.steps_after_stop = self.steps_after_stop.plus(usage_of(record, steps=1))
 
     def _add_iteration(self, record: Record, offset: int, place: int) -> None:
         self.iterations.add(record, offset, place)
@@ -237,11 +256,19 @@ class LoopSummary:
             if best is None or (value > best.value if self.higher_is_better else value < best.value):
                 self.best = Best(self.iterations.last_number, value, record.output_ref)
 
+    def _add_refusal(self, record: Record) -> None:
+        self.refusals += record.enforced
+        self.observed_refusals += not record.enforced
+        self.latest_refusals.append(
+            (self.steps.last_number + 1, ", ".join(record.tools), record.reason, record.enforced)
+        )
+        del self.latest_refusals[:-_MAX_VERDICTS]
+
     def _add_verdict(self, record: Record) -> None:
         totals = totals_of(record)
         self.totals = self.totals.or_more(totals)
-        if record.blind_spots:
-            self.blind_spots = list(record.blind_spots)
+        self.is_enforced &= record.enforced
+        self.blind_spots = record.blind_spots or self.blind_spots
         self._note_people(record)
         if (stop := self.stop) and not stop.enforced and stop.process == record.process:
             self.counted_after_stop = self.counted_after_stop.or_more(totals.beyond(self.totals_at_stop))
@@ -255,10 +282,16 @@ class LoopSummary:
             clears_warning = last and last.action == "warn" and record.action == "continue"
             if is_repeat or not (record.reason or record.error or clears_warning):
                 return
-        self._note(record, record.action, record.message or record.error)
+        message = record.message or record.error
+        if record.action != "stop" and record.event == "decision":
+            self.enforced_stop_time = None  # it was lifted
+            if self.last_resume and self.last_resume[0] == record.time:
+                message = message or self.last_resume[1]
+        self._note(record, record.action, message)
 
     def _add_stop(self, record: Record, totals: Usage) -> None:
-        self.has_enforced_stop |= record.enforced
+        if record.enforced and self.enforced_stop_time is None:
+            self.enforced_stop_time = record.time
         if self.stop is None:
             reason, step = record.reason or "unknown", self.steps.last_number + 1
             self.stop = Stop(record.time, reason, record.enforced, record.process, step)
@@ -281,14 +314,15 @@ class LoopSummary:
             record.evidence,
         )
         self.verdicts.append(verdict)
-        del self.verdicts[:-_MAX_VERDICTS]
+        if len(self.verdicts) > _MAX_VERDICTS:
+            del self.verdicts[1 if self.verdicts[0] is self.first_stop else 0]
 
     def _note_people(self, record: Record) -> None:
         self.user, self.conversation = record.user or self.user, record.conversation or self.conversation
 
     def _is_work_after_end(self, record: Record) -> bool:
         """Another process can carry on with a loop that one has ended. A stop by hand carries nothing on."""
-        return self.ending is None or (record.event != "decision" and record.time > self.ended)
+        return self.ending is None or (record.event not in ("decision", "resume") and record.time > self.ended)
 
     def _open(self, record: Record) -> None:
         if self.ending is not None and record.time < self.ended and record.process != self.ended_by:
@@ -300,9 +334,9 @@ class LoopSummary:
         if record.process and record.process not in self.processes:
             self.processes = [*self.processes[1 - _MAX_PROCESSES :], record.process]
 
-    def _end(self, record: Record) -> None:
+    def _end(self, record: Record, offset: int) -> None:
         if record.success is not None:
-            self.reported_success = record.success
+            self.marks["reported_success"] = offset, record.success
         self.processes = [each for each in self.processes if each != record.process]
         if record.status == "abandoned" and (self.processes or self.ending):
             return  # only one process has given up on it

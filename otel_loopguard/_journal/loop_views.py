@@ -30,7 +30,7 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "state": loop.state,
         "decision": verdict.action if verdict else loop.state and "continue",
         "reason": verdict and verdict.reason,
-        "enforced": verdict.enforced if verdict else True,
+        "enforced": verdict.enforced if verdict else loop.is_enforced,
         "message": verdict and _with_the_loops_best(verdict).message,
         "outcome": loop.outcome,
         "stopReason": stop and stop.reason,
@@ -49,7 +49,8 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "toolCalls": loop.tool_calls,
         "failedSteps": loop.steps.failures + loop.steps.timeouts,
         "refusals": loop.refusals,
-        "lastTools": loop.last_tools,
+        "observedRefusals": loop.observed_refusals,
+        "lastTools": list(loop.last_tools),
         "successCount": work.successes,
         "failureCount": work.failures,
         "timeoutCount": work.timeouts,
@@ -80,7 +81,6 @@ def point_view(number: int, record: Record, number_key: str = "iterationNum") ->
         "costUsd": record.cost_usd,
         "durationMs": record.duration_ms,
         "tools": list(record.tools),
-        "refusals": record.refusals,
         "features": record.features,
         "outputRef": record.output_ref,
         "error": record.error,
@@ -101,6 +101,13 @@ def verdict_view(verdict: Verdict, loop: LoopSummary) -> View:
         "message": verdict.message,
         "evidence": verdict.evidence or {},
     }
+
+
+def refusal_views(loop: LoopSummary) -> list[View]:
+    return [
+        {"stepNum": min(step, max(1, loop.steps.last_number)), "tool": tool, "reason": reason, "enforced": enforced}
+        for step, tool, reason, enforced in loop.latest_refusals
+    ]
 
 
 def event_view(record: Record, name: str | None) -> View:

@@ -1,22 +1,71 @@
-"""Makes one journal of several files, or of a stream."""
+"""Makes one journal of several files, or of a stream that can be read only once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from pathlib import Path
+import codecs
+import contextlib
+import io
+import json
+import re
+import sqlite3
+from collections.abc import Iterator
+from typing import BinaryIO
 
-from .journal import Journal
-from .reader import cannot_read
+from .format import LOOP_EVENTS, OTHER_EVENTS, JournalError
+from .reader import Reader
 from .sources import HeldLines
 
+_EVENT = re.compile(rb'^\s*\{"v":|"event"\s*:\s*"(?:%b)"' % "|".join(LOOP_EVENTS | OTHER_EVENTS).encode())
+_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_NEW_IN_FILE = """
+    SELECT line FROM lines AS this WHERE rowid BETWEEN ? AND ?
+    AND NOT EXISTS (SELECT 1 FROM lines WHERE digest = this.digest AND rowid < ? AND line = this.line)"""
 
-def merged(paths: Iterable[Path]) -> Journal:
-    lines = HeldLines(None)
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                for line in file:
+
+def looks_like_a_journal(head: bytes) -> bool:
+    return not head.strip() or _EVENT.search(head.replace(b"\0", b"")) is not None
+
+
+class Merger:
+    """A loop can go on from one file into the next, and files can overlap. A record in two files counts once."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._files: list[tuple[float, int, int]] = []
+        """The time of each one's first record, and its first and last rows."""
+        self._rows = 0
+        self._database = sqlite3.connect("")
+        self._database.executescript("CREATE TABLE lines (digest, line); CREATE INDEX by_digest ON lines (digest)")
+
+    def add(self, name: str, stream: io.BufferedReader) -> None:
+        file: BinaryIO = stream
+        if stream.peek(2).startswith(_UTF_16_MARKS):
+            file = io.BytesIO(stream.read().decode("utf-16", "replace").encode())
+        reader, first_row, first_time = Reader(), self._rows + 1, None
+        with _room_for_a_temporary_file():
+            for record in reader.records(file):
+                first_time = first_time or record.time
+                line = json.dumps(record.fields, separators=(",", ":")).encode() + b"\n"
+                self._database.execute("INSERT INTO lines VALUES (?, ?)", (hash(line), line))
+                self._rows += 1
+        reader.check_is_journal(name)
+        self._files.append((first_time or 0.0, first_row, self._rows))
+        self.warnings += [f"{name}: {message}" for message in reader.problems.messages()]
+
+    def write_to(self, lines: HeldLines) -> None:
+        """The file that starts earliest comes first."""
+        with _room_for_a_temporary_file():
+            for _, first, last in sorted(self._files):
+                for (line,) in self._database.execute(_NEW_IN_FILE, (first, last, first)):
                     lines.append(line)
-        except OSError as error:
-            raise cannot_read(path, error) from None
-    return Journal(lines)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+@contextlib.contextmanager
+def _room_for_a_temporary_file() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise JournalError(f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with room.") from None

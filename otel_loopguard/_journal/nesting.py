@@ -8,7 +8,7 @@ from typing import Protocol
 from .loop_summary import LoopSummary
 from .usage import NOTHING, Usage
 
-_MAX_DEPTH = 32
+_MAX_DEPTH = 100
 
 
 class Loops(Protocol):

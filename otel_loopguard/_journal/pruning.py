@@ -88,7 +88,7 @@ class _Pruning:
 
     def _rewrite(self) -> bool:
         file, end = self._file, self._journal.revision
-        with Replacement(self._path, file) as replacement:
+        with Replacement(self._path, file, ".pruning") as replacement:
             self._copy(replacement.copy)
             with replacement.holding_writers() as is_ours:
                 if not is_ours:
@@ -131,7 +131,7 @@ class _Pruning:
     def _is_old(self, record: Record) -> bool:
         if record.is_about_a_loop:
             return record.loop_id in self._old
-        if record.event == "feedback":
+        if record.event in ("feedback", "outcome"):
             is_needed = record.loop_id in self._kept or record.loop_id in self._kept_traces
             return not is_needed and (record.loop_id in self._old or record.time < self._cutoff)
         return record.time < min(self._cutoff, time.time() - _KEPT_HEARTBEAT_SECONDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import os
 import re
@@ -19,6 +20,7 @@ _MAX_FALSE_STARTS = 8
 _RECORD_START = re.compile(r'\{\s*"(?:v|timestamp|event|loopId)"')
 # Nothing, the first few characters of a record, or its end.
 _RECORD_PIECE = re.compile(r'^(?:\{\s*(?:"\w*)?)?$|"(?:loopId|process)":.*\}$')
+_LINE_ENDS = ("\n", "\r\n", "")
 _DECODER = json.JSONDecoder()
 
 
@@ -115,7 +117,8 @@ class Reader:
             text = line.decode(errors="replace")
             self._complain("it is not UTF-8, so some characters were replaced")
         try:
-            found = [_DECODER.decode(text)]
+            value, end = _DECODER.raw_decode(text)
+            found = [value] if text[end:] in _LINE_ENDS else self._salvage(text)
         except (ValueError, RecursionError):
             found = self._salvage(text)
         records = []
@@ -134,6 +137,8 @@ class Reader:
 
     def _salvage(self, text: str) -> list[object]:
         """The whole records in a line that is not JSON, as when a writer went on straight after a torn one."""
+        with contextlib.suppress(ValueError, RecursionError):
+            return [_DECODER.decode(text)]  # it only has blanks around it
         found, rest, position = [], [], 0
         for start, end, fields in _objects_in(text):
             found.append(fields)

@@ -27,9 +27,9 @@ _GRACE_SECONDS = 0.1
 class Replacement:
     """Write to `copy`, and then call `finish` inside `holding_writers`. Otherwise the journal stays as it was."""
 
-    def __init__(self, path: Path, journal: BinaryIO) -> None:
+    def __init__(self, path: Path, journal: BinaryIO, suffix: str) -> None:
         self._path, self._journal = path, journal
-        descriptor, name = tempfile.mkstemp(".pruning", f".{path.name}.", path.parent)
+        descriptor, name = tempfile.mkstemp(suffix, f".{path.name}.", path.parent)
         self.copy, self._copy_path = os.fdopen(descriptor, "wb"), Path(name)
         self._is_finished = False
 

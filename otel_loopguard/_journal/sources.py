@@ -65,7 +65,7 @@ class HeldLines:
         # Lines wait here, so that a writer never waits for a reader.
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = 0
-        self._file_lock = threading.RLock()
+        self._file_lock = threading.Lock()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Opened]:

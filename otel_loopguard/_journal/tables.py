@@ -35,6 +35,7 @@ COUNTS = {
     "succeeded": "success = 1",
     "failed": "success = 0",
     "refusals": "refusals",
+    "observed_refusals": "observed_refusals",
     "tokens": "tokens",
     "cost_usd": "cost_usd",
     "priced": "cost_usd IS NOT NULL",
@@ -51,7 +52,8 @@ SCHEMA = [
     """CREATE TABLE loops (
         key INTEGER PRIMARY KEY, id TEXT UNIQUE, name, folded_name, trace_id, parent_id, awaited_span, is_outermost,
         started, updated, ending, processes, outcome, reason, stop_was_right, success, blind_spots, refusals,
-        tokens, cost_usd, saved_iterations, saved_steps, saved_tokens, saved_cost_usd, revision, summary)""",
+        observed_refusals, tokens, cost_usd, saved_iterations, saved_steps, saved_tokens, saved_cost_usd,
+        revision, summary)""",
     "CREATE INDEX loops_by_time ON loops (updated)",
     "CREATE INDEX loops_by_name ON loops (name, started)",
     "CREATE INDEX loops_by_parent ON loops (parent_id) WHERE parent_id IS NOT NULL",
@@ -65,6 +67,8 @@ SCHEMA = [
     "CREATE TABLE points (loop, kind, first, places, PRIMARY KEY (loop, kind, first)) WITHOUT ROWID",
     "CREATE TABLE processes (name PRIMARY KEY, heard) WITHOUT ROWID",
     "CREATE TABLE feedback (id, question, position, answer, PRIMARY KEY (id, question)) WITHOUT ROWID",
+    """CREATE TABLE quotas (
+        quota, renews, key, period, time, used, most, unit, share, stops, PRIMARY KEY (quota, renews, key))""",
     f"CREATE TABLE counts ({', '.join([*GROUPS, *COUNTS])}, PRIMARY KEY ({', '.join(GROUPS)})) WITHOUT ROWID",
     # A row whose worker is '' is of the loops at that path themselves.
     """CREATE TABLE graph (
@@ -72,7 +76,7 @@ SCHEMA = [
 ]
 VERSION = zlib.crc32(repr((_RULES_VERSION, SCHEMA, GROUPS, COUNTS, FIELD_NAMES)).encode()) >> 1
 
-SAVE_LOOP = f"REPLACE INTO loops VALUES ({', '.join('?' * 26)})"
+SAVE_LOOP = f"REPLACE INTO loops VALUES ({', '.join('?' * 27)})"
 
 
 def row_of(key: int, loop: LoopSummary, revision: int) -> tuple[object, ...]:
@@ -96,7 +100,8 @@ def row_of(key: int, loop: LoopSummary, revision: int) -> tuple[object, ...]:
         loop.stop_was_right,
         loop.success,
         json.dumps(sorted(loop.blind_spots)) if loop.blind_spots else "[]",
-        float(loop.refusals),
+        loop.refusals,
+        loop.observed_refusals,
         float(usage.tokens),
         usage.cost_usd,
         float(saved.iterations),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from array import array
+import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,26 +28,28 @@ class Usage(NamedTuple):
         return round(self.dollars, _COST_DIGITS) if self.priced else None
 
     def plus(self, other: Usage) -> Usage:
-        return self if other is NOTHING else Usage(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
+        return self if other is NOTHING else Usage._make(map(operator.add, self, other))
 
     def minus(self, other: Usage) -> Usage:
-        return self if other is NOTHING else Usage(*(a - b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
+        return self if other is NOTHING else Usage._make(map(operator.sub, self, other))
 
     def or_more(self, other: Usage) -> Usage:
         """The larger of each amount, for two counts of the same work that may each miss some of it."""
-        return self if other is NOTHING else Usage._make(map(max, self, other))
+        if self is NOTHING or other is NOTHING:
+            return other if self is NOTHING else self
+        return Usage._make([mine if mine > its else its for mine, its in zip(self, other)])  # noqa: B905
 
     def beyond(self, other: Usage) -> Usage:
         """What this has more than the other."""
-        return self.minus(other).or_more(Usage(priced=self.priced))
+        return Usage(priced=self.priced).or_more(self.minus(other))
 
 
 NOTHING = Usage()
 
 
-def usage_of(record: Record) -> Usage:
+def usage_of(record: Record, steps: int = 0) -> Usage:
     """Of a step or an iteration."""
-    return Usage(record.tokens, record.cost_usd or 0.0, int(record.cost_usd is not None))
+    return Usage(record.tokens, record.cost_usd or 0.0, int(record.cost_usd is not None), steps)
 
 
 def totals_of(record: Record) -> Usage:
@@ -98,18 +100,18 @@ class Work(Counts):
     restarts: list[int] = field(default_factory=list)
     """The numbers at which the guard's count started again: after a reset, or in another process."""
     workers: dict[str, Counts] = field(default_factory=dict)
-    new_places: array[int] = field(default_factory=lambda: array("q"))
+    new_places: list[int] = field(default_factory=list)
     """For each record that the index has not stored yet: its line's offset, its place in the line, and its number."""
 
     def add(self, record: Record, offset: int, place: int) -> None:
         self.count_in(record)
-        own_number = record.number
-        self.last_number = number = max(self.last_number + 1, own_number or 0)
+        own_number = record.number or 0
+        self.last_number = number = own_number if own_number > self.last_number else self.last_number + 1
         if own_number and number - own_number != self.number_offset:
             self.number_offset = number - own_number
             if own_number == 1:
                 self.restarts = [*self.restarts[1 - _MAX_RESTARTS :], number]
-        self.new_places.extend((offset, place, number))
+        self.new_places += offset, place, number
         if worker := record.worker:
             if worker not in self.workers:
                 worker = worker if len(self.workers) < _MAX_WORKERS else _OTHER_WORKERS

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
-from .format import Record
+if TYPE_CHECKING:
+    from .format import Record
+
+_GRANTS = {"cost_usd": "USD"}
 
 
 def describe(record: Record) -> str:
@@ -19,7 +23,6 @@ def describe(record: Record) -> str:
             None if record.value is None else f"{measure} {number_words(record.value)}",
             None if record.value is None or record.state == "INIT" else record.state,
             ", ".join(record.tools),
-            f"{record.refusals:,} refused" if record.refusals else None,
             record.worker and f"by {record.worker}",
             f"{record.tokens:,} tokens" if record.tokens else None,
             None if record.status == "success" else record.status,
@@ -27,8 +30,15 @@ def describe(record: Record) -> str:
         ]
     elif record.event == "dropped":
         parts = [f"{record.count:,} events were not written"]
-    elif record.event == "feedback":
+    elif record.event in ("feedback", "outcome"):
         parts = [success_words(record.success), stop_words(record.right)]
+    elif record.event == "refusal":
+        parts = [f"{'refused' if record.enforced else 'would refuse'} {', '.join(record.tools)}", record.reason]
+    elif record.event == "resume":
+        extras = ", ".join(f"{amount} {_GRANTS.get(name, name)}" for name, amount in (record.granted or {}).items())
+        parts = [f"resumed, with {extras} more" if extras else "resumed"]
+    elif quota := record.quota:
+        parts = [quota.name, quota.key, quota_words(quota.used, quota.limit, quota.unit)]
     else:
         verdict = verdict_words(record.action, record.reason, enforced=record.enforced)
         ending = [record.status, success_words(record.success), record.reason and verdict, record.error]
@@ -59,8 +69,12 @@ def dollars(cost: float | None, unknown: str = "unknown") -> str:
         return unknown
     if cost >= 1 or cost <= 0:
         return f"${cost:,.2f}"
-    whole, _, fraction = f"{cost:.{max(4, 1 - math.floor(math.log10(cost)))}f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<2}"
+    whole, _, fraction = f"{cost:.{max(4, 2 - math.floor(math.log10(cost)))}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<4}"
+
+
+def quota_words(used: float, limit: float, unit: str) -> str:
+    return f"{dollars(used)} of {dollars(limit)}" if unit == "USD" else f"{used:,.0f} of {limit:,.0f} {unit}"
 
 
 def percent(part: float, whole: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import re
 import sqlite3
 from collections.abc import Sequence
@@ -15,13 +16,14 @@ from .usage import Counts, Usage
 # Underscores inside a word are plain. Mermaid obeys "direction TB" even between quotes.
 _MERMAID_SPECIAL = re.compile(r"[^\w .,/@()+-]|_(?![^\W_])|(?<![^\W_])_|(?<=direction) ", re.IGNORECASE)
 _AMOUNTS = ("loops", "counting_steps", "iterations", "failures", "tokens", "cost_usd", "priced")
+_NO_AMOUNTS = (0.0,) * len(_AMOUNTS)
 
 
 class GraphChange:
     """What a batch adds to the graph, and takes from it."""
 
     def __init__(self) -> None:
-        self._amounts: dict[tuple[tuple[str, ...], str], list[float]] = {}
+        self._amounts: dict[tuple[tuple[str, ...], str], tuple[float, ...]] = {}
 
     def add(self, loop: LoopSummary, sign: int = 1) -> None:
         """A loop's workers are those that its records name, and the loops inside it."""
@@ -41,9 +43,8 @@ class GraphChange:
 
     def _add(self, path: tuple[str, ...], worker: str, work: Counts, usage: Usage, is_steps: bool, sign: int) -> None:
         more = 1, is_steps, work.count, work.failures + work.timeouts, usage.tokens, usage.dollars, usage.priced
-        amounts = self._amounts.setdefault((path, worker), [0.0] * len(more))
-        for index, amount in enumerate(more):
-            amounts[index] += sign * amount
+        before = self._amounts.get((path, worker), _NO_AMOUNTS)
+        self._amounts[path, worker] = tuple(map(operator.add if sign > 0 else operator.sub, before, more))
 
 
 def read_graph(connection: sqlite3.Connection) -> list[View]:

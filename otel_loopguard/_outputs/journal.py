@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import json
 import os
 import sys
 import threading
@@ -13,13 +12,15 @@ import weakref
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from .._engine.checks import PolicyError
-from .._journal.locking import is_current, locked
+from .._engine.checks import PolicyError, checked, number
+from .._journal.appending import OPEN_FLAGS, append_lines
+from .._journal.format import JournalError, header, to_line
 from .._journal.processes import HEARTBEAT_SECONDS, this_process
+from .._journal.trimming import trim_journal
 from .._locks import Serialiser
 from .._loops.events import Event, LoopEnded, LoopStarted, ReportProblem
 from .._loops.reference import Address
-from .journal_lines import Fields, fields_of, header
+from .journal_lines import Fields, fields_of
 
 MAX_QUEUED = 20_000
 # Iterations and steps go first: a lost loop_end would leave its loop running for as long as the process lives.
@@ -27,21 +28,29 @@ _KEPT_FOR_VERDICTS = 2_000
 _BATCH = 2_000
 _PAUSE_SECONDS = 0.01
 _CLOSE_SECONDS = 5.0
-_OPEN_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+_TRIM_RETRY_SECONDS = 60.0
+_MAX_MB_VARIABLE = "LOOPGUARD_JOURNAL_MAX_MB"
+_check_max_mb = number("a number of megabytes, of at least 0.01", least=0.01, most=1e12)
 
 
 class JournalWriter:
     """An `Output`. Any number of these, in any number of processes, can share a file.
 
+    `max_mb` bounds the file's size. It defaults to `LOOPGUARD_JOURNAL_MAX_MB`, and then to no bound.
+
     Raises:
-        PolicyError: The file cannot be written.
+        PolicyError: The file cannot be written, or the size makes no sense.
     """
 
-    def __init__(self, path: str | os.PathLike[str], report_problem: ReportProblem) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], report_problem: ReportProblem, max_mb: float | None = None
+    ) -> None:
+        self._max_bytes = _max_bytes(max_mb)
+        self._made = time.monotonic_ns()
+        self._next_trim = 0.0
         try:
             self._path = Path(path).expanduser().absolute()
-            os.close(os.open(self._path, _OPEN_FLAGS, 0o666))
+            os.close(os.open(self._path, OPEN_FLAGS, 0o666))
         except (OSError, TypeError, ValueError, RuntimeError) as error:
             raise PolicyError(
                 f"Cannot write the journal {path}: {getattr(error, 'strerror', None) or error}. "
@@ -143,60 +152,61 @@ class JournalWriter:
         lines = []
         for fields in batch:
             try:
-                lines.append(_encode(fields, process))
+                lines.append(to_line(fields | {"process": process}))
             except (TypeError, ValueError):
                 self._drop(1, "one cannot be put as JSON")
         if drops := self._unrecorded_drops:
-            lines.insert(0, _encode(header("dropped", time.time_ns()) | {"count": drops}, process))
+            lines.insert(0, to_line(header("dropped", time.time_ns()) | {"count": drops, "process": process}))
         if not lines:
             return
-        written, error = _append(self._path, lines)
+        written, error = append_lines(self._path, lines)
         if written:
             self._unrecorded_drops = 0
         if error and (lost := len(lines) - max(written, bool(drops))):
             self._drop(lost, f"it cannot be written ({error.strerror}). It goes on when that is cured")
+        if self._max_bytes is not None and time.monotonic() >= self._next_trim:
+            self._trim(self._max_bytes)
+
+    def _trim(self, max_bytes: int) -> None:
+        try:
+            trim_journal(self._path, max_bytes)
+        except FileNotFoundError:
+            pass  # it has just been rotated
+        except (OSError, JournalError) as error:
+            self._next_trim = time.monotonic() + _TRIM_RETRY_SECONDS
+            self._report(
+                f"The journal {self._path} cannot be kept under its size ({getattr(error, 'strerror', error)}). "
+                "That needs a folder where this user can write a copy of half of it, and lock it."
+            )
 
     def _drop(self, count: int, cause: str) -> None:
         self._unrecorded_drops += count
         self._all_drops += count
+        self._report(f"The journal {self._path} is dropping events, because {cause}.")
+
+    def _report(self, message: str) -> None:
         with contextlib.suppress(Exception):  # a host's log handler must not end this thread
-            self._report_problem("journal", f"The journal {self._path} is dropping events, because {cause}.")
+            self._report_problem("journal", message)
 
 
-def _encode(fields: Fields, process: str) -> bytes:
-    given = {key: value for key, value in fields.items() if value is not None}
-    given["process"] = process
-    return _ENCODER.encode(given).encode() + b"\n"
-
-
-def _append(path: Path, lines: list[bytes]) -> tuple[int, OSError | None]:
-    """Returns how many lines got there. The file is opened each time, so it may be pruned, moved or removed."""
-    data, done = b"".join(lines), 0
-    try:
-        while not done:
-            descriptor = os.open(path, _OPEN_FLAGS, 0o666)
-            try:
-                with locked(descriptor):
-                    if is_current(descriptor, path):
-                        _end_torn_line(descriptor)
-                        while done < len(data):
-                            done += os.write(descriptor, data[done:])
-            finally:
-                os.close(descriptor)
-    except OSError as error:
-        # A record that lacks only its newline is whole.
-        return data.count(b"\n", 0, done + 1), error
-    return len(lines), None
-
-
-def _end_torn_line(descriptor: int) -> None:
-    if os.fstat(descriptor).st_size:
-        os.lseek(descriptor, -1, os.SEEK_END)
-        if os.read(descriptor, 1) != b"\n":
-            os.write(descriptor, b"\n")
+def _max_bytes(max_mb: object) -> int | None:
+    name = "journal_max_mb"
+    if max_mb is None:
+        if not (text := os.environ.get(_MAX_MB_VARIABLE, "").strip()):
+            return None
+        name, max_mb = _MAX_MB_VARIABLE, text
+        with contextlib.suppress(ValueError):
+            max_mb = float(text)
+    return int(checked(name, max_mb, _check_max_mb) * 1e6)
 
 
 _writers: weakref.WeakSet[JournalWriter] = weakref.WeakSet()
+
+
+def newest_journal() -> Path | None:
+    """The file of the newest writer that is open."""
+    writer = max(list(_writers), key=lambda writer: writer._made, default=None)
+    return writer._path if writer else None
 
 
 @atexit.register

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
-from datetime import datetime, timedelta
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from .._engine.decision import Decision
-from .._journal.format import MAX_EVIDENCE, MAX_TEXT, VERSION
-from .._loops.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, StepEnded
+from .._journal.format import MAX_EVIDENCE, MAX_TEXT, header
+from .._loops.events import (
+    Decided,
+    Event,
+    IterationEnded,
+    LoopEnded,
+    LoopStarted,
+    OutcomeReported,
+    QuotaCharged,
+    Refused,
+    Resumed,
+    StepEnded,
+)
 from .._loops.reference import LoopRef
 
 Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""
 
-_EPOCH = datetime(1970, 1, 1)
+_FEATURE_DIGITS = 4
 
 
 def fields_of(event: Event) -> Fields | None:
@@ -24,6 +36,7 @@ def fields_of(event: Event) -> Fields | None:
     if type(event) is StepEnded:
         fields = _work("step", event)
         fields["stepNum"], fields["tools"] = event.number, event.tools or None
+        fields["features"] = _features(event.features)
         return fields
     if type(event) is LoopStarted:
         fields = _about("loop_start", event.loop, event.time_ns)
@@ -32,15 +45,19 @@ def fields_of(event: Event) -> Fields | None:
             fields["parentSpanId"] = f"{remote_parent[0]:016x}"
         return fields
     if type(event) is Decided:
-        return _about("decision", event.loop, event.time_ns) | _verdict(event.decision)
+        return _about("decision", event.loop, event.time_ns) | _verdict(event.decision) | _people(event)
     if type(event) is LoopEnded:
-        return _about("loop_end", event.loop, event.time_ns) | {"status": event.ending} | _verdict(event.decision)
-    return None
-
-
-def header(event: str, time_ns: int) -> Fields:
-    moment = _EPOCH + timedelta(microseconds=time_ns // 1000)
-    return {"v": VERSION, "timestamp": moment.isoformat(timespec="microseconds") + "Z", "event": event}
+        fields = _about("loop_end", event.loop, event.time_ns) | {"status": event.ending, "success": event.success}
+        return fields | _verdict(event.decision) | _people(event)
+    if type(event) is OutcomeReported:
+        return _about("outcome", event.loop, event.time_ns) | {"success": event.success}
+    if type(event) is Refused:
+        fields = _about("refusal", event.loop, event.time_ns)
+        return fields | {"tools": [event.tool[:MAX_TEXT]], "reason": event.reason, "enforced": event.is_enforced}
+    if type(event) is Resumed:
+        granted = {name: amount for name, amount in asdict(event.grant).items() if amount}
+        return _about("resume", event.loop, event.time_ns) | {"granted": granted or None}
+    return _quota(event) if type(event) is QuotaCharged else None
 
 
 def _about(event: str, loop: LoopRef, time_ns: int) -> Fields:
@@ -86,6 +103,41 @@ def _verdict(decision: Decision) -> Fields:
         "totalTokens": totals.tokens,
         "totalCostUsd": _dollars(totals.cost_usd),
     }
+
+
+def _people(event: Decided | LoopEnded) -> Fields:
+    decision = event.decision
+    return (
+        {"userId": decision.user_id, "conversationId": decision.conversation_id} if _may_name_people(event.loop) else {}
+    )
+
+
+def _may_name_people(loop: LoopRef) -> bool:
+    return loop.outermost.policy.journal_identity
+
+
+def _quota(event: QuotaCharged) -> Fields | None:
+    """At the first use in a window and at each tenth of the limit, since a line for each call would be too many."""
+    (quota, key), standing, before = event.account, event.standing, event.share_before
+    if standing.share <= before or (before > 0 and math.floor(before * 10) == math.floor(standing.share * 10)):
+        return None
+    use = {
+        "name": quota.label,
+        "per": quota.per,
+        "key": key if key and _may_name_people(event.loop) else None,
+        "window": quota.window,
+        "renews": quota._window(event.time_ns).end,
+        "used": round(standing.used, 10),
+        "limit": standing.limit,
+        "unit": standing.unit,
+        "reached": before < 1 <= standing.share or None,
+    }
+    given = {name: value for name, value in use.items() if value is not None}
+    return _about("quota", event.loop, event.time_ns) | {"quota": given}
+
+
+def _features(features: Mapping[str, float]) -> dict[str, float] | None:
+    return {name: round(value, _FEATURE_DIGITS) for name, value in features.items() if math.isfinite(value)} or None
 
 
 def _dollars(cost: float | None) -> float | None:

@@ -11,10 +11,12 @@ from .._journal import tables
 from .._journal.format import to_timestamp
 from .._journal.journal import Journal
 from .._journal.loop_views import View, rounded_cost
+from .._journal.quotas import read_quotas
 from .._journal.snapshot import Snapshot
 from .next_steps import next_steps
 
 _COSTLIEST = 10
+_STOPS_TO_CHECK = 3
 _MAX_HOURLY_BUCKETS = 72
 _MAX_BUCKETS = 366
 _USAGE = ("tokens", "cost_usd", "priced")
@@ -48,8 +50,9 @@ class _Period:
             ),
             **self._timeline(),
             "costliest": self._costliest(),
+            "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
-            "quotas": [],
+            "quotas": read_quotas(self._snapshot.connection, self._start),
             "drift": [],
         }
 
@@ -105,6 +108,15 @@ class _Period:
             for loop in loops
             if loop.usage.tokens or loop.usage.cost_usd
         ]
+
+    def _stops_to_check(self) -> list[str]:
+        """The latest that nobody has judged. Would-be stops come first, since enforcing waits on them."""
+        query = (
+            "SELECT id FROM loops WHERE outcome = ? AND updated >= ? AND stop_was_right IS NULL AND success IS NULL "
+            f"ORDER BY updated DESC LIMIT {_STOPS_TO_CHECK}"
+        )
+        found = (self._snapshot.column(query, [outcome, self._start]) for outcome in ("would_stop", "stopped"))
+        return [loop_id for ids in found for loop_id in ids][:_STOPS_TO_CHECK]
 
     def _blind_spots(self) -> list[View]:
         spots: dict[str, View] = {}

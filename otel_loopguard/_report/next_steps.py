@@ -60,8 +60,10 @@ def _mend_wrong_stops(report: View) -> Iterator[str]:
 def _learn_outcomes(report: View) -> Iterator[str]:
     if unchecked := report["unchecked_stops"]:
         yield (
-            f"Check the {counted(unchecked, 'stop')} that nobody has judged, with `loopguard feedback ID --right` or "
-            "`--wrong`. Set loopguard.success on each run's span, and wrong ones are found for you."
+            f"Check the {counted(unchecked, 'stop')} that nobody has judged, starting with "
+            f"{_listed(report['stops_to_check'])}. Look with `loopguard metrics ID`, and answer with "
+            "`loopguard feedback ID --right` or `--wrong`. "
+            "Set loopguard.success on each run's span, and wrong ones are found for you."
         )
 
 

@@ -122,6 +122,7 @@ def _columns(title: str, report: View, series: Series, words: Callable[[float], 
 
 
 def _bars(title: str, rows: dict[str, View], series: Series, words: Callable[[float], str]) -> str:
+    rows = {label: counts for label, counts in rows.items() if _total(counts, series)}
     ranked = sorted(rows.items(), key=lambda row: -_total(row[1], series))
     largest = _total(ranked[0][1], series)
     bars = "".join(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._journal.loop_views import View
-from .._journal.words import counted, dollars, percent
+from .._journal.words import counted, dollars, percent, quota_words
 from .next_steps import saving_words
 
 _MAX_AGENTS = 40
@@ -42,11 +42,17 @@ def summary(report: View) -> list[str]:
         lines.append(f"Of the {counted(known, 'loop')} whose outcome is known, {report['succeeded']:,} succeeded.")
     if report["refusals"]:
         lines.append(f"It refused {counted(report['refusals'], 'tool call')}.")
+    if report["observed_refusals"]:
+        lines.append(f"It would have refused {counted(report['observed_refusals'], 'tool call')}.")
     return lines + list(report["drift"])
 
 
 def sections(report: View) -> list[Section]:
-    return [each for each in (_stops(report), _savings(report), _costliest(report), _blind_spots(report)) if each.rows]
+    return [
+        each
+        for each in (_stops(report), _savings(report), _costliest(report), _quotas(report), _blind_spots(report))
+        if each.rows
+    ]
 
 
 def _by_agent_and_reason(agents: list[View]) -> list[tuple[str, View]]:
@@ -100,6 +106,21 @@ def _costliest(report: View) -> Section:
         for loop in report["costliest"]
     ]
     return Section("Costliest loops", ["Loop", "Id", ">Tokens", ">Cost", "Verdict"], rows)
+
+
+def _quotas(report: View) -> Section:
+    rows = [
+        [
+            each["quota"].strip(),
+            each["key"] or "",
+            quota_words(each["used"], each["limit"], each["unit"]),
+            f"{each['stops']:,}",
+            each["renews"][:16].replace("T", " ") + " UTC" if each["renews"] else "never",
+        ]
+        for each in report["quotas"]
+    ]
+    note = "Each quota's latest window, with the keys that used most. Use is recorded at each tenth of the limit."
+    return Section("Quotas", ["Quota", "For", ">Used", ">Used up", "Renews"], rows, note)
 
 
 def _blind_spots(report: View) -> Section:

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from otel_loopguard._cli.app import app
 from tests.journal.lines import finished, fresh, line, metrics, objects, run
+from tests.support.rig import trace_id
 
 COMMANDS = [["status"], ["metrics", "a"], ["graph"], ["history"], ["prune"]]
 NASTY = '[red]x[/] \x1b[2J\n"]-->evil<b>#1;`%%{init}'
@@ -112,3 +113,21 @@ def test_users_text_stays_text_in_mermaid(journal):
     label = re.fullmatch(r' +n0\["((?:[\w /-]|#\d+;)+)"\]', orchestrator)[1]
     assert re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label) == re.sub("[\x1b\n]", "\ufffd", NASTY)
     assert worker == '    n1["#95;direction#32;TB#95;"]'
+
+
+def test_an_agents_rows_show_its_steps_and_no_trend(rig, journal):
+    with rig.agent() as span:
+        for _ in range(6):
+            rig.step("search", result="nothing", is_error=True)
+    rig.guard.force_flush()
+    listed, shown = run(journal, "status", "--all").stdout, run(journal, "metrics", "helper").stdout
+    assert all(fact in listed for fact in ("6 steps", "6 failed, last search", f"{trace_id(span):032x}"))
+    assert re.search(r"Tool calls +6", shown)
+    assert not re.search("INIT|Success rate|teration", listed + shown)
+
+
+def test_numbers_are_not_rounded_into_others(journal):
+    values = [0.5, 1500.1004, 0.9999997]
+    journal.write_text("".join(line("iteration", value=each, costUsd=0.000008, status="success") for each in values))
+    shown = run(journal, "metrics", "a").stdout + run(journal, "history").stdout
+    assert [shown.count(text) for text in ("1500.1004", "0.9999997", "$0.000024")] == [2, 2, 1]

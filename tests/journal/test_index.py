@@ -2,10 +2,13 @@
 
 import os
 import random
+import shutil
 import sqlite3
 import stat
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -85,17 +88,23 @@ def test_it_follows_pruning_rotation_and_edits(journal, index):
         assert listed() == ["ten", "six"]
 
 
-@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid() == 0, reason="root can write anywhere")
 @pytest.mark.parametrize("has_index", [True, False])
 def test_a_read_only_folder(journal, index, has_index):
-    append(journal, finished("later"))
-    index.chmod(0o444) if has_index else index.unlink()
-    journal.parent.chmod(0o555)
-    try:
-        assert ids(journal) == ["old", "new", "later"]
-        assert run(journal, "status").stderr == ""
-    finally:
-        journal.parent.chmod(0o755)
+    # Root can write anywhere, so it first becomes a user who cannot.
+    code = (
+        "import os, sys; from otel_loopguard._journal.journal import Journal\n"
+        "if os.geteuid() == 0: os.setuid(65534)\n"
+        "journal = Journal(sys.argv[1]); print(journal.totals()['loops'], journal.problems())"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(journal, folder))
+        if has_index:
+            ids(copy)
+        append(copy, finished("later"))
+        for path in (*(before := sorted(copy.parent.iterdir())), copy.parent):
+            path.chmod(0o555)
+        assert subprocess.check_output([sys.executable, "-c", code, copy], text=True) == "3 []\n"
+        assert (sorted(copy.parent.iterdir()), len(before)) == (before, 1 + has_index)
 
 
 def test_a_reader_that_holds_the_lock_for_ever_stops_no_other(journal, index, monkeypatch):

@@ -1,0 +1,96 @@
+"""`loopguard feedback`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .._journal.words import counted
+from .journal_option import JournalOption, reading
+from .output import fail, plain, print_json, stdout, warn
+
+if TYPE_CHECKING:
+    from .._journal.journal import Journal
+
+commands = typer.Typer()
+
+_MAX_WARNINGS = 5
+
+
+@commands.command()
+def feedback(
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ID", help="A loop's id or the start of it, or a trace id, for all the trace's loops."),
+    ] = None,
+    success: Annotated[bool, typer.Option("--success", help="The run came out well.")] = False,
+    failure: Annotated[bool, typer.Option("--failure", help="It did not.")] = False,
+    right: Annotated[bool, typer.Option("--right", help="Its stop, made or only observed, was right.")] = False,
+    wrong: Annotated[bool, typer.Option("--wrong", help="It should have gone on.")] = False,
+    file: Annotated[
+        str | None,
+        typer.Option(
+            "--file",
+            metavar="FILE",
+            help="One id a line, which success, failure, right or wrong may follow. - is standard input.",
+        ),
+    ] = None,
+    journal: JournalOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say how a run came out, or whether its stop was right. The latest feedback wins."""
+    from .._journal.feedback_file import Feedback, read_feedback
+
+    answers = _answers(success=(success, failure), right=(right, wrong))
+    if not ids and file is None:
+        fail("Give the id of a loop or a trace, or --file FILE. `loopguard status --all` lists the ids.")
+    if ids and not answers:
+        fail("Give --success or --failure for the run, or --right or --wrong for its stop.")
+    data = b"" if file is None else _contents(file)
+    with reading(journal) as opened:
+        given = [Feedback(each, answers) for each in ids or ()] + read_feedback(data, file or "", answers)
+        usable, problems = [], []
+        for about, said in given:
+            try:
+                usable.append((_whole_id(opened, about, needs_stop="success" not in said), said))
+            except LookupError as error:
+                problems.append(str(error))
+        if not usable or (problems and file is None):
+            fail(f"{problems[0] if problems else f'{file} has no ids.'} No feedback was added.")
+        opened.add_much_feedback(usable)
+    for problem in problems[:_MAX_WARNINGS]:
+        warn(problem)
+    if as_json:
+        print_json({"added": len(usable), "skipped": len(problems)})
+    else:
+        about = usable[0][0] if len(usable) == 1 else counted(len(usable), "id")
+        skipped = f", and skipped {len(problems):,}" if problems else ""
+        stdout.print(plain(f"Added feedback on {about}{skipped}."), soft_wrap=True)
+
+
+def _answers(**options: tuple[bool, bool]) -> dict[str, bool]:
+    if any(yes and no for yes, no in options.values()):
+        fail("Give only one of --success and --failure, and only one of --right and --wrong.")
+    return {question: yes for question, (yes, no) in options.items() if yes or no}
+
+
+def _contents(file: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    except OSError as error:
+        fail(f"Cannot read {file}: {error.strerror or error}.")
+
+
+def _whole_id(journal: Journal, wanted: str, *, needs_stop: bool) -> str:
+    meaning, found = journal.find_as(wanted)
+    if not found:
+        raise LookupError(f"The journal has no loop or trace {wanted!r}. `loopguard status --all` lists them.")
+    if meaning != "trace" and len(found) > 1:
+        raise LookupError(f"{wanted!r} fits several loops, such as {found[0]} and {found[1]}. Give a loop's whole id.")
+    about = wanted if meaning == "trace" else found[0]
+    if needs_stop and not journal.has_stop(about):
+        raise LookupError(f"{about} has no stop to be right or wrong. For a run, give --success or --failure.")
+    return about

@@ -1,0 +1,83 @@
+"""`--journal`, and opening the file that it names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .output import fail, stderr, warn
+
+if TYPE_CHECKING:
+    from .._journal.journal import Journal
+
+JournalOption = Annotated[
+    Path | None, typer.Option("--journal", envvar="LOOPGUARD_JOURNAL", metavar="FILE", help="The journal.")
+]
+
+_QUIET_SECONDS = 1.0
+
+
+def journal_path(given: Path | None) -> Path:
+    if given is None:
+        fail("No journal was given. Set LOOPGUARD_JOURNAL, here and for your program, or give --journal FILE.")
+    return given.expanduser() if given.parts[:1] == ("~",) else given
+
+
+@contextlib.contextmanager
+def reading(path: Path | None) -> Iterator[Journal]:
+    """The journal, read to its end, with a warning for what could not be read."""
+    from .._journal.journal import Journal
+
+    given = journal_path(path)
+    with failing_plainly():
+        journal, warnings = _from_stream(given) if _is_stream(given) else (Journal(given), None)
+        with journal:
+            _catch_up(journal)
+            for message in journal.problems(with_last_line=True) if warnings is None else warnings:
+                warn(message)
+            yield journal
+
+
+def _catch_up(journal: Journal) -> None:
+    """On a terminal, with a line of progress if it takes long."""
+    if stderr.is_terminal and journal.refresh(_QUIET_SECONDS) < 1:
+        with stderr.status("Indexing the journal") as line:
+            while (progress := journal.refresh(_QUIET_SECONDS)) < 1:
+                line.update(f"Indexing the journal: {progress:.0%}")
+    journal.refresh()
+
+
+def _from_stream(path: Path) -> tuple[Journal, list[str]]:
+    from .._journal.journal import Journal
+    from .._journal.merging import Merger
+    from .._journal.reader import cannot_read
+    from .._journal.sources import HeldLines
+
+    try:
+        with contextlib.closing(Merger()) as merger, path.open("rb") as stream:
+            merger.add(str(path), stream)
+            merger.write_to(lines := HeldLines(None))
+    except OSError as error:
+        raise cannot_read(path, error) from None
+    return Journal(lines), merger.warnings
+
+
+def _is_stream(path: Path) -> bool:
+    try:
+        return path.is_fifo() or path.is_char_device()
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def failing_plainly() -> Iterator[None]:
+    from .._journal.format import JournalError
+
+    try:
+        yield
+    except JournalError as error:
+        fail(error)

@@ -1,0 +1,82 @@
+"""Loops inside loops, across processes too."""
+
+import pytest
+
+from otel_loopguard import loop
+from otel_loopguard._journal.journal import Journal
+from tests.journal.lines import fresh, metrics, objects, program, run
+
+CHILD = """
+from opentelemetry.context import attach
+from opentelemetry.propagate import extract
+attach(extract({"traceparent": os.environ["TRACEPARENT"]}))
+"""
+AGENT = "with rig.agent('coder'):\n    rig.chat(tokens=90, **{'gen_ai.usage.cost': 0.04})"
+BARE_CALL = "with rig.span('job'):\n    rig.chat(tokens=90, **{'gen_ai.usage.cost': 0.04})"
+
+
+def totals(journal):
+    with Journal(journal) as opened:
+        found = opened.totals()
+    return found["tokens"], found["costUsd"]
+
+
+@pytest.mark.parametrize(
+    ("child", "worker", "own_usage", "tokens"),
+    [
+        (AGENT, "coder", None, 200),
+        (AGENT, "coder", "reported", 200),
+        (AGENT, "coder", "called", 400),
+        (BARE_CALL, "job", "reported", 200),
+    ],
+    ids=["only-the-childs", "reported-too", "a-call-of-its-own", "no-agent-span"],
+)
+def test_a_child_process_is_a_worker_and_its_usage_counts_once(
+    rig, journal, monkeypatch, child, worker, own_usage, tokens
+):
+    with loop("fixer", tracer_provider=rig.provider) as fixer:
+        for attempt, error in zip(fixer, (1, 0), strict=False):
+            context = attempt.span.get_span_context()
+            monkeypatch.setenv("TRACEPARENT", f"00-{context.trace_id:032x}-{context.span_id:016x}-01")
+            assert program(journal, CHILD + child).wait() == 0
+            rig.guard.force_flush()
+            assert metrics(journal, "fixer")["innerLoopCount"], "it is linked before the iteration ends"
+            attempt.report(error_signal=error)
+            if own_usage == "reported":
+                attempt.report(input_tokens=100, cost_usd=0.04)
+            elif own_usage == "called":
+                rig.chat(tokens=90, **{"gen_ai.usage.cost": 0.04})
+    rig.guard.force_flush()
+    assert totals(journal) == (tokens, pytest.approx(tokens * 0.0004))
+    (root,) = [node for node in objects(journal, "graph") if len(node["path"]) == 1]
+    assert (root["orchestratorId"], root["totalTokens"]) == ("fixer", tokens)
+    assert [(each["workerId"], each["totalTokens"]) for each in root["workers"]] == [(worker, 200)]
+
+
+def test_a_loop_under_some_other_span_of_the_trace_is_let_go(journal):
+    journal.write_text(
+        fresh("loop_start", "run", 9, traceId="t", pattern="named", process="p")
+        + fresh("loop_start", "other", 8, traceId="t", parentSpanId="elsewhere", process="q")
+        + fresh("iteration", "run", 7, traceId="t", spanId="first", process="p")
+    )
+    assert metrics(journal, "other")["parentLoopId"] is None
+
+
+def test_inner_loops_of_one_name_keep_their_own_workers(rig, journal):
+    for outer, worker in (("billing", "refunder"), ("search", "crawler")):
+        with rig.named(outer), rig.named("review"), rig.agent(worker):
+            rig.chat()
+    rig.guard.force_flush()
+    names = [each.split("  ")[-2].strip("└─ ") for each in run(journal, "graph").stdout.splitlines()]
+    assert names == ["billing", "review", "refunder", "search", "review", "crawler"]
+    assert run(journal, "graph", "--mermaid").stdout.count('["review"]') == 2
+    assert "refunder  1 step," in run(journal, "graph").stdout
+
+
+def test_an_id_that_ran_in_two_processes_has_one_best_iteration(journal):
+    for errors in ([9, 3, 4], [8, 7, *[7.5] * 12]):
+        assert program(journal, f"rig.run_errors({errors}, id='ticket')").wait() == 0
+    found = metrics(journal, "ticket")
+    stop = found["verdicts"][-1]
+    assert (found["bestIteration"], stop["evidence"]["best_iteration"], found["restarts"]) == (2, 2, [4])
+    assert "3 at iteration 2" in found["message"] == stop["message"]
