@@ -22,7 +22,7 @@ from .messages import Message
 from .open_spans import OpenSpan
 from .pricing import Catalogue, cost_of
 from .reading import Reading
-from .requested_calls import LastReply
+from .requested_calls import LastReply, quoted_calls
 
 
 class CallFacts:
@@ -190,13 +190,15 @@ class CallFacts:
     def _read_request(self, model: ModelCall, loop: LoopRef) -> Request | None:
         trace, last = self._span.trace, self._last_reply(loop)
         messages = model.read_input() if last is None or last.needs_next_request else []
+        unreported: tuple[ToolCall, ...] = ()
         # A report without content leaves the last reply in place, for a fuller one that may follow.
         if model.has_content or messages or last is None or not last.requested:
             requested = model.requested[:MAX_CALLS_IN_A_STEP]
             trace.requests[loop.address] = LastReply(requested, model.wants_tools, self._ended_ns, trace.last_tool_ns)
-            unreported = self._calls_in_messages(last, messages, loop) if last and last.requested else ()
-        else:
-            unreported = ()
+            if last is not None and last.requested:
+                unreported = self._calls_in_messages(last, messages, loop)
+            elif last is None and loop.kind == "joined":
+                unreported = tuple(measure_call(call, loop.policy) for call in quoted_calls(messages, self._started_ns))
         if not messages and not unreported:
             return None
         newest = messages[-1] if messages else Message()

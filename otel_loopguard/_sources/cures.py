@@ -19,10 +19,12 @@ _FOR_CONTENT: dict[str, _Cure] = {
     "agent_framework": {"ENABLE_SENSITIVE_DATA": "true"},
     "ai": _VERCEL,
     "autogen-core": "AutoGen has no switch for them: add the hook in otel_loopguard.integrations.autogen.",
-    "com.anthropic.claude_code": {"OTEL_LOG_TOOL_DETAILS": "1", "OTEL_LOG_TOOL_CONTENT": "1"},
+    "com.anthropic.claude_code": "Start Claude Code with OTEL_LOG_TOOL_DETAILS=1 and OTEL_LOG_TOOL_CONTENT=1. Even "
+    "then, it records them for only some of its tools.",
     "com.anthropic.sdk.python": {"ANTHROPIC_OPEN_TELEMETRY_TRACES_CONTENT_MODE": "content"},
     "fastmcp": "FastMCP records none: turn content on in the instrumentation of the agent that calls it.",
     "gcp.vertex.agent": _IN_SPANS_OPT_IN,
+    "gemini-cli": "Start Gemini CLI with GEMINI_TELEMETRY_TRACES_ENABLED=true.",
     "gen_ai": _VERCEL,
     "haystack": _HAYSTACK,
     "langfuse-sdk": "Leave capture_input and capture_output on in @observe, and let no mask function hide them.",
@@ -43,13 +45,13 @@ _CONTENT_BY_HAND = (
     f"on: those built on OpenTelemetry's GenAI utilities read {_CAPTURE}=SPAN_ONLY."
 )
 
-_ADD_AN_INSTRUMENTOR = "Its spans have none: also instrument the model client, as with openinference-instrumentation-"
 _FOR_USAGE: dict[str, _Cure] = {
     "autogen-core": "AutoGen's spans have none: add the hook in otel_loopguard.integrations.autogen.",
     "haystack": _HAYSTACK,
     "llamaindex": _USE_OPENINFERENCE,
-    "openinference.instrumentation.crewai": _ADD_AN_INSTRUMENTOR + "openai.",
-    "openinference.instrumentation.dspy": _ADD_AN_INSTRUMENTOR + "openai.",
+    "openinference.instrumentation.crewai": "Its spans have none: also instrument the model's client, as with "
+    "openinference-instrumentation-openai.",
+    "openinference.instrumentation.dspy": "Its spans have none: also instrument the client that calls the model.",
     "openinference.instrumentation.langchain": "When the model streams, build it with stream_usage=True.",
 }
 _USAGE_IN_GENERAL = (

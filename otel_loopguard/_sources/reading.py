@@ -14,12 +14,21 @@ from .._loops.blind_spots import BlindSpot
 from .._loops.facts import Status
 from . import blind_spots
 from .calls import Dialect, Kind, ModelCall
-from .dialects import genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
+from .dialects import claude_code, genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
 from .marks import Marks, Report
 from .values import Attributes, first_value, to_content, to_label, to_number
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
-_DIALECTS: tuple[Dialect, ...] = (openinference, openllmetry, langfuse, vercel, haystack, llamaindex, genai)
+_DIALECTS: tuple[Dialect, ...] = (
+    openinference,
+    openllmetry,
+    langfuse,
+    vercel,
+    haystack,
+    llamaindex,
+    claude_code,
+    genai,
+)
 _DIALECT_KEYS = frozenset().union(*(dialect.KEYS for dialect in _DIALECTS))
 _VENDOR_KEYS = _DIALECT_KEYS - genai.KEYS
 _ROUND_KEYS = frozenset({names.FINDING, names.CONFIDENCE, names.PROGRESS})

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from .._engine.steps import ToolCall
+from .._loops.steps import MAX_CALLS_IN_A_STEP
 from .duplicates import has_content, merged
 from .messages import Message, RequestedCall
 from .request_tail import results_of
@@ -53,3 +54,9 @@ class LastReply:
     def _take_incomplete(self, name: str) -> ToolCall | None:
         index = next((index for index, call in enumerate(self.incomplete) if name.endswith(call.name)), None)
         return None if index is None else self.incomplete.pop(index)
+
+
+def quoted_calls(request: Sequence[Message], request_ns: int) -> list[ToolCall]:
+    """The calls of the reply that a request quotes. For a loop whose last model call was in another trace."""
+    requested = request[0].calls[:MAX_CALLS_IN_A_STEP] if request else []
+    return LastReply(requested, True, request_ns, 0).answered_calls(request, request_ns)

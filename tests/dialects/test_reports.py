@@ -1,8 +1,11 @@
 """Several spans can report one call. It counts once, with the best that each of them says."""
 
 import json
+import uuid
 
 import pytest
+from opentelemetry.baggage import set_baggage
+from opentelemetry.context import attach, detach
 from opentelemetry.trace import set_span_in_context
 
 from otel_loopguard import decision
@@ -89,9 +92,9 @@ def test_a_workflow_that_repeats_its_agents_totals_adds_nothing(rig):
         assert decision().totals.input_tokens == 100
 
 
-def converse(rig, result, between=lambda: None):
+def converse(rig, result, between=lambda: None, steps=6):
     messages = []
-    for step in range(6):
+    for step in range(steps):
         reply = {"role": "assistant", "parts": [{"type": "tool_call", "id": f"c{step}", "name": "f", "arguments": {}}]}
         content = {"gen_ai.input.messages": json.dumps(messages), "gen_ai.output.messages": json.dumps([reply])}
         rig.tracer.start_span("chat", attributes=CHAT | content).end()
@@ -120,3 +123,17 @@ def test_times_in_milliseconds_count_no_call_twice(rig):
     with rig.span():
         converse(rig, "Same.", tool_that_seems_to_end_before_its_model_call)
         assert outcome() == ("tool_repeat", 6, 6, 600)
+
+
+@pytest.mark.parametrize("has_tool_spans", [True, False])
+def test_a_loop_whose_calls_are_each_a_trace(rig, has_tool_spans):
+    def between():
+        if has_tool_spans:
+            rig.tracer.start_span("f", attributes=tool("f", arguments="{}", result="Same.")).end()
+
+    loop_id = f"job-{uuid.uuid4()}"
+    token = attach(set_baggage("loopguard.id", loop_id))
+    converse(rig, "Same.", between, steps=4)
+    detach(token)
+    verdict = decision(loop_id=loop_id)
+    assert (verdict.reason, verdict.totals.steps, verdict.totals.tool_calls) == ("tool_repeat", 4, 3 + has_tool_spans)

@@ -12,6 +12,7 @@ from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import Message, read_messages
 from ..request_tail import read_request
 from ..values import Attributes, first_value, parse_json, to_label
+from . import gemini_cli
 
 OPERATION = "gen_ai.operation.name"
 _TOOL_NAME = "gen_ai.tool.name"
@@ -43,6 +44,7 @@ _KINDS: dict[object, Kind] = {
     "llm_call": "model",
     "embeddings": "usage",
     "execute_tool": "tool",
+    gemini_cli.OPERATION: "tool",
     "retrieval": "retrieval",
     "invoke_agent": "agent",
 }
@@ -110,9 +112,12 @@ def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
         query, documents = attributes.get("gen_ai.retrieval.query.text"), attributes.get("gen_ai.retrieval.documents")
         return make_tool_call(span, span.name, query, _identified(documents))
     arguments, result = attributes.get("gen_ai.tool.call.arguments"), attributes.get("gen_ai.tool.call.result")
+    is_error = attributes.get("gen_ai.tool.status") == "error" or "error.type" in attributes
+    if attributes.get(OPERATION) == gemini_cli.OPERATION and arguments is None:
+        arguments, result, has_failed = gemini_cli.read_call(attributes)
+        is_error |= has_failed
     if arguments is None or result is None:
         arguments, result = _content_elsewhere(span, attributes, arguments, result)
-    is_error = attributes.get("gen_ai.tool.status") == "error" or "error.type" in attributes
     return make_tool_call(span, attributes.get(_TOOL_NAME), arguments, result, is_error=is_error)
 
 
