@@ -23,8 +23,11 @@ _T = TypeVar("_T")
 
 _LARGEST_INTEGER = 2**62
 
-_RUNNING = "ending IS NULL AND open_status(processes, updated) = 'running'"
-_DIED = "ending IS NULL AND open_status(processes, updated) = 'abandoned'"
+# As subqueries, these use the small indexes of open and expired loops, whatever else is asked.
+_OPEN = "SELECT key FROM loops WHERE ending IS NULL"
+_EXPIRED = "SELECT key FROM loops WHERE ending = 'abandoned'"
+_RUNNING = f"key IN ({_OPEN} AND open_status(processes, updated) = 'running')"
+_ABANDONED = f"key IN ({_OPEN} AND open_status(processes, updated) = 'abandoned' UNION ALL {_EXPIRED})"
 _NOT_RUNNING = "coalesce(ending, open_status(processes, updated)) != 'running'"
 _HAS_TEXT = (
     "(instr(folded_name, ?) OR instr(lower(id), ?) OR instr(lower(trace_id), ?) "
@@ -122,11 +125,8 @@ class Journal:
 
     def overviews(self, *, only_active: bool = False) -> Iterator[View]:
         """In the order in which they started. The active loops are those that are running or abandoned."""
-        active = (
-            "(SELECT id, started, key FROM loops WHERE ending IS NULL "
-            "UNION ALL SELECT id, started, key FROM loops WHERE ending = 'abandoned')"
-        )
-        query = f"SELECT id FROM {active if only_active else 'loops'} ORDER BY started, key"
+        condition = f"key IN ({_OPEN} UNION ALL {_EXPIRED})" if only_active else "1"
+        query = f"SELECT id FROM loops WHERE {condition} ORDER BY started, key"
         return self.each_loop(lambda snapshot, loop: snapshot.overview(loop.summary), query)
 
     def search(
@@ -150,7 +150,7 @@ class Journal:
             clauses.append(_HAS_TEXT)
             values += [words] * _HAS_TEXT.count("?")
         if status in ("running", "abandoned"):
-            clauses.append(_RUNNING if status == "running" else f"(ending = 'abandoned' OR {_DIED})")
+            clauses.append(_RUNNING if status == "running" else _ABANDONED)
         elif status is not None:
             clauses.append("ending = ?")
             values.append(storable(status))
@@ -177,7 +177,7 @@ class Journal:
             return {
                 "loops": int(loops),
                 "running": snapshot.count(_RUNNING),
-                "abandoned": snapshot.count(_DIED) + snapshot.count("ending = 'abandoned'"),
+                "abandoned": snapshot.count(_ABANDONED),
                 "targetMet": int(target_met),
                 "stopped": int(stopped),
                 "wouldStop": int(would_stop),

@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import BinaryIO
 
 from .format import JournalError, NotARecordError, Record, to_record
@@ -46,21 +45,6 @@ class Problems:
         if self.dropped:
             messages.append(f"{self.dropped:,} events were dropped before they were written, so counts may be low")
         return messages
-
-
-def read_records(path: str | os.PathLike[str], problems: Problems | None = None) -> Iterator[Record]:
-    """Every record, in the order of the file.
-
-    Raises:
-        JournalError: The file cannot be read, or it has lines and none is a record.
-    """
-    reader = Reader(problems or Problems())
-    try:
-        with Path(path).open("rb") as file:
-            yield from reader.records(file)
-    except OSError as error:
-        raise cannot_read(path, error) from None
-    reader.check_is_journal(path)
 
 
 def cannot_read(path: str | os.PathLike[str], error: OSError) -> JournalError:

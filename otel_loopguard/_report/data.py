@@ -16,6 +16,7 @@ from .._journal.snapshot import Snapshot
 from .next_steps import next_steps
 
 _COSTLIEST = 10
+_FEW_LOOPS = 5000
 _STOPS_TO_CHECK = 3
 _MAX_HOURLY_BUCKETS = 72
 _MAX_BUCKETS = 366
@@ -41,15 +42,16 @@ class _Period:
         agents = [
             {"name": name, **counts, "reasons": _ranked(reasons_of[name])} for name, counts in self._counts_by("name")
         ]
+        ((total,),) = self._counts_by(usage_once=True)
         return {
-            **self._counts_by(usage_once=True)[0][0],
+            **total,
             "since": None if self._since is None else to_timestamp(self._start),
             "agents": _ranked(agents),
             "reasons": _ranked(
                 [{"reason": reason, **counts} for reason, counts in self._counts_by("reason") if reason]
             ),
             **self._timeline(),
-            "costliest": self._costliest(),
+            "costliest": self._costliest(among=total["loops"]),
             "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
             "quotas": read_quotas(self._snapshot.connection, self._start),
@@ -89,9 +91,13 @@ class _Period:
             "timeline_is_cut": len(buckets) > _MAX_BUCKETS,
         }
 
-    def _costliest(self) -> list[View]:
+    def _costliest(self, among: int) -> list[View]:
         """Loops without a price come after those with one, by their tokens."""
-        query = f"is_outermost AND +updated >= ? ORDER BY cost_usd DESC, tokens DESC LIMIT {_COSTLIEST}"
+        # A few loops are best found by their time, and many by their cost. A + keeps SQLite off a column's index.
+        by_time, by_cost = ("", "+") if among < _FEW_LOOPS else ("+", "")
+        query = (
+            f"is_outermost AND {by_time}updated >= ? ORDER BY {by_cost}cost_usd DESC, tokens DESC LIMIT {_COSTLIEST}"
+        )
         loops = (each.summary for each in self._snapshot.loops(query, [self._start]))
         return [
             {

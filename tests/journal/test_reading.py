@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from otel_loopguard._journal.format import _FIELDS, LOOP_EVENTS, OTHER_EVENTS
-from otel_loopguard._journal.reader import Problems, read_records
+from otel_loopguard._journal.reader import Problems, Reader
 from tests.journal.lines import line, metrics, objects, run
 
 ONE = line("iteration", tokensUsed=1).encode()
@@ -20,6 +20,13 @@ fuzz = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def read_records(path, problems=None):
+    reader = Reader(problems or Problems())
+    with path.open("rb") as file:
+        yield from reader.records(file)
+    reader.check_is_journal(path)
 
 
 @pytest.mark.parametrize(
