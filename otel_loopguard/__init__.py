@@ -7,8 +7,10 @@ from ._engine.convergence import Convergence
 from ._engine.decision import Action, Decision, Reason, State
 from ._engine.policy import Policy, Price
 from ._engine.quota import Quota
+from ._engine.risk import Risk
 from ._engine.tool_policy import ToolPolicy
 from ._engine.webhook import Webhook
+from ._feedback import feedback
 from ._functions import check_call, decision, reset, resume, should_stop, stop
 from ._log_processor import LoopGuardLogProcessor
 from ._loop import Run, loop
@@ -32,12 +34,14 @@ __all__ = [
     "Price",
     "Quota",
     "Reason",
+    "Risk",
     "Run",
     "State",
     "ToolPolicy",
     "Webhook",
     "check_call",
     "decision",
+    "feedback",
     "load_policy",
     "loop",
     "reset",

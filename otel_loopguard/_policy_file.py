@@ -14,6 +14,7 @@ from ._engine.detectors.defaults import DETECTORS_BY_NAME
 from ._engine.detectors.protocol import Detector
 from ._engine.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
 from ._engine.quota import Quota
+from ._engine.risk import Risk
 from ._engine.tool_policy import ToolPolicy
 from ._engine.webhook import Webhook
 from ._toml import TomlError, read_toml
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1
 
 _VALUES = ("mode", "long_wait_seconds", "refuse_warned_calls", "max_refusals", "unenforced_share")
 _SECTIONS = ("budget", "convergence")
-_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "detectors", "tools", "prices")
+_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "risk", "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder")
 _check_version = checks.whole_number(f"the number {FORMAT_VERSION}", least=0)
 
@@ -105,6 +106,8 @@ def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
     for key in _SECTIONS:
         if key in table:
             settings[key] = _section(getattr(base, key), _table(table, key, where), f"{where}{key}.")
+    if "risk" in table:
+        settings["risk"] = _built(Risk, _table(table, "risk", where), f"{where}risk.")
     if "preset" in table:
         settings["detectors"] = PRESETS[checked(f"{where}preset", table["preset"], checks.one_of(*PRESETS))]
     if "detectors" in table:

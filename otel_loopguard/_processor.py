@@ -204,7 +204,9 @@ class LoopGuardProcessor(SpanProcessor):
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from ._outputs.journal import JournalWriter
 
-                self._publisher.add_output("journal", JournalWriter(journal, self._problems.report))
+                self._publisher.add_output(
+                    "journal", JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
+                )
         except PolicyError:
             self._publisher.close()
             raise

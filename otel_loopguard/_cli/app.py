@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from . import control, dashboard, demo, journal, replay, runner, serve, tune
+from . import control, dashboard, demo, doctor, journal, replay, runner, serve, tune
 from .output import stdout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, replay, tune, journal, dashboard, serve, control, runner):
+for module in (demo, doctor, replay, tune, journal, dashboard, serve, control, runner):
     app.add_typer(module.commands)
 
 

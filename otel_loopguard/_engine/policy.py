@@ -12,6 +12,7 @@ from .convergence import Convergence
 from .detectors.defaults import DEFAULT_DETECTORS, LENIENT_DETECTORS, STRICT_DETECTORS
 from .detectors.protocol import Detector
 from .quota import Quota
+from .risk import Risk
 from .steps import Usage
 from .tool_policy import ToolPolicy
 from .webhook import Webhook
@@ -69,6 +70,7 @@ _LEFT_OUT: dict[str, Any] = {
     "long_wait_seconds": _DefaultFloat(10),
     "refuse_warned_calls": _DefaultInt(False),
     "max_refusals": _DefaultInt(5),
+    "risk": Risk(),
     "unenforced_share": _DefaultFloat(0),
 }
 
@@ -88,6 +90,8 @@ class Policy:
     """Have `check_call` refuse the very calls that a loop is being warned about."""
     max_refusals: int | None = _LEFT_OUT["max_refusals"]
     """Stop a loop that runs into this many refusals in a turn."""
+    risk: Risk = _LEFT_OUT["risk"]
+    """When a run is no longer worth going on with, as `loopguard tune` has learnt it. Off by default."""
     unenforced_share: float = _LEFT_OUT["unenforced_share"]
     """The share of runs that only budgets and quotas stop, so that the cost of the other stops stays measurable."""
     tools: Mapping[str, ToolPolicy] = field(default_factory=dict, hash=False)
@@ -117,6 +121,7 @@ class Policy:
         checked("mode", self.mode, check_mode)
         check_type(self, "budget", Budget)
         check_type(self, "convergence", Convergence)
+        check_type(self, "risk", Risk)
         check_number(self, "long_wait_seconds", above=0)
         check_count(self, "max_refusals", optional=True)
         check_number(self, "unenforced_share", least=0, most=1)

@@ -91,7 +91,7 @@ class Change:
             loop.state.check_budget(fact.time_ns, judges=self.may_judge(loop))
         self._announce(loop)
         about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
-        self.events.append(LoopEnded(*about, ending, was_only_work, loop.success))
+        self.events.append(LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced))
         if loop.ref.outer and (outer := tree.own(loop.ref.outer)) and (run := loop.as_run(fact.time_ns)):
             outer.add_inner_run(run)
             self.changed.append(outer)

@@ -94,6 +94,8 @@ class LoopEnded(NamedTuple):
     was_only_work: bool = False
     """The span had a name, but turned out to be one iteration of the loop around it."""
     success: bool | None = None
+    was_unenforced: bool = False
+    """Drawn by `unenforced_share`."""
 
 
 class OutcomeReported(NamedTuple):

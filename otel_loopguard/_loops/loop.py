@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from .._engine.budget import Grant
 from .._engine.decision import Action, Decision, Finding, Reason
 from .._engine.state import GO_ON, LoopState, Verdict
 from .._engine.text import stable_key
@@ -216,6 +217,8 @@ class Loop:
         is_lifted = before.verdict.action is Action.STOP and state.verdict.action is not Action.STOP
         if has_progressed or is_lifted:
             self.restart_detectors()
+        if is_lifted and self.assembler is not None and self.assembler.risk is not None:
+            self.assembler.risk.renew()
         self.state, self.limits_apply = state, self.limits_apply or fact.limits_apply
         self.has_work |= bool(state.iterations or state.steps)
         # What others have used is not the next iteration's.
@@ -230,6 +233,13 @@ class Loop:
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0
         self.resets += 1
 
+    def resume(self, grant: Grant, now_ns: int) -> None:
+        self.restart_detectors()
+        if self.assembler is not None and self.assembler.risk is not None:
+            self.assembler.risk.renew()
+        self.quota = GO_ON
+        self.state.resume(grant, now_ns)
+
     def restart_detectors(self) -> None:
         if self.assembler is not None:
             self.assembler.restart_detectors()
@@ -238,7 +248,8 @@ class Loop:
 
     def _weigh_findings(self) -> None:
         warning = self._refusal_warning
-        for watcher in (self.assembler.detection if self.assembler else None, self.delegation):
+        detection, risk = (self.assembler.detection, self.assembler.risk) if self.assembler else (None, None)
+        for watcher in (detection, self.delegation, risk):
             if watcher is not None and watcher.finding is not None:
                 if watcher.is_final:
                     self.state.stop(watcher.finding)

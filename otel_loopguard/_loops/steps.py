@@ -9,6 +9,7 @@ from typing import Any
 
 from .._engine.detection import Detection
 from .._engine.policy import Policy
+from .._engine.risk import RiskWatch
 from .._engine.steps import ToolCall
 from .._engine.text import excerpt, stable_key
 from .blind_spots import BlindSpot
@@ -55,6 +56,8 @@ class StepAssembler:
 
     def __init__(self, loop: LoopRef, policy: Policy, steps_before: int = 0) -> None:
         self.loop, self.detection = loop, Detection(policy)
+        self.risk = RiskWatch(policy.risk) if policy.risk.weights or policy.risk.stop_after else None
+        """It was fitted on whole runs, so it does not start again with the detectors."""
         self.steps, self.calls = steps_before, 0
         self.ended: list[StepEnded] = []
         self.blind_spots: list[BlindSpot] = []
@@ -160,6 +163,8 @@ class StepAssembler:
         step.is_open = False
         if not (is_loop_over and step.awaits_tools):  # its calls may yet come, in the conversation's next trace
             self.detection.settle_step()
+        if self.risk is not None and not is_loop_over:
+            self.risk.update(self.steps, self.detection.features)
         if step.calls or step.awaits_tools:
             self._report_lack_of_content()
         if self._first_steps is not None:
@@ -208,6 +213,7 @@ class StepAssembler:
                 self._remember(call)
                 step.lacks_content = step.lacks_content if unknown[1:] else fact.lacks_content
                 self.detection.replace_call(index, call, is_last=step.is_complete)
+                self._weigh_risk()
 
     def _add_model(self, model: ModelReply, turn: str | None) -> None:
         before = self._step
@@ -219,9 +225,10 @@ class StepAssembler:
         is_answer = before.model and not before.answered_calls and not before.model.requested_calls
         reply = before.model if is_answer else None
         self.close()
+        may_be_unrelated = not self.calls and self._turn_label is None
         if not self.steps:
             self._begin_run(model, is_labelled=turn is not None)
-        elif reply is not None and self._turns.starts_a_turn(model, reply):
+        elif reply is not None and self._turns.starts_a_turn(model, reply, may_be_unrelated=may_be_unrelated):
             self._begin_turn(f"from step {self.steps + 1}")
         is_reply = reply is not None and not model.requested_calls and not model.wants_tools
         self._begin(model.started_ns, model.ended_ns, model, is_reply=is_reply)
@@ -252,6 +259,11 @@ class StepAssembler:
         self._remember(call)
         self.calls += 1
         self.detection.add_call(call, step.waited_seconds, is_last=step.is_complete)
+        self._weigh_risk()
+
+    def _weigh_risk(self) -> None:
+        if self.risk is not None and self._step.is_complete:
+            self.risk.update(self.steps, self.detection.features)
 
     def _remember(self, call: ToolCall) -> None:
         number = self._inherited_steps + self.steps

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._engine.decision import Action
-from .._engine.state import GO_ON
 from .._engine.steps import Usage
 from . import blind_spots, facts
 from .change import Change, Judges, Loops
@@ -185,9 +184,7 @@ def _reset(change: Change, fact: facts.ResetRequested) -> None:
 
 def _resume(change: Change, fact: facts.ResumeRequested) -> Loop | None:
     if loop := change.tree.own(fact.loop):
-        loop.restart_detectors()
-        loop.quota = GO_ON
-        loop.state.resume(fact.grant, fact.time_ns)
+        loop.resume(fact.grant, fact.time_ns)
         change.events.append(Resumed(loop.ref, fact.time_ns, fact.grant))
     return loop
 

@@ -21,14 +21,18 @@ class TurnWatcher:
         self._last_request: tuple[int, int] | None = None
         self._recent: deque[int] = deque(maxlen=_REMEMBERED_MESSAGES)
 
-    def starts_a_turn(self, call: ModelReply, reply: ModelReply) -> bool:
-        """Whether a user has answered `reply`, as opposed to our advice, an echo, a harness's nudge, or nothing."""
+    def starts_a_turn(self, call: ModelReply, reply: ModelReply, *, may_be_unrelated: bool) -> bool:
+        """Whether a user has answered `reply`, as opposed to our advice, an echo, a harness's nudge, or nothing.
+
+        `may_be_unrelated` is for a loop of plain model calls. In an agent's, a shorter request is a compaction.
+        """
         said, request = (reply.thought or "").strip()[:_ECHO_LENGTH], call.request
         if not said:
             return False
         if request is None:
             # A conversation only grows, so a shorter request is about something else.
-            return bool(call.usage and reply.usage and call.usage.input_tokens < reply.usage.input_tokens)
+            is_shorter = call.usage and reply.usage and call.usage.input_tokens < reply.usage.input_tokens
+            return may_be_unrelated and bool(is_shorter)
         if not (text := request.user_text):
             return False
         before, self._last_request = self._last_request, (request.messages, stable_key(excerpt(text)))

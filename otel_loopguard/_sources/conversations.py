@@ -31,4 +31,6 @@ class Conversations:
         paused = find_loop(self._find, latest) if latest else None
         if paused is None or paused.is_open or paused.assembler is None:
             return None
+        if paused.state.verdict.is_stopped:
+            return None  # a person or the application has chosen to go on
         return HistoryInherited(loop, time_ns, saved=paused.assembler.to_dict())

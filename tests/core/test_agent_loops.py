@@ -137,3 +137,21 @@ def test_a_users_new_message_in_a_conversation_starts_afresh(rig):
             rig.chat(**said("Where is it?"))
             rig.tool("track", {}, "in transit")
     assert not rig.decisions
+
+
+def test_a_compaction_is_no_new_turn(rig):
+    def turn(_):
+        rig.step("pwd", result="/app", tokens=900)
+        rig.chat("Summary: I am finding my way around.", tokens=1000)
+        rig.step("ls", result="a.py b.py", tokens=100)
+
+    with rig.agent():
+        assert runs_until_stopped(turn) is not None
+
+
+def test_a_conversation_that_goes_on_after_a_stop_starts_afresh(rig):
+    for steps in (5, 2):
+        with rig.span(attributes={"session.id": "goes-on"}), rig.agent():
+            for _ in range(steps):
+                rig.tool("search", {}, "nothing")
+            assert should_stop() == (steps == 5)
