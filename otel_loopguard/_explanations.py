@@ -1,0 +1,199 @@
+"""What each reason means, and what to do if it was wrong. The dashboard shows this, and docs/why.md is made from it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tomlkit
+
+Evidence = Mapping[str, bool | float | str]
+
+_EACH_TOOL = "tools.*"
+_STEP_RANGES = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?)*", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Loosening:
+    """Settings of a policy file that give a loop twice the room that it had."""
+
+    table: str
+    keys: tuple[str, ...]
+    measured: str
+    """The key of the evidence that these settings limit."""
+    least: float = 0
+    """Twice the default, as a warning's evidence is still under the limit."""
+
+    def lines(self, evidence: Evidence, loop_name: str | None) -> str:
+        measured = evidence.get(self.measured)
+        value = max(self.least, 2 * measured if isinstance(measured, int | float) else 0)
+        if not 0 < value < 1e18:
+            return ""
+        value = float(f"{value:.2g}") if self.keys[0].endswith("_usd") else math.ceil(value)
+        tree: dict[str, Any] = dict.fromkeys(self.keys, value)
+        for part in reversed(self.table.split(".")):
+            tree = dict.fromkeys(_tools_in(evidence) if part == "*" else [part], tree)
+            if not tree:
+                return ""
+        return tomlkit.dumps({"loops": {loop_name: tree}} if loop_name else tree).strip()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    """In the texts, code stands between backticks."""
+
+    meaning: str
+    if_wrong: str
+    loosening: Loosening | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Words for the keys of its evidence."""
+    example: Evidence = field(default_factory=dict)
+    """The evidence from which the manual's policy lines are made."""
+
+
+_TREND_LABELS = {
+    "value": "Latest value",
+    "best_value": "Best value",
+    "best_iteration": "Best iteration",
+    "iterations_without_progress": "Iterations since the best",
+}
+_PATIENCE = Loosening("convergence", ("patience",), "iterations_without_progress", 10)
+
+
+def _budget(key: str, what: str, unit: str, used: float) -> Explanation:
+    return Explanation(
+        meaning=f"The loop reached its limit on {what}.",
+        if_wrong="Raise the limit. If the trace holds many separate jobs, give each a `loopguard.name`, "
+        "and so a budget of its own.",
+        loosening=Loosening("budget", (key,), "used"),
+        labels={"used": f"{unit} used", "limit": "Limit"},
+        example={"used": used},
+    )
+
+
+EXPLANATIONS: Mapping[str, Explanation] = {
+    "tool_repeat": Explanation(
+        meaning="The agent made the same calls again and again, and got the same results.",
+        if_wrong="Allow the tool more repeats. If it polls, wait 10 seconds between calls, which does not count as "
+        "repeating. If only an id or a time in its result shows progress, give it `ToolPolicy(normalize=str)`.",
+        loosening=Loosening(_EACH_TOOL, ("stop_after",), "repeats", 10),
+        labels={"repeats": "Times in a row", "cycle_length": "Steps in each repeat"},
+        example={"tools": "job_status"},
+    ),
+    "dead_end": Explanation(
+        meaning="The agent varied its steps, but none of them brought anything new.",
+        if_wrong="Allow the tool more tries. If the user had asked something new, set `loopguard.turn`, "
+        "so that the count starts again.",
+        loosening=Loosening(_EACH_TOOL, ("stop_after",), "count", 12),
+        example={"tools": "search"},
+    ),
+    "semantic_oscillation": Explanation(
+        meaning="The model kept saying the same thing in other words, while no tool brought anything new.",
+        if_wrong="Allow more such steps. If these were independent calls in one trace, set `loopguard.turn` on each, "
+        "or capture their input messages.",
+        loosening=Loosening("detectors.semantic_oscillation", ("stop_after",), "count", 14),
+        labels={"similarity": "Likeness to earlier steps, from 0 to 1"},
+    ),
+    "token_velocity": Explanation(
+        meaning="The tokens of each step grew exponentially. A single very large step only gets a warning.",
+        if_wrong="Allow more steps of growth, or raise `growth_ratio`. For a single large step, raise `spike_ratio`.",
+        loosening=Loosening("detectors.token_velocity", ("stop_after",), "growing_steps", 10),
+        labels={
+            "tokens": "Tokens in the last step",
+            "baseline": "Tokens in a usual step",
+            "growing_steps": "Steps of growth in a row",
+        },
+    ),
+    "stagnation": Explanation(
+        meaning="By the loop's own findings, confidence or reports of progress, its last rounds added nothing.",
+        if_wrong="Allow more such rounds, or set `loopguard.progress` to true on a round that got somewhere.",
+        loosening=Loosening("detectors.stagnation", ("stop_after",), "rounds", 8),
+        labels={"rounds": "Rounds that added nothing"},
+    ),
+    "target_met": Explanation(
+        meaning="The result is good enough. An error signal's target is 0 unless you set another.",
+        if_wrong="Set `loopguard.target` to the value that you need.",
+        labels={"value": "Value reached"},
+    ),
+    "stalled": Explanation(
+        meaning="Several iterations in a row brought no new best.",
+        if_wrong="Wait longer for a new best. `loopguard tune` can learn how long from your own loops.",
+        loosening=_PATIENCE,
+        labels=_TREND_LABELS,
+    ),
+    "oscillating": Explanation(
+        meaning="The value swung up and down, and reached no new best.",
+        if_wrong="Wait longer for a new best. `loopguard tune` can learn how long from your own loops.",
+        loosening=_PATIENCE,
+        labels=_TREND_LABELS,
+    ),
+    "diverging": Explanation(
+        meaning="The value is far worse than its best, and is not coming back.",
+        if_wrong="Wait longer for it to come back. The smaller of `patience` and `divergence_patience` applies.",
+        loosening=Loosening("convergence", ("patience", "divergence_patience"), "iterations_without_progress", 10),
+        labels=_TREND_LABELS,
+    ),
+    "max_iterations": _budget("max_iterations", "iterations", "Iterations", 50),
+    "max_steps": _budget("max_steps", "steps", "Steps", 500),
+    "max_tokens": _budget("max_tokens", "tokens, input and output together", "Tokens", 100_000),
+    "max_cost_usd": _budget("max_cost_usd", "cost", "US dollars", 2.5),
+    "max_seconds": _budget("max_seconds", "time", "Seconds", 300),
+    "manual": Explanation(
+        meaning="Someone stopped the loop: with `stop()`, with `loopguard stop` or in the dashboard.",
+        if_wrong="`resume()` lifts the stop and keeps the loop's totals. `reset()` starts the loop afresh.",
+    ),
+}
+
+_OWN_DETECTOR = Explanation(
+    meaning="This reason is not one of the guard's own. It comes from a detector or a program of yours.",
+    if_wrong="Change the code that gave it.",
+)
+_SHARED_LABELS = {"pattern": "What it saw", "first_step": "Began at step", "steps": "Steps"}
+_PATTERNS: Mapping[str, str] = {}
+
+
+def explanation_of(reason: str) -> Explanation:
+    return EXPLANATIONS.get(reason, _OWN_DETECTOR)
+
+
+def evidence_in_words(reason: str, evidence: Evidence) -> list[tuple[str, float | str]]:
+    """A label and a value for each key. A key that is not known here is spelled out."""
+    labels = {**_SHARED_LABELS, **explanation_of(reason).labels}
+    return [(labels.get(key) or _spelled_out(key), _value_in_words(key, value)) for key, value in evidence.items()]
+
+
+def policy_lines(reason: str, evidence: Evidence, loop_name: str | None = None) -> str:
+    """TOML under which the loop would have gone on, for loops of that name if it has one. Empty if there is none."""
+    loosening = explanation_of(reason).loosening
+    return loosening.lines(evidence, loop_name) if loosening else ""
+
+
+def steps_in(evidence: Evidence) -> list[tuple[int, int]]:
+    """The first and last number of each run of steps that the evidence names, as in "3,5,7-9"."""
+    steps = evidence.get("steps")
+    if not isinstance(steps, str) or not _STEP_RANGES.fullmatch(steps):
+        return []
+    runs = [part.split("-") for part in steps.split(",")]
+    return [(int(run[0]), int(run[-1])) for run in runs]
+
+
+def _tools_in(evidence: Evidence) -> list[str]:
+    return [name for name in str(evidence.get("tools", "")).split(", ") if name not in ("", "...")]
+
+
+def _spelled_out(key: str) -> str:
+    words = re.sub(r"(?<=[a-z])[A-Z](?=[a-z])", lambda match: f" {match[0].lower()}", key).replace("_", " ")
+    return words[:1].upper() + re.sub(r" usd$", " in US dollars", words[1:])
+
+
+def _value_in_words(key: str, value: bool | float | str) -> float | str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if key == "pattern" and isinstance(value, str):
+        return _PATTERNS.get(value, value.replace("_", " "))
+    if key == "steps" and steps_in({key: value}):
+        return str(value).replace(",", ", ").replace("-", " to ")
+    return value
