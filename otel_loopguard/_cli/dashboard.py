@@ -26,6 +26,10 @@ TraceUrlOption = Annotated[
         help="Where a trace opens, such as http://localhost:16686/trace/{trace_id}.",
     ),
 ]
+AllowWritesOption = Annotated[
+    bool,
+    typer.Option("--allow-writes", help="Let the page mark, stop and resume loops, although there is no token."),
+]
 
 
 @commands.command()
@@ -35,6 +39,7 @@ def dashboard(
     port: PortOption = 8765,
     token: TokenOption = None,
     trace_url: TraceUrlOption = None,
+    allow_writes: AllowWritesOption = False,
 ) -> None:
     """Watch a journal's loops live, in a browser."""
     from .._server.dashboard import dashboard_app
@@ -44,7 +49,7 @@ def dashboard(
     if path.is_dir():
         fail(f"The journal {path} is a folder. Give the file.")
     try:
-        app = dashboard_app(path, host=host, token=token, trace_url=trace_url)
+        app = dashboard_app(path, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes)
         listener = bind(host, port)
     except ServerError as error:
         fail(error)

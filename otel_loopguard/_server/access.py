@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .hosting import ServerError
 from .page_files import PAGE_HEADERS, page_text
 
-# A probe has no token, and the form that asks for one needs its style sheet.
-_OPEN_PATHS = frozenset({"/healthz", "/page/style.css", "/page/icon.svg"})
+# A probe has no token, and the form that asks for one needs its own files.
+_OPEN_PATHS = frozenset({"/healthz", "/page/style.css", "/page/icon.svg", "/page/sign-in.js"})
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 

@@ -18,9 +18,11 @@ from starlette.types import Lifespan
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from .access import Gate, check_settings
+from .actions import Actions, Control
 from .feeds import Feed
 from .hosting import ServerError
 from .page_files import page_file
+from .panels import Address, Panels
 from .updates import Updates
 
 _TICK_SECONDS = 0.2
@@ -32,10 +34,14 @@ def create_app(
     host: str,
     token: str | None = None,
     trace_url: str | None = None,
+    control: Control | None = None,
+    allow_writes: bool = False,
     routes: Sequence[BaseRoute] = (),
     lifespan: Lifespan[Starlette] | None = None,
 ) -> Starlette:
     """`host` is the address that will be bound. `trace_url` is a link with `{trace_id}` in it.
+
+    The page can change something only with `allow_writes` or a token, and stop or resume a loop only with `control`.
 
     Raises:
         ServerError: A setting is wrong, or the host is beyond loopback and there is no token.
@@ -44,16 +50,20 @@ def create_app(
     if trace_url and not re.match(r"https?://[^/{]+/.*\{trace_id\}", trace_url):
         raise ServerError("--trace-url must be like http://localhost:16686/trace/{trace_id}, with {trace_id} in it.")
 
+    actions = Actions(feed.journal, control, is_allowed=allow_writes or bool(token))
+    panels = Panels(feed, actions, trace_url)
+
     async def live(socket: WebSocket) -> None:
         await socket.accept()
         # Sending to a page that has just gone raises either, by the versions of Starlette and uvicorn.
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await _keep_up_to_date(socket, Updates(feed, trace_url))
+            await _keep_up_to_date(socket, Updates(panels))
 
     own = [
         Route("/", page_file),
         Route("/page/{name}", page_file),
         Route("/healthz", _health),
+        Route("/actions/{action}", actions.answer, methods=["POST"]),
         WebSocketRoute("/ws", live),
     ]
     return Starlette(routes=[*routes, *own], middleware=[Middleware(Gate, token=token)], lifespan=lifespan)
@@ -64,7 +74,7 @@ async def _health(_: Request) -> JSONResponse:
 
 
 async def _keep_up_to_date(socket: WebSocket, updates: Updates) -> None:
-    """All that a page says is the id of the loop that it shows, as a JSON string."""
+    """All that a page says is its address. Nothing that comes over the socket changes a loop."""
     incoming = asyncio.ensure_future(socket.receive())
     try:
         while True:
@@ -74,14 +84,7 @@ async def _keep_up_to_date(socket: WebSocket, updates: Updates) -> None:
             if incoming.done():
                 if incoming.result()["type"] == "websocket.disconnect":
                     return
-                updates.selected = _loop_id_in(incoming.result().get("text"))
+                updates.address = Address.parse(incoming.result().get("text") or "") or updates.address
                 incoming = asyncio.ensure_future(socket.receive())
     finally:
         incoming.cancel()
-
-
-def _loop_id_in(text: str | None) -> str | None:
-    try:
-        return str(json.loads(text)) if text and text.startswith('"') else None
-    except ValueError:
-        return None

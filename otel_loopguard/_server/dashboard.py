@@ -8,18 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .feeds import JournalFeed
+from .feeds import Feed
 from .hosting import bind, require_extra, serving
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
 
-def dashboard_app(journal: Path, *, host: str, token: str | None, trace_url: str | None) -> Starlette:
+def dashboard_app(
+    journal: Path, *, host: str, token: str | None, trace_url: str | None, allow_writes: bool = False
+) -> Starlette:
     require_extra()
     from .app import create_app
 
-    return create_app(JournalFeed(journal), host=host, token=token, trace_url=trace_url)
+    feed = Feed(journal, takes_spans=False)
+    return create_app(feed, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes)
 
 
 @contextlib.contextmanager

@@ -2,130 +2,78 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import shlex
 import time
 
-from .._journal.format import Record, to_timestamp
-from .._journal.graph import graph_of, graph_view
-from .._journal.summary import LoopSummary, add_costs
-from .._journal.views import View, describe, detail, overview
-from .feeds import Feed
+from .._journal.format import JournalError, to_timestamp
+from .._journal.loop_views import View
+from .panels import Address, Panels
 
-_MAX_LISTED = 500
-_MAX_GRAPH_NODES = 60
-_SPARK_POINTS = 24
+_MAX_EVENTS = 200
+_READING_SECONDS = 0.5
 # A process can die without a word, so statuses are looked at again even when nothing was written.
 _RECHECK_SECONDS = 2.0
+# However large and busy the journal, a page that asks for nothing new takes a fifth of a core at most.
+_REST_FOR_WORK = 4
 
 
 class Updates:
-    def __init__(self, feed: Feed, trace_url: str | None) -> None:
-        self.selected: str | None = None
-        """The loop whose detail the page shows."""
-        self._feed, self._trace_url = feed, trace_url
-        self._generation = self._last_event = 0
-        self._seen: object = None
-        self._next_check = 0.0
+    def __init__(self, panels: Panels) -> None:
+        self.address = Address()
+        """What the page wants to show."""
+        self.is_behind = False
+        self._panels, self._journal = panels, panels.journal
+        self._generation: int | None = None
+        self._revision = self._last_event = 0
+        self._rested_at = self._recheck_at = 0.0
         self._sent_parts: View = {}
-        self._sent_loops: dict[str, tuple[int, str]] = {}
-        self._sent_detail: object = None
-
-    @property
-    def is_behind(self) -> bool:
-        return self._feed.progress < 1
+        self._sent_loops: dict[str, object] = {}
 
     def next(self) -> View:
         """Empty when nothing has changed. It may read a file, so call it off the event loop."""
-        feed = self._feed
-        with feed.lock:
-            feed.refresh()
-            seen = (feed.generation, feed.ledger.revision, self.selected)
-            if seen == self._seen and time.monotonic() < self._next_check:
-                return {}
-            self._seen, self._next_check = seen, time.monotonic() + _RECHECK_SECONDS
-            now = time.time()
-            message = self._changes(now)
-        return message and message | {"now": to_timestamp(now)}
+        problem = None
+        try:
+            progress = self._journal.refresh(_READING_SECONDS)
+        except JournalError as error:
+            progress, problem = 1.0, str(error)
+        self.is_behind = progress < 1
+        if not self._is_due():
+            return {}
+        started = time.monotonic()
+        message = self._changes(progress, problem)
+        ended = time.monotonic()
+        self._rested_at, self._recheck_at = ended + _REST_FOR_WORK * (ended - started), ended + _RECHECK_SECONDS
+        return message and message | {"now": to_timestamp(time.time())}
 
-    def _changes(self, now: float) -> View:
-        feed, message = self._feed, dict[str, object]()
-        if self._generation != feed.generation:
-            self._generation, self._last_event = feed.generation, 0
-            self._sent_parts, self._sent_loops, self._sent_detail = {}, {}, None
+    def _is_due(self) -> bool:
+        if self._sent_parts.get("answered") != self.address._asdict():
+            return True
+        now = time.monotonic()
+        is_changed = (self._generation, self._revision) != (self._journal.generation, self._journal.revision)
+        return now >= self._rested_at and (is_changed or now >= self._recheck_at)
+
+    def _changes(self, progress: float, problem: str | None) -> View:
+        journal, message = self._journal, dict[str, object]()
+        if self._generation != journal.generation:
+            self._generation, self._last_event = journal.generation, 0
+            self._sent_parts, self._sent_loops = {}, {}
             message["reset"] = True
-        loops, status_of = feed.ledger.loops, feed.ledger.statuses(now)
-        statuses = {loop.id: status_of(loop) for loop in loops.values()}
-        listed = sorted(loops.values(), key=lambda loop: _place(loop, statuses[loop.id]))[:_MAX_LISTED]
-        versions = {loop.id: (loop.revision, statuses[loop.id]) for loop in listed}
-        if changed := [loop for loop in listed if self._sent_loops.get(loop.id) != versions[loop.id]]:
-            message["loops"] = [overview(loop, statuses[loop.id], now) | {"spark": _spark(loop)} for loop in changed]
-        self._sent_loops = versions
-        parts: View = {"order": list(versions), "totals": _totals(feed, statuses), "source": self._source()}
-        if changed or "graph" not in self._sent_parts:
-            parts["graph"] = _graph(feed)
-        message |= {key: part for key, part in parts.items() if self._sent_parts.get(key) != part}
-        self._sent_parts |= parts
-        if events := [self._event(record) for number, record in feed.events if number > self._last_event]:
-            message["events"], self._last_event = events, feed.events[-1][0]
-        chosen = loops.get(self.selected or "")
-        version = (self.selected, chosen and (chosen.revision, statuses[chosen.id]))
-        if version != self._sent_detail:
-            message["detail"] = chosen and detail(chosen, statuses[chosen.id], now)
-            self._sent_detail = version
+        self._revision = journal.revision
+        rows, paging = self._panels.page_of_loops(self.address)
+        versions: dict[str, object] = {row["loopId"]: (row["revision"], row["status"]) for row in rows}
+        if changed := [row for row in rows if self._sent_loops.get(row["loopId"]) != versions[row["loopId"]]]:
+            message["loops"] = changed
+        if events := journal.events(_MAX_EVENTS, after=self._last_event):
+            message["events"], self._last_event = events, events[-1]["position"]
+        parts = {
+            "answered": self.address._asdict(),
+            "order": list(versions),
+            "paging": paging,
+            "totals": journal.totals(),
+            "source": self._panels.source(progress, problem),
+            "graph": self._panels.graph(),
+            "detail": self._panels.detail(self.address.loop),
+            "report": self._panels.report(self.address.since) if self.address.view == "overview" else None,
+        }
+        message |= {key: part for key, part in parts.items() if self._sent_parts.get(key, ...) != part}
+        self._sent_parts, self._sent_loops = parts, versions
         return message
-
-    def _source(self) -> View:
-        feed = self._feed
-        return {
-            "journal": feed.journal and feed.journal.name,
-            "journalForShell": feed.journal and shlex.quote(str(feed.journal.absolute())),
-            "traceUrl": self._trace_url,
-            "progress": feed.progress,
-            "isPartial": feed.has_forgotten,
-            "problems": [feed.error] if feed.error else feed.problems.messages(),
-        }
-
-    def _event(self, record: Record) -> View:
-        loop = self._feed.ledger.loops.get(record.loop_id)
-        return {
-            "timestamp": to_timestamp(record.time),
-            "event": record.event,
-            "loopId": record.loop_id,
-            "orchestratorId": loop.title if loop else record.loop_name or record.loop_id,
-            "decision": record.action,
-            "reason": record.reason,
-            "text": describe(record),
-        }
-
-
-def _place(loop: LoopSummary, status: str) -> tuple[bool, float]:
-    """Running loops first, and in an order that does not change with each of their iterations."""
-    return (False, -loop.started) if status == "running" else (True, -loop.updated)
-
-
-def _spark(loop: LoopSummary) -> list[float]:
-    latest = itertools.islice(reversed(loop.work.points or ()), _SPARK_POINTS)
-    values = [point.tokens if loop.value is None else point.value for point in latest]
-    return [value for value in reversed(values) if value is not None]
-
-
-def _totals(feed: Feed, statuses: dict[str, str]) -> View:
-    loops = feed.ledger.loops.values()
-    verdicts = [loop.verdicts[-1] for loop in loops if loop.verdicts]
-    outermost = [loop for loop in loops if loop.parent is None]
-    return {
-        "loops": len(loops),
-        "running": sum(status == "running" for status in statuses.values()),
-        "abandoned": sum(status == "abandoned" for status in statuses.values()),
-        "targetMet": sum(verdict.reason == "target_met" for verdict in verdicts),
-        "stopped": sum(each.action == "stop" and each.enforced and each.reason != "target_met" for each in verdicts),
-        "tokens": sum(loop.tokens for loop in outermost),
-        "costUsd": functools.reduce(add_costs, (loop.cost_usd for loop in outermost), None),
-    }
-
-
-def _graph(feed: Feed) -> list[View]:
-    busy = [(name, node) for name, node in graph_of(feed.ledger.loops.values()).items() if node.workers]
-    return graph_view(dict(busy[-_MAX_GRAPH_NODES:]))

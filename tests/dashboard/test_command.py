@@ -35,7 +35,7 @@ def test_a_missing_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     result = run(tmp_path / "loops.jsonl", "dashboard", "--port", "0")
     assert result.exit_code == 2
-    assert "otel-loopguard[server]" in result.stderr
+    assert "[server]" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import pytest
 from websockets.sync.client import connect
 
 from otel_loopguard._journal import processes
-from otel_loopguard._server import feeds, updates
+from otel_loopguard._server import updates
+from otel_loopguard._server.actions import Actions
 from otel_loopguard._server.dashboard import running_dashboard
-from otel_loopguard._server.feeds import EventFeed, JournalFeed
+from otel_loopguard._server.feeds import Feed
+from otel_loopguard._server.panels import Address, Panels
 from otel_loopguard._server.updates import Updates
 from tests.journal.lines import DAY, finished, fresh, line, objects
 
@@ -21,8 +23,12 @@ def journal(tmp_path):
 @pytest.fixture
 def page(journal, monkeypatch):
     monkeypatch.setattr(updates, "_RECHECK_SECONDS", 0)
-    monkeypatch.setattr(feeds, "_READING_SECONDS", 1000)
-    return Updates(JournalFeed(journal), None)
+    monkeypatch.setattr(updates, "_REST_FOR_WORK", 0)
+    return updates_of(Feed(journal))
+
+
+def updates_of(feed):
+    return Updates(Panels(feed, Actions(feed.journal, None, is_allowed=False), None))
 
 
 def append(journal, text):
@@ -95,31 +101,24 @@ def test_a_file_that_is_no_journal_is_said_to_be_so(journal, page):
     assert "is not a journal" in page.next()["source"]["problems"][0]
 
 
-def test_a_long_journal_is_read_in_parts(journal, page, monkeypatch):
-    monkeypatch.setattr(feeds, "_READING_SECONDS", -1)
-    append(journal, line("iteration") * 4)
-    assert [page.next()["source"]["progress"] for _ in range(4)] == [0.25, 0.5, 0.75, 1]
-
-
-def test_old_loops_are_forgotten_before_running_ones(journal, page, monkeypatch):
-    monkeypatch.setattr(feeds, "MAX_LOOPS", 4)
-    append(journal, line("loop_start", "slow", DAY, process=processes.this_process()))
-    append(journal, "".join(finished(f"done-{index}", 100 - index) for index in range(50)))
-    message = page.next()
-    assert message["order"][:2] == ["slow", "done-49"]
-    assert message["totals"]["loops"] <= 5
-    assert message["source"]["isPartial"]
+@pytest.mark.parametrize("text", ["", "0", "-1", "1.5", "²", "9" * 5000, "\x00", "\ud800", "%", "_", "'\""])
+def test_any_text_in_any_part_of_the_address_is_answered(journal, page, text):
+    append(journal, finished("a"))
+    for part in Address._fields:
+        page.address = Address.parse(json.dumps({"view": "overview", "unknown": 1, part: text}))
+        assert json.dumps(page.next(), allow_nan=False)
+        assert page.next() == {}
 
 
 def test_events_in_memory_give_what_the_journal_gives(journal, page, make_rig):
-    rig, feed = make_rig(journal=journal), EventFeed()
+    rig, feed = make_rig(journal=journal), Feed()
     rig.guard._listeners["dashboard"] = feed.listen
     with rig.named("outer"):
         with rig.agent():
             rig.step("search", tokens=990)
         rig.iteration(0)
     rig.guard.force_flush()
-    from_memory, from_file = Updates(feed, None).next(), page.next()
+    from_memory, from_file = updates_of(feed).next(), page.next()
     assert (from_memory["totals"]["loops"], from_memory["totals"]["tokens"]) == (2, 1000)
-    for part in ("loops", "events", "graph", "totals"):
+    for part in ("order", "graph", "totals"):
         assert from_memory[part] == from_file[part]

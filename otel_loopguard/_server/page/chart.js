@@ -3,48 +3,84 @@
 import { svg } from "./dom.js";
 import * as words from "./words.js";
 
-const [LEFT, RIGHT, TOP, BOTTOM] = [54, 10, 26, 232];
+const [RIGHT, TOP, BOTTOM] = [10, 26, 212];
+const [NARROWEST, LEAST_LEFT, LETTER_WIDTH] = [220, 46, 6.8];
 const TOKEN_BAND = 34;
 const LOGARITHMIC_FROM = 200;
 
-export function chart(loop, width) {
-  const points = loop.trajectory;
-  const first = points[0].iterationNum;
-  const slots = Math.max(points.at(-1).iterationNum - first + 1, 5);
-  const slot = (width - LEFT - RIGHT) / slots;
-  const frame = { right: width - RIGHT, slot, x: (number) => LEFT + (number - first + 0.5) * slot };
-  const hasCurve = points.some((point) => point.value != null);
+/** `series` is from series.js. */
+export function chart(series, fullWidth) {
+  const { points } = series;
+  const width = Math.max(fullWidth, NARROWEST);
+  const hasCurve = valuesOf(series).length > 0;
   const hasTokens = points.some((point) => point.tokensUsed);
-  const every = Math.ceil(points.length / Math.max(1, (points.length * slot) / 44));
+  const axis = hasCurve ? curveAxis(series, BOTTOM - (hasTokens ? TOKEN_BAND + 18 : 8)) : barAxis(points);
+  const frame = frameOf(points, axis, width);
+  const every = Math.ceil(44 / frame.slot);
+  const column = (point, attributes) =>
+    svg("rect", { ...attributes, x: frame.x(point.number - 0.5), width: frame.slot });
   return svg(
     "svg",
-    { class: "chart", height: BOTTOM + 20, role: "img", "aria-label": chartTitle(loop) },
-    hasCurve && curve(loop, frame, BOTTOM - (hasTokens ? TOKEN_BAND + 18 : 8)),
-    hasCurve ? hasTokens && tokenBand(points, frame) : barChart(points, frame, barMeasure(points)),
-    verdictMarks(loop, frame, first),
+    { class: "chart", height: BOTTOM + 20, role: "img", "aria-label": chartTitle(series) },
     points
-      .filter((_, index) => index % every === 0)
-      .map(({ iterationNum }) => label(frame.x(iterationNum), BOTTOM + 16, iterationNum, "middle")),
-    points.map(({ iterationNum }) =>
-      svg("rect", {
-        class: "column",
-        "data-point": iterationNum,
-        x: frame.x(iterationNum - 0.5),
-        width: slot,
-        height: BOTTOM,
-      }),
+      .filter(series.isEvidence)
+      .map((point) => column(point, { class: "is-evidence", y: TOP, height: BOTTOM - TOP })),
+    grid(axis, frame),
+    hasCurve
+      ? [curve(series, frame, axis), hasTokens && tokenBand(points, frame)]
+      : points.map((point) => bar(point, frame, axis.y(axis.of(point)), "accent")),
+    verdictMarks(series, frame),
+    points
+      .filter(({ number }) => (number - frame.first) % every === 0)
+      .map(({ number }) => label(frame.x(number), BOTTOM + 16, number, "middle")),
+    points.map((point) =>
+      column(point, { class: "column", "data-point": `${series.unit} ${point.number}`, height: BOTTOM }),
     ),
   );
 }
 
-export function chartTitle(loop) {
-  const values = valuesOf(loop);
-  const measure = values.length ? words.measureOf(loop) : barMeasure(loop.trajectory).name;
-  return `${words.capital(measure)} by ${words.unitOf(loop)}${isLogarithmic(values) ? ", log scale" : ""}`;
+/** For each period, the stops that were only observed stand on those that were made. */
+export function stopsChart(periods, fullWidth) {
+  const points = periods.map((period, number) => ({ ...period, number }));
+  const totals = points.map(({ made, observed }) => made + observed);
+  const axis = { ...scale([0, ...totals], BOTTOM, { leastStep: 1 }), text: words.compact };
+  const frame = frameOf(points, axis, Math.max(fullWidth, NARROWEST));
+  const every = Math.ceil(96 / frame.slot);
+  const stack = (point) =>
+    svg(
+      "g",
+      { class: "stack" },
+      svg("title", {}, `${point.label}: ${point.made} stopped, ${point.observed} would stop`),
+      point.observed > 0 && bar(point, frame, axis.y(totals[point.number]), "observed"),
+      point.made > 0 && bar(point, frame, axis.y(point.made), "bad"),
+    );
+  return svg(
+    "svg",
+    { class: "chart", height: BOTTOM + 20, role: "img", "aria-label": "Stops over time" },
+    grid(axis, frame),
+    points.filter(({ number }) => totals[number]).map(stack),
+    points
+      .filter(({ number }) => number % every === 0 && frame.x(number) < frame.right - 24)
+      .map((point) => label(frame.x(point.number), BOTTOM + 16, point.label, "middle")),
+  );
+}
+
+export function chartTitle(series) {
+  const values = valuesOf(series);
+  const measure = values.length ? series.measure : barMeasure(series.points).name;
+  return `${words.capital(measure)} by ${series.unit}${isLogarithmic(values) ? ", log scale" : ""}`;
+}
+
+function frameOf(points, axis, width) {
+  const longest = Math.max(...axis.ticks.map((tick) => axis.text(tick).length));
+  const left = Math.min(Math.max(LEAST_LEFT, 10 + LETTER_WIDTH * longest), width / 2);
+  const first = points[0].number;
+  const slot = (width - left - RIGHT) / Math.max(points.at(-1).number - first + 1, 5);
+  return { left, right: width - RIGHT, first, slot, x: (number) => left + (number - first + 0.5) * slot };
 }
 
 const label = (x, y, text, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
-const valuesOf = (loop) => loop.trajectory.map((point) => point.value).filter((value) => value != null);
+const valuesOf = (series) => series.points.map((point) => point.value).filter((value) => value != null);
 const isLogarithmic = (values) =>
   Math.min(...values) > 0 && Math.max(...values) / Math.min(...values) > LOGARITHMIC_FROM;
 
@@ -59,7 +95,7 @@ function scale(values, bottom, { logarithmic = false, leastStep = 1e-300 } = {})
   const flat = logarithmic ? Math.log10 : (value) => Math.max(-1e300, Math.min(1e300, value));
   let [low, high] = [flat(Math.min(...values)), flat(Math.max(...values))];
   if (!logarithmic && low > 0 && (low < high / 2 || low === high)) low = 0;
-  if (high - low <= Math.abs(high) * 1e-9) high = low + Math.max(1, Math.abs(low));
+  if (high - low <= Math.abs(high) * 1e-12) high = low + Math.max(1, Math.abs(low));
   const rough = Math.max((high - low) / 4, logarithmic ? 1 : leastStep);
   const decade = 10 ** Math.floor(Math.log10(rough));
   const step = decade * [1, 2, 5, 10].find((each) => each * decade >= rough * 0.8);
@@ -71,87 +107,87 @@ function scale(values, bottom, { logarithmic = false, leastStep = 1e-300 } = {})
   };
 }
 
-const grid = ({ ticks, y }, frame, text) =>
+function barAxis(points) {
+  const measure = barMeasure(points);
+  return { ...measure, ...scale([0, ...points.map(measure.of)], BOTTOM, { leastStep: 1 }) };
+}
+
+function curveAxis(series, bottom) {
+  const values = [...valuesOf(series), series.best?.value].filter((value) => value != null);
+  const logarithmic = isLogarithmic(valuesOf(series));
+  const fits = (value) => value != null && (!logarithmic || value > 0);
+  const { ticks, y } = scale([...values, series.target].filter(fits), bottom, { logarithmic });
+  return { ticks, y: (value) => (fits(value) ? y(value) : bottom), bottom, fits, text: words.numberFormat(...ticks) };
+}
+
+const grid = ({ ticks, y, text }, frame) =>
   ticks.map((tick) => [
-    svg("line", { class: "grid", x1: LEFT, x2: frame.right, y1: y(tick), y2: y(tick) }),
-    label(LEFT - 8, y(tick) + 4, text(tick), "end"),
+    svg("line", { class: "grid", x1: frame.left, x2: frame.right, y1: y(tick), y2: y(tick) }),
+    label(frame.left - 8, y(tick) + 4, text(tick), "end"),
   ]);
 
-function curve(loop, frame, bottom) {
-  const values = valuesOf(loop);
-  const logarithmic = isLogarithmic(values);
-  const hasTarget = loop.target != null && (!logarithmic || loop.target > 0);
-  const axis = scale(hasTarget ? [...values, loop.target] : values, bottom, { logarithmic });
-  const scored = loop.trajectory.filter((point) => point.value != null);
-  const spots = scored.map((point) => [frame.x(point.iterationNum), axis.y(point.value)]);
-  const best = spots[scored.findIndex((point) => point.iterationNum === loop.bestIteration)];
-  const targetY = hasTarget && axis.y(loop.target);
+function curve(series, frame, axis) {
+  const scored = series.points.filter((point) => point.value != null);
+  const spots = scored.map((point) => [frame.x(point.number), axis.y(point.value)]);
+  const area = [[spots[0][0], axis.bottom], ...spots, [spots.at(-1)[0], axis.bottom]];
   return [
-    grid(axis, frame, words.number),
-    svg("polygon", { class: "area", points: [[spots[0][0], bottom], ...spots, [spots.at(-1)[0], bottom]].join(" ") }),
-    hasTarget &&
-      svg(
-        "g",
-        { class: "mark target good" },
-        svg("line", { x1: LEFT, x2: frame.right, y1: targetY, y2: targetY }),
-        label(LEFT + 4, targetY - 6, `target ${words.number(loop.target)}`, "start"),
-      ),
+    svg("polygon", { class: "area", points: area.join(" ") }),
+    axis.fits(series.target) && level("target", `target ${series.text(series.target)}`, axis.y(series.target), frame),
     svg("polyline", { class: "curve", points: spots.join(" ") }),
     frame.slot >= 9 &&
       spots.map(([cx, cy], index) => {
         const tone = words.stateTone(scored[index].state);
         return svg("circle", { class: `point ${tone === "plain" ? "accent" : tone}`, cx, cy, r: 3.4 });
       }),
-    best &&
-      svg(
-        "g",
-        { class: "mark best good" },
-        svg("circle", { cx: best[0], cy: best[1], r: 4.5 }),
-        label(best[0], best[1] + (best[1] < TOP + 30 ? 24 : -15), `best ${words.number(loop.bestValue)}`, "middle"),
-      ),
+    series.best && bestMark(series, frame, axis),
   ];
+}
+
+function level(kind, text, y, frame) {
+  const [x, anchor] = kind === "target" ? [frame.left + 4, "start"] : [frame.right - 4, "end"];
+  const line = svg("line", { x1: frame.left, x2: frame.right, y1: y, y2: y });
+  return svg("g", { class: `mark ${kind} good` }, line, label(x, y - 6, text, anchor));
+}
+
+/** A best iteration from before those that are drawn is a level. */
+function bestMark({ best, text }, frame, axis) {
+  const [x, y, name] = [frame.x(best.number), axis.y(best.value), `best ${text(best.value)}`];
+  if (best.number < frame.first) return level("best", `← ${name} at iteration ${best.number}`, y, frame);
+  const halfWidth = (LETTER_WIDTH * name.length) / 2;
+  return svg(
+    "g",
+    { class: "mark best good" },
+    svg("circle", { cx: x, cy: y, r: 4.5 }),
+    label(Math.min(x, frame.right - halfWidth), y + (y < TOP + 30 ? 24 : -15), name, "middle"),
+  );
 }
 
 function bar(point, frame, top, tone) {
   const width = Math.max(1, Math.min(frame.slot * 0.62, 34));
   const height = Math.max(BOTTOM - top, 1.5);
-  const box = { x: frame.x(point.iterationNum) - width / 2, y: BOTTOM - height, width, height };
+  const box = { x: frame.x(point.number) - width / 2, y: BOTTOM - height, width, height };
   return svg("rect", { class: `bar ${words.isUnsuccessful(point) ? "bad" : tone}`, rx: 2, ...box });
 }
 
 function tokenBand(points, frame) {
   const most = Math.max(...points.map((point) => point.tokensUsed));
   return [
-    label(LEFT - 8, BOTTOM - 2, "tokens", "end"),
+    label(frame.left - 8, BOTTOM - 2, "tokens", "end"),
     points.map((point) => bar(point, frame, BOTTOM - (TOKEN_BAND * point.tokensUsed) / most, "plain")),
   ];
 }
 
-function barChart(points, frame, measure) {
-  const axis = scale([0, ...points.map(measure.of)], BOTTOM, { leastStep: 1 });
-  return [
-    grid(axis, frame, measure.text),
-    points.map((point) => bar(point, frame, axis.y(measure.of(point)), "accent")),
-  ];
-}
-
 /** Only the latest is labelled: labels of verdicts that follow one another would overlap. */
-function verdictMarks(loop, frame, first) {
-  const marked = loop.verdicts.filter((each) => ["warn", "stop"].includes(each.decision) && each.iterationNum >= first);
+function verdictMarks(series, frame) {
+  const marked = series.verdicts.filter(({ number }) => number >= frame.first);
   return marked.map((verdict) => {
-    const x = frame.x(verdict.iterationNum);
-    const isNearLeft = x < frame.right / 2;
+    const x = frame.x(verdict.number);
+    const [shift, anchor] = x < frame.right / 2 ? [-8, "start"] : [8, "end"];
     return svg(
       "g",
       { class: `mark is-${verdict.decision} ${words.verdictTone(verdict)}` },
       svg("line", { x1: x, x2: x, y1: TOP - 6, y2: BOTTOM }),
-      verdict === marked.at(-1) &&
-        label(
-          x + (isNearLeft ? -8 : 8),
-          TOP - 11,
-          words.cut(words.verdictWords(verdict), 40),
-          isNearLeft ? "start" : "end",
-        ),
+      verdict === marked.at(-1) && label(x + shift, TOP - 11, words.shortened(words.verdictWords(verdict), 40), anchor),
     );
   });
 }

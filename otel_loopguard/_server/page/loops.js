@@ -1,67 +1,67 @@
 // The totals, the list of loops and the event stream.
 
-import { html, svg } from "./dom.js";
+import { html, nothing, svg } from "./dom.js";
 import * as words from "./words.js";
 
-const FILTERS = new Map([
-  ["All", () => true],
-  ["Running", (loop) => loop.status === "running"],
-  ["Stopped", (loop) => loop.decision === "stop" && loop.enforced && loop.reason !== "target_met"],
-  ["Abandoned", (loop) => loop.status === "abandoned"],
-]);
+/** Each one's label, and its key in the totals. */
+const FILTERS = {
+  all: ["All", "loops"],
+  running: ["Running", "running"],
+  stopped: ["Stopped", "stopped"],
+  would_stop: ["Would stop", "wouldStop"],
+  abandoned: ["Abandoned", "abandoned"],
+};
+
+export const bigFigure = (label, value, tone, note) =>
+  html(
+    "div",
+    {},
+    html("dt", {}, label),
+    html("dd", { class: tone && value !== "0" ? `toned ${tone}` : null }, value, note && html("small", {}, note)),
+  );
 
 export function totalFigures(totals) {
-  const figure = (label, value, tone) =>
-    html(
-      "div",
-      {},
-      html("dt", {}, label),
-      html("dd", { class: tone && value !== "0" ? `toned ${tone}` : null }, value),
-    );
   return [
-    figure("Running", words.whole(totals.running), "accent"),
-    figure("Met their target", words.whole(totals.targetMet), "good"),
-    figure("Stopped", words.whole(totals.stopped), "bad"),
-    figure("Abandoned", words.whole(totals.abandoned), "lost"),
-    figure("Tokens", words.compact(totals.tokens)),
-    figure("Cost", words.dollars(totals.costUsd) ?? words.UNKNOWN),
+    bigFigure("Running", words.whole(totals.running), "accent"),
+    bigFigure("Met their target", words.whole(totals.targetMet), "good"),
+    bigFigure("Stopped", words.whole(totals.stopped), "bad"),
+    bigFigure("Would stop", words.whole(totals.wouldStop), "observed"),
+    bigFigure("Abandoned", words.whole(totals.abandoned), "lost"),
+    bigFigure("Tokens", words.compact(totals.tokens)),
+    bigFigure("Cost", words.dollars(totals.costUsd) ?? words.UNKNOWN),
   ];
 }
 
-export const filterTabs = (loops, chosen) =>
-  [...FILTERS].map(([name, fits]) =>
-    html("button", { "data-filter": name, "aria-pressed": name === chosen }, `${name} ${loops.filter(fits).length}`),
+export const filterTabs = (totals, chosen) =>
+  Object.entries(FILTERS).map(([name, [label, key]]) =>
+    html("button", { "data-filter": name, "aria-pressed": name === chosen }, `${label} ${words.whole(totals[key])}`),
   );
 
-export function loopRows(loops, { filter, search, selected, totals }, now) {
-  const wanted = search.trim().toLowerCase();
-  const textOf = (loop) => [loop.orchestratorId, loop.loopId, loop.traceId, loop.reason, words.headline(loop)[0]];
-  const found = loops
-    .filter(FILTERS.get(filter))
-    .filter((loop) => textOf(loop).join("\n").toLowerCase().includes(wanted));
-  const note = (text) => html("p", { class: "nothing" }, text);
-  return [
-    found.length ? found.map((loop) => loopRow(loop, selected, now)) : note("No loop fits."),
-    totals.loops > loops.length && note(`This list has the latest ${loops.length}. "loopguard status --all" has all.`),
-  ];
+export const loopRows = (loops, selected, now) =>
+  loops.length ? loops.map((loop) => loopRow(loop, selected, now)) : nothing("No loop fits.");
+
+export function pager({ page, pages, first, last, total }) {
+  const turn = (to, label) => html("button", { "data-page": to, "aria-disabled": to < 1 || to > pages }, label);
+  const place = `${words.whole(first)} to ${words.whole(last)} of ${words.whole(total)}`;
+  return pages > 1 && [turn(page - 1, "Newer"), html("span", { class: "muted" }, place), turn(page + 1, "Older")];
 }
 
 export function loopRow(loop, selected, now) {
   const facts = words.joined(
     loop.totalIterations && words.counted(loop.totalIterations, words.unitOf(loop)),
-    words.dollars(loop.costUsd) ?? (loop.totalTokens && words.counted(loop.totalTokens, "token")),
+    words.spent(loop),
     words.duration(words.elapsed(loop, now)),
   );
   return html(
     "button",
-    { class: "loop", "data-loop": loop.loopId, "aria-current": loop.loopId === selected },
+    { class: "loop", "data-key": loop.loopId, "data-loop": loop.loopId, "aria-current": loop.loopId === selected },
     html(
       "span",
-      {},
-      html("span", { class: "name clip", title: loop.orchestratorId }, loop.orchestratorId),
+      { class: "title" },
+      html("span", { class: "name", title: loop.orchestratorId }, words.shortened(loop.orchestratorId)),
       words.badge(loop),
     ),
-    html("span", { class: "facts muted" }, html("span", { class: "clip" }, facts)),
+    html("span", { class: "facts muted" }, facts),
     spark(loop.spark, words.headline(loop)[1]),
   );
 }
@@ -74,7 +74,7 @@ function spark(values, tone) {
   const isDrawn = values.length > 1 && values.some(Boolean);
   return svg(
     "svg",
-    { class: `spark ${tone}`, width, height, "aria-hidden": true },
+    { class: `spark ${tone}`, width, height, viewBox: `0 0 ${width} ${height}`, "aria-hidden": true },
     isDrawn && [
       svg("polyline", { points: spots.join(" ") }),
       svg("circle", { cx: width, cy: spots.at(-1)[1], r: 2.4 }),
@@ -88,10 +88,10 @@ export const eventRows = (events) =>
       event.event === "decision" ? words.verdictTone(event) : event.event === "loop_start" ? "accent" : "plain";
     return html(
       "button",
-      { class: "event", "data-loop": event.loopId, title: event.text },
+      { class: "event", "data-key": event.position, "data-loop": event.loopId },
       html("time", { class: "muted", datetime: event.timestamp }, words.clock(event.timestamp)),
       html("span", { class: `toned ${tone}` }, words.spaced(event.event)),
-      html("span", { class: "name clip" }, event.orchestratorId),
-      html("span", { class: "clip" }, event.text),
+      html("span", { class: "name" }, words.shortened(event.orchestratorId)),
+      html("span", { class: "text" }, event.text),
     );
   });

@@ -1,59 +1,30 @@
-// Keeps the page's state in step with the server, and draws it.
+// Keeps the page's state in step with the address and the server, and answers the user.
 
-import { detailParts } from "./detail.js";
-import { byId, html, show } from "./dom.js";
-import { graph } from "./graph.js";
-import { eventRows, filterTabs, loopRows, totalFigures } from "./loops.js";
+import { act } from "./actions.js";
+import { readAddress, writeAddress } from "./address.js";
+import { ask, connect } from "./connection.js";
+import { byId } from "./dom.js";
+import { draw, tell } from "./draw.js";
+import { moveAmongRows } from "./keyboard.js";
+import { copyPolicy } from "./verdicts.js";
 
 const MAX_EVENTS = 200;
 const LINGER_MS = 2500;
-const [FIRST_RETRY_MS, LONGEST_RETRY_MS] = [250, 3000];
 
 const state = {
+  address: readAddress(),
+  /** The address for which the server sent the parts below. */
+  answered: null,
   loops: new Map(),
   order: [],
   events: [],
-  graph: [],
-  detail: null,
   source: null,
-  totals: null,
-  selected: null,
   hovered: null,
-  filter: "All",
-  search: "",
+  marked: null,
   clockOffset: 0,
 };
-let socket;
-let isDrawPending = false;
-
-function connect(retryMs) {
-  const url = new URL("ws", location.href);
-  url.protocol = url.protocol.replace("http", "ws");
-  socket = new WebSocket(url);
-  socket.onopen = () => {
-    retryMs = FIRST_RETRY_MS;
-    showConnection(true);
-    socket.send(JSON.stringify(state.selected));
-  };
-  socket.onmessage = ({ data }) => take(JSON.parse(data));
-  socket.onclose = () => {
-    showConnection(false);
-    reloadIfSignedOut();
-    setTimeout(connect, retryMs, Math.min(2 * retryMs, LONGEST_RETRY_MS));
-  };
-}
-
-/** A refused WebSocket does not say why, and the server may have come back with another token. */
-async function reloadIfSignedOut() {
-  const response = await fetch("./", { method: "HEAD" }).catch(() => null);
-  if (response?.status === 401) location.reload();
-}
-
-function showConnection(isLive) {
-  byId("connection").className = `badge dot ${isLive ? "good" : "warn pulse"}`;
-  byId("connection").textContent = isLive ? "Live" : "Reconnecting";
-  document.body.classList.toggle("is-stale", !isLive);
-}
+let isFollowing = !state.address.loop;
+let isOpeningLink = !isFollowing;
 
 function take({ reset, now, loops = [], events = [], ...parts }) {
   if (reset) Object.assign(state, { loops: new Map(), events: [] });
@@ -61,70 +32,56 @@ function take({ reset, now, loops = [], events = [], ...parts }) {
   for (const loop of loops) state.loops.set(loop.loopId, loop);
   state.loops = new Map(state.order.map((id) => [id, state.loops.get(id)]));
   state.events = [...state.events, ...events].slice(-MAX_EVENTS);
-  if (!loopInAddress() && state.source.progress === 1) follow();
-  draw();
+  follow();
+  draw(state);
+  if (isOpeningLink && state.detail) {
+    isOpeningLink = false;
+    revealDetail({ takesFocus: false });
+  }
 }
 
 /** Until the user chooses, a loop is watched to its end, and then gives way to one that runs. */
 function follow() {
-  const [shown, first] = [state.loops.get(state.selected), state.loops.get(state.order[0])];
-  const isOver = shown && shown.status !== "running" && serverNow() - Date.parse(shown.updatedAt) > LINGER_MS;
-  const isBeingRead = byId("detail").matches(":hover");
-  if (!shown || (isOver && first.status === "running" && !isBeingRead)) select(first?.loopId ?? null);
+  const [shown, first] = [state.loops.get(state.address.loop), state.loops.get(state.order[0])];
+  if (!isFollowing || !first || state.source.progress < 1) return;
+  const quietMs = Date.now() + state.clockOffset - Date.parse(shown?.updatedAt);
+  const givesWay = !shown || (shown.status !== "running" && quietMs > LINGER_MS && first.status === "running");
+  const isBeingRead = state.detail && byId("detail").matches(":hover, :focus-within");
+  if (givesWay && !isBeingRead) go({ loop: first.loopId }, { inPlace: true });
 }
 
-function select(loopId) {
-  if (loopId === state.selected) return;
-  state.selected = loopId;
-  if (socket?.readyState === WebSocket.OPEN) socket.send(JSON.stringify(loopId));
-  draw();
+function go(changes, options) {
+  writeAddress(changes, options);
+  takeAddress();
 }
 
-const loopInAddress = () => new URLSearchParams(location.hash.slice(1)).get("loop");
-const serverNow = () => Date.now() + state.clockOffset;
+function takeAddress() {
+  state.address = readAddress();
+  if (byId("search").value !== state.address.search) byId("search").value = state.address.search;
+  ask(state.address);
+  draw(state);
+}
 
-function draw() {
-  if (isDrawPending || !state.source) return;
-  isDrawPending = true;
+function choose(loop, button) {
+  const isInList = byId("loops").contains(button);
+  isFollowing = false;
+  go({ loop, view: "loops" });
+  revealDetail({ takesFocus: !isInList });
+}
+
+/** On a phone the detail is under the list, and the events are far below it anywhere. */
+function revealDetail({ takesFocus }) {
   requestAnimationFrame(() => {
-    isDrawPending = false;
-    drawFrame();
-    drawBoard();
+    const { top } = byId("detail").getBoundingClientRect();
+    if (top < 0 || top > innerHeight / 2) byId("detail").scrollIntoView();
+    if (takesFocus) byId("detail").focus({ preventScroll: true });
   });
 }
 
-function drawFrame() {
-  const { source, totals } = state;
-  const notes = [
-    source.journal ?? "spans sent to this server",
-    source.progress < 1 && `reading, ${Math.floor(100 * source.progress)}%`,
-    source.isPartial && `its latest ${totals.loops} loops`,
-  ];
-  document.title = totals.running ? `${totals.running} running · loopguard` : "loopguard";
-  show(byId("source"), notes.filter(Boolean).join(" · "));
-  show(
-    byId("notices"),
-    source.problems.map((problem) => html("p", { class: "notice" }, problem)),
-  );
-  show(byId("journal-name"), source.journalForShell);
-  show(byId("endpoint"), location.origin);
-  byId("empty").hidden = totals.loops > 0;
-  byId("board").hidden = totals.loops === 0;
-  byId("from-journal").hidden = !source.journal;
-  byId("from-spans").hidden = Boolean(source.journal);
+function turnTo(changes) {
+  go(changes);
+  byId("loops").scrollTop = 0;
 }
-
-function drawBoard() {
-  const loops = [...state.loops.values()];
-  show(byId("totals"), totalFigures(state.totals));
-  show(byId("filters"), filterTabs(loops, state.filter));
-  show(byId("loops"), loopRows(loops, state, serverNow()));
-  show(byId("events"), eventRows(state.events));
-  show(byId("graph"), graph(state.graph));
-  drawDetail();
-}
-
-const drawDetail = () => show(byId("detail"), detailParts(state, serverNow(), byId("detail").clientWidth));
 
 function switchTheme() {
   const root = document.documentElement;
@@ -134,30 +91,49 @@ function switchTheme() {
   localStorage.setItem("loopguard-theme", root.dataset.theme === system ? "" : root.dataset.theme);
 }
 
-document.addEventListener("click", ({ target }) => {
-  const button = target.closest("button");
-  if (button?.id === "theme") switchTheme();
-  if (button?.dataset.filter) state.filter = button.dataset.filter;
-  if (button?.dataset.loop) {
-    location.hash = new URLSearchParams({ loop: button.dataset.loop });
-    if (button.matches(".event")) byId("detail").scrollIntoView({ block: "nearest" });
-  }
-  if (button) draw();
-});
-byId("detail").addEventListener("pointerover", ({ target }) => {
-  const hovered = Number(target.dataset.point) || null;
-  if (hovered === state.hovered) return;
-  state.hovered = hovered;
-  drawDetail();
-});
-byId("search").addEventListener("input", ({ target }) => {
-  state.search = target.value;
-  draw();
-});
-addEventListener("hashchange", () => select(loopInAddress() ?? state.order[0] ?? null));
-addEventListener("resize", draw);
-setInterval(() => state.totals?.running && socket.readyState === WebSocket.OPEN && draw(), 1000);
+async function actOnShownLoop(action) {
+  isFollowing = false;
+  const outcome = await act(action, state.detail);
+  if (outcome) tell(outcome.message, outcome.isDone ? "good" : "bad");
+}
 
-state.selected = loopInAddress();
-connect(FIRST_RETRY_MS);
+/** By the `data-` attribute of the button. */
+const CLICKS = {
+  loop: choose,
+  filter: (filter) => turnTo({ filter, page: "1" }),
+  page: (page) => turnTo({ page }),
+  find: (search) => turnTo({ view: "loops", filter: "all", search, page: "1" }),
+  view: (view) => go({ view }),
+  since: (since) => go({ since }),
+  mark: (marked) => draw(Object.assign(state, { marked })),
+  copy: async (_, button) => tell(await copyPolicy(button), "good"),
+  action: actOnShownLoop,
+  cancel: () => byId("dialog").close(),
+  switch: switchTheme,
+};
+
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest("button:not([aria-disabled=true])");
+  for (const [name, value] of Object.entries(button?.dataset ?? {})) CLICKS[name]?.(value, button);
+});
+document.addEventListener("keydown", moveAmongRows);
+byId("detail").addEventListener("pointerover", ({ target }) => {
+  if (target.dataset.point !== state.hovered) draw(Object.assign(state, { hovered: target.dataset.point }));
+});
+// A search is one entry in the history, however many keys it took.
+byId("search").addEventListener("input", ({ target }) =>
+  go({ search: target.value, page: "1" }, { inPlace: state.address.search !== "" }),
+);
+addEventListener("popstate", () => {
+  isFollowing = !readAddress().loop;
+  takeAddress();
+});
+addEventListener("resize", () => draw(state));
+setInterval(() => {
+  if (!state.totals?.running) return;
+  follow();
+  draw(state);
+}, 1000);
+
+connect(take, takeAddress);
 document.documentElement.dataset.theme = localStorage.getItem("loopguard-theme") ?? "";

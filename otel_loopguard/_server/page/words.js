@@ -4,6 +4,9 @@ import { html } from "./dom.js";
 
 export const UNKNOWN = "–";
 
+// Past the most, digits are the noise of floating point, as in 0.1 + 0.2.
+const [FEWEST_DIGITS, MOST_DIGITS] = [4, 14];
+const SCIENTIFIC_FROM = 1e9;
 const STATE_TONES = new Map([
   ["TARGET_MET", "good"],
   ["FAST_CONVERGE", "accent"],
@@ -14,24 +17,56 @@ const STATE_TONES = new Map([
 ]);
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const long = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const inDollars = (options) => new Intl.NumberFormat("en", { style: "currency", currency: "USD", ...options });
+const [cents, fractionsOfCents] = [
+  inDollars({}),
+  inDollars({ minimumSignificantDigits: 2, maximumSignificantDigits: 2 }),
+];
 const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 const day = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
+const utcDay = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", timeZone: "UTC" });
 
 export const whole = (count) => long.format(count);
 export const compact = (count) => (count < 10_000 ? whole(count) : short.format(count));
 export const counted = (count, noun) => `${compact(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
-export const cut = (text, length) => ([...text].length > length ? `${[...text].slice(0, length - 1).join("")}…` : text);
-export const dollars = (cost) => (cost == null ? null : `$${cost.toFixed(cost >= 1 ? 2 : cost >= 0.01 ? 3 : 4)}`);
+export const spent = (loop) => dollars(loop.costUsd) ?? (loop.totalTokens && counted(loop.totalTokens, "token"));
 export const unitOf = (loop) => (loop.countsSteps ? "step" : "iteration");
 export const measureOf = (loop) => (loop.higherIsBetter ? "score" : "error");
 export const stateTone = (state) => STATE_TONES.get(state) ?? "plain";
 export const isUnsuccessful = (point) => point.status === "failed" || point.status === "timeout";
 
-export function number(value) {
-  const size = Math.abs(value);
-  if (size && (size < 1e-4 || size >= 1e7)) return value.toExponential(2).replace(/\.?0+e/, "e");
-  return size >= 1000 ? whole(value) : String(Number(value.toPrecision(4)));
+/** Names often differ only at the end, so a very long one loses its middle. */
+export function shortened(name, length = 90) {
+  const letters = [...name];
+  return letters.length > length ? [...letters.slice(0, length - 31), "…", ...letters.slice(-30)].join("") : name;
+}
+
+/** Text in which code stands between backticks. */
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
+export function dollars(cost) {
+  if (cost == null) return null;
+  if (cost >= 1 || cost === 0) return cents.format(cost);
+  return cost >= 0.01 ? `$${cost.toFixed(3)}` : fractionsOfCents.format(cost);
+}
+
+/** A function that writes numbers, with enough digits to tell these apart, and none of them from a whole number. */
+export function numberFormat(...values) {
+  const rounded = (value, digits) => Number(value.toPrecision(digits));
+  const exact = [...new Set(values.filter(Number.isFinite).map((value) => rounded(value, MOST_DIGITS)))];
+  const fractions = exact.filter((value) => !Number.isInteger(value) && Math.abs(value) < SCIENTIFIC_FROM);
+  const misleads = (digits) =>
+    new Set(exact.map((value) => rounded(value, digits))).size < exact.length ||
+    fractions.some((value) => Number.isInteger(rounded(value, digits)));
+  let digits = FEWEST_DIGITS;
+  while (digits < MOST_DIGITS && misleads(digits)) digits++;
+  const plain = new Intl.NumberFormat("en", { maximumSignificantDigits: digits });
+  return (value) => {
+    const size = Math.abs(value);
+    if (size && (size < 1e-4 || size >= SCIENTIFIC_FROM)) return value.toExponential(digits - 1).replace(/\.?0+e/, "e");
+    return size >= 10 ** digits ? whole(value) : plain.format(value || 0);
+  };
 }
 
 export function duration(milliseconds) {
@@ -52,13 +87,20 @@ export function clock(timestamp) {
   return `${isToday ? "" : `${day.format(moment)} `}${timeOfDay.format(moment)}`;
 }
 
+/** The report's days are those of UTC. */
+export function period(start, bucket) {
+  const moment = new Date(start);
+  return bucket === "hour" ? `${day.format(moment)} ${timeOfDay.format(moment).slice(0, 5)}` : utcDay.format(moment);
+}
+
 export const spaced = (code) => code.replaceAll("_", " ");
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const stateWords = (state) => (state === "INIT" ? "Starting" : capital(spaced(state).toLowerCase()));
 
-export function verdictTone({ decision, reason }) {
+export function verdictTone({ decision, reason, enforced }) {
   if (reason === "target_met") return "good";
-  return decision === "stop" ? "bad" : decision === "warn" ? "warn" : "plain";
+  if (decision === "stop") return enforced === false ? "observed" : "bad";
+  return decision === "warn" ? "warn" : "plain";
 }
 
 export function verdictWords({ decision, reason, enforced }) {

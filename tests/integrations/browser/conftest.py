@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -6,7 +7,7 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE_MS = 40_000
+PATIENCE_MS = int(os.environ.get("BROWSER_PATIENCE_MS", "40000"))
 expect.set_options(timeout=PATIENCE_MS)
 
 

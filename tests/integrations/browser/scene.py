@@ -13,6 +13,7 @@ from pathlib import Path
 from opentelemetry import trace
 
 from otel_loopguard._server.dashboard import running_dashboard
+from tests.integrations.browser.steps import choose
 from tests.support.rig import AGENT, SECOND, Rig
 
 
@@ -75,8 +76,7 @@ def _take_picture(output):
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
             page = browser.new_page(viewport={"width": 1440, "height": 900}, color_scheme="dark")
             page.goto(url)
-            page.locator(".loop", has_text="fix-tests").click()
-            page.locator("#detail h2", has_text="fix-tests").wait_for()
+            choose(page, "support-agent")
             page.screenshot(path=output, full_page=True, animations="disabled")
             browser.close()
 

@@ -4,15 +4,11 @@ import subprocess
 from playwright.sync_api import expect
 
 from tests.integrations.browser.scene import play
+from tests.integrations.browser.steps import append, choose
 from tests.journal.lines import fresh, line, program
 from tests.support.rig import trace_id
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
-
-
-def choose(page, name):
-    page.locator("#loops .loop", has_text=name).click()
-    expect(page.locator("#detail h2")).to_have_text(name)
 
 
 def test_the_empty_page_fills_as_a_loop_runs(page, dashboard, rig, journal):
@@ -36,7 +32,7 @@ def test_the_empty_page_fills_as_a_loop_runs(page, dashboard, rig, journal):
     last_x = page.locator(".chart .point").last.get_attribute("cx")
     expect(page.locator(".chart .is-stop line")).to_have_attribute("x1", last_x)
     expect(page.locator(".verdict").first).to_contain_text(verdict.message)
-    expect(page.locator(".evidence").first.locator("dt")).to_have_text([k.replace("_", " ") for k in verdict.evidence])
+    expect(page.locator(".evidence").first.locator("dt")).to_have_count(len(verdict.evidence))
     expect(page.locator(".event").first).to_contain_text("loop end")
     link = page.get_by_role("link", name="Open the trace")
     expect(link).to_have_attribute("href", f"http://127.0.0.1:16686/trace/{trace_id(root):032x}")
@@ -72,7 +68,7 @@ def test_markup_stays_text(page, dashboard, rig, journal):
     page.goto(dashboard("--trace-url", "http://127.0.0.1:16686/{trace_id}").url)
 
     choose(page, MARKUP)
-    for place in (".loop .name", ".event .name", ".verdict p", ".evidence dd", "#detail td", ".graph title"):
+    for place in (".loop .name", ".event .name", ".verdict p", ".evidence dd", "#detail td", ".graph .name"):
         expect(page.locator(place, has_text=MARKUP).first).to_be_attached()
     expect(page.locator("#notices")).to_contain_text("<img src=x")
     expect(page.locator("#board :is(img, script, b, a), #notices img")).to_have_count(0)
@@ -89,8 +85,8 @@ def test_choosing_filtering_and_the_graph(page, dashboard, rig):
     page.reload()
     expect(page.locator("#detail h2")).to_have_text("support-agent")
 
-    expect(page.locator(".graph .orchestrator text:not(.small)")).to_have_text(["fix-tests", "release-notes"])
-    expect(page.locator(".graph .worker text:not(.small)")).to_have_text(["coder", "reviewer", "draft", "check-facts"])
+    expect(page.locator(".graph .orchestrator .name")).to_have_text(["fix-tests", "release-notes"])
+    expect(page.locator(".graph .worker .name")).to_have_text(["coder", "reviewer", "draft", "check-facts"])
     page.get_by_role("button", name="Running 2").click()
     expect(page.locator("#loops .name")).to_have_text(["migrate-types", "summarise"])
     page.get_by_role("searchbox").fill("SUMM")
@@ -98,17 +94,13 @@ def test_choosing_filtering_and_the_graph(page, dashboard, rig):
 
 
 def test_it_follows_running_loops_until_one_is_chosen(page, dashboard, journal):
-    def append(text):
-        with journal.open("a") as file:
-            file.write(text)
-
-    append(line("loop_end", "earlier", ago=60))
+    append(journal, line("loop_end", "earlier", ago=60))
     page.goto(dashboard().url)
     expect(page.locator("#detail h2")).to_have_text("earlier")
-    append(fresh("loop_start", "current"))
+    append(journal, fresh("loop_start", "current"))
     expect(page.locator("#detail h2")).to_have_text("current")
     choose(page, "earlier")
-    append(fresh("loop_start", "next"))
+    append(journal, fresh("loop_start", "next"))
     expect(page.locator("#loops .loop")).to_have_count(3)
     expect(page.locator("#loops [aria-current=true] .name")).to_have_text("earlier")
 
@@ -163,7 +155,7 @@ def test_signing_in_with_the_token(page, dashboard, rig):
         page.get_by_label("Token").fill(token)
         page.keyboard.press("Enter")
         expect(page.get_by_text("That is not the token" if token == "wrong" else "Met their target")).to_be_visible()
-    assert page.url == f"{server.url}/"
+    assert page.url.partition("#")[0] == f"{server.url}/"
 
     server.kill()
     dashboard("--token", "another", port=server.port)

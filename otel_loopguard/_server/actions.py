@@ -1,0 +1,111 @@
+"""The page's writes: marking a stop right or wrong, and stopping or resuming a loop."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+
+from .._journal.format import JournalError
+from .._journal.journal import Journal
+from .._journal.loop_views import View
+
+_MAX_BODY_BYTES = 16_384
+_MAX_GRANT = 1e15
+_GRANTS = {
+    "extra_cost_usd": (int, float),
+    "extra_seconds": (int, float),
+    "extra_tokens": (int,),
+    "extra_steps": (int,),
+    "extra_iterations": (int,),
+}
+
+
+class Control(Protocol):
+    """Reaches running loops, by the ids that the journal has. False means that no loop was reached."""
+
+    def stop(self, loop_id: str, trace_id: str | None) -> bool: ...
+
+    def resume(self, loop_id: str, trace_id: str | None, **extra: Any) -> bool: ...
+
+
+class Actions:
+    """The gate has checked the origin, and the token if there is one: its cookie does not pass a POST."""
+
+    def __init__(self, journal: Journal, control: Control | None, *, is_allowed: bool) -> None:
+        self._journal, self._control, self._is_allowed = journal, control, is_allowed
+
+    def offer(self) -> View:
+        """Which buttons the page should show."""
+        return {
+            "isAllowed": self._is_allowed,
+            "canMark": self._journal.path is not None,
+            "canControl": self._control is not None,
+        }
+
+    async def answer(self, request: Request) -> PlainTextResponse:
+        action = request.path_params["action"]
+        if action not in ("right", "wrong", "stop", "resume"):
+            raise HTTPException(404, "The actions are right, wrong, stop and resume.")
+        if not self._is_allowed:
+            raise HTTPException(403, "This server only reads. Start it with --allow-writes, or with a token.")
+        loop_id, extra = await _read(request)
+        try:
+            return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, extra))
+        except JournalError as error:
+            raise HTTPException(503, str(error)) from None
+
+    def _do(self, action: str, loop_id: str, extra: Mapping[str, float]) -> str:
+        self._journal.refresh()
+        loop = self._journal.detail(loop_id, limit=1)
+        if loop is None:
+            raise HTTPException(404, "No loop has that id.")
+        if action in ("right", "wrong"):
+            return self._mark(loop, action)
+        if self._control is None:
+            raise HTTPException(409, "This server cannot reach running loops. Start it with --redis-url.")
+        if action == "stop":
+            is_reached = self._control.stop(loop_id, loop["traceId"])
+        else:
+            is_reached = self._control.resume(loop_id, loop["traceId"], **extra)
+        if not is_reached:
+            raise HTTPException(409, "That reached no loop. It is over, or its program does not share it.")
+        return f"{'Stopped' if action == 'stop' else 'Resumed'}. Its program hears of it when it next asks the guard."
+
+    def _mark(self, loop: View, mark: str) -> str:
+        if self._journal.path is None:
+            raise HTTPException(409, "A mark is kept in the journal. Start this server with --journal.")
+        self._journal.add_feedback(loop["loopId"], right=mark == "right")
+        return f"The stop is marked as {mark}."
+
+
+async def _read(request: Request) -> tuple[str, Mapping[str, float]]:
+    # A form on another site cannot send this type, so it is a second guard beside the check of the origin.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "Send JSON, with 'Content-Type: application/json'.")
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body may have {_MAX_BODY_BYTES:,} bytes at most.")
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        fields = None
+    match fields:
+        case {"loopId": str(loop_id)} if isinstance(extra := fields.get("extra", {}), dict):
+            return loop_id, _checked_grants(extra)
+    raise HTTPException(400, 'The body must be like {"loopId": "9accf0dd6dad7083", "extra": {"extra_steps": 20}}.')
+
+
+def _checked_grants(extra: Mapping[str, Any]) -> Mapping[str, float]:
+    for name, amount in extra.items():
+        if name not in _GRANTS:
+            raise HTTPException(400, f"extra takes {', '.join(_GRANTS)}.")
+        if type(amount) not in _GRANTS[name] or not 0 <= amount <= _MAX_GRANT:
+            raise HTTPException(400, f"{name} must be a {'' if float in _GRANTS[name] else 'whole '}number from 0 up.")
+    return {name: amount for name, amount in extra.items() if amount}

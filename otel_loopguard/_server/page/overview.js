@@ -1,0 +1,129 @@
+// The overview: what `loopguard report` says of a period.
+
+import { stopsChart } from "./chart.js";
+import { html, nothing } from "./dom.js";
+import { bigFigure } from "./loops.js";
+import { numeric, table, wrapped } from "./table.js";
+import * as words from "./words.js";
+
+const PERIODS = { "24h": "24 hours", "7d": "7 days", "30d": "30 days", all: "All" };
+const PADDING = 38;
+const MAX_ROWS = 100;
+
+export const periodTabs = (chosen) =>
+  Object.entries(PERIODS).map(([since, label]) =>
+    html("button", { "data-since": since, "aria-pressed": since === chosen }, label),
+  );
+
+export function overviewParts(report, width) {
+  if (!report.loops && !report.quotas.length)
+    return html("div", { class: "card" }, nothing("No loop ran in this period."));
+  const advice = [...report.drift, ...report.next_steps].map((text) => html("li", {}, words.withCode(text)));
+  return [
+    html("dl", { class: "card figures big" }, figures(report)),
+    card(`Stops by ${report.bucket}`, stopsOverTime(report, width - PADDING)),
+    html(
+      "div",
+      { class: "halves" },
+      tableCard(
+        "By agent",
+        [["Agent", (row) => finder(row.name, words.shortened(row.name)), wrapped], ...agentColumns],
+        report.agents,
+      ),
+      tableCard(
+        "By reason",
+        [["Reason", (row) => finder(row.reason, words.spaced(row.reason)), wrapped], ...stopColumns],
+        report.reasons,
+      ),
+      tableCard("Costliest loops", costColumns, report.costliest),
+      tableCard("Quotas", quotaColumns, report.quotas),
+      tableCard("What the guard could not see", blindSpotColumns, report.blind_spots),
+      advice.length > 0 && card("What to do next", html("ul", { class: "advice" }, advice)),
+    ),
+  ];
+}
+
+const card = (title, ...body) =>
+  html(
+    "section",
+    { class: "card", "data-key": title },
+    html("h2", { class: "card-title" }, title),
+    html("div", { class: "card-body" }, body),
+  );
+
+const tableCard = (title, columns, rows) =>
+  rows.length > 0 &&
+  card(
+    title,
+    table(title, columns, rows.slice(0, MAX_ROWS)),
+    rows.length > MAX_ROWS && html("p", { class: "muted" }, `The first ${MAX_ROWS} of ${words.whole(rows.length)}.`),
+  );
+
+const finder = (search, label) => html("button", { class: "link", "data-find": search }, label);
+const saved = (row) => words.spent({ costUsd: row.saved_cost_usd || null, totalTokens: row.saved_tokens }) || null;
+const spent = (row) => words.spent({ costUsd: row.cost_usd, totalTokens: row.tokens }) || null;
+const count = (heading, key) => [heading, (row) => row[key] > 0 && words.whole(row[key]), numeric];
+
+const figures = (report) => [
+  bigFigure("Loops", words.whole(report.loops)),
+  bigFigure("Stopped", words.whole(report.enforced_stops), "bad"),
+  bigFigure("Would stop", words.whole(report.observed_stops), "observed", "in observe mode"),
+  bigFigure("Wrong stops", words.whole(report.wrong_stops), "warn", "marked so, or it then succeeded"),
+  bigFigure("Spent", spent(report) ?? words.UNKNOWN),
+  bigFigure("After a would-be stop", saved(report) ?? words.UNKNOWN, null, "what enforcing would have saved"),
+];
+
+const stopColumns = [
+  count("Stopped", "enforced_stops"),
+  count("Would stop", "observed_stops"),
+  count("Wrong", "wrong_stops"),
+  ["Spent", spent, numeric],
+  ["Would save", saved, numeric],
+];
+const agentColumns = [count("Loops", "loops"), ...stopColumns];
+const costColumns = [
+  ["Loop", (row) => html("button", { class: "link", "data-loop": row.loop_id }, words.shortened(row.name)), wrapped],
+  ["Reason", (row) => row.reason && words.spaced(row.reason)],
+  count("Steps", "steps"),
+  ["Spent", spent, numeric],
+];
+const blindSpotColumns = [
+  ["Blind spot", (row) => words.capital(words.spaced(row.code))],
+  count("Loops", "loops"),
+  ["Agents", (row) => row.agents.join(", "), wrapped],
+];
+const quotaColumns = [
+  ["Quota", (row) => words.joined(row.quota, row.window), wrapped],
+  ["For", (row) => row.key, wrapped],
+  ["Used", quotaUse],
+  count("Stops", "stops"),
+  ["Renews", (row) => row.renews && words.clock(row.renews)],
+];
+
+function quotaUse({ used, limit, unit }) {
+  if (used == null || limit == null) return null;
+  const isMoney = /usd/i.test(unit);
+  const [write, suffix] = isMoney ? [words.dollars, ""] : [words.whole, ` ${unit}`];
+  const meter = html("meter", { value: used, max: limit, low: 0.8 * limit, high: 0.999 * limit, optimum: 0 });
+  return [meter, `${write(used)} of ${write(limit)}${suffix}`];
+}
+
+function stopsOverTime({ timeline, timeline_is_cut: isCut, bucket, stopped }, width) {
+  if (!stopped) return nothing("No stop in this period, made or observed.");
+  const key = (tone, label) => html("span", { class: `badge dot ${tone}` }, label);
+  const columns = timeline.map((each) => ({
+    label: words.period(each.start, bucket),
+    made: each.enforced_stops,
+    observed: each.observed_stops,
+  }));
+  return [
+    html(
+      "p",
+      { class: "legend muted" },
+      isCut && `Only ${timeline.length} ${bucket}s are drawn`,
+      key("bad", "Stopped"),
+      key("observed", "Would stop"),
+    ),
+    stopsChart(columns, width),
+  ];
+}

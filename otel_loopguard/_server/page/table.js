@@ -1,0 +1,46 @@
+// Tables. A column is its heading, its text for a row, and perhaps its class for a row. An empty one is left out.
+
+import { html } from "./dom.js";
+import * as words from "./words.js";
+
+export const numeric = () => "number";
+export const wrapped = () => "wrapped";
+
+export function table(label, allColumns, rows, rowAttributes = () => ({})) {
+  const columns = allColumns.filter(([, content]) => rows.some(content));
+  const heading = columns.map(([name, , style]) => html("th", { class: style?.() }, name));
+  const cells = (row) => columns.map(([, content, style]) => html("td", { class: style?.(row) }, content(row)));
+  const body = rows.map((row) => html("tr", rowAttributes(row), cells(row)));
+  return html(
+    "div",
+    { class: "scroll", tabindex: 0, role: "group", "aria-label": label },
+    html("table", {}, html("thead", {}, html("tr", {}, heading)), html("tbody", {}, body)),
+  );
+}
+
+export function seriesTable(series) {
+  const isBest = (point) => point.number === series.best?.number;
+  const tag = (point) => (series.isEvidence(point) ? "evidence" : isBest(point) && "best");
+  const columns = [
+    ["#", (point) => [point.number, tag(point) && html("small", {}, tag(point))]],
+    [words.capital(series.measure), (point) => point.value != null && series.text(point.value), numeric],
+    [
+      "State",
+      (point) => point.value != null && point.state && words.stateWords(point.state),
+      (point) => `toned ${words.stateTone(point?.state)}`,
+    ],
+    ["Tools", (point) => point.tools.join(", "), wrapped],
+    ["Worker", (point) => point.workerId, wrapped],
+    [
+      "Result",
+      (point) => words.isUnsuccessful(point) && words.joined(point.status, point.error),
+      (point) => point && "wrapped toned bad",
+    ],
+    ["Tokens", (point) => point.tokensUsed > 0 && words.whole(point.tokensUsed), numeric],
+    ["Cost", (point) => words.dollars(point.costUsd), numeric],
+    ["Time", (point) => point.durationMs != null && words.duration(point.durationMs), numeric],
+  ];
+  return table(words.capital(`${series.unit}s`), columns, series.points.toReversed(), (point) => ({
+    class: tag(point) ? `is-${tag(point)}` : null,
+  }));
+}
