@@ -29,6 +29,8 @@ class Loosening:
 
     def lines(self, evidence: Evidence, loop_name: str | None) -> str:
         measured = evidence.get(self.measured)
+        if self.measured == "steps" and (runs := steps_in(evidence)):
+            measured = sum(last - first + 1 for first, last in runs)
         value = max(self.least, 2 * measured if isinstance(measured, int | float) else 0)
         if not 0 < value < 1e18:
             return ""
@@ -48,6 +50,8 @@ class Explanation:
     meaning: str
     if_wrong: str
     loosening: Loosening | None = None
+    loosenings_by_pattern: Mapping[str, Loosening] = field(default_factory=dict)
+    """For the values of the evidence's `pattern` that other settings govern."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """Words for the keys of its evidence."""
     example: Evidence = field(default_factory=dict)
@@ -87,14 +91,21 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         meaning="The agent varied its steps, but none of them brought anything new.",
         if_wrong="Allow the tool more tries. If the user had asked something new, set `loopguard.turn`, "
         "so that the count starts again.",
-        loosening=Loosening(_EACH_TOOL, ("stop_after",), "count", 12),
+        loosening=Loosening(_EACH_TOOL, ("stop_after",), "steps", 12),
+        loosenings_by_pattern={
+            "lasting_failure": Loosening("detectors.long_stall", ("failure_stop_after",), "steps", 18),
+            "long_stall": Loosening("detectors.long_stall", ("stop_after",), "steps", 240),
+        },
         example={"tools": "search"},
     ),
     "semantic_oscillation": Explanation(
         meaning="The model kept saying the same thing in other words, while no tool brought anything new.",
         if_wrong="Allow more such steps. If these were independent calls in one trace, set `loopguard.turn` on each, "
         "or capture their input messages.",
-        loosening=Loosening("detectors.semantic_oscillation", ("stop_after",), "count", 14),
+        loosening=Loosening("detectors.semantic_oscillation", ("stop_after",), "steps", 14),
+        loosenings_by_pattern={
+            "runaway_reply": Loosening("detectors.semantic_oscillation", ("runaway_stop_after",), "steps", 6)
+        },
         labels={"similarity": "Likeness to earlier steps, from 0 to 1"},
     ),
     "token_velocity": Explanation(
@@ -152,7 +163,19 @@ _OWN_DETECTOR = Explanation(
     if_wrong="Change the code that gave it.",
 )
 _SHARED_LABELS = {"pattern": "What it saw", "first_step": "Began at step", "steps": "Steps"}
-_PATTERNS: Mapping[str, str] = {}
+PATTERNS: Mapping[str, str] = {
+    "same_failure": "tries that failed as earlier ones had",
+    "reworded_search": "one search, reworded, that found nothing",
+    "found_nothing": "different requests that found nothing",
+    "same_answer": "different requests that got an old answer",
+    "nothing_new": "steps that brought nothing new",
+    "lasting_failure": "one call that kept failing in one way, despite other work",
+    "long_stall": "a very long run of steps with no end in sight",
+    "runaway_reply": "replies that repeat one passage over and over",
+    "no_progress": "rounds that reported no progress",
+    "overlapping_findings": "findings that repeat earlier ones",
+    "level_confidence": "confidence that has stopped moving",
+}
 
 
 def explanation_of(reason: str) -> Explanation:
@@ -167,7 +190,8 @@ def evidence_in_words(reason: str, evidence: Evidence) -> list[tuple[str, float 
 
 def policy_lines(reason: str, evidence: Evidence, loop_name: str | None = None) -> str:
     """TOML under which the loop would have gone on, for loops of that name if it has one. Empty if there is none."""
-    loosening = explanation_of(reason).loosening
+    explanation = explanation_of(reason)
+    loosening = explanation.loosenings_by_pattern.get(str(evidence.get("pattern")), explanation.loosening)
     return loosening.lines(evidence, loop_name) if loosening else ""
 
 
@@ -193,7 +217,7 @@ def _value_in_words(key: str, value: bool | float | str) -> float | str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if key == "pattern" and isinstance(value, str):
-        return _PATTERNS.get(value, value.replace("_", " "))
+        return PATTERNS.get(value, value.replace("_", " "))
     if key == "steps" and steps_in({key: value}):
         return str(value).replace(",", ", ").replace("-", " to ")
     return value

@@ -3,7 +3,7 @@
 import pytest
 
 from otel_loopguard import Budget, Policy, Reason, load_policy
-from otel_loopguard._explanations import EXPLANATIONS, evidence_in_words, policy_lines, steps_in
+from otel_loopguard._explanations import EXPLANATIONS, PATTERNS, evidence_in_words, policy_lines, steps_in
 from tests.dashboard import why_page
 
 NAME = 'desk "A".eu\n\x7f]'
@@ -22,7 +22,16 @@ def _reworded(rig, index):
     rig.step("search", {"query": f"refund policy for late orders {'please ' * index}"}, "No results found.")
 
 
+def _failing_check(rig, index):
+    rig.step("edit_file", {"line": index, "text": f"limit = {index}"}, f"Changed line {index} of settings.py.")
+    failure = "AssertionError: the total of the basket should have been 70, but checkout.py made it 63"
+    rig.step("run_tests", result=failure, is_error=True)
+
+
 RUNS = [
+    ("dead_end", None, _failing_check),
+    ("dead_end", None, lambda rig, _: rig.step("job_status", result="Still in the queue.", seconds=30)),
+    ("semantic_oscillation", None, lambda rig, index: rig.chat(f"Part {index}. " + "And then we go round. " * 200)),
     ("tool_repeat", None, lambda rig, _: rig.step("find order")),
     ("tool_repeat", None, _cycle),
     ("dead_end", None, _reworded),
@@ -41,7 +50,7 @@ RUNS = [
 
 def run_until_stopped(rig, work):
     with rig.named(NAME):
-        for index in range(40):
+        for index in range(300):
             work(rig, index)
             if rig.guard.should_stop():
                 break
@@ -52,6 +61,7 @@ def run_until_stopped(rig, work):
 def test_the_policy_lines_give_the_loop_more_room(make_rig, tmp_path, reason, budget, work):
     stopped_at, decision = run_until_stopped(make_rig(Policy(budget=budget or Budget())), work)
     assert decision.reason == reason
+    assert decision.evidence.get("pattern") in (None, *PATTERNS)
     (tmp_path / "policy.toml").write_text(policy_lines(reason, decision.evidence, NAME), encoding="utf-8")
     policy = load_policy(tmp_path / "policy.toml")
     assert list(policy.loops) == [NAME]

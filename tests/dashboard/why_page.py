@@ -6,7 +6,7 @@ python -m tests.dashboard.why_page
 import re
 import textwrap
 
-from otel_loopguard._explanations import EXPLANATIONS, policy_lines
+from otel_loopguard._explanations import EXPLANATIONS, PATTERNS, policy_lines
 from tests.support.rig import ROOT
 
 PAGE = ROOT / "docs" / "why.md"
@@ -14,10 +14,19 @@ _REASONS_PART = re.compile(r"(?<=<!-- reasons: python -m tests.dashboard.why_pag
 
 
 def _section(reason, explanation):
-    paragraph = f"{explanation.meaning} **If this was wrong:** {explanation.if_wrong}"
-    lines = policy_lines(reason, explanation.example)
-    prose = textwrap.fill(paragraph, 120, break_on_hyphens=False)
-    return f"\n### `{reason}`\n\n{prose}\n" + (f"\n```toml\n{lines}\n```\n" if lines else "")
+    def prose(text):
+        return textwrap.fill(text, 120, break_on_hyphens=False)
+
+    def policy(evidence):
+        lines = policy_lines(reason, evidence)
+        return lines and f"```toml\n{lines}\n```"
+
+    parts = [f"### `{reason}`", prose(explanation.meaning), prose(f"**If this was wrong:** {explanation.if_wrong}")]
+    parts.append(policy(explanation.example))
+    for pattern in explanation.loosenings_by_pattern:
+        parts.append(prose(f"If the evidence's `pattern` is `{pattern}` ({PATTERNS[pattern]}), use this instead:"))
+        parts.append(policy({"pattern": pattern}))
+    return "".join(f"\n{part}\n" for part in parts if part)
 
 
 def up_to_date_text():

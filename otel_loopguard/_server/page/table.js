@@ -31,11 +31,7 @@ export function seriesTable(series) {
     ],
     ["Tools", (point) => point.tools.join(", "), wrapped],
     ["Worker", (point) => point.workerId, wrapped],
-    [
-      "Result",
-      (point) => words.isUnsuccessful(point) && words.joined(point.status, point.error),
-      (point) => point && "wrapped toned bad",
-    ],
+    ["Result", result, (point) => point && `wrapped ${words.isUnsuccessful(point) ? "toned bad" : ""}`],
     ["Tokens", (point) => point.tokensUsed > 0 && words.whole(point.tokensUsed), numeric],
     ["Cost", (point) => words.dollars(point.costUsd), numeric],
     ["Time", (point) => point.durationMs != null && words.duration(point.durationMs), numeric],
@@ -43,4 +39,15 @@ export function seriesTable(series) {
   return table(words.capital(`${series.unit}s`), columns, series.points.toReversed(), (point) => ({
     class: tag(point) ? `is-${tag(point)}` : null,
   }));
+}
+
+/** Only what is amiss: a step that did its work needs no word. */
+function result(point) {
+  const { repeated_calls: calls, repeated_results: results, stale_steps: stale, waiting } = point.features ?? {};
+  return words.joined(
+    words.isUnsuccessful(point) && words.joined(point.status, point.error),
+    point.refusals > 0 && `${point.refusals} refused`,
+    calls === 1 && results === 1 ? "a repeat" : stale > 0 && "nothing new",
+    waiting > 0 && "waited",
+  );
 }
