@@ -21,6 +21,7 @@ class Loosening:
     """Settings of a policy file that give a loop twice the room that it had."""
 
     table: str
+    """Empty for the top of the file. A star stands for each tool that the evidence names."""
     keys: tuple[str, ...]
     measured: str
     """The key of the evidence that these settings limit."""
@@ -36,7 +37,7 @@ class Loosening:
             return ""
         value = float(f"{value:.2g}") if self.keys[0].endswith("_usd") else math.ceil(value)
         tree: dict[str, Any] = dict.fromkeys(self.keys, value)
-        for part in reversed(self.table.split(".")):
+        for part in reversed(self.table.split(".") if self.table else []):
             tree = dict.fromkeys(_tools_in(evidence) if part == "*" else [part], tree)
             if not tree:
                 return ""
@@ -64,6 +65,10 @@ _TREND_LABELS = {
     "best_iteration": "Best iteration",
     "iterations_without_progress": "Iterations since the best",
 }
+_WAIT_LONGER = (
+    "Wait longer for a new best. `loopguard tune` can learn how long from your own loops. "
+    "For `loopguard run`, set `verify.patience` in `loop.toml`."
+)
 _PATIENCE = Loosening("convergence", ("patience",), "iterations_without_progress", 10)
 
 
@@ -71,7 +76,7 @@ def _budget(key: str, what: str, unit: str, used: float) -> Explanation:
     return Explanation(
         meaning=f"The loop reached its limit on {what}.",
         if_wrong="Raise the limit. If the trace holds many separate jobs, give each a `loopguard.name`, "
-        "and so a budget of its own.",
+        "and so a budget of its own. `loopguard run` takes its limits from `loop.toml`, not from the policy.",
         loosening=Loosening("budget", (key,), "used"),
         labels={"used": f"{unit} used", "limit": "Limit"},
         example={"used": used},
@@ -124,6 +129,26 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         loosening=Loosening("detectors.stagnation", ("stop_after",), "rounds", 8),
         labels={"rounds": "Rounds that added nothing"},
     ),
+    "agent_loop": Explanation(
+        meaning="An agent got stuck on the same job each time that it was run, or two agents kept handing the work "
+        "back to each other with nothing new.",
+        if_wrong="Look first at the stops of the agents inside this loop. Allow more runs with the thresholds of the "
+        "detectors, which count runs here. If the user had asked something new, set `loopguard.turn`.",
+        loosening=Loosening("detectors.tool_repeat", ("stop_after",), "runs", 10),
+        labels={"other_agent": "Handed over with", "runs": "Runs"},
+    ),
+    "refused_calls": Explanation(
+        meaning="The agent kept making calls that `check_call` refused.",
+        if_wrong="Allow more refusals in a turn. If the calls should have run, raise the tool's `max_identical_calls`, "
+        "or turn off `refuse_warned_calls`.",
+        loosening=Loosening("", ("max_refusals",), "refusals", 10),
+        labels={"tool": "Tool last refused", "refusals": "Refusals in this turn"},
+    ),
+    "risk": Explanation(
+        meaning="The run looks like those that failed, among the runs that `loopguard tune` learnt from. "
+        "The evidence names what weighed most.",
+        if_wrong="Mark the stop as wrong, and run `loopguard tune` again, perhaps with a lower `--false-stop-rate`.",
+    ),
     "target_met": Explanation(
         meaning="The result is good enough. An error signal's target is 0 unless you set another.",
         if_wrong="Set `loopguard.target` to the value that you need.",
@@ -131,13 +156,13 @@ EXPLANATIONS: Mapping[str, Explanation] = {
     ),
     "stalled": Explanation(
         meaning="Several iterations in a row brought no new best.",
-        if_wrong="Wait longer for a new best. `loopguard tune` can learn how long from your own loops.",
+        if_wrong=_WAIT_LONGER,
         loosening=_PATIENCE,
         labels=_TREND_LABELS,
     ),
     "oscillating": Explanation(
         meaning="The value swung up and down, and reached no new best.",
-        if_wrong="Wait longer for a new best. `loopguard tune` can learn how long from your own loops.",
+        if_wrong=_WAIT_LONGER,
         loosening=_PATIENCE,
         labels=_TREND_LABELS,
     ),
@@ -152,9 +177,38 @@ EXPLANATIONS: Mapping[str, Explanation] = {
     "max_tokens": _budget("max_tokens", "tokens, input and output together", "Tokens", 100_000),
     "max_cost_usd": _budget("max_cost_usd", "cost", "US dollars", 2.5),
     "max_seconds": _budget("max_seconds", "time", "Seconds", 300),
+    "quota": Explanation(
+        meaning="All the loops of a user, a conversation or the service have together used up a quota, or nearly. "
+        "The stop lapses when the quota renews.",
+        if_wrong="Raise the limit of that entry in `[[quotas]]`. To grant more only this once, resume the loop with "
+        "an extra amount, as in `resume(trace_id, extra_cost_usd=1)`.",
+        labels={"unit": "Counted in"},
+    ),
     "manual": Explanation(
         meaning="Someone stopped the loop: with `stop()`, with `loopguard stop` or in the dashboard.",
         if_wrong="`resume()` lifts the stop and keeps the loop's totals. `reset()` starts the loop afresh.",
+    ),
+    "needs_human": Explanation(
+        meaning="`loopguard run` handed the work to a person: the agent asked for one, or its success could not be "
+        "confirmed.",
+        if_wrong="Do what the message says. To go on when the agent asks, take `needs-human` out of `handback.on` "
+        "in `loop.toml`.",
+    ),
+    "verify_failed": Explanation(
+        meaning="The checks of `loopguard run` failed twice in a row.",
+        if_wrong="Take `verify-failed-twice` out of `handback.on` in `loop.toml`.",
+    ),
+    "learn_failed": Explanation(
+        meaning="The learn command of `loopguard run` failed twice in a row.",
+        if_wrong="Mend that command. Its output is in `memory.trace_file`, if `loop.toml` names one.",
+    ),
+    "usage_unknown": Explanation(
+        meaning="The only limits of `loopguard run` were on tokens or cost, and the agent reported neither.",
+        if_wrong="Have the agent print its usage, or set `trigger.max_iterations` in `loop.toml`.",
+    ),
+    "interrupted": Explanation(
+        meaning="`loopguard run` was ended by Ctrl-C, SIGTERM or a closed terminal.",
+        if_wrong="Run it again.",
     ),
 }
 

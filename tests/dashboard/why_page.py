@@ -3,6 +3,7 @@
 python -m tests.dashboard.why_page
 """
 
+import itertools
 import re
 import textwrap
 
@@ -13,24 +14,34 @@ PAGE = ROOT / "docs" / "why.md"
 _REASONS_PART = re.compile(r"(?<=<!-- reasons: python -m tests.dashboard.why_page -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
-def _section(reason, explanation):
-    def prose(text):
-        return textwrap.fill(text, 120, break_on_hyphens=False)
+def _prose(text):
+    return textwrap.fill(text, 120, break_on_hyphens=False)
 
-    def policy(evidence):
-        lines = policy_lines(reason, evidence)
-        return lines and f"```toml\n{lines}\n```"
 
-    parts = [f"### `{reason}`", prose(explanation.meaning), prose(f"**If this was wrong:** {explanation.if_wrong}")]
-    parts.append(policy(explanation.example))
-    for pattern in explanation.loosenings_by_pattern:
-        parts.append(prose(f"If the evidence's `pattern` is `{pattern}` ({PATTERNS[pattern]}), use this instead:"))
-        parts.append(policy({"pattern": pattern}))
+def _policy(*examples):
+    lines = dict.fromkeys(line for example in examples for line in policy_lines(*example).splitlines())
+    return "\n".join(["```toml", *lines, "```"]) if lines else ""
+
+
+def _section(if_wrong, explained):
+    """Reasons that have the same cure share a section."""
+    meanings = [f"- `{reason}`: {each.meaning}" for reason, each in explained.items()]
+    parts = [
+        "### " + ", ".join(f"`{reason}`" for reason in explained),
+        "\n".join(meanings) if len(explained) > 1 else _prose(next(iter(explained.values())).meaning),
+        _prose(f"**If this was wrong:** {if_wrong}"),
+        _policy(*((reason, each.example) for reason, each in explained.items())),
+    ]
+    for reason, each in explained.items():
+        for pattern in each.loosenings_by_pattern:
+            parts.append(_prose(f"If the evidence's `pattern` is `{pattern}` ({PATTERNS[pattern]}), use this instead:"))
+            parts.append(_policy((reason, {"pattern": pattern})))
     return "".join(f"\n{part}\n" for part in parts if part)
 
 
 def up_to_date_text():
-    reasons = "".join(_section(*each) for each in EXPLANATIONS.items()) + "\n"
+    groups = itertools.groupby(EXPLANATIONS.items(), lambda item: item[1].if_wrong)
+    reasons = "".join(_section(if_wrong, dict(group)) for if_wrong, group in groups) + "\n"
     text, count = _REASONS_PART.subn(lambda _: reasons, PAGE.read_text(encoding="utf-8"))
     assert count == 1, "the comments around the reasons are gone"
     return text
