@@ -147,7 +147,14 @@ EXPLANATIONS: Mapping[str, Explanation] = {
     "risk": Explanation(
         meaning="The run looks like those that failed, among the runs that `loopguard tune` learnt from. "
         "The evidence names what weighed most.",
-        if_wrong="Mark the stop as wrong, and run `loopguard tune` again, perhaps with a lower `--false-stop-rate`.",
+        if_wrong="Mark the stop as wrong, and run `loopguard tune` again, perhaps with a lower `--false-stop-rate`. "
+        "By hand, raise `stop_at` or `stop_after` in the `risk` table that it wrote, which gives up its promise.",
+        labels={
+            "score": "Risk score",
+            "stop_at": "Score at which it stops",
+            "stop_after": "Most steps allowed",
+            "features": "What weighed most",
+        },
     ),
     "target_met": Explanation(
         meaning="The result is good enough. An error signal's target is 0 unless you set another.",
@@ -230,6 +237,18 @@ PATTERNS: Mapping[str, str] = {
     "overlapping_findings": "findings that repeat earlier ones",
     "level_confidence": "confidence that has stopped moving",
 }
+_FEATURES: Mapping[str, str] = {
+    "steps": "the number of steps",
+    "calls": "the number of tool calls",
+    "errors": "failed calls",
+    "changes": "calls that changed something",
+    "characters_written": "how much it wrote",
+    "characters_read": "how much it read",
+    "stale_arguments": "arguments like earlier ones",
+    "stale_result": "results like earlier ones",
+    "stale_thought": "thoughts like earlier ones",
+    "stale_steps": "steps that brought nothing new",
+}
 
 
 def explanation_of(reason: str) -> Explanation:
@@ -272,6 +291,9 @@ def _value_in_words(key: str, value: bool | float | str) -> float | str:
         return "yes" if value else "no"
     if key == "pattern" and isinstance(value, str):
         return PATTERNS.get(value, value.replace("_", " "))
+    if key == "features" and isinstance(value, str):
+        names = (name.strip() for name in value.split(","))
+        return ", ".join(_FEATURES.get(name, name.replace("_", " ")) for name in names) or "nothing in particular"
     if key == "steps" and steps_in({key: value}):
         return str(value).replace(",", ", ").replace("-", " to ")
     return value
