@@ -112,7 +112,7 @@ def test_any_text_in_any_part_of_the_address_is_answered(journal, page, text):
 
 def test_events_in_memory_give_what_the_journal_gives(journal, page, make_rig):
     rig, feed = make_rig(journal=journal), Feed()
-    rig.guard._listeners["dashboard"] = feed.listen
+    rig.guard._publisher.add_listener("dashboard", feed.listen)
     with rig.named("outer"):
         with rig.agent():
             rig.step("search", tokens=990)
