@@ -101,6 +101,7 @@ LOOPS = {
     "a command that grows": each_time(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
     "pages past the end": each_time(lambda i, rng: step("list_rows", {"page": 40 + i}, "[]")),
     "long replies in a circle": each_time(lambda i, rng: step(thought=prose(random.Random(i % 4), 400))),
+    "empty replies": repeated(step(thought="")),
     "replies that run away": each_time(lambda i, rng: step(thought=prose(rng) + f" {NAMES[i % 12]}," * 900)),
 }
 
