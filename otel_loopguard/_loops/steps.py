@@ -217,7 +217,7 @@ class StepAssembler:
 
     def _add_model(self, model: ModelReply, turn: str | None) -> None:
         before = self._step
-        if model.request is not None and not before.answered_calls:
+        if model.request is not None and before.awaits_tools:
             for call in model.request.unreported_calls:
                 self._add_tool(call)
         self._report_lack_of_content()
