@@ -6,33 +6,20 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from .._engine.checks import PolicyError
 from .._policy_file import resolve_policy
 from .._toml import TomlError, read_toml
-from .output import fail, plain, print_json, stderr, stdout, warn
-from .replay import showing_progress
-
-if TYPE_CHECKING:
-    from .._tune.search import Figures
-    from .._tune.tuning import Tuning
+from .output import fail, plain, stderr
 
 commands = typer.Typer()
 
 # The middle of the range in which benchmarks/tune.py meets its target on resampled data.
 DEFAULT_MISS_COST = 30.0
-
-_NO_RUNS = (
-    "There is no loop with an error signal or a score in these files, so there is nothing to tune. "
-    "Set loopguard.error_signal or loopguard.score on each attempt's span."
-)
-_CUT_SHORT = (
-    "Runs that a guard stopped, or whose end was not recorded, cannot show what would have come next, so they never "
-    "count in favour of an earlier stop. Record with LOOPGUARD_MODE=observe to learn from every run."
-)
+_LOWEST_RATE, _HIGHEST_RATE = 1e-6, 0.15
 
 
 @commands.command()
@@ -44,44 +31,50 @@ def tune(
     policy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The current policy file. Defaults to LOOPGUARD_POLICY.")
     ] = None,
+    false_stop_rate: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Tune agents, to stop at most this share of successful runs, such as 0.02."),
+    ] = None,
     miss_cost: Annotated[
-        float, typer.Option(metavar="N", help="How many iterations an abandoned improvement is worth.")
+        float,
+        typer.Option(metavar="N", help="For scored loops: how many iterations an abandoned improvement is worth."),
     ] = DEFAULT_MISS_COST,
     force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each loop name.")] = False,
 ) -> None:
-    """Learn when to stop each scored loop from its recorded runs."""
+    """Learn from recorded runs when to stop each scored loop or, with --false-stop-rate, each agent."""
     from .._journal.format import JournalError
     from .._recordings.errors import RecordingError
-    from .._tune import inputs, policy_text, tuning
+    from .._tune.policy_text import policy_text, read_text, write_policy
+    from .tune_agents import tune_agents
+    from .tune_scored import tune_scored
 
     if not math.isfinite(miss_cost) or miss_cost < 0:
         fail(f"--miss-cost must be a number of iterations, 0 or more, not {miss_cost:g}.")
+    if false_stop_rate is not None and not _LOWEST_RATE <= false_stop_rate <= _HIGHEST_RATE:
+        fail(
+            f"--false-stop-rate must be a share above 0 and at most {_HIGHEST_RATE}, such as 0.02 for 2%, "
+            f"not {false_stop_rate:g}."
+        )
+    if false_stop_rate is not None and miss_cost != DEFAULT_MISS_COST:
+        fail("--false-stop-rate is for agents and --miss-cost for scored loops. Run tune once with each.")
     if output is not None:
         _check_output(output, files, may_replace=force)
     source = policy or os.environ.get("LOOPGUARD_POLICY")
     try:
         settings = resolve_policy(policy)
-        current = read_toml(Path(source)) if source else {}
-        with showing_progress() as progress:
-            runs, warnings = inputs.read_runs(files, settings, progress)
-            tunings = tuning.tune(runs, settings, miss_cost, progress)
+        current, text = (read_toml(Path(source)), read_text(Path(source))) if source else ({}, "")
+        if false_stop_rate is None:
+            tuned = tune_scored(files, settings, current, miss_cost, as_json=as_json)
+        else:
+            tuned = tune_agents(files, settings, current, false_stop_rate, as_json=as_json)
     except (PolicyError, TomlError, RecordingError, JournalError) as error:
         fail(error)
-    for message in (*warnings, *([_CUT_SHORT] if any(each.cut_short for each in tunings) else [])):
-        warn(message)
-    if not tunings:
-        fail(_NO_RUNS)
-    if as_json:
-        for each in tunings:
-            print_json(each.to_dict(miss_cost))
-    else:
-        _show(tunings, miss_cost)
     if output is None:
         stderr.print("To write this as a policy, add --output loopguard.toml.", soft_wrap=True)
         return
     try:
-        policy_text.write_policy(output, policy_text.policy_text(current, settings, tunings, miss_cost))
+        write_policy(output, policy_text(text, tuned))
     except (OSError, PolicyError) as error:
         fail(f"Cannot write {output}: {getattr(error, 'strerror', None) or error}.")
     to_enforce = ', and the mode to "enforce"' if settings.mode == "observe" else ""
@@ -100,42 +93,3 @@ def _check_output(output: Path, files: Sequence[str], *, may_replace: bool) -> N
             fail(f"{output} exists already. Give --output another file, or add --force to replace it.")
     except OSError as error:
         fail(f"Cannot use {error.filename}: {error.strerror}.")
-
-
-def _show(tunings: Sequence[Tuning], miss_cost: float) -> None:
-    from .._tune.search import FOLDS, total
-    from .._tune.tuning import OTHER_MISS_COSTS
-    from .._tune.wording import describe_outcome, describe_runs
-
-    def show_table(title: str, rows: dict[str, Figures]) -> None:
-        stdout.print(plain(title, "bold"), soft_wrap=True)
-        stdout.print(f"  {'':26}{'iterations':>12}{'abandoned':>11}{'cost':>12}", soft_wrap=True)
-        for label, row in rows.items():
-            stdout.print(
-                f"  {label:26}{row.iterations:>12,}{row.abandoned:>11,}{row.cost(miss_cost):>12,.0f}", soft_wrap=True
-            )
-
-    for each in tunings:
-        rows = {"current policy": each.current, f"best fixed cap ({each.cap or 'none'})": each.fixed_cap}
-        if each.outcome != "too_little_data":
-            rows["tuned"] = each.tuned
-        show_table(f"{each.name or 'Loops without a name'}: {describe_runs(each)}", rows)
-        style = "green" if each.outcome == "tuned" else ""
-        stdout.print(plain(f"  {describe_outcome(each)}", style), end="\n\n", soft_wrap=True)
-    if any(each.outcome != "too_little_data" for each in tunings):
-        rows = {
-            "current policy": total(each.current for each in tunings),
-            "best fixed cap of each": total(each.fixed_cap for each in tunings),
-            "tuned": total(each.tuned for each in tunings),
-        }
-        for index, factor in enumerate(OTHER_MISS_COSTS):
-            rows[f"with --miss-cost {miss_cost * factor:.3g}"] = total(
-                each.at_other_miss_costs[index] for each in tunings
-            )
-        show_table("All loops", rows)
-        stdout.print()
-    stdout.print(
-        f"A run is abandoned when it is stopped before its best iteration. The cost is iterations + {miss_cost:g} x "
-        f"abandoned. Each run is scored under a rule that was chosen without it ({FOLDS}-fold cross-validation).",
-        soft_wrap=True,
-    )

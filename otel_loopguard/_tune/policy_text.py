@@ -1,54 +1,58 @@
-"""Writes the current policy file again, with the tuned settings and the figures behind them."""
+"""Writes the current policy file again, with other settings. The user's comments and layout stay."""
 
 from __future__ import annotations
 
-import copy
+import codecs
 import os
 import re
 import shutil
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import tomlkit
+from tomlkit.items import InlineTable, SingleKey
 
 from .._engine.policy import Policy
 from .._policy_file import FORMAT_VERSION, load_policy
-from .search import FOLDS
-from .simulation import Rule
-from .tuning import Tuning, policy_for
-from .wording import describe_figures, describe_outcome, describe_runs
 
 Table = dict[str, Any]
-_Comments = dict[tuple[str, ...], list[str]]
 
-_SECTIONS = {"patience": "convergence", "divergence_patience": "convergence", "max_iterations": "budget"}
-_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_FIRST_WORDS = "Written by `loopguard tune`"
+_EARLIER_NOTES = re.compile(rf"\A# {_FIRST_WORDS}.*\n(#.*\n)*\n*")
 _COMMENT_WIDTH = 110
 
 
-def policy_text(current: Table, policy: Policy, tunings: Sequence[Tuning], miss_cost: float) -> str:
-    """`current` is the content of the file that `policy` was loaded from, and is empty for the defaults."""
-    table: Table = {"version": FORMAT_VERSION, **copy.deepcopy(current)}
-    comments: _Comments = {
-        (): [
-            f"Written by `loopguard tune`, counting an abandoned improvement as {miss_cost:g} iterations. The figures "
-            f"are cross-validated in {FOLDS} folds. To use it, set LOOPGUARD_POLICY to this file's path."
-        ]
-    }
-    rules = {name: Rule.of(policy_for(name, policy)) for name in (None, *policy.loops)}
-    rules |= {tuning.name: tuning.rule for tuning in tunings}
-    top = rules.pop(None)
-    _set(table, top, Rule.of(policy))
-    for name, rule in rules.items():
-        # Set against the new top level, so that what the loops without a name learnt does not reach this one.
-        override = table.get("loops", {}).get(name, {})
-        _set(override, rule, top)
-        if override:
-            table.setdefault("loops", {})[name] = override
-    for tuning in tunings:
-        path = ("loops", tuning.name) if tuning.name and tuning.name in table.get("loops", ()) else ()
-        comments.setdefault(path, []).extend(_comment(tuning))
-    return "\n".join(_lines(table, (), comments)) + "\n"
+class TunedPolicy(NamedTuple):
+    settings: Table
+    """The whole content of the file."""
+    method: str
+    notes: Sequence[str]
+
+
+def policy_for(name: str | None, policy: Policy) -> Policy:
+    return policy.loops[name]._over(policy) if name is not None and name in policy.loops else policy
+
+
+def read_text(path: Path) -> str:
+    """Of a file that has loaded as a policy."""
+    data = path.read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+
+
+def policy_text(current: str, tuned: TunedPolicy) -> str:
+    """`current` changed to hold the settings, under a comment that takes the place of an earlier tuning's."""
+    settings = {"version": FORMAT_VERSION, **tuned.settings}
+    document = tomlkit.parse(_EARLIER_NOTES.sub("", current))
+    _update(document, settings)
+    if not _holds(document.as_string(), settings):  # tomlkit misplaces additions to some layouts of dotted keys
+        _update(document := tomlkit.document(), settings)
+    opening = f"{_FIRST_WORDS}, {tuned.method}. To use it, set LOOPGUARD_POLICY to this file's path."
+    paragraphs = ("".join(each if each.isprintable() else "?" for each in note) for note in (opening, *tuned.notes))
+    comments = (textwrap.fill(each, _COMMENT_WIDTH, initial_indent="# ", subsequent_indent="# ") for each in paragraphs)
+    return "\n#\n".join(comments) + "\n\n" + document.as_string().strip("\n") + "\n"
 
 
 def write_policy(path: Path, text: str) -> None:
@@ -68,49 +72,37 @@ def write_policy(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _set(table: Table, rule: Rule, inherited: Rule) -> None:
-    for key, value in rule._asdict().items():
-        if value != getattr(inherited, key) or key in table.get(_SECTIONS[key], ()):
-            table.setdefault(_SECTIONS[key], {})[key] = False if value is None else value
+def _update(table: MutableMapping[Any, Any], wanted: Mapping[str, Any]) -> None:
+    for key in [key for key in table if key not in wanted]:
+        del table[key]
+    for key, value in wanted.items():
+        if key not in table:
+            table[_key(key)] = _item(value, is_inline=isinstance(table, InlineTable))
+        elif isinstance(value, Mapping):
+            _update(table[key], value)
+        elif table[key] != value:
+            table[key] = value
 
 
-def _comment(tuning: Tuning) -> list[str]:
-    title = "Loops without a name" if tuning.name is None else _key(tuning.name)
-    lines = ["", f"{title}: {describe_runs(tuning)}. {describe_outcome(tuning)}"]
-    if tuning.outcome == "tuned":
-        lines.append(f"Before: {describe_figures(tuning.current)}. Now: {describe_figures(tuning.tuned)}.")
-        if tuning.name is None:
-            lines.append("They take the top-level settings, as does any loop whose name is not listed here.")
-    return lines
+def _item(value: object, *, is_inline: bool) -> object:
+    if not isinstance(value, Mapping):
+        return value
+    holds_only_tables = bool(value) and all(isinstance(each, Mapping) for each in value.values())
+    table = tomlkit.inline_table() if is_inline else tomlkit.table(holds_only_tables)
+    _update(table, value)
+    return table
 
 
-def _lines(table: Mapping[str, Any], path: tuple[str, ...], comments: _Comments) -> Iterator[str]:
-    values = {key: value for key, value in table.items() if not isinstance(value, Mapping)}
-    for comment in comments.get(path, ()):
-        yield from [f"# {line}" for line in textwrap.wrap(comment, _COMMENT_WIDTH)] or [""]
-    if values or not table:
-        yield from ("", f"[{'.'.join(map(_key, path))}]") if path else ("",)
-    for key, value in values.items():
-        yield f"{_key(key)} = {_value(value)}"
-    for key in sorted(table.keys() - values.keys(), key=lambda key: (not path and key == "loops", key)):
-        yield from _lines(table[key], (*path, key), comments)
+def _key(name: str) -> SingleKey | str:
+    """tomlkit writes the escape character as TOML 1.1 does, which Python's own reader refuses."""
+    if "\x1b" not in name:
+        return name
+    escaped = "".join(f"\\U{ord(character):08x}" for character in name)
+    return SingleKey(name, original=f'"{escaped}"')
 
 
-def _key(key: str) -> str:
-    return key if _BARE_KEY.fullmatch(key) else _value(key)
-
-
-def _value(value: object) -> str:
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, str):
-        return '"' + "".join(map(_escaped, value)) + '"'
-    if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
-    return repr(value)
-
-
-def _escaped(character: str) -> str:
-    if character in '"\\':
-        return f"\\{character}"
-    return character if character.isprintable() else f"\\U{ord(character):08x}"
+def _holds(text: str, settings: Table) -> bool:
+    try:
+        return bool(tomlkit.parse(text).unwrap() == settings)
+    except ValueError:
+        return False

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .._engine.policy import Policy
-from .._recordings.recording import Progress
+from ..._engine.policy import Policy
+from ..._recordings.recording import Progress
+from ..policy_text import policy_for
 from .runs import RecordedRun
 from .search import Figures, Search
 from .simulation import Rule, to_case
@@ -60,10 +61,6 @@ def tune(runs: Iterable[RecordedRun], policy: Policy, miss_cost: float, progress
         by_name[run.name].append(run)
     names = sorted(by_name, key=lambda name: name or "")
     return [_tune_one(name, by_name[name], policy_for(name, policy), miss_cost, progress) for name in names]
-
-
-def policy_for(name: str | None, policy: Policy) -> Policy:
-    return policy.loops[name]._over(policy) if name is not None and name in policy.loops else policy
 
 
 def _tune_one(

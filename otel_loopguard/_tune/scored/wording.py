@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._replay.timeline import counted
+from ..._replay.timeline import counted
 from .search import Figures
 from .tuning import MIN_TELLING_RUNS, Tuning
 
@@ -26,3 +26,12 @@ def describe_outcome(tuning: Tuning) -> str:
         return "Kept as it is: no other rule did better on held-out runs."
     changes = zip(tuning.rule._fields, tuning.rule_before, tuning.rule, strict=True)
     return "Tuned: " + ", ".join(f"{key} = {new} (was {old or 'off'})" for key, old, new in changes if new != old) + "."
+
+
+def file_notes(tuning: Tuning) -> list[str]:
+    notes = [f"{tuning.name or 'Loops without a name'}: {describe_runs(tuning)}. {describe_outcome(tuning)}"]
+    if tuning.outcome == "tuned":
+        notes.append(f"Before: {describe_figures(tuning.current)}. Now: {describe_figures(tuning.tuned)}.")
+        if tuning.name is None:
+            notes.append("They take the top-level settings, as does any loop whose name is not listed here.")
+    return notes

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from .._engine.convergence import Convergence
+from ..._engine.convergence import Convergence
 from .simulation import Case, Rule, iterations_run, policy_without_limit
 
 FOLDS = 10
@@ -37,7 +37,7 @@ class _Outcome(NamedTuple):
     is_cut_short: bool
 
 
-class Field:
+class Candidates:
     """Rules, with the figures of each in each fold. Of two that cost the same, the earlier is chosen."""
 
     def __init__(self, figures: dict[Rule, list[Figures]], *, is_first_current: bool) -> None:
@@ -82,10 +82,10 @@ class Search:
     ) -> None:
         self._convergence, self._current, self._tick = convergence, current, tick
         self._longest = max(len(case.scores) for case in cases)
-        self._kinds = _deal(cases)
+        self._kinds = _assign_folds(cases)
         self._limits = _limits(self._longest, current.max_iterations)
 
-    def rules(self) -> Field:
+    def rules(self) -> Candidates:
         """The current rule first, then those nearest to it, so that nothing changes without evidence."""
         current = self._current
         patiences = {current.patience, *(each for each in _PATIENCES if each < 2 * self._longest)}
@@ -96,12 +96,12 @@ class Search:
             for other in (current.divergence_patience, max(each, current.divergence_patience))
         }
         nearest = sorted(pairs, key=lambda pair: (abs(pair[0] - current.patience), -pair[0], pair[1]))
-        return Field(self._table(nearest, self._limits), is_first_current=True)
+        return Candidates(self._table(nearest, self._limits), is_first_current=True)
 
-    def fixed_caps(self) -> Field:
+    def fixed_caps(self) -> Candidates:
         """Rules that stop at the target or at a limit, and nowhere else."""
         never = self._longest + 1
-        return Field(self._table([(never, never)], self._limits), is_first_current=False)
+        return Candidates(self._table([(never, never)], self._limits), is_first_current=False)
 
     def current(self) -> Figures:
         return total(self._table([self._current[:2]], [self._current.max_iterations])[self._current])
@@ -123,12 +123,12 @@ class Search:
         return folds
 
 
-def _deal(cases: Sequence[Case]) -> list[tuple[Case, Counter[int]]]:
+def _assign_folds(cases: Sequence[Case]) -> list[tuple[Case, Counter[int]]]:
     """Each different case, and how many like it are in each fold. The order of the files plays no part."""
-    deck = sorted(((repr(case.content()), case) for case in cases), key=lambda card: card[0])
-    random.Random(0).shuffle(deck)
+    ordered = sorted(((repr(case.content()), case) for case in cases), key=lambda pair: pair[0])
+    random.Random(0).shuffle(ordered)
     kinds: dict[str, tuple[Case, Counter[int]]] = {}
-    for index, (content, case) in enumerate(deck):
+    for index, (content, case) in enumerate(ordered):
         kinds.setdefault(content, (case, Counter()))[1][index % FOLDS] += 1
     return list(kinds.values())
 

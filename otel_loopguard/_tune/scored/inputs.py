@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._engine.policy import Policy
-from .._recordings.files import name_of, open_input
-from .._recordings.recording import Progress, open_recording
-from .._replay.player import Replay
+from ..._engine.policy import Policy
+from ..._recordings.files import name_of, open_input
+from ..._recordings.recording import Progress, open_recording
+from ..._replay.player import Replay
 from .from_journals import Journals, is_journal
 from .from_spans import runs_in
 from .runs import RecordedRun, distinct

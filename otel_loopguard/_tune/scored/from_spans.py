@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import _names as names
-from .._loops.events import IterationEnded
-from .._recordings.span import ROUNDING_NS, RecordedSpan
-from .._replay.results import ReplayedLoop
+from ... import _names as names
+from ..._loops.events import IterationEnded
+from ..._recordings.span import ROUNDING_NS, RecordedSpan
+from ..._replay.results import ReplayedLoop
 from .runs import RecordedRun
 
 

@@ -6,11 +6,11 @@ import sys
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._engine.budget import Budget
-from .._engine.convergence import Convergence, Score
-from .._engine.decision import State
-from .._engine.policy import Policy
-from .._engine.state import LoopState
+from ..._engine.budget import Budget
+from ..._engine.convergence import Convergence, Score
+from ..._engine.decision import State
+from ..._engine.policy import Policy
+from ..._engine.state import LoopState
 from .runs import RecordedRun
 
 _NO_LIMIT = Budget(max_iterations=None)

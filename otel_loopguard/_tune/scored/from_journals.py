@@ -8,10 +8,10 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from .._engine.convergence import Score
-from .._journal.format import Record
-from .._journal.reader import Problems, Reader
-from .._recordings.protobuf_stream import is_protobuf
+from ..._engine.convergence import Score
+from ..._journal.format import Record
+from ..._journal.reader import Problems, Reader
+from ..._recordings.protobuf_stream import is_protobuf
 from .runs import RecordedRun
 
 _HEAD_BYTES = 4096
@@ -60,19 +60,19 @@ class Journals:
         return [f"{source}: {message}" for message in reader.problems.messages()]
 
     def runs(self) -> list[RecordedRun]:
-        story, seen = _Story(), set()
+        builder, seen = _RunBuilder(), set()
         for records in sorted(self._files, key=lambda records: records[0].time):
             for record in records:
                 key = record.loop_id, record.event, record.time, record.number, record.action, record.enforced
                 if key not in seen:  # files can overlap
                     seen.add(key)
-                    story.follow(record)
-        scored = [each for each in story.followed if any(each.run.scores)]
+                    builder.follow(record)
+        scored = [each for each in builder.followed if any(each.run.scores)]
         self.incomplete = sum(not each.is_whole for each in scored)
-        return [story.finish(each) for each in scored if each.is_whole]
+        return [builder.finish(each) for each in scored if each.is_whole]
 
 
-class _Story:
+class _RunBuilder:
     def __init__(self) -> None:
         self.followed: list[_Followed] = []
         self._latest: dict[str, _Followed] = {}

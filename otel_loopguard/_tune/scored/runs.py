@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .._engine.convergence import Score
+from ..._engine.convergence import Score
 
 # A stop that goes by way of an exporter or Redis can reach the loop this many iterations late.
 _STOP_DELAY = 2
