@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 
 from .._own_span import OwnSpan
 from .._sources.dialects import genai
-from ._verdict import attached
+from ._host import attached
 
 AgentItem = BaseAgentEvent | BaseChatMessage | Response
 
@@ -30,6 +30,7 @@ class AgentRun:
             self.span = OwnSpan(f"loopguard.agent {name}")
         self.span.report.attributes.update({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": name})
         self.span.report.speaks_for_tools = True
+        self.has_called = False
         self._model = model
         self._model_span: OwnSpan | None = None
         self._thought: str | None = None
@@ -76,7 +77,7 @@ class AgentRun:
             # The turn has ended with the tools' results, or with a handoff, and no further call.
             span.span.update_name("loopguard.end_of_turn")
         else:
-            span.report.thought = thought
+            self.has_called, span.report.thought = True, thought
             span.report.attributes[genai.OPERATION] = "chat"
             if self._model is not None:
                 span.report.attributes[genai.MODEL] = self._model

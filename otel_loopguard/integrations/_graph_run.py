@@ -3,38 +3,42 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.outputs import LLMResult
 from langgraph.config import get_config
-from opentelemetry.trace import Span
+from opentelemetry.trace import Span, get_current_span, set_span_in_context
 
-from .._sources.dialects import genai
-from ._verdict import Verdict, ask, contained
+from ._host import attached, contained, mark_as_agent
 
-_CURE = "Call LangChainInstrumentor().instrument(), from openinference.instrumentation.langchain."
-
-
-def ask_in_graph(*, may_advise: bool = True, has_called: bool) -> Verdict:
-    """Call it from a node."""
-    return ask(claim_run(), may_advise=may_advise, if_unseen=_CURE if has_called else None)
+CURE = "Call LangChainInstrumentor().instrument(), from openinference.instrumentation.langchain."
+_OPENLLMETRY = "opentelemetry.instrumentation.langchain"
 
 
-def claim_run(depth: int = 0) -> Span | None:
-    """Make the graph's span an agent's, so that each run is a loop of its own, even under one outer span.
+def in_run(depth: int = 0) -> AbstractContextManager[None]:
+    """Make the span of the graph's run the current one. Call it from a node."""
+    span = _claim_run(depth)
+    return attached(None if span is None else set_span_in_context(span))
+
+
+def _claim_run(depth: int) -> Span | None:
+    """Make the graph's span an agent's.
 
     `depth` counts the spans between the caller's and the graph's. OpenLLMetry does all this by itself.
     """
     with contained():
+        scope = getattr(get_current_span(), "instrumentation_scope", None)
+        if scope is not None and scope.name == _OPENLLMETRY:
+            return None
         openinference = _openinference()
         ancestors = openinference.get_ancestor_spans() if openinference else []
         if len(ancestors) <= depth:
             return None
         span: Span = ancestors[depth]
-        if span.is_recording():
-            span.set_attributes({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": getattr(span, "name", "agent")})
+        mark_as_agent(span)
         return span
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -17,16 +18,21 @@ from autogen_agentchat.messages import (
     StopMessage,
     TextMessage,
     ToolCallExecutionEvent,
+    ToolCallRequestEvent,
 )
 from autogen_core import CancellationToken
-from autogen_core.models import AssistantMessage, UserMessage
+from autogen_core.model_context import UnboundedChatCompletionContext
+from autogen_core.models import AssistantMessage
 from opentelemetry.trace import get_current_span
 
 from .._engine.decision import Decision
 from .._own_span import OwnSpan
 from .._processor import newest_processor
+from ._autogen_parts import CheckedWorkbench, NotedContext
 from ._autogen_spans import AgentItem, AgentRun
-from ._verdict import METADATA_KEY, Verdict, ask, attached, closing_message, contained, stop_in, warn
+from ._hook import Hook, OnStop, current_stop
+from ._host import attached, contained, may_fail, warn
+from ._verdict import METADATA_KEY, Ending, Verdict, closing_message, stop_in
 
 __all__ = ["LoopGuardAgent", "LoopGuardTermination", "stop_decision"]
 
@@ -37,18 +43,20 @@ _NO_TERMINATION = (
 
 
 class LoopGuardAgent(BaseChatAgent):
-    """Adds a warning's advice to the agent's context, and ends a stopped turn with a message that says why.
+    """Asks the guard before each model call and each tool call.
 
     Args:
         agent: Use the wrapper in its place. Like the agent, it serves one run at a time.
         model: The model's name, for prices. AutoGen does not report it.
+        on_stop: "answer", or a function from the decision to the text that ends the turn.
     """
 
-    def __init__(self, agent: AssistantAgent, *, model: str | None = None) -> None:
+    def __init__(self, agent: AssistantAgent, *, model: str | None = None, on_stop: OnStop = None) -> None:
         if not isinstance(agent, AssistantAgent):
             raise TypeError(f"LoopGuardAgent wraps an AssistantAgent, not {agent!r}")
         super().__init__(agent.name, agent.description)
         self._agent, self._model = agent, model
+        self._hook = Hook(on_stop, cure="")  # it makes its own spans
         self._team: LoopGuardTermination | None = None
 
     @property
@@ -63,10 +71,14 @@ class LoopGuardAgent(BaseChatAgent):
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> AsyncGenerator[AgentItem, None]:
         run, team = self._begin_turn()
-        stream = self._agent.on_messages_stream(messages, cancellation_token)
+        stream = (
+            self._guard(run, messages, cancellation_token)
+            if run
+            else self._agent.on_messages_stream(messages, cancellation_token)
+        )
         response: Response | None = None
         try:
-            async with aclosing(stream), aclosing(self._guard(run, messages, stream) if run else stream) as items:
+            async with aclosing(stream) as items:
                 async for item in items:
                     if isinstance(item, Response):
                         response = item
@@ -100,7 +112,7 @@ class LoopGuardAgent(BaseChatAgent):
     def _begin_turn(self) -> tuple[AgentRun | None, LoopGuardTermination | None]:
         with contained():
             if newest_processor() is None:
-                ask()  # which says so
+                current_stop()  # which says so
                 return None, None
             # A team gives the span of each turn an agent id, and `run()` does not.
             attributes = getattr(get_current_span(), "attributes", None)
@@ -113,39 +125,57 @@ class LoopGuardAgent(BaseChatAgent):
         return None, None
 
     async def _guard(
-        self, run: AgentRun, messages: Sequence[BaseChatMessage], stream: AsyncGenerator[AgentItem, None]
+        self, run: AgentRun, messages: Sequence[BaseChatMessage], token: CancellationToken
     ) -> AsyncGenerator[AgentItem, None]:
+        # A copy for this turn, so that the application's agent keeps its own tools and context.
+        agent, context = copy.copy(self._agent), NotedContext(self._agent.model_context)
+        agent._model_context, agent._workbench = context, [CheckedWorkbench(each) for each in agent._workbench]
         events: list[BaseAgentEvent | BaseChatMessage] = []
-        stop = (await self._consult(run)).stop
-        if stop is not None:
+        verdict = self._consult(run, context)
+        if verdict.ending:
             await self._remember(messages)
-        while stop is None:
-            # Only around each move: a context that is attached across a `yield` would leak into the caller.
-            with attached(run.context):
-                item = await anext(stream, None)
-            if item is None:
-                return
-            with contained():
-                run.observe(item)
-            yield item
-            if isinstance(item, Response):
-                return
-            if not isinstance(item, ModelClientStreamingChunkEvent):
-                events.append(item)
-            if isinstance(item, ToolCallExecutionEvent):
-                stop = (await self._consult(run)).stop
-        text, metadata = closing_message(stop), {METADATA_KEY: json.dumps(stop.to_dict(), default=str)}
-        await self._agent.model_context.add_message(AssistantMessage(content=text, source=self.name))
-        message = TextMessage(content=text, source=self.name, metadata=metadata)
-        yield Response(chat_message=message, inner_messages=events)
+        else:
+            async with aclosing(_observed(run, agent.on_messages_stream(messages, token))) as items:
+                async for item in items:
+                    yield item
+                    if isinstance(item, Response):
+                        return
+                    if not isinstance(item, ModelClientStreamingChunkEvent):
+                        events.append(item)
+                    if isinstance(item, ToolCallExecutionEvent) and (verdict := self._consult(run, context)).ending:
+                        break
+        async with aclosing(self._end(run, agent, verdict, token)) as items:
+            async for item in items:
+                yield Response(chat_message=item, inner_messages=events) if isinstance(item, BaseChatMessage) else item
 
-    async def _consult(self, run: AgentRun) -> Verdict:
+    async def _end(
+        self, run: AgentRun, agent: AssistantAgent, verdict: Verdict, token: CancellationToken
+    ) -> AsyncGenerator[AgentItem, None]:
+        """The chunks of the last message, if it is streamed, and then the message."""
+        metadata = {METADATA_KEY: json.dumps(verdict.metadata[METADATA_KEY], default=str)}
+        if verdict.ending is Ending.ANSWER:
+            # What the model says is kept only if it is an answer.
+            agent._model_context = UnboundedChatCompletionContext(await agent.model_context.get_messages())
+            agent._workbench, agent._handoff_tools, agent._handoffs, agent._memory = [], [], {}, None
+            with may_fail():
+                async with aclosing(_observed(run, agent.on_messages_stream([], token))) as items:
+                    async for item in items:
+                        if isinstance(item, Response) and item.chat_message.to_text().strip():
+                            await self._agent.model_context.add_message((await agent.model_context.get_messages())[-1])
+                            yield item.chat_message.model_copy(update={"metadata": metadata})
+                            return
+                        if isinstance(item, Response | ToolCallRequestEvent):
+                            break
+                        yield item
+        await self._agent.model_context.add_message(AssistantMessage(content=verdict.closing, source=self.name))
+        yield TextMessage(content=verdict.closing, source=self.name, metadata=metadata)
+
+    def _consult(self, run: AgentRun, context: NotedContext) -> Verdict:
         with attached(run.span.context):
-            verdict = ask()
-        with contained():
-            if verdict.advice:
-                await self._agent.model_context.add_message(UserMessage(content=verdict.advice, source="loopguard"))
-            if verdict.stop is None:
+            verdict = self._hook.before_model(has_called=run.has_called, expects_spans=False)
+        context.note = verdict.note
+        if verdict.ending is not Ending.CLOSE:
+            with contained():
                 run.expect_model_call()
         return verdict
 
@@ -181,7 +211,8 @@ class LoopGuardTermination(TerminationCondition):
             self._claim_agents()
             return None
         self._terminated = True
-        return StopMessage(content=closing.to_text(), source="loopguard")
+        stop = _stop_of(closing)
+        return StopMessage(content=closing_message(stop) if stop else closing.to_text(), source="loopguard")
 
     async def reset(self) -> None:
         """The team calls this whenever a run ends."""
@@ -212,8 +243,25 @@ class LoopGuardTermination(TerminationCondition):
 def stop_decision(result: TaskResult | Response) -> Decision | None:
     """The decision that ended this run. None if the run ended by itself."""
     messages = result.messages[-1:] if isinstance(result, TaskResult) else [result.chat_message]
-    stored = messages[0].metadata.get(METADATA_KEY) if messages else None
+    return _stop_of(messages[0]) if messages else None
+
+
+def _stop_of(message: BaseAgentEvent | BaseChatMessage) -> Decision | None:
+    stored = message.metadata.get(METADATA_KEY)
     return None if stored is None else stop_in({METADATA_KEY: json.loads(stored)})
+
+
+async def _observed(run: AgentRun, stream: AsyncGenerator[AgentItem, None]) -> AsyncGenerator[AgentItem, None]:
+    async with aclosing(stream):
+        while True:
+            # Only around each move: a context that is attached across a `yield` would leak into the caller.
+            with attached(run.context):
+                item = await anext(stream, None)
+            if item is None:
+                return
+            with contained():
+                run.observe(item)
+            yield item
 
 
 def _end_turn(run: AgentRun | None, team: LoopGuardTermination | None, error: BaseException | None) -> None:

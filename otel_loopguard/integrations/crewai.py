@@ -1,29 +1,40 @@
-"""CrewAI: call `register_loopguard_hooks()` once, before the agents are made."""
+"""CrewAI: call `register_loopguard_hooks(on_stop="answer")` once, before the agents are made."""
 
 from __future__ import annotations
 
-import weakref
+from contextvars import ContextVar
 from typing import Any
 
 from crewai import Agent, Task, hooks
-from crewai.hooks import LLMCallHookContext, ToolCallHookContext
+from crewai.hooks import HookAborted, LLMCallHookContext, ToolCallHookContext
 
 from .._engine.decision import Decision
-from ._verdict import ask, contained
+from ._hook import Hook, OnStop, check_tool, current_stop
+from ._host import contained, may_fail
+from ._memory import ByObject
+from ._verdict import NOT_RUN, Ending, Permit, closing_message, with_note
 
 __all__ = ["register_loopguard_hooks", "stop_decision"]
 
 _CURE = "Call CrewAIInstrumentor().instrument(), from openinference.instrumentation.crewai."
 
-# By the id of a task or an agent, for as long as it lives. CrewAI's outputs have no place for a decision.
-_stops: dict[int, Decision | None] = {}
+_hook = Hook("answer", _CURE)
+# By task or agent. CrewAI's outputs have no place for a decision.
+_stops: ByObject[Decision] = ByObject()
+# From the hook before a tool to the one after it.
+_permit: ContextVar[Permit | None] = ContextVar("loopguard_permit", default=None)
 
 
-def register_loopguard_hooks() -> None:
-    """Add a warning's advice to the messages, and make a stopped agent give its final answer, without tools.
+def register_loopguard_hooks(*, on_stop: OnStop = None) -> None:
+    """Ask the guard before each model call and each tool call.
 
-    CrewAI's hooks are global, so this guards every agent. A second call changes nothing.
+    CrewAI's hooks are global, so this guards every agent. A second call changes only `on_stop`.
+
+    Args:
+        on_stop: "answer", which is the default here, or a function from the decision to the text that ends the task.
     """
+    global _hook
+    _hook = Hook(on_stop or "answer", _CURE)
     if _before_model not in hooks.get_before_llm_call_hooks():
         hooks.register_before_llm_call_hook(_before_model)
     if _before_tool not in hooks.get_before_tool_call_hooks():
@@ -34,44 +45,82 @@ def register_loopguard_hooks() -> None:
 
 def stop_decision(task: Task | Agent) -> Decision | None:
     """The decision that ended the last run of this task, or this agent's last `kickoff`. None if it ended by itself."""
-    return _stops.get(id(task))
+    return _stops.get(task)
 
 
 def _before_model(context: LLMCallHookContext) -> None:
+    if context.executor is None:  # a call outside the agent's loop, such as that for the final answer
+        return
+    stop = current_stop()
+    _stops.set(context.task or context.agent, stop)
+    if stop and stop.reason == "quota" and not context.iterations:
+        raise HookAborted(closing_message(stop))  # the one way to leave a call out
     with contained():
-        if context.executor is None:  # a call outside the agent's loop, such as that for the final answer
-            return
-        verdict = ask(if_unseen=_CURE if context.iterations else None)
-        _record(context.task or context.agent, verdict.stop)
-        if verdict.stop is not None:
-            # This call can no longer be left out without an error, so it is asked to be the last.
-            _use_up_iterations(context.executor)
-        if advice := verdict.stop.advice if verdict.stop else verdict.advice:
-            context.messages.append({"role": "user", "content": advice})
+        if stop:
+            _end_after_this_step(context.executor)
+        note = stop.advice if stop else _hook.before_model(has_called=context.iterations > 0, advise_once=True).note
+        if note:
+            context.messages[:] = _noted(context.messages, note)
 
 
 def _before_tool(context: ToolCallHookContext) -> bool | None:
-    return False if ask(may_advise=False).stop else None
+    permit = Permit(NOT_RUN) if current_stop() else check_tool(context.tool_name, context.tool_input)
+    _permit.set(permit)
+    return False if permit.refusal else None
 
 
-def _after_tool(context: ToolCallHookContext) -> None:
+def _after_tool(context: ToolCallHookContext) -> str | None:
+    permit = _permit.get() or Permit()
+    _permit.set(None)
     with contained():
-        if stop := ask(may_advise=False).stop:
-            _record(context.task or context.agent, stop)
+        # CrewAI gives the hook its own words for the failure, and no flag.
+        if str(context.tool_result).startswith(("Error executing tool", "Tool execution blocked by hook")):
+            permit.release()
+        if stop := current_stop():
+            _stops.set(context.task or context.agent, stop)
             executor = getattr(context.agent, "agent_executor", None)
             if executor is not None and context.task is not None and executor.task is context.task:
-                _use_up_iterations(executor)
+                _end_after_this_step(executor)
+    return permit.refusal
 
 
-def _use_up_iterations(executor: Any) -> None:
+def _end_after_this_step(executor: Any) -> None:
     # The count starts again with each task. Lowering `max_iter` would also end the agent's later tasks.
     executor.iterations = max(executor.iterations, executor.max_iter)
+    if not isinstance(executor.llm, _LastCall):
+        executor.llm = _LastCall(executor)
 
 
-def _record(subject: object, stop: Decision | None) -> None:
-    key = id(subject)
-    if key not in _stops:
-        if stop is None or subject is None:
-            return
-        weakref.finalize(subject, _stops.pop, key, None)
-    _stops[key] = stop
+class _LastCall:
+    """Takes the model's place for the one call that CrewAI makes, without tools, when the iterations are used up."""
+
+    def __init__(self, executor: Any) -> None:
+        self._executor, self._llm = executor, executor.llm
+
+    def call(self, messages: list[Any], **options: Any) -> Any:
+        self._executor.llm = self._llm
+        if current_stop() is None:  # the task ended without that call, and this is the next one
+            return self._llm.call(messages, **options)
+        verdict = _hook.before_model(has_called=True)
+        if verdict.ending is Ending.ANSWER and verdict.note:
+            with may_fail():
+                answer = self._llm.call(_noted(messages, verdict.note), **options)
+                if isinstance(answer, str) and answer.strip():
+                    return answer
+        return verdict.closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_llm"), name)
+
+
+def _noted(messages: list[Any], note: str) -> list[Any]:
+    """CrewAI follows tool results with prompts of its own."""
+    index = len(messages) - 1
+    for earlier in reversed(range(len(messages))):
+        if messages[earlier]["role"] != "user":
+            index = earlier if messages[earlier]["role"] == "tool" else index
+            break
+    if messages[index]["role"] == "assistant":
+        return [*messages, {"role": "user", "content": note}]
+    noted = {**messages[index], "content": with_note(messages[index]["content"], note)}
+    return [*messages[:index], noted, *messages[index + 1 :]]

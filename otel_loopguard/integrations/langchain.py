@@ -1,52 +1,136 @@
-"""LangChain: `create_agent(model, tools, middleware=[LoopGuardMiddleware()])`."""
+"""LangChain: `create_agent(model, tools, middleware=[LoopGuardMiddleware(on_stop="answer")])`."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, hook_config
-from langchain_core.messages import ToolMessage
+from langchain.agents.middleware.types import ExtendedModelResponse, PrivateStateAttr
+from langchain_core.messages import AIMessage
+from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.runtime import Runtime
+from langgraph.types import Command, interrupt
+from typing_extensions import NotRequired
 
-from ._graph_run import ask_in_graph, keep_token_counts
-from ._verdict import contained
-from .langgraph import _messages_for, _pending_calls, stop_decision
+from ._graph_messages import MESSAGES, acall_tool, call_tool, closing, ends_with_result, not_run, noted, stop_decision
+from ._graph_run import CURE, in_run, keep_token_counts
+from ._hook import Hook, OnStop, Pause
+from ._host import contained, may_fail
+from ._verdict import Ending, Verdict
 
 __all__ = ["LoopGuardMiddleware", "stop_decision"]
 
+_QUESTION = "loopguard_question"
+
+_Response = ModelResponse[Any] | ExtendedModelResponse[Any]
+
+
+class _AskingState(AgentState[Any]):
+    # In the state, since the run goes on as a new loop, perhaps in another process, which knows of no stop.
+    loopguard_question: NotRequired[Annotated[dict[str, Any] | None, PrivateStateAttr]]
+
 
 class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
-    """Adds a warning's advice to the messages, and ends a stopped run with a message that says why."""
+    """Asks the guard before each model call and each tool call.
+
+    Args:
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+    """
+
+    def __init__(self, *, on_stop: OnStop = None) -> None:
+        self._hook = Hook(on_stop, CURE, Pause.BEFORE_MODEL)
+        if on_stop == "ask":
+            self.state_schema = _AskingState
+
+    _hook = Hook(None, CURE)  # for a subclass that does not call `__init__`
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: AgentState[Any], runtime: Runtime[Any]) -> dict[str, Any] | None:
-        return _update(state)
+        return self._update(state)
 
     # Under OpenLLMetry, `ainvoke` skips middleware that has only the synchronous method.
     @hook_config(can_jump_to=["end"])
     async def abefore_model(self, state: AgentState[Any], runtime: Runtime[Any]) -> dict[str, Any] | None:
-        return _update(state)
+        return self._update(state)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
-    ) -> ModelResponse[Any]:
-        keep_token_counts()
-        return handler(request)
+    ) -> _Response:
+        verdict, request, update = self._prepare(request)
+        if verdict.ending is None:
+            return _with_update(handler(request), update)
+        response = None
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                response = handler(request)
+        return _with_update(_answer_or_closing(verdict, request, response), update)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
-    ) -> ModelResponse[Any]:
+    ) -> _Response:
+        verdict, request, update = self._prepare(request)
+        if verdict.ending is None:
+            return _with_update(await handler(request), update)
+        response = None
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                response = await handler(request)
+        return _with_update(_answer_or_closing(verdict, request, response), update)
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        return call_tool(request, handler)
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        return await acall_tool(request, handler)
+
+    def _update(self, state: AgentState[Any]) -> dict[str, Any] | None:
+        """End the run here if no call is to follow, before other middleware makes one of its own."""
+        with contained(), in_run():
+            history = state["messages"]
+            has_called = ends_with_result(history)
+            if has_called and self._hook.on_stop == "answer":
+                return None
+            verdict = self._hook.before_model(has_called=has_called, expects_spans=False)
+            if verdict.ending is Ending.CLOSE:
+                return {MESSAGES: [*not_run(history), closing(verdict)], "jump_to": "end"}
+            if verdict.ending is Ending.ASK:
+                return {_QUESTION: verdict.question}
+            if state.get(_QUESTION):  # a new message has come in place of a reply
+                return {_QUESTION: None}
+        return None
+
+    def _prepare(self, request: ModelRequest[Any]) -> tuple[Verdict, ModelRequest[Any], dict[str, Any]]:
+        """The verdict, the request to make, and what to change in the state."""
         keep_token_counts()
-        return await handler(request)
+        update: dict[str, Any] = {}
+        with in_run():
+            if question := request.state.get(_QUESTION):
+                verdict, update[_QUESTION] = self._hook.after_reply(question, interrupt(question)), None
+                if verdict.note and verdict.ending is None:
+                    update[MESSAGES] = noted(request.state["messages"], verdict.note)[-1:]
+            else:
+                verdict = self._hook.before_model(has_called=ends_with_result(request.state["messages"]))
+        if verdict.note:
+            request = request.override(messages=noted(request.messages, verdict.note))
+        if verdict.ending:
+            request, update["jump_to"] = request.override(tools=[], tool_choice=None), "end"
+        return verdict, request, update
 
 
-def _update(state: AgentState[Any]) -> dict[str, Any] | None:
-    with contained():
-        history = state["messages"]
-        pending = _pending_calls(history)
-        has_called = bool(history) and isinstance(history[-1], ToolMessage)
-        verdict = ask_in_graph(may_advise=not pending, has_called=has_called)
-        if added := _messages_for(verdict, pending):
-            return {"messages": added, "jump_to": "end"} if verdict.stop else {"messages": added}
-    return None
+def _answer_or_closing(
+    verdict: Verdict, request: ModelRequest[Any], response: ModelResponse[Any] | None
+) -> ModelResponse[Any]:
+    if response and response.result and isinstance(reply := response.result[0], AIMessage):
+        is_text = request.response_format is None and reply.text.strip() and not reply.tool_calls
+        is_structured = response.structured_response is not None and len(reply.tool_calls) <= 1
+        if is_text or is_structured:
+            reply.response_metadata.update(verdict.metadata)
+            return response
+    return ModelResponse([closing(verdict)])
+
+
+def _with_update(response: ModelResponse[Any], update: dict[str, Any]) -> _Response:
+    return ExtendedModelResponse(response, Command(update=update)) if update else response

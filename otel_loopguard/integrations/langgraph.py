@@ -2,100 +2,209 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import Runnable
 from langgraph.channels import LastValue
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Command
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command, Overwrite, Send, interrupt
 
 from .._engine.decision import Decision
-from ._graph_run import ask_in_graph, claim_run
-from ._verdict import METADATA_KEY, Verdict, closing_message, contained, stop_in
+from ._graph_messages import (
+    IS_FOLLOWED,
+    MESSAGES,
+    acall_tool,
+    call_tool,
+    closing,
+    ends_with_result,
+    field_of,
+    not_run,
+    noted,
+    pending_calls,
+    stop_decision,
+)
+from ._graph_run import CURE, in_run
+from ._hook import Hook, OnStop, Pause, current_stop
+from ._host import contained, may_fail
+from ._verdict import METADATA_KEY, Ending, Verdict
 
 __all__ = ["add_loopguard_router", "stop_decision"]
 
-_MESSAGES = "messages"
-_NOT_RUN = "Not run: the loop was stopped."
+_Builder = StateGraph[Any, Any, Any, Any]
 
 
 def add_loopguard_router(
-    builder: StateGraph[Any, Any, Any, Any],
+    builder: _Builder,
     source: str | None,
     target: str,
     *,
-    on_stop: str = END,
+    on_stop: str | Callable[[Decision], str] = END,
     name: str = "loopguard",
+    model: Runnable[Any, Any] | None = None,
 ) -> None:
-    """Add a node that leads on to `target` or, once the guard says stop, to `on_stop`.
+    """Add a node that leads on to `target` until the guard says stop. It is asked at START and in each `ToolNode` too.
 
     Advice and the closing message go to the state's `messages`, if it has them. A key `loopguard` in the state
     gets the decision as a dict, on a new warning and on a stop, and otherwise None.
 
     Args:
         source: The node that leads to it. With None, route to `name` yourself.
+        on_stop: "answer", "ask", a function from the decision to text, or a node to leave by. A node's name wins.
+        model: Gives the final answer; bind no tools to it. Without it `target` is asked to, and no tool runs.
     """
-    channel = builder.channels.get(_MESSAGES)
-
-    def route(state: Any) -> Command[str]:
-        with contained():
-            history = _field(state, _MESSAGES) or []
-            pending = _pending_calls(history)
-            has_called = any(isinstance(message, ToolMessage) for message in history[-1:])
-            verdict = ask_in_graph(may_advise=not pending, has_called=has_called)
-            update: dict[str, Any] = {}
-            if METADATA_KEY in builder.channels:
-                update[METADATA_KEY] = verdict.decision and verdict.decision.to_dict()
-            if channel is not None and (added := _messages_for(verdict, pending)):
-                # Without a reducer, an update replaces the history.
-                update[_MESSAGES] = [*history, *added] if isinstance(channel, LastValue) else added
-            return Command(update=update, goto=on_stop if verdict.stop else target)
-        return Command(goto=target)
-
-    builder.add_node(name, route, destinations=(target, on_stop))
+    if not isinstance(on_stop, str):
+        Hook(on_stop, CURE)  # which refuses what is not a function now, and not in `compile`
+    router = _Router(builder, name, (target,), on_stop, model)
+    builder.add_node(name, router.route)
     if source is not None:
         builder.add_edge(source, name)
-    if _loopguard_start.__name__ not in builder.branches[START]:
-        builder.add_conditional_edges(START, _loopguard_start, [])
+    compile_graph = builder.compile
+
+    def wire_and_compile(*args: Any, **kwargs: Any) -> Any:
+        """Not before now are all the nodes and edges there."""
+        router.wire()
+        return compile_graph(*args, **kwargs)
+
+    vars(builder)["compile"] = wire_and_compile
 
 
-def stop_decision(state: object) -> Decision | None:
-    """The decision that ended the run which returned this state. None if the run ended by itself."""
-    history = _field(state, _MESSAGES) or []
-    for message in reversed(history):
-        if stop := stop_in(getattr(message, "response_metadata", None)):
-            return stop
-        if _field(message, "type") == "human" or _field(message, "role") == "user":
+@dataclass
+class _Router:
+    builder: _Builder
+    name: str
+    targets: tuple[str, ...]
+    on_stop: str | Callable[[Decision], str]
+    model: Runnable[Any, Any] | None
+    is_at_start: bool = False
+
+    def wire(self) -> None:
+        """A second call changes nothing."""
+        nodes, ask = self.builder.nodes, f"{self.name}.ask"
+        if self._hook.on_stop == "ask" and ask not in nodes:
+            self.builder.add_node(ask, self.ask, destinations=(*self.targets, END))
+        nodes[self.name] = replace(nodes[self.name], ends=(*self.targets, self._exit, *([ask] if ask in nodes else [])))
+        for name, node in nodes.items():
+            if isinstance(node.runnable, ToolNode):
+                nodes[name] = replace(node, runnable=_guarded(node.runnable))
+        if "_loopguard_start" not in self.builder.branches[START]:
+            self._wire_start()
+
+    def route(self, state: Any) -> Command[Any]:
+        with contained():
+            history = field_of(state, MESSAGES) or []
+            with in_run():
+                verdict = self._verdict(history)
+            if verdict.ending is Ending.ASK:
+                # A `Send` is stored, and the run goes on as a new loop, perhaps elsewhere, which knows of no stop.
+                return Command(goto=Send(f"{self.name}.ask", {"question": verdict.question, MESSAGES: history}))
+            return self._obey(verdict, history)
+        return Command(goto=self.targets)
+
+    def ask(self, state: Any) -> Command[Any]:
+        reply = interrupt(state["question"])
+        with in_run():
+            verdict = self._hook.after_reply(state["question"], reply)
+        if verdict.ending and self.model is None:  # nothing would keep the new loop from its tools
+            verdict = replace(verdict, ending=Ending.CLOSE)
+        return self._obey(verdict, state[MESSAGES])
+
+    @property
+    def _exit(self) -> str:
+        is_ours = self.on_stop in ("answer", "ask") and self.on_stop not in self.builder.nodes
+        return self.on_stop if isinstance(self.on_stop, str) and not is_ours else END
+
+    @property
+    def _hook(self) -> Hook:
+        return Hook(None if self.on_stop == self._exit else cast("OnStop", self.on_stop), CURE, Pause.BEFORE_MODEL)
+
+    def _wire_start(self) -> None:
+        """A run that is stopped from the start, as by a quota, does not get to its first nodes."""
+        firsts = sorted(end for start, end in self.builder.edges if start == START)
+        self.builder.edges -= {(START, first) for first in firsts}
+        start = replace(self, name=f"{self.name}.start", targets=tuple(firsts), is_at_start=True)
+        if firsts:
+            self.builder.add_node(start.name, start.route, destinations=(self._exit,))
+
+        def _loopguard_start(state: Any) -> list[str]:
+            with in_run(depth=1):  # which also claims the run before its first call
+                return [start.name] if firsts and current_stop() else firsts
+
+        self.builder.add_conditional_edges(START, _loopguard_start, [*firsts, start.name] if firsts else [])
+
+    def _verdict(self, history: Sequence[Any]) -> Verdict:
+        if pending_calls(history) and current_stop() is None:  # advice cannot come between a call and its result
+            return Verdict()
+        has_results = ends_with_result(history)
+        return self._hook.before_model(has_called=not self.is_at_start, expects_spans=has_results, advise_once=True)
+
+    def _obey(self, verdict: Verdict, history: Sequence[Any]) -> Command[Any]:
+        update: dict[str, Any] = verdict.metadata if METADATA_KEY in self.builder.channels else {}
+        has_messages = MESSAGES in self.builder.channels
+        target_answers = verdict.ending is Ending.ANSWER and self.model is None and ends_with_result(history)
+        if verdict.ending is None or (target_answers and not pending_calls(history)):
+            if has_messages and verdict.note and not pending_calls(history):
+                update[MESSAGES] = self._note_update(history, verdict)
+            return Command(update=update, goto=self.targets)
+        if has_messages:
+            added = not_run(history)
+            added.append(self._answer([*history, *added], verdict) or closing(verdict))
+            if self._exit != END:
+                added[-1].response_metadata[IS_FOLLOWED] = True
+            # Without a reducer, an update replaces the history.
+            update[MESSAGES] = [*history, *added] if isinstance(self.builder.channels[MESSAGES], LastValue) else added
+        return Command(update=update, goto=self._exit)
+
+    def _answer(self, history: Sequence[Any], verdict: Verdict) -> BaseMessage | None:
+        if self.model is None or verdict.ending is not Ending.ANSWER or verdict.note is None:
             return None
-    return None if history else stop_in({METADATA_KEY: _field(state, METADATA_KEY)})
+        with may_fail():
+            reply = self.model.invoke(noted(history, verdict.note))
+            if isinstance(reply, AIMessage) and reply.text.strip() and not reply.tool_calls:
+                reply.response_metadata.update(verdict.metadata)
+                return reply
+        return None
+
+    def _note_update(self, history: Sequence[Any], verdict: Verdict) -> object:
+        """Put the note in the history in such a way that `stream_mode="messages"` sees no new message."""
+        *earlier, last = noted(history, verdict.note or "")
+        if verdict.ending:
+            last.response_metadata = {**last.response_metadata, **verdict.metadata, IS_FOLLOWED: True}
+        channel = self.builder.channels[MESSAGES]
+        if isinstance(channel, LastValue):
+            # The stream goes by ids, which mean nothing without a reducer.
+            last.id = field_of(history[-1], "id") if history else None
+            return [*earlier, last]
+        trial = channel.copy()
+        trial.update([[last], [last]])
+        if last.id and len(trial.get()) == 1:  # the reducer replaces by id
+            return [last.model_dump()]
+        return Overwrite([*earlier, last])
 
 
-def _loopguard_start(state: Any) -> list[str]:
-    """Leads nowhere. It claims the run before the first call, which the router comes too late for."""
-    claim_run(depth=1)
-    return []
+def _guarded(node: ToolNode) -> ToolNode:
+    """A copy, since the node may be in other graphs too. Its own wrappers stay outside ours."""
+    if isinstance(node._wrap_tool_call, _Around):
+        return node
+    guarded = copy.copy(node)
+    vars(guarded).update(func=guarded._func, afunc=guarded._afunc)
+    guarded._wrap_tool_call = _Around(node._wrap_tool_call, call_tool)
+    # With only a synchronous wrapper, the node uses that under `ainvoke` too.
+    if node._awrap_tool_call or not node._wrap_tool_call:
+        guarded._awrap_tool_call = _Around(node._awrap_tool_call, acall_tool)
+    return guarded
 
 
-def _field(state: object, name: str) -> Any:
-    return state.get(name) if isinstance(state, Mapping) else getattr(state, name, None)
+@dataclass
+class _Around:
+    outer: Callable[..., Any] | None
+    inner: Callable[..., Any]
 
-
-def _pending_calls(history: Sequence[object]) -> list[ToolCall]:
-    """The tool calls that still wait for their results."""
-    answered = set()
-    for message in reversed(history):
-        if not isinstance(message, ToolMessage):
-            calls = message.tool_calls if isinstance(message, AIMessage) else []
-            return [call for call in calls if call["id"] not in answered]
-        answered.add(message.tool_call_id)
-    return []
-
-
-def _messages_for(verdict: Verdict, pending: list[ToolCall]) -> list[BaseMessage]:
-    if verdict.stop is None:
-        return [HumanMessage(verdict.advice)] if verdict.advice else []
-    # Providers refuse a history in which a call has no result.
-    results = [ToolMessage(_NOT_RUN, tool_call_id=call["id"], name=call["name"], status="error") for call in pending]
-    metadata = {METADATA_KEY: verdict.stop.to_dict()}
-    return [*results, AIMessage(closing_message(verdict.stop), response_metadata=metadata)]
+    def __call__(self, request: Any, handler: Any) -> Any:
+        inner = partial(self.inner, handler=handler)
+        return self.outer(request, inner) if self.outer else inner(request)

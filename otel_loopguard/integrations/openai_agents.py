@@ -1,12 +1,14 @@
-"""The OpenAI Agents SDK: `Agent(name, model=LoopGuardModel("gpt-4o-mini"))`.
+"""The OpenAI Agents SDK: `Agent(name, model=LoopGuardModel("gpt-4o-mini", on_stop="answer"))`.
 
 It wraps the model, because the SDK's hooks can end a run only by raising, and `tool_use_behavior` misses handoffs.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import replace
 from time import time
 from typing import Any
@@ -14,15 +16,19 @@ from typing import Any
 from agents import (
     AgentOutputSchemaBase,
     AgentsException,
+    FunctionTool,
     ItemHelpers,
     Model,
     ModelResponse,
     ModelSettings,
     MultiProvider,
     Tool,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrail,
+    ToolInputGuardrailData,
     Usage,
 )
-from agents.items import TResponseInputItem, TResponseStreamEvent
+from agents.items import TResponseInputItem, TResponseOutputItem, TResponseStreamEvent
 from agents.models import get_default_model_settings
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.result import RunResultBase
@@ -33,10 +39,12 @@ from openai.types.responses import (
     ResponseOutputText,
     ResponseTextDeltaEvent,
 )
-from pydantic import PrivateAttr
 
 from .._engine.decision import Decision
-from ._verdict import ask, closing_message, contained
+from ._hook import Hook, OnStop, Pause, check_tool
+from ._host import contained, may_fail
+from ._memory import ByObject
+from ._verdict import Ending, Verdict, closing_message, with_note
 
 __all__ = ["LoopGuardModel", "stop_decision"]
 
@@ -44,10 +52,8 @@ _CURE = "Call OpenAIAgentsInstrumentor().instrument(), from openinference.instru
 
 _Input = str | list[TResponseInputItem]
 
-
-class _Closing(ResponseOutputMessage):
-    # Private, or it would be sent to the provider with the history.
-    _decision: Decision | None = PrivateAttr(None)
+# Beside an output item: on it, the decision would be sent to the provider with the history.
+_stops: ByObject[Decision] = ByObject()
 
 
 class _StoppedError(AgentsException):
@@ -60,18 +66,19 @@ class _StoppedError(AgentsException):
 
 
 class LoopGuardModel(Model):
-    """Adds a warning's advice to one request, and answers for the model once the run is stopped.
+    """Asks the guard before each model call, and adds an input guardrail that asks it to each function tool.
 
-    Where that text cannot be the output, as with a structured `output_type`, the run raises `AgentsException`.
+    Where a stopped run ends with text that cannot be its output, it raises `AgentsException`.
 
     Args:
         model: A model, or a name for the SDK's default provider.
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
     """
 
-    def __init__(self, model: str | Model) -> None:
+    def __init__(self, model: str | Model, *, on_stop: OnStop = None) -> None:
         if not isinstance(model, str | Model):
             raise TypeError(f"LoopGuardModel wraps a model's name or an agents.Model, not {model!r}")
-        self._given = model
+        self._given, self._hook = model, Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
 
     @functools.cached_property
     def _wrapped(self) -> Model:
@@ -88,14 +95,19 @@ class LoopGuardModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> ModelResponse:
-        request, closing = _consult(input, output_schema)
-        if closing is not None:
-            return ModelResponse(output=[closing], usage=Usage(), response_id=None)
-        return await self._wrapped.get_response(
-            system_instructions, request, self._or_defaults(model_settings), tools, output_schema, *args, **kwargs
-        )
+        verdict, request = self._prepare(input, model_settings, tools, output_schema, args, kwargs)
+        if verdict.ending is None:
+            response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
+            self._pause_if_stopped(response.output, tools)
+            return response
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
+                if _accept_answer(response.output, output_schema, verdict):
+                    return response
+        return ModelResponse(output=[_closing(verdict, output_schema)], usage=Usage(), response_id=None)
 
-    def stream_response(
+    async def stream_response(
         self,
         system_instructions: str | None,
         input: _Input,  # noqa: A002
@@ -105,12 +117,59 @@ class LoopGuardModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> AsyncIterator[TResponseStreamEvent]:
-        request, closing = _consult(input, output_schema)
-        if closing is not None:
-            return _stream_of(closing)
-        return self._wrapped.stream_response(
-            system_instructions, request, self._or_defaults(model_settings), tools, output_schema, *args, **kwargs
-        )
+        verdict, request = self._prepare(input, model_settings, tools, output_schema, args, kwargs)
+        if verdict.ending is None:
+            output: list[TResponseOutputItem] = []
+            async with _closed_after(self._wrapped.stream_response(system_instructions, *request, **kwargs)) as events:
+                async for event in events:
+                    output = event.response.output if isinstance(event, ResponseCompletedEvent) else output
+                    yield event
+            self._pause_if_stopped(output, tools)
+            return
+        is_answered = False
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                stream = self._wrapped.stream_response(system_instructions, *request, **kwargs)
+                async with _closed_after(stream) as events:
+                    async for event in events:
+                        if isinstance(event, ResponseCompletedEvent):
+                            is_answered = _accept_answer(event.response.output, output_schema, verdict)
+                        if is_answered or not isinstance(event, ResponseCompletedEvent):
+                            yield event
+        for event in [] if is_answered else _events_of(_closing(verdict, output_schema)):
+            yield event
+
+    def _prepare(
+        self,
+        items: _Input,
+        settings: ModelSettings,
+        tools: list[Tool],
+        schema: AgentOutputSchemaBase | None,
+        rest: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> tuple[Verdict, tuple[Any, ...]]:
+        """The verdict, and the arguments for the wrapped model. `keywords` is changed in place."""
+        last = items[-1] if isinstance(items, list) and items else None
+        verdict = self._hook.before_model(has_called=isinstance(last, dict) and "call_id" in last)
+        settings = self._or_defaults(settings)
+        with contained():
+            _add_guardrail(tools)
+            if verdict.note:
+                items = _noted(ItemHelpers.input_to_new_input_list(items), verdict.note)
+        if verdict.ending:
+            settings, tools = replace(settings, tool_choice=None, parallel_tool_calls=None), []
+            if rest:
+                rest = ([], *rest[1:])
+            else:
+                keywords["handoffs"] = []
+        return verdict, (items, settings, tools, schema, *rest)
+
+    def _pause_if_stopped(self, output: list[TResponseOutputItem], tools: list[Tool]) -> None:
+        """The runner looks this response's calls up in the same list, which it makes anew for each turn."""
+        with contained():
+            if any(item.type == "function_call" for item in output) and (pause := self._hook.pause_before_tool()):
+                _stops.set(output[-1], pause.stop)
+                tools[:] = map(_needing_approval, tools)
 
     def _or_defaults(self, settings: ModelSettings) -> ModelSettings:
         """The SDK gives a model's default settings, such as its reasoning effort, only to an agent that names it."""
@@ -143,32 +202,65 @@ class LoopGuardModel(Model):
 
 
 def stop_decision(result: RunResultBase | AgentsException) -> Decision | None:
-    """The decision that ended this run. None if the run ended by itself."""
+    """The decision that ended or paused this run. None if the run ended by itself."""
     if isinstance(result, AgentsException):
         return result.decision if isinstance(result, _StoppedError) else None
     items = (item for response in result.raw_responses[-1:] for item in response.output)
-    return next((item._decision for item in items if isinstance(item, _Closing)), None)
+    return next(filter(None, map(_stops.get, items)), None)
 
 
-def _consult(request: _Input, schema: AgentOutputSchemaBase | None) -> tuple[_Input, _Closing | None]:
-    """The request to make, or the message to give in place of the model's."""
-    is_result = isinstance(request, list) and any(isinstance(item, dict) and "call_id" in item for item in request[-1:])
-    verdict = ask(if_unseen=_CURE if is_result else None)
-    if verdict.advice:
-        with contained():
-            request = [*ItemHelpers.input_to_new_input_list(request), {"role": "user", "content": verdict.advice}]
-    if verdict.stop is None:
-        return request, None
+def _before_tool(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
+    refusal = check_tool(data.context.tool_name, data.context.tool_arguments).refusal
+    return ToolGuardrailFunctionOutput.reject_content(refusal) if refusal else ToolGuardrailFunctionOutput.allow()
+
+
+_GUARDRAIL: ToolInputGuardrail[Any] = ToolInputGuardrail(_before_tool, name="loopguard")
+
+
+def _add_guardrail(tools: list[Tool]) -> None:
+    """Last, so that a call which another guardrail rejects does not count."""
+    for tool in tools:
+        if isinstance(tool, FunctionTool) and _GUARDRAIL not in (others := tool.tool_input_guardrails or []):
+            tool.tool_input_guardrails = [*others, _GUARDRAIL]
+
+
+def _needing_approval(tool: Tool) -> Tool:
+    if isinstance(tool, FunctionTool):
+        tool = copy.copy(tool)
+        tool.needs_approval = True
+    return tool
+
+
+def _noted(items: list[Any], note: str) -> list[Any]:
+    last = items[-1] if items else {}
+    if last.get("type") in ("function_call_output", "custom_tool_call_output"):
+        return [*items[:-1], {**last, "output": with_note(last["output"], note, block_type="input_text")}]
+    return [*items, {"role": "user", "content": note}]
+
+
+def _accept_answer(output: list[TResponseOutputItem], schema: AgentOutputSchemaBase | None, verdict: Verdict) -> bool:
+    text = ItemHelpers.extract_last_text(output[-1]) if output else None
+    if not text or not text.strip() or any(item.type not in ("message", "reasoning") for item in output):
+        return False
     if schema is not None and not schema.is_plain_text():
+        schema.validate_json(text)
+    _stops.set(output[-1], verdict.stop)
+    return True
+
+
+def _closing(verdict: Verdict, schema: AgentOutputSchemaBase | None) -> ResponseOutputMessage:
+    if verdict.stop and schema is not None and not schema.is_plain_text():
         raise _StoppedError(verdict.stop)
-    text = ResponseOutputText(type="output_text", text=closing_message(verdict.stop), annotations=[])
-    closing = _Closing(id=FAKE_RESPONSES_ID, type="message", role="assistant", status="completed", content=[text])
-    closing._decision = verdict.stop
-    return request, closing
+    text = ResponseOutputText(type="output_text", text=verdict.closing, annotations=[])
+    message = ResponseOutputMessage(
+        id=FAKE_RESPONSES_ID, type="message", role="assistant", status="completed", content=[text]
+    )
+    _stops.set(message, verdict.stop)
+    return message
 
 
-async def _stream_of(closing: _Closing) -> AsyncIterator[TResponseStreamEvent]:
-    yield ResponseTextDeltaEvent(
+def _events_of(closing: ResponseOutputMessage) -> list[TResponseStreamEvent]:
+    delta = ResponseTextDeltaEvent(
         type="response.output_text.delta",
         delta=ItemHelpers.extract_last_content(closing),
         item_id=closing.id,
@@ -180,4 +272,9 @@ async def _stream_of(closing: _Closing) -> AsyncIterator[TResponseStreamEvent]:
     # It has no id, since no provider could continue from it.
     response = Response.model_construct(object="response", created_at=time(), status="completed", output=[])
     response.output.append(closing)
-    yield ResponseCompletedEvent(type="response.completed", response=response, sequence_number=1)
+    return [delta, ResponseCompletedEvent(type="response.completed", response=response, sequence_number=1)]
+
+
+def _closed_after(stream: Any) -> AbstractAsyncContextManager[AsyncIterator[TResponseStreamEvent]]:
+    """A model's stream ends its span when it is closed, which must not be left to the garbage collector."""
+    return aclosing(stream) if hasattr(stream, "aclose") else nullcontext(stream)

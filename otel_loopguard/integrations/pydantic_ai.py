@@ -1,18 +1,33 @@
-"""Pydantic AI: `Agent(model, capabilities=[LoopGuardCapability()])`."""
+"""Pydantic AI: `Agent(model, capabilities=[LoopGuardCapability(on_stop="answer")])`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+import sys
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic_ai import AgentRunResult, ModelResponse, RunContext, TextPart
+from pydantic_ai import (
+    AgentRunResult,
+    ApprovalRequired,
+    DeferredToolRequests,
+    ModelRequest,
+    ModelResponse,
+    RunContext,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Instrumentation, WrapModelRequestHandler
 from pydantic_ai.exceptions import RunCancelled
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.result import StreamedRunResult
 
 from .._engine.decision import Decision
-from ._verdict import METADATA_KEY, ask, closing_message, contained, stop_in
+from ._hook import Hook, OnStop, Pause
+from ._host import contained, report_failed_answer
+from ._verdict import Ending, Verdict, closing_message, stop_in, with_note
 
 __all__ = ["LoopGuardCapability", "stop_decision"]
 
@@ -21,44 +36,129 @@ _CURE = "Call Agent.instrument_all()."
 
 @dataclass
 class LoopGuardCapability(AbstractCapability[Any]):
-    """Adds a warning's advice to the messages, and ends a stopped run with a message that says why.
+    """Asks the guard before each model call and each tool call.
 
-    Where that text cannot be the output, as with a structured `output_type`, the run raises `RunCancelled`.
+    Where a stopped run ends with text that cannot be its output, it raises `RunCancelled`.
+
+    Args:
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
     """
+
+    on_stop: OnStop = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._hook = Hook(self.on_stop, _CURE, Pause.BEFORE_TOOL)
+        self._verdict = Verdict()
 
     def get_ordering(self) -> CapabilityOrdering:
         # Inside the instrumentation, a call that is not made would still get a span, and count as a step.
         return CapabilityOrdering(position="outermost", wraps=[Instrumentation])
 
+    async def for_run(self, ctx: RunContext[Any]) -> LoopGuardCapability:
+        return copy.copy(self)  # each run has its own verdict
+
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
-        verdict = ask(if_unseen=_CURE if ctx.run_step > 1 else None)
-        if verdict.stop is not None:
-            return _close(ctx, request_context, verdict.stop)
-        if verdict.advice:
-            with contained():
-                ctx.enqueue(verdict.advice)
-        return await handler(request_context)
+        has_results = any(isinstance(part, ToolReturnPart) for part in request_context.messages[-1].parts[-1:])
+        verdict = self._verdict = self._hook.before_model(has_called=ctx.run_step > 1 or has_results)
+        if verdict.ending is None:
+            return await handler(request_context)
+        if verdict.ending is Ending.ANSWER:
+            # On the request, since `run_stream` puts the response in the history before it comes back here.
+            ctx.messages[-1].metadata = {**(ctx.messages[-1].metadata or {}), **verdict.metadata}
+            response = await handler(request_context)
+            if _is_answer(response, request_context):
+                return response
+        return _close(ctx, request_context, verdict)
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        if self._verdict.ending is None:
+            raise error
+        report_failed_answer(error)
+        return _close(ctx, request_context, self._verdict)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Only here does a change stay out of the history, whatever other capabilities do."""
+        with contained():
+            *earlier, last = request_context.messages
+            if self._verdict.note and isinstance(last, ModelRequest):
+                request_context = replace(request_context, messages=[*earlier, _noted(last, self._verdict.note)])
+            if self._verdict.ending:
+                return _without_tools(request_context)
+        return request_context
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        permit = self._hook.before_tool(call.tool_name, call.args_as_dict(), is_approved=ctx.tool_call_approved)
+        if permit.pause:
+            raise ApprovalRequired(permit.pause.question)
+        with permit:
+            return permit.refusal or await handler(args)
 
 
 def stop_decision(result: AgentRunResult[Any] | StreamedRunResult[Any, Any] | RunCancelled) -> Decision | None:
-    """The decision that ended this run. None if the run ended by itself."""
-    responses = [message for message in result.new_messages() if isinstance(message, ModelResponse)]
-    return stop_in(responses[-1].metadata) if responses else None
+    """The decision that ended or paused this run. None if the run ended by itself."""
+    if isinstance(waiting := getattr(result, "output", None), DeferredToolRequests):
+        return next(filter(None, map(stop_in, waiting.metadata.values())), None)
+    return next(filter(None, (stop_in(message.metadata) for message in reversed(result.new_messages()))), None)
 
 
-def _close(ctx: RunContext[Any], request_context: ModelRequestContext, stop: Decision) -> ModelResponse:
-    response = ModelResponse(
-        [TextPart(closing_message(stop))],
-        metadata={METADATA_KEY: stop.to_dict()},
-        finish_reason="stop",
-        run_id=ctx.run_id,
-        conversation_id=ctx.conversation_id,
-    )
+def _noted(request: ModelRequest, note: str) -> ModelRequest:
+    parts = list(request.parts)
+    for index, part in reversed(list(enumerate(parts))):
+        if isinstance(part, ToolReturnPart):
+            text = with_note(part.model_response_str(wrap_if_error=False), note)
+            content: Any = [text, *part.files] if part.files else text
+            parts[index] = replace(part, content=content)
+            return replace(request, parts=parts)
+    return replace(request, parts=[*parts, UserPromptPart(note)])
+
+
+def _without_tools(request_context: ModelRequestContext) -> ModelRequestContext:
+    """The tools that carry a structured output stay."""
+    parameters = replace(request_context.model_request_parameters, function_tools=[], native_tools=[])
+    settings = request_context.model_settings and request_context.model_settings.copy()
+    if settings:
+        settings.pop("tool_choice", None)
+    return replace(request_context, model_request_parameters=parameters, model_settings=settings)
+
+
+def _is_answer(response: ModelResponse, request_context: ModelRequestContext) -> bool:
+    output_tools = {tool.name for tool in request_context.model_request_parameters.output_tools}
+    called = {call.tool_name for call in response.tool_calls}
+    return called <= output_tools and bool(called or (response.text or "").strip())
+
+
+def _close(ctx: RunContext[Any], request_context: ModelRequestContext, verdict: Verdict) -> ModelResponse:
+    ids: dict[str, Any] = {"run_id": ctx.run_id, "conversation_id": ctx.conversation_id}
+    response = ModelResponse([TextPart(verdict.closing)], metadata=verdict.metadata, finish_reason="stop", **ids)
     parameters = request_context.model_request_parameters
     takes_text = parameters.allow_text_output and parameters.output_object is None
-    was_refused = any(each.run_id == ctx.run_id and stop_in(each.metadata) for each in ctx.messages[-2:])
-    if was_refused or not takes_text:
-        ctx.cancel()
+    was_refused = any(
+        isinstance(each, ModelResponse) and each.run_id == ctx.run_id and stop_in(each.metadata)
+        for each in ctx.messages[-2:]
+    )
+    if verdict.stop and (was_refused or not takes_text):
+        _cancel(ctx, closing_message(verdict.stop))
     return response
+
+
+def _cancel(ctx: RunContext[Any], why: str) -> None:
+    """`cancel` takes no reason. The exception is made where the run ends, and only this clean-up comes after that."""
+    with contained():
+        cancellation = vars(ctx)["_cancellation"]
+        clean_up = cancellation.release_issued
+
+        def say_why() -> None:
+            if isinstance(error := sys.exc_info()[1], RunCancelled):
+                error.message, error.args = why, (why,)
+            clean_up()
+
+        cancellation.release_issued = say_why
+    ctx.cancel()

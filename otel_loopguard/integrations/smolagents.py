@@ -1,38 +1,60 @@
-"""smolagents: `ToolCallingAgent(tools, model, step_callbacks=[LoopGuardCallback()])`, or a `CodeAgent`."""
+"""smolagents: `add_loopguard(agent, on_stop="answer")`, for a `ToolCallingAgent` or a `CodeAgent`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 from smolagents.agents import ActionOutput, MultiStepAgent
 from smolagents.memory import ActionStep
 from smolagents.utils import AgentMaxStepsError
 
 from .._engine.decision import Decision
-from ._verdict import ask, closing_message, contained
+from ._hook import Hook, OnStop, check_tool, current_stop
+from ._host import contained, may_fail
+from ._verdict import Ending, with_note
 
-__all__ = ["LoopGuardCallback", "stop_decision"]
+__all__ = ["LoopGuardCallback", "add_loopguard", "stop_decision"]
 
 _CURE = "Call SmolagentsInstrumentor().instrument(), from openinference.instrumentation.smolagents."
 _DECISION = "_loopguard_decision"
 
+_Agent = TypeVar("_Agent", bound=MultiStepAgent)
+
+
+def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
+    """Make the agent ask the guard before each step and each tool call, and return it.
+
+    Args:
+        on_stop: "answer", or a function from the decision to the text that ends the run.
+    """
+    callback = LoopGuardCallback(on_stop=on_stop)
+    agent.step_callbacks.register(ActionStep, callback)
+    callback._guard(agent)
+    return agent
+
 
 class LoopGuardCallback:
-    """Adds a warning's advice to the step's observations, and ends a stopped run with a message that says why."""
+    """For `step_callbacks`. It does what `add_loopguard` does, but not until an agent's first step is over."""
+
+    _hook = Hook(None, _CURE)  # for a subclass that does not call `__init__`
+
+    def __init__(self, *, on_stop: OnStop = None) -> None:
+        self._hook = Hook(on_stop, _CURE)
 
     def __call__(self, step: object, agent: MultiStepAgent) -> None:
         with contained():
-            if not isinstance(step, ActionStep) or step.is_final_answer:
-                return
-            is_last = isinstance(step.error, AgentMaxStepsError)
-            verdict = ask(may_advise=not is_last, if_unseen=_CURE)
-            if is_last:
-                setattr(step, _DECISION, verdict.stop)
-            elif verdict.stop is not None:
-                _replace_next_step(agent, step.step_number + 1, verdict.stop)
-            elif verdict.advice:
-                step.observations = "\n\n".join(filter(None, [step.observations, verdict.advice]))
+            self._guard(agent)
+            if isinstance(step, ActionStep) and isinstance(step.error, AgentMaxStepsError):
+                setattr(step, _DECISION, current_stop())
+
+    def _guard(self, agent: MultiStepAgent) -> None:
+        """`interrupt()` raises and leaves the run's span open, and there is no hook before a step or a tool."""
+        vars(agent)["_step_stream"] = partial(_take_step, agent, self._hook)
+        if hasattr(agent, "execute_tool_call"):
+            vars(agent)["execute_tool_call"] = partial(_execute_tool_call, agent)
 
 
 def stop_decision(agent: MultiStepAgent) -> Decision | None:
@@ -40,16 +62,62 @@ def stop_decision(agent: MultiStepAgent) -> Decision | None:
     return getattr(agent.memory.steps[-1], _DECISION, None) if agent.memory.steps else None
 
 
-def _replace_next_step(agent: MultiStepAgent, number: int, stop: Decision) -> None:
-    """`interrupt()` raises and leaves the run's span open, and `step_number` cannot know `run(max_steps=...)`."""
-
-    def close(step: ActionStep) -> Iterator[Any]:
-        del agent._step_stream
-        if step.step_number != number:  # that run had no step left, and this is the next run
-            yield from agent._step_stream(step)
+def _take_step(agent: MultiStepAgent, hook: Hook, step: ActionStep) -> Iterator[Any]:
+    verdict = hook.before_model(has_called=step.step_number > 1)
+    answer = None
+    with _noted(agent, verdict.note):
+        if verdict.ending is None:
+            _guard_code_tools(agent)
+            yield from type(agent)._step_stream(agent, step)
             return
-        step.model_output = step.action_output = closing_message(stop)
-        setattr(step, _DECISION, stop)
-        yield ActionOutput(output=step.action_output, is_final_answer=True)
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                reply = agent.provide_final_answer(agent.task or "")
+                # It reports a failed call as a list of blocks.
+                answer = reply.content.strip() if isinstance(reply.content, str) else None
+                step.token_usage = reply.token_usage
+    step.model_output = step.action_output = answer or verdict.closing
+    setattr(step, _DECISION, verdict.stop)
+    yield ActionOutput(output=step.action_output, is_final_answer=True)
 
-    vars(agent)["_step_stream"] = close
+
+@contextmanager
+def _noted(agent: MultiStepAgent, note: str | None) -> Iterator[None]:
+    """The last step has the note for the length of the block."""
+    last = next((step for step in reversed(agent.memory.steps) if isinstance(step, ActionStep)), None)
+    if note is None or last is None:
+        yield
+        return
+    observations, last.observations = last.observations, with_note(last.observations, note)
+    try:
+        yield
+    finally:
+        last.observations = observations
+
+
+def _execute_tool_call(agent: Any, tool_name: str, arguments: Any) -> Any:
+    return _checked(tool_name, arguments, partial(type(agent).execute_tool_call, agent, tool_name, arguments))
+
+
+def _guard_code_tools(agent: MultiStepAgent) -> None:
+    """A `CodeAgent`'s code calls the tools that its executor was given at the start of the run."""
+    with contained():
+        given = getattr(getattr(agent, "python_executor", None), "static_tools", None) or {}
+        for name, tool in {**agent.tools, **agent.managed_agents}.items():
+            if given.get(name) is tool and name != "final_answer":
+                given[name] = _for_code(name, tool)
+
+
+def _for_code(name: str, tool: Any) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = {**dict(zip(tool.inputs, args, strict=False)), **kwargs}
+        return _checked(name, arguments, partial(tool, *args, **kwargs))
+
+    return call
+
+
+def _checked(name: str, arguments: object, run: Callable[[], Any]) -> Any:
+    if name == "final_answer":
+        return run()
+    with (permit := check_tool(name, arguments)):
+        return permit.refusal or run()

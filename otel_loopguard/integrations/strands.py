@@ -1,51 +1,179 @@
-"""Strands: `Agent(model, tools=tools, hooks=[LoopGuardHooks()])`."""
+"""Strands: `Agent(model, tools=tools, hooks=[LoopGuardHooks(on_stop="answer")])`."""
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
 from typing import Any
 
 from strands.agent import AgentResult
-from strands.hooks import AfterToolsEvent, BeforeModelCallEvent, HookProvider, HookRegistry
+from strands.hooks import (
+    AfterInvocationEvent,
+    AfterToolCallEvent,
+    AfterToolsEvent,
+    BeforeModelCallEvent,
+    BeforeToolCallEvent,
+    HookProvider,
+    HookRegistry,
+)
+from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopReason
+from strands.types.content import Message
 
 from .._engine.decision import Decision
-from ._verdict import METADATA_KEY, ask, closing_message, contained, stop_in
+from ._hook import Hook, OnStop, Pause, check_tool
+from ._host import contained, may_fail
+from ._memory import ByObject
+from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardHooks", "stop_decision"]
 
 _CURE = "Make the provider that has the LoopGuardProcessor the global one, before the first agent is made."
 
 
+@dataclass
+class _Run:
+    """An agent serves one at a time."""
+
+    verdict: Verdict = field(default_factory=Verdict)
+    permits: dict[str, Permit] = field(default_factory=dict)
+
+
+_runs: ByObject[_Run] = ByObject()
+# By invocation context. Runs that are given one `invocation_state` share what is in it.
+_stops: ByObject[Decision] = ByObject()
+
+
 class LoopGuardHooks(HookProvider):
-    """Adds a warning's advice after the tool results, and ends a stopped run with a message that says why."""
+    """Asks the guard before each model call and each tool call.
+
+    Args:
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+    """
+
+    _hook = Hook(None, _CURE)  # for a subclass that does not call `__init__`
+
+    def __init__(self, *, on_stop: OnStop = None) -> None:
+        self._hook = Hook(on_stop, _CURE, Pause.BEFORE_MODEL)
 
     def register_hooks(self, registry: HookRegistry, **kwargs: Any) -> None:
-        registry.add_callback(BeforeModelCallEvent, _before_model)
-        registry.add_callback(AfterToolsEvent, _after_tools)
+        registry.add_callback(BeforeModelCallEvent, self._before_model)
+        registry.add_callback(AfterToolsEvent, self._after_tools)
+        registry.add_callback(BeforeToolCallEvent, _before_tool)
+        registry.add_callback(AfterToolCallEvent, _after_tool)
+        registry.add_callback(AfterInvocationEvent, _after_run)
+
+    def _before_model(self, event: BeforeModelCallEvent) -> None:
+        agent = event.agent
+        # The run goes on as a new loop, perhaps from a stored session, which knows of no stop.
+        question = agent.state.get(METADATA_KEY)
+        if question is None:
+            has_called = any("toolResult" in block for message in agent.messages[-1:] for block in message["content"])
+            verdict = self._hook.before_model(has_called=has_called)
+            if verdict.ending is Ending.ASK:
+                agent.state.set(METADATA_KEY, question := verdict.question)
+        if question is not None:
+            # An interrupt keeps its reply by name until the run ends.
+            reply = event.interrupt(f"loopguard-{len(agent.messages)}", question)
+            verdict = self._hook.after_reply(question, reply)
+            agent.state.delete(METADATA_KEY)
+            if verdict.note and verdict.ending is None:
+                _add_note(agent.messages[-1], verdict.note)
+                verdict = Verdict()
+        _run_of(agent).verdict = verdict
+
+    def _after_tools(self, event: AfterToolsEvent) -> None:
+        """Only from here can a run that should give a structured output end its turn without one."""
+        if event.end_turn or self._hook.on_stop in ("answer", "ask"):
+            return
+        if (verdict := self._hook.before_model(has_called=True, expects_spans=False)).ending:
+            event.end_turn, _run_of(event.agent).verdict = verdict.closing, verdict
 
 
 def stop_decision(result: AgentResult) -> Decision | None:
-    """The decision that ended this run. None if the run ended by itself."""
-    stop = stop_in(result.state)
-    # Runs that are given one `invocation_state` share what is in it.
-    return stop if stop and result.message["content"] == [{"text": closing_message(stop)}] else None
+    """The decision that ended or paused this run. None if the run ended by itself."""
+    asked = (stop_in(interrupt.reason) for interrupt in result.interrupts or ())
+    return next(filter(None, asked), None) or _stops.get(result.invocation_context)
 
 
-def _before_model(event: BeforeModelCallEvent) -> None:
+def _run_of(agent: Any) -> _Run:
+    if (run := _runs.get(agent)) is None:
+        _runs.set(agent, run := _Run())
+        agent.add_middleware(InvokeModelStage, _call_model)
+    return run
+
+
+async def _call_model(context: InvokeModelContext, call: Any) -> AsyncGenerator[Any, None]:
+    """The context has copies of the messages, so the history stays as it is."""
+    verdict = _run_of(context.agent).verdict
+    if verdict.note:
+        with contained():
+            _add_note(context.messages[-1], verdict.note)
+    if verdict.ending is None:
+        async with aclosing(call(context)) as events:
+            async for event in events:
+                yield event
+        return
+    outputs = [spec for spec in context.tool_specs if _is_output_tool(context.agent, spec["name"])]
+    answer = None
+    if verdict.ending is Ending.ANSWER:
+        with may_fail():
+            choice: Any = {"any": {}} if outputs else None
+            last_call = context.replace(tool_specs=outputs, tool_choice=choice)
+            async with aclosing(call(last_call)) as events:
+                async for event in events:
+                    if not isinstance(event, ModelStopReason):
+                        yield event
+                    elif _is_answer(event.message, {spec["name"] for spec in outputs}):
+                        answer = event
+    yield answer or ModelStopReason(
+        # After "end_turn", Strands would insist on the structured output, and then raise.
+        "stop_sequence" if outputs else "end_turn",
+        {"role": "assistant", "content": [{"text": verdict.closing}]},
+        {"inputTokens": 0, "outputTokens": 0, "totalTokens": 0},
+        {"latencyMs": 0},
+    )
+
+
+def _is_answer(message: Message, output_tools: set[str]) -> bool:
+    called = {block["toolUse"]["name"] for block in message["content"] if "toolUse" in block}
+    return called <= output_tools and bool(called or any(block.get("text", "").strip() for block in message["content"]))
+
+
+def _is_output_tool(agent: Any, name: str) -> bool:
+    return getattr(agent.tool_registry.dynamic_tools.get(name), "tool_type", None) == "structured_output"
+
+
+def _add_note(message: Message, note: str) -> None:
+    results = [block["toolResult"] for block in message["content"] if "toolResult" in block]
+    blocks: list[Any] = results[-1]["content"] if results else message["content"]
+    if blocks and "text" in blocks[-1]:
+        blocks[-1] = {**blocks[-1], "text": with_note(blocks[-1]["text"], note)}
+    else:
+        blocks.append({"text": note})
+
+
+def _before_tool(event: BeforeToolCallEvent[Any]) -> None:
     with contained():
-        if stop := ask(may_advise=False).stop:
-            event.cancel = _record(stop, event.invocation_state)
+        call, permits = event.tool_use, _run_of(event.agent).permits
+        # It has a permit already if the hook was added twice.
+        if event.cancel_tool or call["toolUseId"] in permits or _is_output_tool(event.agent, call["name"]):
+            return
+        permit = check_tool(call["name"], call["input"])
+        permits[call["toolUseId"]], event.cancel_tool = permit, permit.refusal or False
 
 
-def _after_tools(event: AfterToolsEvent) -> None:
-    """The results are not in the history yet, so a session manager stores the advice with them."""
+def _after_tool(event: AfterToolCallEvent[Any]) -> None:
     with contained():
-        verdict = ask(may_advise=bool(event.message["content"]), if_unseen=_CURE)
-        if verdict.stop is not None and not event.end_turn:
-            event.end_turn = _record(verdict.stop, event.invocation_state)
-        elif verdict.advice:
-            event.message["content"].append({"text": verdict.advice})
+        permit = _run_of(event.agent).permits.pop(event.tool_use["toolUseId"], None)
+        if permit and event.result["status"] == "error":
+            permit.release()
 
 
-def _record(stop: Decision, invocation_state: dict[str, Any]) -> str:
-    invocation_state.setdefault("request_state", {})[METADATA_KEY] = stop.to_dict()
-    return closing_message(stop)
+def _after_run(event: AfterInvocationEvent) -> None:
+    with contained():
+        run = _run_of(event.agent)
+        _stops.set(event.invocation_context, run.verdict.stop)
+        for permit in run.permits.values():  # their calls were interrupted, and are checked again
+            permit.release()
+        run.verdict, run.permits = Verdict(), {}

@@ -12,8 +12,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 
 from otel_loopguard import LoopGuardProcessor, LoopGuardSampler
-from otel_loopguard._faults import Notices
-from otel_loopguard.integrations import _verdict
+from otel_loopguard._faults import Problems
+from otel_loopguard.integrations import _host
 from tests.integrations.frameworks.model_server import ModelServer
 
 pytest.register_assert_rewrite("tests.integrations.frameworks.contract")
@@ -87,8 +87,10 @@ def telemetry(_telemetry, _clean_environment, server, monkeypatch, caplog):
     _telemetry.use()
     server.refusals.clear()
     server.untagged = server.begin("stuck")
-    monkeypatch.setattr(_verdict, "_notices", Notices())
+    monkeypatch.setattr(_host, "_problems", Problems())
+    before = trace.get_current_span()
     yield _telemetry
+    assert trace.get_current_span() is before
     assert not server.refusals
     assert not sitecustomize.refused
     # The context API only logs a token that is detached in the wrong place.

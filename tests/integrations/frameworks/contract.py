@@ -2,21 +2,25 @@
 
 import contextvars
 import json
+import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from string import ascii_lowercase
 
 import pytest
 from opentelemetry import trace
+from pydantic import BaseModel
 
 import otel_loopguard
-from otel_loopguard import Budget, Decision, LoopGuardProcessor, Policy
-from tests.integrations.frameworks.model_server import ANSWER, GIVES_UP_AFTER
+from otel_loopguard import Budget, Decision, LoopGuardProcessor, Policy, ToolPolicy
+from tests.integrations.frameworks.model_server import ADVICE, ANSWER, GIVES_UP_AFTER, GUIDANCE, LAST_CALL
 
 MODEL = "gpt-4o-mini"
 tracer = trace.get_tracer("application")
-_polls = Counter()
+_polls, _refunds = Counter(), Counter()
+ONE_REFUND = {"refund": ToolPolicy(max_identical_calls=1)}
 
 
 def search(query: str) -> str:
@@ -25,7 +29,10 @@ def search(query: str) -> str:
     Args:
         query: What to look for.
     """
-    return "No results found." if query.startswith("refund") else f"A page about {query}."
+    if query.startswith("refund"):
+        return "No results found."
+    words = random.Random(query)
+    return f"A page about {query}: " + " ".join("".join(words.choices(ascii_lowercase, k=6)) for _ in range(12))
 
 
 def get_job_status(job_id: str) -> str:
@@ -38,7 +45,25 @@ def get_job_status(job_id: str) -> str:
     return ["queued", "running 40%", "running 85%", "done"][_polls[job_id] - 1]
 
 
-TOOLS = [search, get_job_status]
+def refund(order: str) -> str:
+    """Pay an order back.
+
+    Args:
+        order: Which order.
+    """
+    _refunds[order] += 1
+    if order.endswith("fails once") and _refunds[order] == 1:
+        raise ConnectionError("The bank did not answer.")
+    return "Refunded."
+
+
+TOOLS = [search, get_job_status, refund]
+
+
+class Terms(BaseModel):
+    """The terms of a refund."""
+
+    days: int
 
 
 @dataclass
@@ -71,7 +96,8 @@ class Obeys:
     has_closing_message = True
     gives_up_after = GIVES_UP_AFTER
 
-    def run(self, task):
+    def run(self, task, **options):
+        """A hook's `run` takes `on_stop`, and where it can, `output_type`."""
         raise NotImplementedError
 
     def run_together(self, tasks):
@@ -82,6 +108,8 @@ class Obeys:
     def assert_advised_then_stopped(self, talk, outcome):
         assert talk.advice_counts[:4] == [0, 0, 0, 1]
         assert max(talk.advice_counts) == 1
+        assert "No results found." in talk.last_result(3).partition(ADVICE)[0]
+        assert ADVICE in talk.last_result(3)
         assert len(talk.requests) == 5 + self.calls_after_stop
         assert outcome.stop.should_stop
         assert outcome.stop.reason is otel_loopguard.Reason.TOOL_REPEAT
@@ -145,7 +173,8 @@ class Obeys:
 class Hook(Obeys):
     """Holds for each module of `otel_loopguard.integrations`."""
 
-    tools_before_first_check = 0
+    keeps_advice_in_history = False
+    calls_before_first_check = 0
 
     def test_advice_follows_all_the_results_of_a_turn(self, server):
         """The server refuses a request in which it does not."""
@@ -164,7 +193,7 @@ class Hook(Obeys):
         with tracer.start_as_current_span("request") as span:
             otel_loopguard.stop(span.get_span_context().trace_id)
             assert self.run(talk.task).stop.reason == "manual"
-        assert _polls[f"job-{talk.number}"] <= self.tools_before_first_check
+        assert _polls[f"job-{talk.number}"] <= self.calls_before_first_check
 
     def test_a_trace_that_is_not_exported_is_guarded(self, server, telemetry):
         telemetry.export_share(0)
@@ -186,6 +215,129 @@ class Hook(Obeys):
         self.assert_left_alone(talk, self.run(talk.task))
         [notice] = notices()
         assert "framework hook" in notice
+
+    def test_advice_stays_out_of_the_history(self, server):
+        outcome = self.run(server.begin("recovers").task)
+        assert (ADVICE in json.dumps(outcome.history, default=repr)) is self.keeps_advice_in_history
+
+
+class Refuses:
+    """Each tool call is checked first."""
+
+    @pytest.fixture
+    def _one_refund(self, telemetry):
+        telemetry.use(Policy(tools=ONE_REFUND))
+
+    @pytest.mark.usefixtures("_one_refund")
+    def test_a_second_refund_is_refused_and_the_turn_goes_on(self, server, notices):
+        talk = server.begin("refunds")
+        outcome = self.run(talk.task)
+        assert (outcome.answer, outcome.stop, _refunds[f"job-{talk.number}"]) == (ANSWER, None, 1)
+        assert "Refunded." in talk.last_result(1)
+        assert "[loopguard] " in talk.last_result(3)
+        assert notices() == []
+
+    @pytest.mark.usefixtures("_one_refund")
+    def test_of_two_parallel_refunds_one_runs(self, server):
+        talk = server.begin("refunds_twice_at_once")
+        assert (self.run(talk.task).answer, _refunds[f"job-{talk.number}"]) == (ANSWER, 1)
+
+    @pytest.mark.usefixtures("_one_refund")
+    def test_a_refund_that_failed_may_be_tried_once_more(self, server):
+        talk = server.begin("refunds_after_a_failure")
+        assert (self.run(talk.task).answer, _refunds[f"job-{talk.number}, which fails once"]) == (ANSWER, 2)
+
+    @pytest.mark.usefixtures("_one_refund")
+    def test_a_model_that_keeps_running_into_refusals_is_stopped(self, server):
+        talk = server.begin("insists")
+        assert self.run(talk.task).stop.should_stop
+        assert _refunds[f"job-{talk.number}"] == 1
+        assert len(talk.requests) <= 8
+
+    def test_observe_mode_refuses_nothing(self, server, telemetry):
+        telemetry.use(Policy(mode="observe", tools=ONE_REFUND))
+        talk = server.begin("refunds")
+        assert (self.run(talk.task).answer, _refunds[f"job-{talk.number}"]) == (ANSWER, 2)
+
+
+class EndsWell:
+    """`on_stop`, and a run that is stopped before it starts."""
+
+    withdraws_tools = True
+
+    def test_the_model_gives_a_final_answer_without_tools(self, server, notices):
+        talk = server.begin("stuck")
+        outcome = self.run(talk.task, on_stop="answer")
+        assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (ANSWER, "tool_repeat", 6)
+        assert (talk.tools_offered(5) == []) is self.withdraws_tools
+        assert f"{LAST_CALL} {outcome.stop.message}" in json.dumps(talk.requests[5])
+        assert notices() == []
+
+    def test_a_final_answer_costs_one_call_past_a_budget(self, server, telemetry):
+        telemetry.use(Policy(budget=Budget(max_tokens=800)))
+        talk = server.begin("long")
+        outcome = self.run(talk.task, on_stop="answer")
+        assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (ANSWER, "max_tokens", 4)
+
+    @pytest.mark.parametrize("script", ["fails_at_last", "never_answers"])
+    def test_without_a_final_answer_the_run_closes(self, server, script):
+        if script == "fails_at_last" and not self.withdraws_tools:
+            pytest.skip("the call is the application's own, and so is its error")
+        talk = server.begin(script)
+        outcome = self.run(talk.task, on_stop="answer")
+        assert outcome.answer.startswith("[loopguard] Stopped (tool_repeat). ")
+        assert (outcome.stop.reason, len(talk.requests)) == ("tool_repeat", 6)
+
+    def test_a_function_gives_the_applications_words(self, server):
+        talk = server.begin("stuck")
+        outcome = self.run(talk.task, on_stop=lambda stop: f"Sorry ({stop.reason}).")
+        assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == ("Sorry (tool_repeat).", "tool_repeat", 5)
+
+    def test_a_user_past_a_quota_gets_no_model_call(self, server, telemetry):
+        telemetry.use(Policy(quotas=[otel_loopguard.Quota(per="user.id", window="day", max_tokens=800)]))
+        user = f"user-{server.begin('long').number}"
+        talks, stops = [server.begin("long"), server.begin("polls"), server.begin("polls")], []
+        for talk, who in zip(talks, [user, user, f"other-{user}"], strict=True):
+            with tracer.start_as_current_span("request", attributes={"user.id": who}):
+                stops.append(self.stop_of(talk.task))
+        assert [stop.reason for stop in stops] == ["quota"] * 3
+        assert [len(talk.requests) for talk in talks] == [4, 0, 4]
+
+    def stop_of(self, task):
+        return self.run(task, on_stop="answer").stop
+
+
+class GivesStructure:
+    def test_the_final_answer_has_the_output_type(self, server):
+        talk = server.begin("stuck")
+        outcome = self.run(talk.task, on_stop="answer", output_type=Terms)
+        assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (Terms(days=30), "tool_repeat", 6)
+        assert "search" not in talk.tools_offered(5)
+
+
+class Asks:
+    """`ask(task, guidance)` gives the stop that paused the run, and the outcome after the reply. None is a yes."""
+
+    calls_before_pause = 5
+
+    @pytest.mark.parametrize("attributes", [None, {"loopguard.name": "support"}], ids=["new loop", "under a loop"])
+    def test_the_run_waits_and_goes_on_with_the_guidance(self, server, attributes):
+        talk = server.begin("stuck")
+        with tracer.start_as_current_span("request", attributes=attributes) if attributes else nullcontext():
+            asked, outcome = self.ask(talk.task, GUIDANCE)
+        assert (asked.reason, outcome.answer, outcome.stop) == ("tool_repeat", ANSWER, None)
+        assert len(talk.requests) == self.calls_before_pause + 1
+        assert GUIDANCE in json.dumps(talk.requests[-1])
+
+    def test_after_a_yes_the_tools_run_again(self, server):
+        talk = server.begin("stuck")
+        _, outcome = self.ask(talk.task, None)
+        assert (outcome.answer, outcome.stop, len(talk.requests)) == (ANSWER, None, GIVES_UP_AFTER + 1)
+        assert "No results found." in talk.last_result(6)
+
+
+class Everything(Hook, Refuses, EndsWell):
+    pass
 
 
 def assert_says_how_to_instrument(run, server, notices, cure):

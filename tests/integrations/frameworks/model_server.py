@@ -12,14 +12,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 ADVICE = "[loopguard] You"
 ANSWER = "All done."
+LAST_CALL = "[loopguard] This run has been stopped."
+GUIDANCE = "Look under returns."
+STRUCTURED = {"days": 30}
 SEARCH = ("search", {"query": "refund policy"})
 GIVES_UP_AFTER = 9
 LONG_RUN = 45
+_OUTPUT_TOOLS = ("final_result", "Terms", "set_model_response")
+_NOTE = re.compile(r"\[loopguard\] (?!Stopped)")
 _TAG = re.compile(r"\[(\w+):(\d+)\]")
 _ids = itertools.count(1)
 
 
-def tool_calls(script, turn, job, is_advised):
+def tool_calls(script, turn, job, is_advised, is_guided):
     """What the model asks for in this turn. Nothing means that it answers."""
     poll = ("get_job_status", {"job_id": job})
     if script == "polls":
@@ -29,6 +34,19 @@ def tool_calls(script, turn, job, is_advised):
         return [("search", {"query": f"chapter {turn}"})] if turn < LONG_RUN else []
     if script == "recovers" and is_advised:
         return [("search", {"query": "returns"})] if turn == 3 else []
+    refund, search = ("refund", {"order": job}), ("search", {"query": f"chapter {turn}"})
+    if script == "refunds":
+        return [[refund], [search], [refund], [search], []][min(turn, 4)]
+    if script == "refunds_twice_at_once":
+        return [] if turn else [refund, refund]
+    if script == "refunds_after_a_failure":
+        return [("refund", {"order": f"{job}, which fails once"})] if turn < 3 else []
+    if script == "parcel":
+        return [("track_parcel", {"order": 8})]
+    if script == "insists":
+        return [refund] if turn < LONG_RUN else []
+    if is_guided:
+        return []
     if script == "hands_off":
         return [("transfer", {})]
     calls = [SEARCH, ("search", {"query": "refund form"})] if script == "stuck_twice" else [SEARCH]
@@ -53,6 +71,18 @@ class Conversation:
     def advice_counts(self):
         """How often the advice stands in each request."""
         return [json.dumps(request).count(ADVICE) for request in self.requests]
+
+    def tools_offered(self, turn):
+        return _offered(self.requests[turn])
+
+    def last_result(self, turn):
+        """The text of the last tool result in that request."""
+        request = self.requests[turn]
+        items = request.get("messages") or request["input"]
+        parts = [part for item in items for part in [item, *_blocks(item)]]
+        results = [part for part in parts if _is_result(part)] or items  # smolagents gives them as user messages
+        content = results[-1].get("output") or results[-1]["content"]
+        return content if isinstance(content, str) else "".join(block["text"] for block in content)
 
 
 class ModelServer(ThreadingHTTPServer):
@@ -85,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"])).decode()
         request = json.loads(body)
-        if problem := _misplaced_message(request):
+        if problem := _misplaced_message(request) or _note_after_result(request):
             self.server.refusals.append(problem)
             return self._send(json.dumps({"error": {"message": problem}}), status=400)
         tags = _TAG.findall(body)
@@ -96,8 +126,12 @@ class _Handler(BaseHTTPRequestHandler):
         talk.requests.append(request)
         if talk.in_step_with and turn < 5:
             talk.in_step_with.wait(60)
-        is_advised = any(talk.advice_counts)
-        text, calls = _in_the_form_asked(body, request, tool_calls(talk.script, turn, f"job-{talk.number}", is_advised))
+        wanted = tool_calls(talk.script, turn, f"job-{talk.number}", any(talk.advice_counts), GUIDANCE in body)
+        text, calls = _in_the_form_asked(body, request, wanted)
+        if LAST_CALL in body:
+            if talk.script == "fails_at_last":
+                return self._send(json.dumps({"error": {"message": "no answer"}}), status=400)
+            text, calls = (None, [SEARCH]) if talk.script == "never_answers" else _answer(request)
         usage = 200 + 50 * turn, 20
         talk.input_tokens += usage[0]
         talk.output_tokens += usage[1]
@@ -118,14 +152,33 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _in_the_form_asked(body, request, calls):
-    offered = [tool.get("function", tool)["name"] for tool in request.get("tools") or ()]
+    offered = _offered(request)
     if not offered and "<code>" in body:  # smolagents' CodeAgent
         lines = [f"print({name}(**{arguments!r}))" for name, arguments in calls] or [f"final_answer({ANSWER!r})"]
         return "<code>\n" + "\n".join(lines) + "\n</code>", []
     if not calls and "final_answer" in offered:
         return None, [("final_answer", {"answer": ANSWER})]
     calls = [(each, arguments) for name, arguments in calls for each in offered if each.startswith(name)]
-    return (None, calls) if calls else (ANSWER, [])
+    return (None, calls) if calls else _answer(request)
+
+
+def _answer(request):
+    if output_tools := [name for name in _offered(request) if name in _OUTPUT_TOOLS]:
+        return None, [(output_tools[0], STRUCTURED)]
+    wanted = request.get("response_format") or (request.get("text") or {}).get("format") or {}
+    return json.dumps(STRUCTURED) if wanted.get("type", "text") != "text" else ANSWER, []
+
+
+def _offered(request):
+    return [tool.get("function", tool)["name"] for tool in request.get("tools") or ()]
+
+
+def _blocks(item):
+    return item["content"] if isinstance(item.get("content"), list) else []
+
+
+def _is_result(part):
+    return part.get("role") == "tool" or part.get("type") in ("function_call_output", "tool_result")
 
 
 def _misplaced_message(request):
@@ -133,9 +186,9 @@ def _misplaced_message(request):
     items = request.get("messages") or request.get("input")
     waiting = set()
     for item in items if isinstance(items, list) else ():
-        blocks = item["content"] if isinstance(item.get("content"), list) else []
+        blocks = _blocks(item)
         for part in [item, *blocks] if not blocks or item.get("role") in ("tool", "assistant") else blocks:
-            if part.get("role") == "tool" or part.get("type") in ("function_call_output", "tool_result"):
+            if _is_result(part):
                 waiting.discard(part.get("tool_call_id") or part.get("call_id") or part.get("tool_use_id"))
             elif part.get("type") in ("function_call", "tool_use"):
                 waiting.add(part.get("call_id") or part["id"])
@@ -143,6 +196,15 @@ def _misplaced_message(request):
                 return f"a message stands before the results of {sorted(waiting)}"
             waiting.update(call["id"] for call in part.get("tool_calls") or ())
     return f"no results for {sorted(waiting)}" if waiting else None
+
+
+def _note_after_result(request):
+    """Mistral's chat templates refuse a user message there. Some frameworks add their own, so only ours counts."""
+    items = request.get("messages") or request.get("input")
+    for before, item in itertools.pairwise(items if isinstance(items, list) else ()):
+        if _is_result(before) and item.get("role") == "user" and _NOTE.search(json.dumps(item)):
+            return "roles must alternate"
+    return None
 
 
 def _completion(request, text, calls, input_tokens, output_tokens):

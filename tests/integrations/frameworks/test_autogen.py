@@ -4,19 +4,31 @@ import pytest
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.conditions import MaxMessageTermination, TextMentionTermination
 from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_core.tools import FunctionTool
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 from openinference.instrumentation.openai import OpenAIInstrumentor
 
 from otel_loopguard import Budget, Policy, Price
 from otel_loopguard.integrations.autogen import LoopGuardAgent, LoopGuardTermination, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Hook, Obeys, Outcome, instrumented, tracer
+from tests.integrations.frameworks.contract import (
+    MODEL,
+    TOOLS,
+    Everything,
+    GivesStructure,
+    Obeys,
+    Outcome,
+    instrumented,
+    tracer,
+)
 from tests.integrations.frameworks.model_server import ANSWER
 
 pytestmark = pytest.mark.filterwarnings("ignore:Resolved model mismatch")
 
 
-def make_agent(client, name="helper", tools=TOOLS, **options):
-    return LoopGuardAgent(AssistantAgent(name, client, tools=tools, **options), model=MODEL)
+def make_agent(client, name="helper", on_stop=None, output_type=None, **options):
+    tools = [FunctionTool(each, each.__doc__, strict=bool(output_type)) for each in TOOLS]
+    agent = AssistantAgent(name, client, tools=tools, output_content_type=output_type, **options)
+    return LoopGuardAgent(agent, model=MODEL, on_stop=on_stop)
 
 
 def make_team(*agents, **options):
@@ -37,27 +49,29 @@ def with_client(work, **options):
 
 async def outcome_of(runner, task):
     result = await runner.run(task=task)
-    return Outcome(result.messages[-1].to_text(), stop_decision(result), await runner.save_state())
+    return Outcome(result.messages[-1].content, stop_decision(result), await runner.save_state())
 
 
 class Runs:
-    def make(self, client):
-        return make_agent(client, max_tool_iterations=20)
+    def make(self, client, **options):
+        return make_agent(client, max_tool_iterations=20, **options)
 
-    def run(self, task):
-        return self.run_together([task])[0]
+    def run(self, task, **options):
+        return self.run_together([task], **options)[0]
 
-    def run_together(self, tasks):
-        return with_client(lambda client: asyncio.gather(*(outcome_of(self.make(client), task) for task in tasks)))
+    def run_together(self, tasks, **options):
+        return with_client(
+            lambda client: asyncio.gather(*(outcome_of(self.make(client, **options), task) for task in tasks))
+        )
 
 
-class TestAgent(Runs, Hook):
+class TestAgent(Runs, Everything, GivesStructure):
     pass
 
 
-class TestTeam(Runs, Hook):
-    def make(self, client):
-        return make_team(make_agent(client))
+class TestTeam(Runs, Everything):
+    def make(self, client, **options):
+        return make_team(make_agent(client, **options))
 
 
 class TestWithTheClientInstrumentedToo(Runs, Obeys):
@@ -74,6 +88,18 @@ def test_a_streaming_agent_is_counted_and_stopped(server):
         stream_options={"include_usage": True},
     )
     Obeys().assert_advised_then_stopped(talk, outcome)
+
+
+def test_a_final_answer_is_streamed_and_kept(server):
+    async def work(client):
+        agent = make_agent(client, on_stop="answer", max_tool_iterations=20, model_client_stream=True)
+        items = [item async for item in agent.run_stream(task=server.begin("stuck").task)]
+        return items, await agent.save_state()
+
+    [*_, chunk, message, _], state = with_client(work, stream_options={"include_usage": True})
+    assert (chunk.type, chunk.content, message.content) == ("ModelClientStreamingChunkEvent", ANSWER, ANSWER)
+    assert state["llm_context"]["messages"][-1]["content"] == ANSWER
+    assert "[loopguard]" not in str(state)
 
 
 def test_content_stays_off_the_spans(server, telemetry):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 from crewai import LLM, Agent, Crew, Task
-from crewai.hooks import clear_all_global_hooks
+from crewai.hooks import HookAborted, clear_all_global_hooks
 from crewai.tools import tool
 from openinference.instrumentation.crewai import CrewAIInstrumentor
 from openinference.instrumentation.openai import OpenAIInstrumentor
@@ -13,7 +13,7 @@ from otel_loopguard.integrations.crewai import register_loopguard_hooks, stop_de
 from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
-    Hook,
+    Everything,
     Outcome,
     assert_counts_past_the_attribute_limit,
     assert_says_how_to_instrument,
@@ -51,18 +51,29 @@ def make_crew(*texts, **options):
     return Crew(agents=[agent], tasks=tasks, **options)
 
 
-def run(task):
+def run(task, on_stop=None):
+    register_loopguard_hooks(on_stop=on_stop)
     crew = make_crew(task)
     output = crew.kickoff()
     return Outcome(output.raw, stop_decision(crew.tasks[0]), output.tasks_output[0].messages)
 
 
 @pytest.mark.usefixtures("openinference")
-class TestCrew(Hook):
+class TestCrew(Everything):
+    keeps_advice_in_history = True
     calls_after_stop = 1
     has_closing_message = False
     gives_up_after = 5  # by CrewAI's own rule
     run = staticmethod(run)
+
+    def stop_of(self, task):
+        crew = make_crew(task)
+        try:
+            crew.kickoff()
+        except HookAborted as error:
+            if "Stopped (quota)" not in str(error):
+                raise
+        return stop_decision(crew.tasks[0])
 
 
 @pytest.mark.parametrize("cache", [False, True])

@@ -2,37 +2,52 @@ import asyncio
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import ToolRetryMiddleware
+from langchain.agents.structured_output import ToolStrategy
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 from openai import DefaultAsyncHttpxClient
 from openinference.instrumentation import TraceConfig
 from openinference.instrumentation.langchain import LangChainInstrumentor
 
-from otel_loopguard import Budget, Policy
+from otel_loopguard import Budget, Policy, loop
 from otel_loopguard.integrations.langchain import LoopGuardMiddleware, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
-    Hook,
+    Asks,
+    Everything,
+    GivesStructure,
     Outcome,
+    Terms,
     assert_says_how_to_instrument,
     instrumented,
 )
 from tests.integrations.frameworks.model_server import ANSWER, LONG_RUN
 
-MIDDLEWARE = LoopGuardMiddleware()
+THREAD = {"configurable": {"thread_id": "1"}}
 
 
-def make_agent(model=None, **options):
-    return create_agent(model or ChatOpenAI(model=MODEL), TOOLS, middleware=[MIDDLEWARE], **options)
+def make_agent(model=None, on_stop=None, output_type=None, **options):
+    middleware = [ToolRetryMiddleware(max_retries=0), LoopGuardMiddleware(on_stop=on_stop)]  # errors become results
+    model = model or ChatOpenAI(model=MODEL)
+    return create_agent(model, TOOLS, middleware=middleware, response_format=output_type, **options)
 
 
 def outcome_of(state):
-    return Outcome(state["messages"][-1].content, stop_decision(state), state["messages"])
+    answer = state.get("structured_response") or state["messages"][-1].content
+    return Outcome(answer, stop_decision(state), state["messages"])
 
 
-def run(task, agent=None, config=None):
-    return outcome_of((agent or make_agent()).invoke({"messages": [task]}, config))
+def run(task, agent=None, config=None, **options):
+    return outcome_of((agent or make_agent(**options)).invoke({"messages": [task]}, config))
+
+
+def ask(task, reply):
+    saver = InMemorySaver()
+    asked = run(task, make_agent(on_stop="ask", checkpointer=saver), THREAD).stop
+    return asked, outcome_of(make_agent(on_stop="ask", checkpointer=saver).invoke(Command(resume=reply), THREAD))
 
 
 @pytest.fixture
@@ -42,31 +57,97 @@ def openinference():
 
 
 @pytest.mark.usefixtures("openinference")
-class TestInvoke(Hook):
+class TestInvoke(Everything, GivesStructure, Asks):
     run = staticmethod(run)
+
+    def ask(self, task, guidance):
+        return ask(task, guidance or True)
 
 
 @pytest.mark.usefixtures("openinference")
-class TestAinvoke(Hook):
-    def run(self, task):
-        return self.run_together([task])[0]
+class TestAinvoke(Everything):
+    def run(self, task, **options):
+        return self.run_together([task], **options)[0]
 
-    def run_together(self, tasks):
+    def run_together(self, tasks, **options):
         async def together():
             # The default client is shared, and would outlive this event loop.
             async with DefaultAsyncHttpxClient() as client:
-                agent = make_agent(ChatOpenAI(model=MODEL, http_async_client=client))
+                agent = make_agent(ChatOpenAI(model=MODEL, http_async_client=client), **options)
                 return await asyncio.gather(*(agent.ainvoke({"messages": [task]}) for task in tasks))
 
         return [outcome_of(state) for state in asyncio.run(together())]
 
 
 def test_a_stopped_thread_keeps_its_decision_and_can_go_on(server, openinference):
-    agent, config = make_agent(checkpointer=InMemorySaver()), {"configurable": {"thread_id": "1"}}
+    agent, config = make_agent(checkpointer=InMemorySaver()), THREAD
     stopped = run(server.begin("stuck").task, agent, config)
     assert stop_decision(agent.get_state(config).values) == stopped.stop
     after = run(server.begin("polls").task, agent, config)
     assert (after.answer, after.stop, after.searches_in_history) == (ANSWER, None, 5)
+
+
+def test_a_thread_that_goes_on_without_a_new_message_has_no_stop(server, openinference):
+    agent, talk = make_agent(checkpointer=InMemorySaver()), server.begin("stuck")
+    assert run(talk.task, agent, THREAD).stop
+    talk.script = "polls"  # which answers at once by now
+    after = outcome_of(agent.invoke({"messages": []}, THREAD))
+    assert (after.answer, after.stop) == (ANSWER, None)
+
+
+@pytest.mark.parametrize("mode", ["messages", "updates", "values"])
+def test_no_advice_is_streamed(server, openinference, mode):
+    talk = server.begin("stuck")
+    streamed = str(list(make_agent(on_stop="answer").stream({"messages": [talk.task]}, stream_mode=mode)))
+    assert any(talk.advice_counts)
+    assert ANSWER in streamed
+    assert "found.\\n\\n[loopguard]" not in streamed
+    assert "HumanMessage(content='[loopguard]" not in streamed
+
+
+def test_a_structured_answer_may_come_by_a_tool(server, openinference):
+    talk = server.begin("stuck")
+    outcome = run(talk.task, on_stop="answer", output_type=ToolStrategy(Terms))
+    assert (outcome.answer, outcome.stop.reason, talk.tools_offered(5)) == (Terms(days=30), "tool_repeat", ["Terms"])
+
+
+def test_after_a_no_the_model_gives_its_final_answer(server, openinference):
+    talk = server.begin("stuck")
+    _, outcome = ask(talk.task, False)
+    assert (outcome.answer, outcome.stop.reason, talk.tools_offered(5)) == (ANSWER, "tool_repeat", [])
+
+
+@pytest.mark.parametrize(("reply", "calls"), [(True, 4), ({"extra_tokens": 700, "guidance": "Be brief."}, 5)], ids=str)
+def test_a_budget_that_is_used_up_needs_a_grant(server, telemetry, openinference, reply, calls):
+    talk = server.begin("long")
+    with loop("support", policy=Policy(budget=Budget(max_tokens=800))):
+        _, outcome = ask(talk.task, reply)
+    assert (outcome.stop.reason, len(talk.requests)) == ("max_tokens", calls)
+
+
+def test_a_new_message_takes_the_place_of_a_reply(server, openinference):
+    agent = make_agent(on_stop="ask", checkpointer=InMemorySaver())
+    assert run(server.begin("stuck").task, agent, THREAD).stop
+    after = run(server.begin("polls").task, agent, THREAD)
+    assert (after.answer, after.stop) == (ANSWER, None)
+
+
+def test_a_reply_of_another_kind_is_refused(server, openinference):
+    with pytest.raises(ValueError, match="True, False, text"):
+        ask(server.begin("stuck").task, {"approve": True})
+
+
+@pytest.mark.parametrize("words", [lambda _: 1 / 0, lambda _: None], ids=["raises", "gives nothing"])
+def test_a_broken_function_leaves_the_closing_message(server, openinference, notices, words):
+    assert run(server.begin("stuck").task, on_stop=words).answer.startswith("[loopguard] Stopped (tool_repeat).")
+    [notice] = notices()
+    assert "on_stop" in notice
+
+
+@pytest.mark.parametrize("on_stop", ["anwser", 1, asyncio.sleep])
+def test_it_refuses_another_on_stop(on_stop):
+    with pytest.raises(ValueError, match='"answer", "ask" or a plain function'):
+        LoopGuardMiddleware(on_stop=on_stop)
 
 
 def test_it_says_how_to_instrument(server, notices):

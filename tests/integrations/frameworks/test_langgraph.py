@@ -1,18 +1,29 @@
 import asyncio
+import operator
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
-from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import Command
 from openinference.instrumentation.langchain import LangChainInstrumentor, get_current_span
 from opentelemetry.trace import set_span_in_context
 
 from otel_loopguard import loop
 from otel_loopguard.integrations.langgraph import add_loopguard_router, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Hook, Outcome, instrumented, tracer
+from tests.integrations.frameworks.contract import (
+    MODEL,
+    TOOLS,
+    Asks,
+    Everything,
+    Outcome,
+    instrumented,
+    tracer,
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -25,32 +36,90 @@ def model_and_tools():
     model = ChatOpenAI(model=MODEL).bind_tools(TOOLS)
     builder = StateGraph(MessagesState)
     builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
-    builder.add_node("tools", ToolNode(TOOLS))
+    builder.add_node("tools", ToolNode(TOOLS, handle_tool_errors=True))
     builder.add_edge(START, "model")
     return builder
 
 
-def usual_graph():
+def usual_graph(checkpointer=None, **options):
     builder = model_and_tools()
     builder.add_conditional_edges("model", tools_condition)
-    add_loopguard_router(builder, "tools", "model")
-    return builder.compile()
+    add_loopguard_router(builder, "tools", "model", **options)
+    return builder.compile(checkpointer)
 
 
 def outcome_of(state):
     return Outcome(state["messages"][-1].content, stop_decision(state), state["messages"])
 
 
-class TestInvoke(Hook):
-    tools_before_first_check = 1
+class TestInvoke(Everything, Asks):
+    keeps_advice_in_history = True
 
-    def run(self, task):
-        return outcome_of(usual_graph().invoke({"messages": [task]}))
+    def run(self, task, **options):
+        return outcome_of(usual_graph(model=ChatOpenAI(model=MODEL), **options).invoke({"messages": [task]}))
+
+    def ask(self, task, guidance):
+        saver, thread = InMemorySaver(), {"configurable": {"thread_id": "1"}}
+        asked = stop_decision(usual_graph(saver, on_stop="ask").invoke({"messages": [task]}, thread))
+        return asked, outcome_of(usual_graph(saver, on_stop="ask").invoke(Command(resume=guidance or True), thread))
 
 
-class TestAinvoke(TestInvoke):
-    def run(self, task):
-        return outcome_of(asyncio.run(usual_graph().ainvoke({"messages": [task]})))
+class TestAinvokeWithoutAModel(Everything):
+    keeps_advice_in_history = True
+    withdraws_tools = False
+
+    def run(self, task, **options):
+        return outcome_of(asyncio.run(usual_graph(**options).ainvoke({"messages": [task]})))
+
+
+@pytest.mark.parametrize("name", ["answer", "ask"])
+def test_a_node_of_that_name_is_still_the_way_out(server, name):
+    builder = model_and_tools()
+    builder.add_conditional_edges("model", tools_condition)
+    add_loopguard_router(builder, "tools", "model", on_stop=name)
+    builder.add_node(name, lambda _: {"messages": [("ai", "From my node.")]})
+    builder.compile()
+    outcome = outcome_of(builder.compile().invoke({"messages": [server.begin("stuck").task]}))
+    assert (outcome.answer, outcome.stop.reason) == ("From my node.", "tool_repeat")
+
+
+@pytest.mark.parametrize("kind", [Annotated[list, add_messages], Annotated[list, operator.add], list], ids=str)
+@pytest.mark.parametrize("has_tools", [True, False])
+def test_with_any_reducer_advice_is_given_once_and_not_streamed(kind, has_tools):
+    seen = []
+
+    def work(state):
+        seen.append(state["messages"])
+        tracer.start_span(
+            "check", set_span_in_context(get_current_span()), attributes={"loopguard.error_signal": 4}
+        ).end()
+        call = {"name": "search", "args": {}, "id": str(len(seen))}
+        added = [AIMessage("", tool_calls=[call]), ToolMessage("Nothing.", tool_call_id=call["id"])]
+        return {
+            "messages": (state["messages"] if kind is list else []) + (added if has_tools else [AIMessage("Draft.")])
+        }
+
+    builder = StateGraph(TypedDict("State", {"messages": kind})).add_node(work).add_edge(START, "work")
+    add_loopguard_router(builder, "work", "work")
+    stream = builder.compile().stream({"messages": [HumanMessage("Write.")]}, stream_mode="messages")
+    ours = [message.text for message, _ in stream if "[loopguard]" in message.text]
+    assert [text.partition(")")[0] for text in ours] == ["[loopguard] Stopped (stalled"]
+    [advised] = [message for message in seen[-1] if "[loopguard]" in message.text]
+    assert advised.type == ("tool" if has_tools else "human")
+    assert len(seen[-1]) == 1 + (len(seen) - 1) * (1 + has_tools) + (not has_tools)
+
+
+def test_a_tool_nodes_own_wrapper_still_runs(server):
+    wrapped = []
+    builder = StateGraph(MessagesState)
+    add_loopguard_router(builder, "tools", "model")
+    builder.add_node(
+        "model", lambda state: {"messages": [ChatOpenAI(model=MODEL).bind_tools(TOOLS).invoke(state["messages"])]}
+    )
+    builder.add_node(ToolNode(TOOLS, wrap_tool_call=lambda request, run: wrapped.append(1) or run(request)))
+    builder.add_edge(START, "model").add_conditional_edges("model", tools_condition)
+    state = asyncio.run(builder.compile().ainvoke({"messages": [server.begin("stuck").task]}))
+    assert (len(wrapped), stop_decision(state).reason) == (5, "tool_repeat")
 
 
 def test_the_drawing_shows_where_it_leads():

@@ -14,16 +14,18 @@ from agents import (
 from openai import AsyncOpenAI
 from openinference.instrumentation.openai import OpenAIInstrumentor
 from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
-from pydantic import BaseModel
 
 from otel_loopguard import Budget, Policy
 from otel_loopguard.integrations.openai_agents import LoopGuardModel, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
-    Hook,
+    Asks,
+    Everything,
+    GivesStructure,
     Obeys,
     Outcome,
+    Terms,
     assert_counts_past_the_attribute_limit,
     assert_says_how_to_instrument,
     instrumented,
@@ -40,39 +42,55 @@ def openinference():
     set_trace_processors([])
 
 
-def make_agent(model=MODEL, **options):
-    return Agent("helper", model=LoopGuardModel(model), tools=[function_tool(tool) for tool in TOOLS], **options)
+def make_agent(model=MODEL, on_stop=None, **options):
+    tools = [function_tool(tool) for tool in TOOLS]
+    return Agent("helper", model=LoopGuardModel(model, on_stop=on_stop), tools=tools, **options)
+
+
+def outcome_of(result):
+    return Outcome(result.final_output, stop_decision(result), result.to_input_list())
 
 
 class Runs:
     api = OpenAIResponsesModel
+    calls_before_pause = 6
 
     async def start(self, agent, task):
         return await Runner.run(agent, task, max_turns=30)
 
-    def run(self, task):
-        return self.run_together([task])[0]
+    def run(self, task, **options):
+        return self.run_together([task], **options)[0]
 
-    def run_together(self, tasks):
+    def run_together(self, tasks, **options):
         async def together():
             async with AsyncOpenAI() as client:
-                agent = make_agent(self.api(MODEL, client))
+                agent = make_agent(self.api(MODEL, client), **options)
                 return await asyncio.gather(*(self.start(agent, task) for task in tasks))
 
-        return [
-            Outcome(each.final_output, stop_decision(each), each.to_input_list()) for each in asyncio.run(together())
-        ]
+        return [outcome_of(result) for result in asyncio.run(together())]
+
+    def ask(self, task, guidance):
+        async def pause_and_reply():
+            async with AsyncOpenAI() as client:
+                agent = make_agent(self.api(MODEL, client), on_stop="ask")
+                paused = await self.start(agent, task)
+                state = paused.to_state()
+                for call in paused.interruptions:
+                    state.reject(call, rejection_message=guidance) if guidance else state.approve(call)
+                return stop_decision(paused), outcome_of(await self.start(agent, state))
+
+        return asyncio.run(pause_and_reply())
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRun(Runs, Hook):
+class TestRun(Runs, Everything, GivesStructure, Asks):
     pass
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRunStreamed(Runs, Hook):
+class TestRunStreamed(Runs, Everything, GivesStructure, Asks):
     async def start(self, agent, task):
-        result = Runner.run_streamed(agent, task)
+        result = Runner.run_streamed(agent, task, max_turns=30)
         assert [event async for event in result.stream_events()]
         return result
 
@@ -114,11 +132,8 @@ def test_agents_that_hand_off_for_ever_are_stopped_by_the_budget(server, telemet
 
 
 def test_a_structured_output_is_not_made_up(server, openinference):
-    class Refund(BaseModel):
-        days: int
-
     with pytest.raises(AgentsException, match="tool_repeat") as raised:
-        Runner.run_sync(make_agent(output_type=Refund), server.begin("stuck").task)
+        Runner.run_sync(make_agent(output_type=Terms), server.begin("stuck").task)
     assert stop_decision(raised.value).reason == "tool_repeat"
     assert len(raised.value.run_data.new_items) == 10
 

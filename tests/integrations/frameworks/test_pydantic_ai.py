@@ -1,15 +1,29 @@
 import asyncio
 
 import pytest
-from pydantic import BaseModel
-from pydantic_ai import Agent, ModelMessagesTypeAdapter, ModelRetry
+from pydantic_ai import Agent, DeferredToolRequests, ModelMessagesTypeAdapter, ModelRetry, Tool, ToolDenied
 from pydantic_ai.exceptions import RunCancelled
 
 from otel_loopguard.integrations.pydantic_ai import LoopGuardCapability, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Hook, Outcome, assert_says_how_to_instrument
+from tests.integrations.frameworks.contract import (
+    MODEL,
+    TOOLS,
+    Asks,
+    Everything,
+    GivesStructure,
+    Outcome,
+    Terms,
+    assert_says_how_to_instrument,
+    refund,
+)
 from tests.integrations.frameworks.model_server import ANSWER
 
-CAPABILITY = LoopGuardCapability()
+
+def retried(order: str) -> str:
+    try:
+        return refund(order)
+    except ConnectionError as error:
+        raise ModelRetry(str(error)) from error
 
 
 @pytest.fixture(autouse=True)
@@ -19,41 +33,55 @@ def _instrumentation():
     Agent.instrument_all(False)
 
 
-def make_agent(**options):
-    return Agent(f"openai-chat:{MODEL}", name="helper", tools=TOOLS, capabilities=[CAPABILITY], **options)
+def make_agent(on_stop=None, **options):
+    tools, capabilities = [*TOOLS[:2], Tool(retried, name="refund")], [LoopGuardCapability(on_stop=on_stop)]
+    return Agent(f"openai-chat:{MODEL}", name="helper", tools=tools, capabilities=capabilities, **options)
 
 
-class TestRun(Hook):
-    async def run_async(self, agent, task):
-        result = await agent.run(task)
+class TestRun(Everything, GivesStructure, Asks):
+    calls_before_pause = 6
+
+    async def run_async(self, agent, task, **options):
+        result = await agent.run(task, **options)
         return Outcome(result.output, stop_decision(result), result.all_messages())
 
-    def run(self, task):
-        return self.run_together([task])[0]
+    def run(self, task, **options):
+        return self.run_together([task], **options)[0]
 
-    def run_together(self, tasks):
+    def run_together(self, tasks, **options):
         async def together():
-            async with make_agent() as agent:
+            async with make_agent(**options) as agent:
                 return await asyncio.gather(*(self.run_async(agent, task) for task in tasks))
 
         return asyncio.run(together())
 
+    def ask(self, task, guidance):
+        async def pause_and_reply():
+            async with make_agent("ask", output_type=[str, DeferredToolRequests]) as agent:
+                paused = await agent.run(task)
+                replies = {
+                    call.tool_call_id: ToolDenied(guidance) if guidance else True for call in paused.output.approvals
+                }
+                results = paused.output.build_results(approvals=replies)
+                outcome = await self.run_async(
+                    agent, None, message_history=paused.all_messages(), deferred_tool_results=results
+                )
+                return stop_decision(paused), outcome
+
+        return asyncio.run(pause_and_reply())
+
 
 class TestRunStream(TestRun):
-    async def run_async(self, agent, task):
-        async with agent.run_stream(task) as result:
+    async def run_async(self, agent, task, **options):
+        async with agent.run_stream(task, **options) as result:
             output = await result.get_output()
         return Outcome(output, stop_decision(result), result.all_messages())
 
 
-class Refund(BaseModel):
-    days: int
-
-
 def test_a_structured_output_is_not_made_up(server):
     talk = server.begin("stuck")
-    with pytest.raises(RunCancelled) as raised:
-        make_agent(output_type=Refund).run_sync(talk.task)
+    with pytest.raises(RunCancelled, match="tool_repeat") as raised:
+        make_agent(output_type=Terms).run_sync(talk.task)
     assert stop_decision(raised.value).reason == "tool_repeat"
     assert len(talk.requests) == 5
     assert (
@@ -68,7 +96,7 @@ def test_a_validator_that_refuses_the_closing_message_does_not_keep_the_run_goin
     def refuse(output: str) -> str:
         raise ModelRetry("Cite a source.")
 
-    with pytest.raises(RunCancelled) as raised:
+    with pytest.raises(RunCancelled, match="tool_repeat") as raised:
         agent.run_sync(server.begin("stuck").task)
     assert stop_decision(raised.value).reason == "tool_repeat"
 

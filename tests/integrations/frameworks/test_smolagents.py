@@ -2,10 +2,11 @@ import pytest
 from openinference.instrumentation.smolagents import SmolagentsInstrumentor
 from smolagents import CodeAgent, OpenAIModel, ToolCallingAgent, tool
 
-from otel_loopguard.integrations.smolagents import LoopGuardCallback, stop_decision
+from otel_loopguard.integrations.smolagents import LoopGuardCallback, add_loopguard, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
+    Everything,
     Hook,
     Outcome,
     assert_counts_past_the_attribute_limit,
@@ -13,8 +14,6 @@ from tests.integrations.frameworks.contract import (
     instrumented,
 )
 from tests.integrations.frameworks.model_server import ANSWER
-
-CALLBACK = LoopGuardCallback()
 
 
 @pytest.fixture
@@ -24,24 +23,39 @@ def openinference():
 
 
 def make_agent(kind=ToolCallingAgent, **options):
-    tools = [tool(each) for each in TOOLS]
-    return kind(tools, OpenAIModel(MODEL), step_callbacks=[CALLBACK], verbosity_level=-1, **options)
+    return kind([tool(each) for each in TOOLS], OpenAIModel(MODEL), verbosity_level=-1, **options)
+
+
+def with_callback(**options):
+    return make_agent(step_callbacks=[LoopGuardCallback()], **options)
 
 
 def run(task, agent=None, **options):
-    agent = agent or make_agent()
+    agent = agent or with_callback()
     return Outcome(agent.run(task, **options), stop_decision(agent), agent.write_memory_to_messages())
 
 
 @pytest.mark.usefixtures("openinference")
-class TestToolCallingAgent(Hook):
-    tools_before_first_check = 1
+class TestCallback(Hook):
+    calls_before_first_check = 1
     run = staticmethod(run)
 
 
+@pytest.mark.usefixtures("openinference")
+class TestToolCallingAgent(Everything):
+    kind = ToolCallingAgent
+
+    def run(self, task, **options):
+        return run(task, add_loopguard(make_agent(self.kind), **options))
+
+
 class TestCodeAgent(TestToolCallingAgent):
-    def run(self, task):
-        return run(task, make_agent(CodeAgent))
+    kind = CodeAgent
+
+
+def test_it_cannot_ask():
+    with pytest.raises(ValueError, match="cannot pause"):
+        add_loopguard(make_agent(), on_stop="ask")
 
 
 @pytest.mark.parametrize("max_steps", [6, 50])
@@ -53,7 +67,7 @@ def test_it_stops_a_run_that_has_a_step_limit_of_its_own(server, openinference, 
 
 @pytest.mark.parametrize("max_steps", [5, 20])
 def test_a_stopped_agent_can_run_again(server, openinference, max_steps):
-    agent = make_agent()
+    agent = with_callback()
     assert run(server.begin("stuck").task, agent, max_steps=max_steps).stop.reason == "tool_repeat"
     after = run(server.begin("polls").task, agent)
     assert (after.answer, after.stop) == (ANSWER, None)
@@ -61,7 +75,7 @@ def test_a_stopped_agent_can_run_again(server, openinference, max_steps):
 
 def test_a_check_that_refuses_the_closing_message_does_not_start_the_tools_again(server, openinference):
     talk = server.begin("stuck")
-    outcome = run(talk.task, make_agent(final_answer_checks=[lambda *_, **__: False]))
+    outcome = run(talk.task, with_callback(final_answer_checks=[lambda *_, **__: False]))
     assert (outcome.stop.reason, talk.tool_calls) == ("tool_repeat", 5)
 
 

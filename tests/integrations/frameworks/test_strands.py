@@ -1,47 +1,54 @@
-from pydantic import BaseModel
+import pytest
 from strands import Agent, tool
 from strands.models.openai import OpenAIModel
 from strands.session import SnapshotSessionManager
 from strands.storage import LocalFileStorage
 
 from otel_loopguard.integrations.strands import LoopGuardHooks, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Hook, Outcome
-from tests.integrations.frameworks.model_server import ADVICE, ANSWER
-
-HOOKS = LoopGuardHooks()
+from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, GivesStructure, Outcome, Terms
+from tests.integrations.frameworks.model_server import ANSWER
 
 
-def make_agent(**options):
-    tools = [tool(each) for each in TOOLS]
-    return Agent(OpenAIModel(model_id=MODEL), tools=tools, hooks=[HOOKS], callback_handler=None, **options)
+def make_agent(on_stop=None, **options):
+    tools, hooks = [tool(each) for each in TOOLS], [LoopGuardHooks(on_stop=on_stop)]
+    return Agent(OpenAIModel(model_id=MODEL), tools=tools, hooks=hooks, callback_handler=None, **options)
 
 
-def run(task, agent=None, **options):
-    agent = agent or make_agent()
-    result = agent(task, **options)
-    assert result.stop_reason == "end_turn"
-    return Outcome(str(result).strip(), stop_decision(result), agent.messages)
+def run(task, agent=None, on_stop=None, output_type=None, **options):
+    agent = agent or make_agent(on_stop)
+    result = agent(task, structured_output_model=output_type, **options)
+    assert result.stop_reason == "end_turn" or output_type
+    return Outcome(result.structured_output or str(result).strip(), stop_decision(result), agent.messages)
 
 
-class TestAgent(Hook):
+class TestAgent(Everything, GivesStructure, Asks):
     run = staticmethod(run)
 
+    @pytest.fixture(autouse=True)
+    def _storage(self, tmp_path):
+        self.folder = tmp_path
 
-def test_a_stored_session_has_the_advice_and_can_go_on(server, tmp_path):
-    def stored_agent():
-        return make_agent(session_manager=SnapshotSessionManager("1", storage=LocalFileStorage(str(tmp_path))))
+    def ask(self, task, guidance):
+        paused = stored_agent(self.folder, on_stop="ask")(task)
+        replies = [
+            {"interruptResponse": {"interruptId": each.id, "response": guidance or True}} for each in paused.interrupts
+        ]
+        return stop_decision(paused), run(replies, stored_agent(self.folder, on_stop="ask"))
 
+
+def stored_agent(folder, **options):
+    return make_agent(session_manager=SnapshotSessionManager("1", storage=LocalFileStorage(str(folder))), **options)
+
+
+def test_a_stored_session_can_go_on(server, tmp_path):
     state = {}
-    run(server.begin("stuck").task, stored_agent(), invocation_state=state)
-    restored = stored_agent()
-    assert str(restored.messages).count(ADVICE) == 1
+    run(server.begin("stuck").task, stored_agent(tmp_path), invocation_state=state)
+    restored = stored_agent(tmp_path)
     after = run(server.begin("polls").task, restored, invocation_state=state)
     assert (after.answer, after.stop, after.searches_in_history) == (ANSWER, None, 5)
 
 
-def test_a_run_with_a_structured_output_ends_without_one(server):
-    class Refund(BaseModel):
-        days: int
-
-    result = make_agent()(server.begin("stuck").task, structured_output_model=Refund)
+@pytest.mark.parametrize("on_stop", [None, "answer"])
+def test_a_structured_output_is_not_made_up(server, on_stop):
+    result = make_agent(on_stop)(server.begin("fails_at_last").task, structured_output_model=Terms)
     assert (stop_decision(result).reason, result.structured_output) == ("tool_repeat", None)

@@ -1,0 +1,73 @@
+"""Stand-ins for an `AssistantAgent`'s tools and context, since AutoGen has no hook before a tool or a model call."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from autogen_core import CancellationToken
+from autogen_core.model_context import ChatCompletionContext
+from autogen_core.models import FunctionExecutionResultMessage, LLMMessage, UserMessage
+from autogen_core.tools import StaticStreamWorkbench, TextResultContent, ToolResult, ToolSchema, Workbench
+
+from ._hook import check_tool
+from ._verdict import with_note
+
+
+class CheckedWorkbench(StaticStreamWorkbench):
+    """Asks the guard before each call. It is of the one kind whose tools' events the agent passes on."""
+
+    def __init__(self, workbench: Workbench) -> None:
+        super().__init__([])
+        self._workbench = workbench
+
+    async def list_tools(self) -> list[ToolSchema]:
+        return await self._workbench.list_tools()
+
+    async def call_tool_stream(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+        call_id: str | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        permit = check_tool(name, arguments)
+        if permit.refusal:
+            yield ToolResult(name=name, result=[TextResultContent(content=permit.refusal)], is_error=True)
+            return
+        with permit:
+            async for event in self._events(name, arguments, cancellation_token, call_id):
+                if isinstance(event, ToolResult) and event.is_error:
+                    permit.release()
+                yield event
+
+    async def _events(self, *call: Any) -> AsyncGenerator[Any, None]:
+        if isinstance(self._workbench, StaticStreamWorkbench):
+            async for event in self._workbench.call_tool_stream(*call):
+                yield event
+        else:
+            yield await self._workbench.call_tool(*call)
+
+
+class NotedContext(ChatCompletionContext):
+    """Adds `note` to the messages of a request, and not to the context that it stands for."""
+
+    def __init__(self, context: ChatCompletionContext) -> None:
+        super().__init__()
+        self._context = context
+        self.note: str | None = None
+
+    async def add_message(self, message: LLMMessage) -> None:
+        await self._context.add_message(message)
+
+    async def get_messages(self) -> list[LLMMessage]:
+        messages = await self._context.get_messages()
+        if self.note is None:
+            return messages
+        last = messages[-1] if messages else None
+        if isinstance(last, FunctionExecutionResultMessage) and last.content:
+            result = last.content[-1].model_copy(update={"content": with_note(last.content[-1].content, self.note)})
+            return [*messages[:-1], FunctionExecutionResultMessage(content=[*last.content[:-1], result])]
+        if isinstance(last, UserMessage) and isinstance(last.content, str):
+            return [*messages[:-1], last.model_copy(update={"content": with_note(last.content, self.note)})]
+        return [*messages, UserMessage(content=self.note, source="loopguard")]

@@ -1,0 +1,103 @@
+"""What the LangChain middleware and the LangGraph router both do with messages and tool calls."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langgraph.prebuilt.tool_node import ToolCallRequest
+
+from .._engine.decision import Decision
+from ._graph_run import in_run
+from ._hook import check_tool
+from ._verdict import METADATA_KEY, NOT_RUN, Permit, Verdict, stop_in, with_note
+
+MESSAGES = "messages"
+IS_FOLLOWED = "loopguard_is_followed"
+"""In the metadata beside a stop: a node of the application's adds its own answer after this message."""
+
+
+def stop_decision(state: object) -> Decision | None:
+    """The decision that ended or paused the run which returned this state. None if the run ended by itself."""
+    for pause in field_of(state, "__interrupt__") or ():
+        if stop := stop_in(pause.value):
+            return stop
+    history = field_of(state, MESSAGES) or []
+    is_answered = False
+    for message in reversed(history):
+        metadata = field_of(message, "response_metadata")
+        if stop := stop_in(metadata):
+            return stop if not is_answered or metadata.get(IS_FOLLOWED) else None
+        role = field_of(message, "role") or field_of(message, "type")
+        if role in ("human", "user") or field_of(message, "tool_calls"):
+            return None
+        is_answered |= role in ("ai", "assistant")
+    return None if history else stop_in({METADATA_KEY: field_of(state, METADATA_KEY)})
+
+
+def field_of(state: object, name: str) -> Any:
+    return state.get(name) if isinstance(state, Mapping) else getattr(state, name, None)
+
+
+def pending_calls(history: Sequence[object]) -> list[ToolCall]:
+    """The tool calls that still wait for their results."""
+    answered = set()
+    for message in reversed(history):
+        if not isinstance(message, ToolMessage):
+            calls = message.tool_calls if isinstance(message, AIMessage) else []
+            return [call for call in calls if call["id"] not in answered]
+        answered.add(message.tool_call_id)
+    return []
+
+
+def ends_with_result(history: Sequence[object]) -> bool:
+    return bool(history) and isinstance(history[-1], ToolMessage)
+
+
+def noted(history: Sequence[Any], note: str) -> list[Any]:
+    """A copy with the note at the end of the last tool result or user message, or else as a message of its own."""
+    last = history[-1] if history else None
+    if isinstance(last, ToolMessage | HumanMessage):
+        return [*history[:-1], last.model_copy(update={"content": with_note(last.content, note)})]
+    return [*history, HumanMessage(note)]
+
+
+def not_run(history: Sequence[object]) -> list[BaseMessage]:
+    """Providers refuse a history in which a call has no result."""
+    return [_refusal(call, NOT_RUN) for call in pending_calls(history)]
+
+
+def closing(verdict: Verdict) -> AIMessage:
+    return AIMessage(verdict.closing, response_metadata=verdict.metadata)
+
+
+def call_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+    permit = _permit(request)
+    if permit.refusal:
+        return _refusal(request.tool_call, permit.refusal)
+    with permit:
+        return _released_if_failed(permit, handler(request))
+
+
+async def acall_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
+    permit = _permit(request)
+    if permit.refusal:
+        return _refusal(request.tool_call, permit.refusal)
+    with permit:
+        return _released_if_failed(permit, await handler(request))
+
+
+def _permit(request: ToolCallRequest) -> Permit:
+    with in_run():
+        return check_tool(request.tool_call["name"], request.tool_call["args"])
+
+
+def _released_if_failed(permit: Permit, result: object) -> object:
+    if isinstance(result, ToolMessage) and result.status == "error":
+        permit.release()
+    return result
+
+
+def _refusal(call: ToolCall, text: str) -> ToolMessage:
+    return ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")

@@ -1,0 +1,190 @@
+"""What every framework's hook does: ask the guard before each model call and each tool call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import Any, Literal
+
+from .._engine.decision import ADVICE_PREFIX, Action, Decision
+from .._processor import newest_processor
+from ._host import contained, warn
+from ._memory import ByLoop
+from ._verdict import NOT_RUN, Ending, Permit, Verdict, closing_message, stop_in
+
+OnStop = Literal["answer", "ask"] | Callable[[Decision], str] | None
+"""How a stopped run ends: with the model's answer, a question to a person, your words, or the closing message."""
+
+_NO_PROCESSOR = (
+    "A loopguard hook is installed, but there is no LoopGuardProcessor, so the agent is not guarded. Call "
+    "provider.add_span_processor(LoopGuardProcessor()) before the run, or start it with opentelemetry-instrument."
+)
+_NO_SPANS = "The agent has made calls, but the guard has seen no span of them, so the agent is not guarded. "
+_ANSWER_NOW = (
+    "Call no more tools. Give the user your final answer now, in their language: "
+    "what was done, what was not done, and why."
+)
+_GRANTS = ("extra_cost_usd", "extra_tokens", "extra_steps", "extra_iterations", "extra_seconds")
+
+_advised, _stopped, _unseen = ByLoop(), ByLoop(), ByLoop()
+
+
+class Pause(Enum):
+    """Where a framework can wait for a person."""
+
+    BEFORE_MODEL = auto()
+    BEFORE_TOOL = auto()
+
+
+class Hook:
+    """The part of a hook that no framework changes. Its methods find the loop by the current span, and do not raise.
+
+    Args:
+        cure: How to instrument the framework, should no span come.
+        pause: None if the framework has no way to wait for a person.
+    """
+
+    def __init__(self, on_stop: OnStop, cure: str, pause: Pause | None = None) -> None:
+        if inspect.iscoroutinefunction(on_stop) or not (callable(on_stop) or on_stop in (None, "answer", "ask")):
+            raise ValueError(f'on_stop is "answer", "ask" or a plain function from a Decision to text, not {on_stop!r}')
+        if on_stop == "ask" and pause is None:
+            raise ValueError('This framework cannot pause a run, so on_stop="ask" cannot work. Use on_stop="answer".')
+        self.on_stop, self._cure, self._pause = on_stop, cure, pause
+
+    def before_model(self, *, has_called: bool, expects_spans: bool = True, advise_once: bool = False) -> Verdict:
+        """Advice comes with each call for as long as its warning holds, so put it in the request only.
+
+        Args:
+            has_called: False before a run's first call. A stopped run then closes, or a quota would never hold.
+            advise_once: For advice that can only go into the history.
+        """
+        with contained():
+            decision = _decision()
+            if has_called and decision.should_stop and _stopped.has(decision, "paused"):
+                decision = _resume(decision)  # a person has turned the call down, with guidance as its result
+            if decision.should_stop:
+                return self._ending(decision, has_called)
+            # The first time may be a run that was handed a history.
+            is_unseen = has_called and expects_spans and not (decision.totals.steps or decision.totals.iterations)
+            if is_unseen and newest_processor() and not _unseen.add(decision, None):
+                warn(_NO_SPANS + self._cure)
+            is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
+            if is_warning and (not advise_once or _advised.add(decision, decision.reason)):
+                return Verdict(_paragraph(decision.advice), decision=decision)
+        return Verdict()
+
+    def before_tool(self, name: str, arguments: object, *, is_approved: bool = False) -> Permit:
+        with contained():
+            if pause := self.pause_before_tool(is_approved=is_approved):
+                return Permit(pause=pause)
+            return check_tool(name, arguments)
+        return Permit()
+
+    def pause_before_tool(self, *, is_approved: bool = False) -> Verdict | None:
+        """The question to put to a person before any further tool runs."""
+        with contained():
+            if self.on_stop != "ask" or self._pause is not Pause.BEFORE_TOOL:
+                return None
+            decision = _decision()
+            if decision.should_stop and is_approved:
+                _resume(decision)
+            elif decision.should_stop and not _stopped.has(decision, "answered"):
+                _stopped.add(decision, "paused")
+                return Verdict(ending=Ending.ASK, decision=decision)
+        return None
+
+    def after_reply(self, question: object, reply: object) -> Verdict:
+        """Go on after True, guidance, or a mapping of `guidance` and `resume`'s grants. End after False.
+
+        It raises for any other reply. A note that comes without an ending belongs in the history.
+        """
+        guidance, grants = _read_reply(reply)
+        with contained():
+            if reply is False and (stop := stop_in(question)):
+                return _last_call(stop)
+            # A run that goes on in another trace is a new loop, with nothing to lift.
+            if (decision := _decision()).should_stop and (decision := _resume(decision, **grants)).should_stop:
+                return _last_call(decision)
+        return Verdict(_paragraph(f"A person has reviewed this run, and says: {guidance}") if guidance else None)
+
+    def _ending(self, stop: Decision, has_called: bool) -> Verdict:
+        if has_called and self.on_stop == "ask":
+            if self._pause is Pause.BEFORE_MODEL:
+                return Verdict(ending=Ending.ASK, decision=stop, closing=closing_message(stop))
+            if _stopped.add(stop, "asked"):  # only a tool call can wait, so the model gets to make one
+                return Verdict(_paragraph(stop.advice) if stop.advice else None)
+        if has_called and self.on_stop in ("answer", "ask") and _stopped.add(stop, "answered"):
+            return _last_call(stop)
+        return Verdict(ending=Ending.CLOSE, decision=stop, closing=self._words_for(stop))
+
+    def _words_for(self, stop: Decision) -> str:
+        if not callable(self.on_stop):
+            return closing_message(stop)
+        try:
+            words = self.on_stop(stop)
+        except Exception as error:
+            warn(f"on_stop raised {type(error).__name__}, so the run ends with the closing message.")
+            return closing_message(stop)
+        if isinstance(words, str) and words:
+            return words
+        warn("on_stop returned no text, so the run ends with the closing message.")
+        return closing_message(stop)
+
+
+def check_tool(name: str, arguments: object) -> Permit:
+    """Whether this call may run. It does not raise."""
+    with contained():
+        if processor := newest_processor():
+            if _stopped.has(_decision(), "answered"):
+                return Permit(NOT_RUN)
+            check = processor.check_call(name, arguments)
+            return Permit(give_back=check.release) if check.allowed else Permit(check.message)
+    return Permit()
+
+
+def current_stop() -> Decision | None:
+    with contained():
+        decision = _decision()
+        return decision if decision.should_stop else None
+    return None
+
+
+def _decision() -> Decision:
+    processor = newest_processor()
+    if processor is None:
+        warn(_NO_PROCESSOR)
+        return Decision()
+    decision = processor.decision()
+    if not decision.should_stop:
+        _stopped.forget(decision)
+    if decision.action is not Action.WARN:
+        _advised.forget(decision)
+    return decision
+
+
+def _resume(stop: Decision, **grants: Any) -> Decision:
+    if processor := newest_processor():
+        processor.resume(**grants)
+    # A budget that is still used up must not lead to a second question.
+    _stopped.forget(stop)
+    _stopped.add(stop, "asked")
+    return _decision()
+
+
+def _last_call(stop: Decision) -> Verdict:
+    note = _paragraph(f"This run has been stopped. {stop.message} {_ANSWER_NOW}")
+    return Verdict(note, Ending.ANSWER, stop, closing_message(stop))
+
+
+def _paragraph(text: str) -> str:
+    """The detectors pass over one last paragraph that starts with the prefix."""
+    return ADVICE_PREFIX + " ".join(text.removeprefix(ADVICE_PREFIX).split())
+
+
+def _read_reply(reply: object) -> tuple[str, dict[str, Any]]:
+    if isinstance(reply, bool | str):
+        return (reply.strip() if isinstance(reply, str) else ""), {}
+    if isinstance(reply, Mapping) and reply.keys() <= {"guidance", *_GRANTS}:
+        return str(reply.get("guidance") or ""), {name: reply[name] for name in _GRANTS if name in reply}
+    raise ValueError(f"Reply to loopguard with True, False, text, or a dict of guidance, {', '.join(_GRANTS)}.")

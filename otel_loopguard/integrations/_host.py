@@ -1,0 +1,64 @@
+"""Keeps a hook's faults and contexts from reaching the run that it guards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opentelemetry import context as otel_context
+from opentelemetry.trace import Span
+
+from .._faults import Problems
+from .._processor import newest_processor
+from .._sources.dialects import genai
+
+_problems = Problems()
+
+
+def warn(message: str) -> None:
+    """Log it once."""
+    _current_problems().warn(message)
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """A fault in the block is logged once and counted, and the host's run goes on."""
+    try:
+        yield
+    except Exception as error:
+        _current_problems().fault("framework hook", error)
+
+
+@contextmanager
+def may_fail() -> Iterator[None]:
+    """Around the call for a final answer. After an error the code that follows the block runs."""
+    try:
+        yield
+    except Exception as error:
+        report_failed_answer(error)
+
+
+def report_failed_answer(error: Exception) -> None:
+    # Not its text, which may quote the request.
+    warn(f"The call for a final answer raised {type(error).__name__}, so the run ends with the closing message.")
+
+
+@contextmanager
+def attached(context: otel_context.Context | None) -> Iterator[None]:
+    token = None if context is None else otel_context.attach(context)
+    try:
+        yield
+    finally:
+        if token is not None:
+            otel_context.detach(token)
+
+
+def mark_as_agent(span: Span) -> None:
+    """Make a run's span an agent's, so that each run is a loop of its own, even under one outer span."""
+    if span.is_recording():
+        span.set_attributes({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": getattr(span, "name", "agent")})
+
+
+def _current_problems() -> Problems:
+    processor = newest_processor()
+    return processor._problems if processor else _problems

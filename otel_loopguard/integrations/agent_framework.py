@@ -1,0 +1,136 @@
+"""Microsoft Agent Framework: `Agent(client, tools=tools, middleware=loopguard_middleware(on_stop="answer"))`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from agent_framework import (
+    AgentResponse,
+    ChatContext,
+    ChatMiddleware,
+    ChatResponse,
+    ChatResponseUpdate,
+    Content,
+    FunctionInvocationContext,
+    FunctionMiddleware,
+    Message,
+    MiddlewareTermination,
+    ResponseStream,
+)
+from pydantic import BaseModel
+
+from .._engine.decision import Decision
+from ._hook import Hook, OnStop, Pause
+from ._host import contained, may_fail
+from ._verdict import Ending, Verdict, stop_in, with_note
+
+__all__ = ["loopguard_middleware", "stop_decision"]
+
+_CURE = "Make the provider that has the LoopGuardProcessor the global one, and leave ENABLE_INSTRUMENTATION on."
+_TOOL_OPTIONS = ("tools", "tool_choice", "allow_multiple_tool_calls")
+
+_Next = Callable[[], Awaitable[None]]
+
+
+def loopguard_middleware(*, on_stop: OnStop = None) -> list[ChatMiddleware | FunctionMiddleware]:
+    """Middleware that asks the guard before each model call and each tool call.
+
+    Args:
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+    """
+    hook = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+    return [_BeforeModel(hook), _BeforeTool(hook)]
+
+
+def stop_decision(response: AgentResponse[Any]) -> Decision | None:
+    """The decision that ended or paused this run. None if the run ended by itself."""
+    contents = (content for message in response.messages[-1:] for content in message.contents)
+    return next(filter(None, (stop_in(content.additional_properties) for content in contents)), None)
+
+
+class _BeforeModel(ChatMiddleware):
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
+
+    async def process(self, context: ChatContext, call_next: _Next) -> None:
+        has_called = any(each.type == "function_result" for last in context.messages[-1:] for each in last.contents)
+        verdict = self._hook.before_model(has_called=has_called)
+        if verdict.note:
+            with contained():
+                context.messages = _noted(context.messages, verdict.note)
+        if verdict.ending is None:
+            return await call_next()
+        answer: Any = None
+        if verdict.ending is Ending.ANSWER:
+            context.options = {key: value for key, value in (context.options or {}).items() if key not in _TOOL_OPTIONS}
+            with may_fail():
+                await call_next()
+                answer = context.result
+        if context.stream:
+            updates = _last_updates(answer, verdict)
+            output_type = (context.options or {}).get("response_format")
+            join = partial(ChatResponse.from_updates, output_format_type=output_type)
+            context.result = ResponseStream(updates, finalizer=join)
+        else:
+            context.result = _answer_or_closing(answer, verdict)
+        return None
+
+
+class _BeforeTool(FunctionMiddleware):
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
+
+    async def process(self, context: FunctionInvocationContext, call_next: _Next) -> None:
+        name, given = context.function.name, context.arguments
+        arguments = given.model_dump() if isinstance(given, BaseModel) else dict(given)
+        permit = self._hook.before_tool(name, arguments, is_approved="approval_response" in context.metadata)
+        if permit.pause:
+            call_id, occurrence = context.metadata["call_id"], context.metadata.get("function_call_occurrence_id")
+            call = Content.from_function_call(call_id, name, arguments=arguments, id=occurrence)
+            context.result = Content.from_function_approval_request(
+                occurrence or call_id, call, additional_properties=permit.pause.question
+            )
+            raise MiddlewareTermination("loopguard asks a person")
+        if permit.refusal:
+            context.result = permit.refusal
+            return
+        with permit:
+            await call_next()
+
+
+def _noted(messages: Sequence[Message], note: str) -> list[Message]:
+    *earlier, last = messages
+    if not last.contents or last.contents[-1].type != "function_result":
+        return [*messages, Message("user", [note])]
+    last, result = copy.copy(last), copy.copy(last.contents[-1])
+    result.result = with_note(result.result, note)
+    result.items = [Content.from_text(result.result), *(item for item in result.items or () if item.type != "text")]
+    last.contents = [*last.contents[:-1], result]
+    return [*earlier, last]
+
+
+def _answer_or_closing(response: ChatResponse[Any] | None, verdict: Verdict) -> ChatResponse[Any]:
+    contents = [content for message in response.messages for content in message.contents] if response else []
+    if response is None or not response.text.strip() or any(each.type == "function_call" for each in contents):
+        response = ChatResponse(messages=[Message("assistant", [verdict.closing])], finish_reason="stop")
+    response.messages[-1].contents[-1].additional_properties.update(verdict.metadata)
+    return response
+
+
+async def _last_updates(
+    answer: AsyncIterator[ChatResponseUpdate] | None, verdict: Verdict
+) -> AsyncIterator[ChatResponseUpdate]:
+    is_answered = False
+    if answer is not None:
+        with may_fail():
+            has_text = False
+            async for update in answer:
+                update.contents = [content for content in update.contents if content.type != "function_call"]
+                has_text |= bool(update.text.strip())
+                yield update
+            is_answered = has_text
+    last = Content.from_text("" if is_answered else verdict.closing, additional_properties=verdict.metadata)
+    yield ChatResponseUpdate(contents=[last], role="assistant", finish_reason="stop")

@@ -1,0 +1,198 @@
+"""Agno: `add_loopguard(agent, on_stop="answer")`, for an `Agent` or a `Team`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from agno.agent import Agent
+from agno.models.message import Message
+from agno.models.response import ModelResponse
+from agno.run.agent import RunOutput
+from agno.run.team import TeamRunOutput
+from agno.team import Team
+from agno.tools.function import FunctionCall
+
+from .._engine.decision import Decision
+from ._hook import Hook, OnStop, Pause, check_tool
+from ._host import contained, may_fail
+from ._memory import ByObject
+from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
+
+__all__ = ["add_loopguard", "stop_decision"]
+
+_CURE = "Call AgnoInstrumentor().instrument(), from openinference.instrumentation.agno."
+
+_Agent = TypeVar("_Agent", bound=Agent | Team)
+
+# The output of the run that each reply belongs to. It holds the reply, so the reference is weak.
+_outputs: ByObject[weakref.ref[Any]] = ByObject()
+
+
+def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
+    """Make the agent ask the guard before each model call and each tool call, and return it.
+
+    Agno has no hook before a model call, so the agent gets a guarded copy of its model.
+
+    Args:
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+    """
+    if agent.model is None:
+        raise ValueError("add_loopguard needs an agent that has its model: Agent(model=...)")
+    kind = type(agent.model)
+    model: Any = object.__new__(kind if issubclass(kind, _GuardedModel) else _guarded(kind))
+    vars(model).update(vars(agent.model))
+    model._loopguard = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+    agent.model = model
+    return agent
+
+
+def stop_decision(output: RunOutput | TeamRunOutput) -> Decision | None:
+    """The decision that ended or paused this run. None if the run ended by itself."""
+    return stop_in(output.metadata)
+
+
+@functools.cache
+def _guarded(kind: type) -> type:
+    return type(kind.__name__, (_GuardedModel, kind), {"__module__": kind.__module__})
+
+
+def _hooked(call: FunctionCall, *, must_wait: bool) -> FunctionCall:
+    """Not in the agent's `tool_hooks`, which would replace a tool's own."""
+    with contained():
+        function = call.function = copy.copy(call.function)
+        function.tool_hooks = [*(function.tool_hooks or ()), _call_tool]
+        if must_wait:
+            function.requires_confirmation = True
+    return call
+
+
+def _call_tool(function_name: str, function_call: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Under `arun`, Agno awaits what a hook returns."""
+    permit = check_tool(function_name, arguments)
+    with permit:
+        result = permit.refusal or function_call(**arguments)
+    return _awaited(result, permit) if inspect.isawaitable(result) else result
+
+
+async def _awaited(result: Awaitable[Any], permit: Permit) -> Any:
+    with permit:
+        return await result
+
+
+class _GuardedModel:
+    """Goes before a model's class. Agno passes these methods their arguments by name."""
+
+    _loopguard: Hook
+
+    def invoke(self, **request: Any) -> Any:
+        verdict, model = self._prepare(request), self._unguarded
+        if verdict.ending is None:
+            return model.invoke(**request)
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                if _is_answer(response := model.invoke(**request)):
+                    return response
+        return _closing(verdict)
+
+    async def ainvoke(self, **request: Any) -> Any:
+        verdict, model = self._prepare(request), self._unguarded
+        if verdict.ending is None:
+            return await model.ainvoke(**request)
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                if _is_answer(response := await model.ainvoke(**request)):
+                    return response
+        return _closing(verdict)
+
+    def invoke_stream(self, **request: Any) -> Iterator[Any]:
+        verdict, model = self._prepare(request), self._unguarded
+        if verdict.ending is None:
+            yield from model.invoke_stream(**request)
+            return
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                has_text = False
+                for delta in model.invoke_stream(**request):
+                    delta.tool_calls, has_text = [], has_text or bool(delta.content)
+                    yield delta
+                if has_text:
+                    return
+        yield _closing(verdict)
+
+    async def ainvoke_stream(self, **request: Any) -> AsyncIterator[Any]:
+        verdict, model = self._prepare(request), self._unguarded
+        if verdict.ending is None:
+            async for delta in model.ainvoke_stream(**request):
+                yield delta
+            return
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                has_text = False
+                async for delta in model.ainvoke_stream(**request):
+                    delta.tool_calls, has_text = [], has_text or bool(delta.content)
+                    yield delta
+                if has_text:
+                    return
+        yield _closing(verdict)
+
+    def get_function_calls_to_run(self, assistant_message: Message, *args: Any, **kwargs: Any) -> Any:
+        calls = self._unguarded.get_function_calls_to_run(assistant_message, *args, **kwargs)
+        if pause := self._loopguard.pause_before_tool():
+            output = _outputs.get(assistant_message)
+            _record(output and output(), pause)
+        return [_hooked(call, must_wait=pause is not None) for call in calls]
+
+    def get_function_call_to_run_from_tool_execution(self, *args: Any, **kwargs: Any) -> Any:
+        """For a call that has waited for a person."""
+        self._loopguard.pause_before_tool(is_approved=True)
+        return _hooked(self._unguarded.get_function_call_to_run_from_tool_execution(*args, **kwargs), must_wait=False)
+
+    @property
+    def _unguarded(self) -> Any:
+        return super()
+
+    def _prepare(self, request: dict[str, Any]) -> Verdict:
+        """Changes the request in place."""
+        with contained():
+            messages: list[Message] = request["messages"]
+            verdict = self._loopguard.before_model(has_called=bool(messages and messages[-1].tool_call_id))
+            if (output := request.get("run_response")) is not None:
+                _outputs.set(request.get("assistant_message"), weakref.ref(output))
+                _record(output, verdict)
+            if verdict.note:
+                request["messages"] = _noted(messages, verdict.note)
+            if verdict.ending:
+                request.update(tools=None, tool_choice=None)
+            return verdict
+        return Verdict()
+
+
+def _record(output: Any, verdict: Verdict) -> None:
+    if output is not None and (verdict.ending or METADATA_KEY in (output.metadata or {})):
+        # A new dictionary, since the agent's own may be shared with its runs.
+        others = {key: value for key, value in (output.metadata or {}).items() if key != METADATA_KEY}
+        output.metadata = {**others, **verdict.metadata} if verdict.ending else others
+
+
+def _noted(messages: list[Message], note: str) -> list[Message]:
+    *earlier, last = messages
+    if last.role == "assistant":
+        return [*messages, Message(role="user", content=note)]
+    compressed = last.compressed_content and with_note(last.compressed_content, note)
+    return [
+        *earlier,
+        last.model_copy(update={"content": with_note(last.content, note), "compressed_content": compressed}),
+    ]
+
+
+def _is_answer(response: ModelResponse) -> bool:
+    return not response.tool_calls and bool(response.parsed or str(response.content or "").strip())
+
+
+def _closing(verdict: Verdict) -> ModelResponse:
+    return ModelResponse(role="assistant", content=verdict.closing)

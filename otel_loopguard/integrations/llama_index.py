@@ -1,0 +1,146 @@
+"""LlamaIndex: `LoopGuardAgent(tools=tools, llm=llm, on_stop="answer")` in place of a `FunctionAgent`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from llama_index.core.agent.workflow import AgentOutput, AgentStream, AgentWorkflow, FunctionAgent
+from llama_index.core.llms import ChatMessage, ChatResponse, TextBlock
+from llama_index.core.tools import AsyncBaseTool, ToolOutput
+from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
+from llama_index_instrumentation import get_dispatcher
+from llama_index_instrumentation.span import active_span_id
+from pydantic import Field
+
+from .._engine.decision import Decision
+from ._hook import Hook, OnStop, Pause, check_tool
+from ._host import contained, mark_as_agent, may_fail
+from ._verdict import METADATA_KEY, Ending, Verdict, stop_in, with_note
+
+__all__ = ["LoopGuardAgent", "LoopGuardWorkflow", "stop_decision"]
+
+_CURE = "Call LlamaIndexInstrumentor().instrument(), from openinference.instrumentation.llama_index."
+
+# From a step to the request that it makes.
+_note: ContextVar[str | None] = ContextVar("loopguard_note", default=None)
+
+
+class LoopGuardAgent(FunctionAgent):
+    """A `FunctionAgent` that asks the guard before each model call and each tool call.
+
+    Args:
+        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+    """
+
+    on_stop: Any = Field(default=None, exclude=True)
+
+    def __init__(self, *args: Any, on_stop: OnStop = None, **kwargs: Any) -> None:
+        Hook(on_stop, _CURE, Pause.BEFORE_MODEL)  # which refuses a wrong value
+        super().__init__(*args, on_stop=on_stop, **kwargs)
+
+    async def take_step(
+        self, ctx: Any, llm_input: list[ChatMessage], tools: Sequence[AsyncBaseTool], memory: Any
+    ) -> AgentOutput:
+        _claim_run()
+        history: list[ChatMessage] = list(await ctx.store.get(self.scratchpad_key, default=[]))
+        verdict = await self._verdict(ctx, history)
+        token = _note.set(verdict.note)
+        try:
+            if verdict.ending is None:
+                return await super().take_step(ctx, llm_input, tools, memory)
+            output = None
+            if verdict.ending is Ending.ANSWER:
+                with may_fail():
+                    output = await super().take_step(ctx, llm_input, [], memory)
+        finally:
+            _note.reset(token)
+        if output is None or output.tool_calls or not str(output).strip():
+            output = await self._close(ctx, history, verdict.closing)
+        output[METADATA_KEY] = verdict.metadata[METADATA_KEY]
+        return output
+
+    async def _verdict(self, ctx: Context, history: list[ChatMessage]) -> Verdict:
+        hook = Hook(self.on_stop, _CURE, Pause.BEFORE_MODEL)
+        # After the reply the step starts again, perhaps from a stored context, as a loop that knows of no stop.
+        question = await ctx.store.get(METADATA_KEY, default=None)
+        if question is None:
+            verdict = hook.before_model(has_called=bool(history))
+            if verdict.ending is not Ending.ASK:
+                return verdict
+            await ctx.store.set(METADATA_KEY, question := verdict.question)
+        asking = InputRequiredEvent(**{"prefix": question["question"], **question})
+        reply = await ctx.wait_for_event(HumanResponseEvent, asking, f"loopguard-{len(history)}", timeout=None)
+        verdict = hook.after_reply(question, reply.get("response"))
+        await ctx.store.set(METADATA_KEY, None)
+        if verdict.note and verdict.ending is None:
+            await ctx.store.set(self.scratchpad_key, _noted(history, verdict.note))
+            return Verdict()
+        return verdict
+
+    async def _close(self, ctx: Context, history: list[ChatMessage], text: str) -> AgentOutput:
+        message = ChatMessage(role="assistant", content=text)
+        await ctx.store.set(self.scratchpad_key, [*history, message])
+        if self.streaming:
+            ctx.write_event_to_stream(AgentStream(delta=text, response=text, current_agent_name=self.name))
+        return AgentOutput(response=message, current_agent_name=self.name)
+
+    async def _get_response(self, current_llm_input: list[ChatMessage], tools: Sequence[AsyncBaseTool]) -> ChatResponse:
+        return await super()._get_response(_noted(current_llm_input, _note.get()), tools)
+
+    async def _get_streaming_response(
+        self, ctx: Any, current_llm_input: list[ChatMessage], tools: Sequence[AsyncBaseTool]
+    ) -> ChatResponse:
+        return await super()._get_streaming_response(ctx, _noted(current_llm_input, _note.get()), tools)
+
+    async def _call_tool(self, ctx: Context, tool: AsyncBaseTool, tool_input: dict[str, Any]) -> ToolOutput:
+        return await _checked(tool, tool_input, partial(super()._call_tool, ctx, tool, tool_input))
+
+
+class LoopGuardWorkflow(AgentWorkflow):
+    """An `AgentWorkflow` for `LoopGuardAgent`s. It runs their tools, so it is the one to ask before each."""
+
+    async def _call_tool(self, ctx: Context, tool: AsyncBaseTool, tool_input: dict[str, Any]) -> ToolOutput:
+        return await _checked(tool, tool_input, partial(super()._call_tool, ctx, tool, tool_input))
+
+
+def stop_decision(output: AgentOutput | InputRequiredEvent) -> Decision | None:
+    """The decision that ended or paused this run. None if the run ended by itself."""
+    return stop_in({METADATA_KEY: output.get(METADATA_KEY)})
+
+
+def _claim_run() -> None:
+    """OpenInference gives a run no agent span. The run's span is the parent of the step's."""
+    with contained():
+        for handler in get_dispatcher().span_handlers:
+            step = handler.open_spans.get(active_span_id.get() or "")
+            run = handler.open_spans.get(step.parent_id or "") if step else None
+            if span := getattr(run, "_otel_span", None):
+                mark_as_agent(span)
+
+
+async def _checked(
+    tool: AsyncBaseTool, arguments: dict[str, Any], run: Callable[[], Awaitable[ToolOutput]]
+) -> ToolOutput:
+    name = tool.metadata.get_name()
+    permit = check_tool(name, arguments)
+    if permit.refusal:
+        return ToolOutput(content=permit.refusal, tool_name=name, raw_input=arguments, raw_output=None, is_error=True)
+    with permit:
+        output = await run()
+    if output.is_error:
+        permit.release()
+    return output
+
+
+def _noted(messages: list[ChatMessage], note: str | None) -> list[ChatMessage]:
+    if note is None:
+        return messages
+    *earlier, last = messages
+    if last.role == "assistant":
+        return [*messages, ChatMessage(role="user", content=note)]
+    blocks = list(last.blocks)
+    text = block.text if blocks and isinstance(block := blocks[-1], TextBlock) and blocks.pop() else ""
+    return [*earlier, last.model_copy(update={"blocks": [*blocks, TextBlock(text=with_note(text, note))]})]
