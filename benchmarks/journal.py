@@ -4,7 +4,7 @@
 
 The journal is made of copies of real records: agents and scored loops, 50 of them open at a time. Each command runs
 in a process of its own, and its CPU time, start-up included, is divided by that of `json.loads` on each line. It
-needs 700 MB of temporary space, and exits 1 if a target is missed.
+needs 900 MB of temporary space, and exits 1 if a target is missed.
 """
 
 import argparse
@@ -125,7 +125,9 @@ def measure(arguments: list[str], journal: Path) -> tuple[float, float]:
     """CPU seconds, and peak resident MB."""
     command = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *arguments, str(journal)]
     command = command if arguments[0] == "-c" else command[:-1]
-    output = subprocess.check_output(command, env=os.environ | {"LOOPGUARD_JOURNAL": str(journal)})
+    # Modules are compiled once, as they are in an installed package.
+    caching = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(journal.with_name("bytecode"))}
+    output = subprocess.check_output(command, env=os.environ | caching | {"LOOPGUARD_JOURNAL": str(journal)})
     seconds, peak = map(float, output.split())
     return seconds, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
@@ -138,7 +140,7 @@ def measure_journal(journal: Path, events: int) -> dict[str, tuple[float, float]
         index.unlink(missing_ok=True)
         parsing.append(parsing_seconds(journal))
         firsts.append(measure(AGAIN["status again"], journal))
-    results = {"status first": min(firsts)}
+    results = {"status first": min(firsts), "start-up alone": measure([*LOOPGUARD, "--version"], journal)}
     results |= {name: min(measure(arguments, journal) for _ in range(3)) for name, arguments in AGAIN.items()}
     sizes = f"{journal.stat().st_size / 1e6:.0f} MB, index {index.stat().st_size / 1e6:.0f} MB"
     print(f"\n{events:,} events, {sizes}; json.loads takes {min(parsing):.2f} s")

@@ -15,6 +15,9 @@ from .format import LOOP_EVENTS, OTHER_EVENTS, JournalError
 from .reader import Reader
 from .sources import HeldLines
 
+HEAD_BYTES = 1 << 16
+"""How much of a file to give `looks_like_a_journal`."""
+
 _EVENT = re.compile(rb'^\s*\{"v":|"event"\s*:\s*"(?:%b)"' % "|".join(LOOP_EVENTS | OTHER_EVENTS).encode())
 _UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NEW_IN_FILE = """

@@ -1,0 +1,46 @@
+"""Turns any mix of journals and recordings into the lines of one journal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._engine.policy import Policy
+from .._journal.format import to_line
+from .._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
+from .._journal.sources import HeldLines
+from .._loops.events import Event
+from .._outputs.journal_lines import fields_of
+from .._policy_file import PolicySource, resolve_policy
+from .._recordings.files import name_of, open_input
+from .._recordings.protobuf_stream import is_protobuf
+from .._recordings.recording import Progress, Recording, open_recording
+from .._replay.player import Replay
+
+
+def combine(paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress) -> tuple[list[str], bool]:
+    """Returns warnings, and whether there were any spans."""
+    with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
+        for path in paths:
+            with open_input(path) as stream:
+                head = stream.head
+                if not head.strip() or (looks_like_a_journal(head[:HEAD_BYTES]) and not is_protobuf(head)):
+                    journals.add(name_of(path), stream)
+                else:
+                    recording.add_stream(name_of(path), stream)
+        warnings = _replay_into(lines, recording, resolve_policy(policy)) if recording.span_count else []
+        journals.write_to(lines)
+        return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0
+
+
+def _replay_into(lines: HeldLines, recording: Recording, policy: Policy) -> list[str]:
+    def write(event: Event) -> None:
+        if fields := fields_of(event):
+            lines.append(to_line(fields))
+
+    loops = {name: replace(each, mode="observe") for name, each in policy.loops.items()}
+    replay = Replay(recording, replace(policy, mode="observe", loops=loops), write)
+    for _ in replay:
+        pass
+    return list(replay.warnings)
