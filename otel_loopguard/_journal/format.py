@@ -86,6 +86,7 @@ class Record:
     action: str | None = None
     reason: str | None = None
     enforced: bool = True
+    was_let_run: bool = False
     message: str | None = None
     evidence: dict[str, bool | float | str] | None = None
     blind_spots: tuple[str, ...] = ()
@@ -263,6 +264,7 @@ _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "decision": ("action", checks.one_of("continue", "warn", "stop")),
     "reason": ("reason", _text),
     "enforced": ("enforced", checks.flag),
+    "unenforced": ("was_let_run", checks.flag),
     "message": ("message", _text),
     "evidence": ("evidence", _evidence),
     "blindSpots": ("blind_spots", _texts),

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .amounts import NOTHING, Amounts, Work, totals_of, usage_of
 from .format import Record
-from .usage import NOTHING, Usage, Work, totals_of, usage_of
 from .words import describe
 
 _MAX_PROCESSES = 100
@@ -24,7 +24,7 @@ class Best(NamedTuple):
     output_ref: str | None
 
 
-class Verdict(NamedTuple):
+class RecordedVerdict(NamedTuple):
     time: float
     iteration: int
     step: int
@@ -113,23 +113,23 @@ class LoopSummary:
 
     iterations: Work = field(default_factory=Work)
     steps: Work = field(default_factory=Work)
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[RecordedVerdict] = field(default_factory=list)
     best: Best | None = None
     stop: Stop | None = None
-    totals: Usage = NOTHING
+    totals: Amounts = NOTHING
     """The guard's own count."""
-    totals_at_stop: Usage = NOTHING
-    counted_after_stop: Usage = NOTHING
+    totals_at_stop: Amounts = NOTHING
+    counted_after_stop: Amounts = NOTHING
     """By the guard, which includes inner loops, but says so only now and then."""
-    steps_after_stop: Usage = NOTHING
-    self_reported: Usage = NOTHING
+    steps_after_stop: Amounts = NOTHING
+    self_reported: Amounts = NOTHING
     """What iterations said that they had used, and no model call showed."""
-    usage: Usage = NOTHING
+    usage: Amounts = NOTHING
     """With the loops inside it."""
-    saved: Usage = NOTHING
+    saved: Amounts = NOTHING
     """Spent after its would-be stop, less what is put down to the would-be stops of the loops inside it."""
-    from_inner: dict[str, Usage] = field(default_factory=dict)
-    to_outer: dict[str, Usage] = field(default_factory=dict)
+    from_inner: dict[str, Amounts] = field(default_factory=dict)
+    to_outer: dict[str, Amounts] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -157,7 +157,7 @@ class LoopSummary:
         return "warned" if self.verdicts and any(each.action == "warn" for each in self.verdicts) else None
 
     @property
-    def first_stop(self) -> Verdict | None:
+    def first_stop(self) -> RecordedVerdict | None:
         """The verdict behind `stop`, which is kept however many follow."""
         return next((each for each in self.verdicts if each.action == "stop" and each.reason != "target_met"), None)
 
@@ -180,7 +180,7 @@ class LoopSummary:
         return self.marked_right
 
     @property
-    def spent_after_stop(self) -> Usage:
+    def spent_after_stop(self) -> Amounts:
         """What an enforced stop saved is not known, so only a would-be stop has any."""
         return self.counted_after_stop.or_more(self.steps_after_stop)
 
@@ -267,7 +267,7 @@ class LoopSummary:
     def _add_verdict(self, record: Record) -> None:
         totals = totals_of(record)
         self.totals = self.totals.or_more(totals)
-        self.is_enforced &= record.enforced
+        self.is_enforced &= record.enforced and not record.was_let_run
         self.blind_spots = record.blind_spots or self.blind_spots
         self._note_people(record)
         if (stop := self.stop) and not stop.enforced and stop.process == record.process:
@@ -289,7 +289,7 @@ class LoopSummary:
                 message = message or self.last_resume[1]
         self._note(record, record.action, message)
 
-    def _add_stop(self, record: Record, totals: Usage) -> None:
+    def _add_stop(self, record: Record, totals: Amounts) -> None:
         if record.enforced and self.enforced_stop_time is None:
             self.enforced_stop_time = record.time
         if self.stop is None:
@@ -299,7 +299,7 @@ class LoopSummary:
 
     def _note(self, record: Record, action: str | None, message: str | None) -> None:
         iterations, steps, best = self.iterations, self.steps, self.best
-        verdict = Verdict(
+        verdict = RecordedVerdict(
             record.time,
             iterations.last_number,
             steps.last_number + 1,  # a verdict is about the open step, whose record is still to come
@@ -350,11 +350,11 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False, default
 # By a field's type, what makes it again from JSON.
 _RESTORE_TYPE: dict[object, Callable[[Any], Any]] = {
     "Work": Work.unpack,
-    "Usage": Usage._make,
+    "Amounts": Amounts._make,
     "Best | None": lambda best: best and Best(*best),
     "Stop | None": lambda stop: stop and Stop(*stop),
-    "list[Verdict]": lambda verdicts: [Verdict(*each) for each in verdicts],
-    "dict[str, Usage]": lambda shares: {kind: Usage(*each) for kind, each in shares.items()},
+    "list[RecordedVerdict]": lambda verdicts: [RecordedVerdict(*each) for each in verdicts],
+    "dict[str, Amounts]": lambda shares: {kind: Amounts(*each) for kind, each in shares.items()},
 }
 _RESTORE = {
     each.name: _RESTORE_TYPE[each.type] for each in dataclasses.fields(LoopSummary) if each.type in _RESTORE_TYPE

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from .format import Record, to_timestamp
-from .loop_summary import LoopSummary, Verdict
+from .loop_summary import LoopSummary, RecordedVerdict
 from .words import describe, number_words
 
 View = dict[str, Any]
@@ -87,7 +87,7 @@ def point_view(number: int, record: Record, number_key: str = "iterationNum") ->
     }
 
 
-def verdict_view(verdict: Verdict, loop: LoopSummary) -> View:
+def verdict_view(verdict: RecordedVerdict, loop: LoopSummary) -> View:
     verdict, step = _with_the_loops_best(verdict), min(verdict.step, loop.steps.last_number)
     return {
         "timestamp": to_timestamp(verdict.time),
@@ -126,7 +126,7 @@ def rounded_cost(cost: float | None) -> float | None:
     return None if cost is None else round(cost, 10) + 0.0  # adding 0.0 makes -0.0 into 0.0
 
 
-def _with_the_loops_best(verdict: Verdict) -> Verdict:
+def _with_the_loops_best(verdict: RecordedVerdict) -> RecordedVerdict:
     """A guard whose count started again knows only the iterations since. A loop has one best, of them all."""
     evidence, number, value = verdict.evidence or {}, verdict.best_number, verdict.best_value
     if not verdict.iteration_offset or "best_iteration" not in evidence or number is None or value is None:

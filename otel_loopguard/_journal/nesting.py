@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+from .amounts import NOTHING, Amounts
 from .loop_summary import LoopSummary
-from .usage import NOTHING, Usage
 
 _MAX_DEPTH = 100
 
@@ -128,7 +128,7 @@ def _add_up(loop: LoopSummary, outer: LoopSummary | None) -> None:
         _hand_over(loop, outer, shares)
 
 
-def _hand_over(loop: LoopSummary, outer: LoopSummary | None, shares: dict[str, Usage]) -> None:
+def _hand_over(loop: LoopSummary, outer: LoopSummary | None, shares: dict[str, Amounts]) -> None:
     """Take back what the outer loop was given before, and give it these."""
     if outer is not None:
         for kind, share in loop.to_outer.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .journal import Journal
-from .loop_summary import LoopSummary, Verdict
+from .loop_summary import LoopSummary, RecordedVerdict
 from .snapshot import Snapshot, StoredLoop
 
 
@@ -38,9 +38,9 @@ class FinishedRun:
     success: bool | None
     """With feedback applied."""
     stop_was_right: bool | None
-    verdicts: list[Verdict]
+    verdicts: list[RecordedVerdict]
     """The last 50. Each has its `step`, counted from 1, its `action` and its `reason`."""
-    first_stop: Verdict | None
+    first_stop: RecordedVerdict | None
     """Made or only observed."""
     was_enforced: bool
     """False in observe mode, and for a run that was let go on unenforced."""

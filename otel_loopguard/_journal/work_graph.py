@@ -9,9 +9,9 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
+from .amounts import Amounts, Counts
 from .loop_summary import LoopSummary
 from .loop_views import View, rounded_cost
-from .usage import Counts, Usage
 
 # Underscores inside a word are plain. Mermaid obeys "direction TB" even between quotes.
 _MERMAID_SPECIAL = re.compile(r"[^\w .,/@()+-]|_(?![^\W_])|(?<![^\W_])_|(?<=direction) ", re.IGNORECASE)
@@ -41,7 +41,7 @@ class GraphChange:
             ((json.dumps(path), worker, *amounts) for (path, worker), amounts in self._amounts.items()),
         )
 
-    def _add(self, path: tuple[str, ...], worker: str, work: Counts, usage: Usage, is_steps: bool, sign: int) -> None:
+    def _add(self, path: tuple[str, ...], worker: str, work: Counts, usage: Amounts, is_steps: bool, sign: int) -> None:
         more = 1, is_steps, work.count, work.failures + work.timeouts, usage.tokens, usage.dollars, usage.priced
         before = self._amounts.get((path, worker), _NO_AMOUNTS)
         self._amounts[path, worker] = tuple(map(operator.add if sign > 0 else operator.sub, before, more))

@@ -48,6 +48,7 @@ def fields_of(event: Event) -> Fields | None:
         return _about("decision", event.loop, event.time_ns) | _verdict(event.decision) | _people(event)
     if type(event) is LoopEnded:
         fields = _about("loop_end", event.loop, event.time_ns) | {"status": event.ending, "success": event.success}
+        fields["unenforced"] = event.was_unenforced or None
         return fields | _verdict(event.decision) | _people(event)
     if type(event) is OutcomeReported:
         return _about("outcome", event.loop, event.time_ns) | {"success": event.success}

@@ -1,7 +1,6 @@
 import pytest
 
-from otel_loopguard import Budget, Policy, PolicyError
-from otel_loopguard._feedback import feedback
+from otel_loopguard import Budget, Policy, PolicyError, feedback
 from otel_loopguard._journal.journal import Journal
 from otel_loopguard._journal.runs import finished_runs
 from tests.journal.lines import finished, line, metrics, objects, run
@@ -112,3 +111,12 @@ def test_finished_runs_have_their_steps_outcomes_and_whether_they_were_cut_short
         ("watched", False, False, False),
     ]
     assert all(each.is_whole and [step.tokens for step in each.steps] == [110] * 3 for each in runs)
+
+
+def test_a_run_that_was_let_go_on_is_not_an_enforced_one(make_rig, journal):
+    rig = make_rig(Policy(unenforced_share=1), journal=journal)
+    with rig.agent():
+        rig.step("read")
+    rig.guard.force_flush()
+    with Journal(journal) as opened:
+        assert [each.was_enforced for each in finished_runs(opened)] == [False]

@@ -4,9 +4,8 @@ from otel_loopguard import PolicyError
 from tests.journal.lines import objects, program, run, written
 
 
-def test_the_oldest_lines_go_and_the_newest_stay_whole(make_rig, journal, monkeypatch):
-    monkeypatch.setenv("LOOPGUARD_JOURNAL_MAX_MB", "0.05")
-    rig = make_rig(journal=journal)
+def test_the_oldest_lines_go_and_the_newest_stay_whole(make_rig, journal):
+    rig = make_rig(journal=journal, journal_max_mb=0.05)
     for number in range(60):
         rig.run_errors([2, 1, 0], name=f"run-{number}")
         if number % 20 == 19:

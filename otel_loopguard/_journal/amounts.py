@@ -14,7 +14,7 @@ _OTHER_WORKERS = "(other workers)"
 _COST_DIGITS = 12
 
 
-class Usage(NamedTuple):
+class Amounts(NamedTuple):
     tokens: int = 0
     dollars: float = 0.0
     priced: int = 0
@@ -27,35 +27,35 @@ class Usage(NamedTuple):
         """None is a cost that is not known, which is not the same as nothing."""
         return round(self.dollars, _COST_DIGITS) if self.priced else None
 
-    def plus(self, other: Usage) -> Usage:
-        return self if other is NOTHING else Usage._make(map(operator.add, self, other))
+    def plus(self, other: Amounts) -> Amounts:
+        return self if other is NOTHING else Amounts._make(map(operator.add, self, other))
 
-    def minus(self, other: Usage) -> Usage:
-        return self if other is NOTHING else Usage._make(map(operator.sub, self, other))
+    def minus(self, other: Amounts) -> Amounts:
+        return self if other is NOTHING else Amounts._make(map(operator.sub, self, other))
 
-    def or_more(self, other: Usage) -> Usage:
+    def or_more(self, other: Amounts) -> Amounts:
         """The larger of each amount, for two counts of the same work that may each miss some of it."""
         if self is NOTHING or other is NOTHING:
             return other if self is NOTHING else self
-        return Usage._make([mine if mine > its else its for mine, its in zip(self, other)])  # noqa: B905
+        return Amounts._make([mine if mine > its else its for mine, its in zip(self, other)])  # noqa: B905
 
-    def beyond(self, other: Usage) -> Usage:
+    def beyond(self, other: Amounts) -> Amounts:
         """What this has more than the other."""
-        return Usage(priced=self.priced).or_more(self.minus(other))
+        return Amounts(priced=self.priced).or_more(self.minus(other))
 
 
-NOTHING = Usage()
+NOTHING = Amounts()
 
 
-def usage_of(record: Record, steps: int = 0) -> Usage:
+def usage_of(record: Record, steps: int = 0) -> Amounts:
     """Of a step or an iteration."""
-    return Usage(record.tokens, record.cost_usd or 0.0, int(record.cost_usd is not None), steps)
+    return Amounts(record.tokens, record.cost_usd or 0.0, int(record.cost_usd is not None), steps)
 
 
-def totals_of(record: Record) -> Usage:
+def totals_of(record: Record) -> Amounts:
     """What the guard had counted, at a decision or at the end."""
     cost = record.total_cost_usd
-    return Usage(record.total_tokens, cost or 0.0, int(cost is not None), record.total_steps, record.total_iterations)
+    return Amounts(record.total_tokens, cost or 0.0, int(cost is not None), record.total_steps, record.total_iterations)
 
 
 @dataclass(slots=True)
@@ -69,8 +69,8 @@ class Counts:
     priced: int = 0
 
     @property
-    def usage(self) -> Usage:
-        return Usage(self.tokens, self.dollars, self.priced) if self.tokens or self.priced else NOTHING
+    def usage(self) -> Amounts:
+        return Amounts(self.tokens, self.dollars, self.priced) if self.tokens or self.priced else NOTHING
 
     def count_in(self, record: Record) -> None:
         self.count += 1
