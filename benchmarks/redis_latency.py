@@ -89,7 +89,7 @@ def first_read(server):
         reader = Agent(server).guard
         reader.should_stop(loop_id="another")
         for _ in range(100):
-            reader._answers.syncer.replicas.pop(loop_id, None)
+            reader._tracker.store.client.logs.pop(loop_id, None)
             times.append(microseconds(lambda: reader.should_stop(loop_id=loop_id)))  # noqa: B023
         reader.shutdown()
         size = server.client.memory_usage(f"loopguard:v1:{{id:{loop_id}}}", samples=0)
