@@ -75,7 +75,7 @@ def test_a_loop_stops_with_no_server_and_goes_on_being_judged_after_shutdown(mak
     assert "hunter2" not in caplog.text
 
 
-@pytest.mark.parametrize("command", ["stop", "reset"])
+@pytest.mark.parametrize("command", ["stop", "reset", "resume"])
 @pytest.mark.parametrize(
     ("arguments", "url", "cause"),
     [

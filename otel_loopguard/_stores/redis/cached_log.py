@@ -56,7 +56,7 @@ class CachedLog:
     @property
     def needs_another_round(self) -> bool:
         """After it was lost, and to learn who is to announce a verdict."""
-        return not self.is_read or any(entry.kind == "verdict" for entry in self.pending.values())
+        return not self.is_read or any(entry.kind in ("verdict", "quota") for entry in self.pending.values())
 
     def add(self, entry: Entry, *, is_sent: bool) -> None:
         """An entry that is not to be sent counts in this process only, and only until the server answers again."""

@@ -8,28 +8,31 @@ import secrets
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from datetime import datetime
 from itertools import islice
 from time import monotonic, time_ns
 from typing import Any, Protocol
 
 from ..._engine.decision import Decision
-from ..._engine.state import LoopState, Verdict
+from ..._engine.state import GO_ON, LoopState, Verdict
 from ..._loops import answers
 from ..._loops.events import Event, ReportProblem
 from ..._loops.facts import Fact, ResetRequested
+from ..._loops.identity import Account
 from ..._loops.reference import Key
 from ..._loops.tree import LoopTree
 from .cached_log import MAX_ENTRIES_IN_A_CALL, CachedLog, LogCache
-from .entries import Entry, Kind
+from .entries import COMMANDS, Entry, Kind
 from .log import save_with_verdict
 from .logged_tree import LoggedLoop
-from .recorder import Recorded, Recorder
-from .syncer import ConnectionState, Send, Syncer
+from .quotas import RedisQuotas
+from .recorder import ClaimNoted, QuotaStopped, Recorded, Recorder
+from .syncer import ConnectionState, Exchange, Syncer
 
 MAX_BACKLOG = 20_000
 # Room beyond that, for what is worse to lose than an iteration.
-_MORE_ROOM = {"root": 2_000, "open": 2_000, "end": 2_000, "verdict": 4_000, "brake": 5_000, "reset": 5_000}
+_MORE_ROOM = {"root": 2_000, "open": 2_000, "end": 2_000, "verdict": 4_000, **dict.fromkeys(COMMANDS, 5_000)}
 _BACKLOG_FULL = (
     f"Over {MAX_BACKLOG:,} updates are waiting for Redis, so newer ones count in this process only. "
     "Shared totals will be too low by that much."
@@ -61,9 +64,11 @@ class LogClient:
         expiry_seconds: Callable[[], float],
         wait_seconds: float | None = None,
     ) -> None:
-        self.syncer = Syncer(url, self, report_problem, wait_seconds)
+        self.syncer = Syncer(url, report_problem, wait_seconds)
+        self.quotas = RedisQuotas(self.syncer, report_problem)
+        self.syncer.works = (self.quotas, self)
         self.lock, self.writer = threading.RLock(), secrets.token_hex(4)
-        self.logs = LogCache(self._has_open_loop)
+        self.url, self.logs = url, LogCache(self._has_open_loop)
         self.local_loops: LocalLoops | None = None
         self._report, self._expiry_seconds = report_problem, expiry_seconds
         self._recorder = Recorder(self.log, self.add)
@@ -74,7 +79,7 @@ class LogClient:
         self._swept_at = -_SECONDS_BETWEEN_SWEEPS
         _clients.add(self)
 
-    def record(self, item: Event | Fact) -> None:
+    def record(self, item: Event | Fact | ClaimNoted | QuotaStopped) -> None:
         if isinstance(item, Recorded) and not self.syncer.is_closed:
             self._queue.append(item)
             self.syncer.wake()
@@ -85,35 +90,43 @@ class LogClient:
                 finally:
                     self.lock.release()
 
-    def append(self, key: Key, kind: Kind, data: Any = None, loop_id: str = "") -> None:
+    def append(self, key: Key, kind: Kind, data: Any = None, loop_id: str = "") -> str:
+        """Returns the entry's id."""
+        entry = Entry(kind, secrets.token_hex(8), time_ns(), "", loop_id, data)
         with self.lock:
             self.write_queued()
-            self.add(key, Entry(kind, secrets.token_hex(8), time_ns(), "", loop_id, data))
+            self.add(key, entry)
         self.syncer.wake()
+        return entry.id
 
-    def sync(self, keys: Collection[Key], seconds: float | None = None) -> bool:
-        """Send what is pending for these logs, and read what is new in them and in their joined loops."""
+    def sync(self, keys: Collection[Key | Account], seconds: float | None = None) -> bool:
+        """Send what is pending for these logs and quotas, and read what is new in them and in what they link to."""
         return self.read(keys, seconds, with_links=True) is ConnectionState.UP
 
-    def read(self, keys: Collection[Key], seconds: float | None = None, *, with_links: bool) -> ConnectionState:
+    def read(
+        self, keys: Collection[Key | Account], seconds: float | None = None, *, with_links: bool
+    ) -> ConnectionState:
         deadline = monotonic() + (seconds or self.syncer.wait_seconds)
         wanted = list(dict.fromkeys([*keys, *(self._links(keys) if with_links else ())]))
         state = self.syncer.sync(wanted, deadline - monotonic())
-        if with_links and (more := [link for link in self._links(keys) if link not in wanted]):
+        while with_links and (more := [link for link in self._links(keys) if link not in wanted]):
             wanted += more
-            state = self.syncer.sync(more, deadline - monotonic()) if state is ConnectionState.UP else state
+            if state is ConnectionState.UP:
+                state = self.syncer.sync(more, deadline - monotonic())
         if state is not ConnectionState.UP:
+            logs = [key for key in wanted if isinstance(key, Key)]
             with self.lock:
                 self.write_queued()
-                self._unsent = self._unsent or dict.fromkeys(wanted)  # so that the thread goes on trying
-            self._catch_up(wanted, state)
+                self._unsent = self._unsent or dict.fromkeys(logs)  # so that the thread goes on trying
+            self.quotas.go_on_alone()
+            self._catch_up(logs, state)
             self.syncer.wake()
         return state
 
     def flush(self, timeout_seconds: float) -> bool:
         with self.lock:
             self.write_queued()
-            keys = [*self._exchanging, *self._unsent]
+            keys = [*self._exchanging, *self._unsent, *self.quotas.unsent()]
         if not keys or self.syncer.is_closed or self.syncer.is_own_thread:
             return not keys
         return self.syncer.flush(keys, timeout_seconds)
@@ -137,9 +150,11 @@ class LogClient:
             for each in logged.loops.values():
                 if loop := logged.counts(each):
                     verdict = self.verdict(cached, each, loop.state, state or self.syncer.state)
-                    if verdict != loop.state.verdict:
+                    if verdict != loop.state.verdict or loop.quota.finding:
                         loop = tree.loops[loop.ref.id] = copy.copy(loop)
-                        loop.state = LoopState.from_dict(loop.state.policy, save_with_verdict(loop.state, verdict))
+                        loop.quota = GO_ON if loop.is_open and _has_renewed(loop.quota) else loop.quota
+                        saved, is_unenforced = save_with_verdict(loop.state, verdict), loop.state.is_unenforced
+                        loop.state = LoopState.from_dict(loop.state.policy, saved, is_unenforced=is_unenforced)
             tree.root = tree.loops[tree.root.ref.id]
             return tree
 
@@ -173,7 +188,7 @@ class LogClient:
             self.write_queued()
             log = self.log(key).with_pending
             reset = ResetRequested(log.logged.tree.root.ref, log.epoch)
-            since = [(entry.id, fact) for entry in log.window if (fact := log.logged.command(entry))]
+            since = [(entry.id, fact) for entry in (*log.lifts, *log.window) if (fact := log.logged.command(entry))]
             return since if log.epoch in (0, log.root_ns) else [(f"reset at {log.epoch}", reset), *since]
 
     # These need the lock.
@@ -203,16 +218,17 @@ class LogClient:
             self.write_queued()
             return bool(self._unsent)
 
-    def exchange(self, asked: Collection[Key], send: Send) -> None:
+    def exchange(self, asked: Collection[Hashable]) -> Exchange:
+        own = [key for key in asked if isinstance(key, Key)]
         with self.lock:
             self.write_queued()
             # Those who wait come first, but must not starve the rest.
-            self._exchanging = list(dict.fromkeys([*asked, *islice(self._unsent, 4 if asked else _LOGS_IN_A_CALL)]))
+            self._exchanging = list(dict.fromkeys([*own, *islice(self._unsent, 4 if asked else _LOGS_IN_A_CALL)]))
             last_owed = {log: next(reversed(log.pending), None) for log in map(self.log, self._exchanging)}
         logs, rounds = list(last_owed), 0
         while logs:
             for batch in _batches(logs):
-                self._exchange_batch(batch, send)
+                yield from self._exchange_batch(batch)
             rounds += 1
             with self.lock:
                 logs = [
@@ -230,13 +246,13 @@ class LogClient:
                 self._unsent[key] = None
         self._catch_up(keys, ConnectionState.DOWN)
 
-    def _exchange_batch(self, logs: list[CachedLog], send: Send) -> None:
+    def _exchange_batch(self, logs: list[CachedLog]) -> Exchange:
         with self.lock:
             for log in logs:
                 self._unsent.pop(log.key, None)
             usable = [log for log in logs if not log.is_unusable]
             calls = [log.next_call() for log in usable]
-        replies = send(calls) if calls else []
+        replies = (yield calls) if calls else []
         with self.lock:
             self.write_queued()  # what happened before this reply must not pass for news after a reset in it
             for log, reply in zip(usable, replies, strict=True):
@@ -271,17 +287,17 @@ class LogClient:
             self._swept_at = now
             recent = (key for key, log in self.logs.items() if log.cursor and now - log.used_at < log.expiry_seconds)
             self._unsent.update(dict.fromkeys(recent))
+            self.quotas.check_all()
 
-    def _links(self, keys: Iterable[Key]) -> list[Key]:
-        """The joined loops that are open in these traces, or were the last there to end."""
-        links: list[Key] = []
+    def _links(self, keys: Iterable[Key | Account]) -> list[Key | Account]:
+        """The joined loops that are open in these traces or were the last to end, and the quotas that stop them."""
         with self.lock:
-            for key in keys:
-                if isinstance(key, int) and (log := self.logs.get(key)):
-                    tree = log.confirmed.logged.tree
-                    loops = filter(None, (*tree.listed.values(), tree.last_ended))
-                    links += [loop.key for loop in loops if loop.key != key][-_MAX_LINKS:]
-        return links
+            trees = [self.logs[key].confirmed.logged.tree for key in keys if isinstance(key, Key) and key in self.logs]
+            loops = [(tree, loop) for tree in trees for loop in (*tree.listed.values(), tree.last_ended) if loop]
+            links = [loop.key for tree, loop in loops if loop.key != tree.key][-_MAX_LINKS:]
+            trees += [self.logs[link].confirmed.logged.tree for link in links if link in self.logs]
+            accounts = [each for tree in trees for loop in tree.loops.values() for each in loop.identity.accounts]
+        return [*links, *accounts[-_MAX_LINKS:]]
 
     def _has_open_loop(self, key: Key) -> bool:
         return self.local_loops is not None and self.local_loops.has_open_loop(key)
@@ -303,8 +319,14 @@ class LogClient:
         self.lock, self.writer = threading.RLock(), secrets.token_hex(4)
         self._unsent.update(dict.fromkeys(self._exchanging))
         self.syncer.start_afresh()
+        self.quotas.after_fork()
         if self.local_loops is not None:
             self.local_loops.after_fork()
+
+
+def _has_renewed(quota: Verdict) -> bool:
+    renews_at = quota.finding and quota.finding.evidence.get("renews_at")
+    return isinstance(renews_at, str) and datetime.fromisoformat(renews_at).timestamp() * 1e9 <= time_ns()
 
 
 def _batches(logs: list[CachedLog]) -> Iterator[list[CachedLog]]:

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -74,6 +74,14 @@ class Connection:
             return replies
         finally:
             otel_context.detach(token)
+
+    def scan(self, start: str) -> Iterator[str]:
+        """The names that start so. It goes through every key of the server."""
+        before = self.key("")[:-1]
+        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", before) + start + "*}"
+        self.run([Call("return 1", start, ())])  # which finds out whether this is a cluster
+        for key in self._connect().scan_iter(match=pattern, count=1000):
+            yield key.decode(errors="replace")[len(before) : -1]
 
     def describe(self, error: BaseException) -> str:
         text = f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2]}"

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import json
-from dataclasses import fields
+from collections.abc import Iterable
+from dataclasses import fields, replace
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import quote
 
 from ..._engine.budget import Budget
 from ..._engine.convergence import Convergence
 from ..._engine.decision import Action, Finding
 from ..._engine.policy import Policy
+from ..._engine.quota import Quota
 from ..._engine.state import Verdict
+from ..._loops.identity import Account
 from ..._loops.reference import Key, LoopRef
 
 FORMAT_VERSION = 1
@@ -23,7 +26,12 @@ ROOT = ""
 LINK = "id:"
 """Before a `loopguard.id`, it marks the place in a trace of a loop that has a log of its own."""
 
-Kind = Literal["root", "open", "iteration", "usage", "end", "verdict", "brake", "stop", "reset", "restore", "answer"]
+Command = Literal["brake", "reset", "stop", "restart", "resume"]
+"""The first two are for a whole log. "stop" and "restart" do the same to one loop and those inside it."""
+COMMANDS = get_args(Command)
+Kind = Literal[
+    Command, "root", "open", "iteration", "usage", "refusal", "end", "verdict", "quota", "claim", "restore", "answer"
+]
 """A reader skips a kind that it does not know. An "answer" is a decision that `loopguard serve` made for itself."""
 
 RemoteParent = tuple[str, int]
@@ -50,6 +58,7 @@ _V1_SETTINGS: dict[str, Any] = {
     "fast_reduction": 0.1,
     "oscillation_scatter": 0.1,
     "gain_smoothing": 0.5,
+    "unenforced_share": 0,
 }
 _ENDLESS_PATIENCE = 10**15
 """Version 1 has no None for it."""
@@ -129,14 +138,14 @@ def decode_verdict(data: list[Any]) -> tuple[Verdict, int]:
 
 def encode_settings(policy: Policy) -> str:
     """The part of a policy that judges a shared loop. It travels with the loop, so that all processes agree."""
-    return _encode_settings(str(policy.mode), policy.budget, policy.convergence)
+    return _encode_settings(str(policy.mode), policy.budget, policy.convergence, policy.unenforced_share)
 
 
 @functools.lru_cache(maxsize=256)
-def _encode_settings(mode: str, budget: Budget, convergence: Convergence) -> str:
+def _encode_settings(mode: str, budget: Budget, convergence: Convergence, unenforced_share: float) -> str:
     settings = {each.name: getattr(part, each.name) for part in (budget, convergence) for each in fields(part)}
     settings["patience"] = settings["patience"] or _ENDLESS_PATIENCE
-    stored = {"mode": mode, **settings}.items()
+    stored = {"mode": mode, **settings, "unenforced_share": unenforced_share}.items()
     return to_json({name: value for name, value in stored if (name, value) not in _V1_SETTINGS.items()})
 
 
@@ -149,4 +158,25 @@ def decode_settings(text: str) -> Policy:
     def part(kind: type[Budget | Convergence]) -> Any:
         return kind(**{each.name: settings[each.name] for each in fields(kind) if each.name in settings})
 
-    return Policy(mode=settings["mode"], budget=part(Budget), convergence=part(Convergence), detectors=())
+    # Detectors and refusals are judged by the process that sees them.
+    shared = {"mode": settings["mode"], "unenforced_share": settings["unenforced_share"]}
+    return Policy(**shared, budget=part(Budget), convergence=part(Convergence), detectors=(), max_refusals=None)
+
+
+def with_settings_of(shared: Policy, own: Policy) -> Policy:
+    return replace(
+        own, **{name: getattr(shared, name) for name in ("mode", "budget", "convergence", "unenforced_share")}
+    )
+
+
+def encode_quota_stop(verdict: Verdict, accounts: Iterable[Account]) -> list[Any]:
+    return [encode_verdict(verdict, 0), [encode_account(account) for account in accounts]]
+
+
+def encode_account(account: Account) -> list[Any]:
+    return [{each.name: getattr(account.quota, each.name) for each in fields(Quota) if each.init}, account.key]
+
+
+def decode_account(data: list[Any]) -> Account:
+    settings, key = data
+    return Account(Quota(**{each.name: settings[each.name] for each in fields(Quota) if each.name in settings}), key)

@@ -7,26 +7,28 @@ keeps the first, and its writer tells its outputs. That entry also makes a stop 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import time_ns
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..._engine.decision import Action
+from ..._engine.budget import Grant
+from ..._engine.decision import Action, Reason
 from ..._engine.state import GO_ON, LoopState, Verdict
 from ..._loops.answers import find_loop
 from ..._loops.events import Decided, Event, IterationEnded, LoopEnded, UsageAdded
-from ..._loops.facts import MANUAL_STOP, Fact, LoopRestored, StopRequested
+from ..._loops.facts import MANUAL_STOP, Fact, LoopRestored, ResumeRequested, StopRequested
 from ..._loops.loop import Loop
 from ..._loops.reference import Key, LoopRef
 from ..._loops.tree import LoopTree
 from ..memory import MemoryStore
 from .cached_log import CachedLog
 from .client import LogClient
-from .entries import Entry, encode_remote_parent, encode_verdict, entry_id, id_in_log
+from .entries import Entry, encode_remote_parent, encode_verdict, entry_id, id_in_log, with_settings_of
 from .log import TREND_REASONS, save_with_verdict
 from .logged_tree import LoggedLoop, LoggedTree
+from .recorder import QuotaStopped
 from .syncer import ConnectionState
 
 _ITERATION_KEYS = ("iterations", "trajectory", "is_last_scored")
@@ -50,6 +52,9 @@ class _Following:
     """Of its latest work, to be the parent of a verdict's span."""
     source: tuple[int, str] | None = None
     """The epoch, and the log's loop, that its counts are from."""
+    lift_id: str = ""
+    is_lifted: bool = False
+    """Its next verdict comes of a reset or a resume, and every process that has the loop reports it."""
     restored: object = None
     held: list[Any] = field(default_factory=list)
     """A `Decided` that a restore gave, and the `LoopEnded` that came of it."""
@@ -59,6 +64,20 @@ class _Following:
     @property
     def queued(self) -> _Queued:
         return _Queued(self.queued_iterations, self.queued_verdict)
+
+    def move_to(self, epoch: int, source_id: str, lift: Entry | None, started_ns: int) -> tuple[bool, Entry | None]:
+        """Returns whether the loop must start afresh, and the lift if it is news to the loop."""
+        old_epoch, old_id = self.source or (started_ns, source_id)
+        is_news = lift is not None and lift.id != self.lift_id and (bool(self.source) or lift.time_ns >= started_ns)
+        self.source, self.lift_id = (
+            (max(epoch, old_epoch) if self.source else epoch, source_id),
+            lift.id if lift else "",
+        )
+        lift = lift if is_news else None
+        # After a reset or an expiry, and when a worker goes on to another of the coordinator's loops.
+        is_restart = epoch > old_epoch or source_id != old_id or (lift is not None and lift.kind == "restart")
+        self.is_lifted = is_restart or is_news
+        return is_restart, lift
 
 
 class Follower:
@@ -89,6 +108,10 @@ class Follower:
         if id(event) in self._announcing:
             return
         self._client.record(event)
+        if isinstance(event, Decided) and event.verdict.reason == Reason.QUOTA:
+            if event.verdict.action is Action.STOP and (loop := find_loop(self._memory.find, event.loop)):
+                self._client.record(QuotaStopped(event, loop.identity.accounts))
+            return
         if isinstance(event, IterationEnded | UsageAdded):
             for ref in event.loop.outwards():
                 if loop := find_loop(self._memory.find, ref):
@@ -149,7 +172,7 @@ class Follower:
         if not queued:
             return []
         self._client.write_queued()
-        if facts := list(filter(None, (self._restore_of(loop, tree, cached, state) for loop in queued))):
+        if facts := [(loop, fact) for loop in queued for fact in self._facts_for(loop, tree, cached, state)]:
             self._memory.update(
                 tree.key,
                 lambda _: [self._with_newer_work(fact, loop, queued[loop]) for loop, fact in facts],
@@ -160,40 +183,34 @@ class Follower:
             events += self._settle(loop, cached, is_current=state is ConnectionState.UP and not cached.is_unusable)
         return events
 
-    def _restore_of(
-        self, loop: Loop, tree: LoopTree, cached: CachedLog, state: ConnectionState
-    ) -> tuple[Loop, LoopRestored] | None:
-        """None if the log has nothing new for the loop."""
+    def _facts_for(self, loop: Loop, tree: LoopTree, cached: CachedLog, state: ConnectionState) -> Iterator[Fact]:
+        """What the log has to tell the loop, if anything is new."""
         ref, following, log = loop.ref, self._following(loop), cached.with_pending
         source = _source_of(loop, tree, log.logged)
         counted = log.logged.counts(source) if source else None
         following.is_judged_here = counted is None  # then the log has dropped it, to make room
         if source is None or counted is None:
-            return None
-        epoch = max(log.epoch, cached.expired_ns)
-        old_epoch, old_id = following.source or (loop.state.started_ns, source.id)
-        # After a reset or an expiry, and when a worker goes on to another of the coordinator's loops.
-        is_restart = epoch > old_epoch or source.id != old_id
-        following.source = max(epoch, old_epoch) if following.source else epoch, source.id
+            return
+        epoch, lift = max(log.epoch, cached.expired_ns), log.last_lift(source.id)
+        is_restart, new_lift = following.move_to(epoch, source.id, lift, loop.state.started_ns)
         if log.is_empty and not is_restart:
-            return None
+            return
+        if new_lift is not None and new_lift.kind == "resume":
+            yield ResumeRequested(ref, new_lift.time_ns, grant=Grant(**new_lift.data))
         counts = LoopState(ref.policy, time_ns()) if log.is_empty else counted.state
         verdict = self._verdict(cached, source, state, is_hosted=source.id != id_in_log(ref))
-        restored = following.source, counts.policy, counts.to_dict(), verdict, following.queued_iterations
-        if restored == following.restored:
-            return None
-        following.restored = restored
         # The detectors here can lift their own warning, and no other.
         is_own = log.announcement(source.id).writer == self._client.writer and verdict.reason not in TREND_REASONS
-        if source.rank:
-            shared = counts.policy
-            policy = replace(loop.state.policy, mode=shared.mode, budget=shared.budget, convergence=shared.convergence)
-            ref = replace(ref, policy=policy)
-        return loop, LoopRestored(
-            ref,
-            max(counts.latest_ns, log.window[-1].time_ns if log.window else epoch),
+        saved = save_with_verdict(counts, verdict, is_from_detectors=is_own)
+        restored = counts.policy, saved, following.queued_iterations
+        if restored == following.restored and not following.is_lifted:
+            return
+        following.restored = restored
+        yield LoopRestored(
+            replace(ref, policy=with_settings_of(counts.policy, loop.state.policy)) if source.rank else ref,
+            max(counts.latest_ns, epoch, *(each.time_ns for each in (*log.window[-1:], *log.lifts[-1:]))),
             following.span_id,
-            saved=save_with_verdict(counts, verdict, is_from_detectors=is_own),
+            saved=saved,
             is_open=counted.is_open and ref.root_ns is not None,
             limits_apply=counted.limits_apply,
             is_restart=is_restart,
@@ -209,12 +226,14 @@ class Follower:
         ]
         return next((verdict for verdict in verdicts if verdict.is_stopped), verdicts[0])
 
-    def _with_newer_work(self, fact: LoopRestored, loop: Loop, queued: _Queued) -> Fact:
+    def _with_newer_work(self, fact: Fact, loop: Loop, queued: _Queued) -> Fact:
         """Runs while nothing else can change the tree."""
+        if not isinstance(fact, LoopRestored):
+            return fact
         following, state, saved = self._following(loop), loop.state, dict(fact.saved)
         is_ahead = state.iterations > queued.iterations and not fact.is_restart
         has_own_verdict = state.verdict.action is Action.STOP or not state.verdict.says_the_same_as(queued.verdict)
-        keeps_verdict = has_own_verdict and saved["action"] != Action.STOP and not fact.is_restart
+        keeps_verdict = has_own_verdict and saved["action"] != Action.STOP and not following.is_lifted
         if is_ahead or keeps_verdict:
             own = state.to_dict()
             saved |= {key: own[key] for key in _ITERATION_KEYS * is_ahead + _VERDICT_KEYS * keeps_verdict}
@@ -257,15 +276,16 @@ class Follower:
             return events
         held, following.held = following.held, []
         verdict, claim_id = held[0].verdict, entry_id("claim", log.epoch, source_id, said.id)
-        if verdict.action is Action.CONTINUE and not said.id:
-            return events + (held if following.source[0] else [])  # lifted by a reset, which every process reports
+        if verdict.action is Action.CONTINUE and following.is_lifted:
+            return events + held
         is_said = verdict.says_the_same_as(said.verdict) or said.verdict.is_stopped or claim_id == following.claim_id
         is_ours = source_id == id_in_log(loop.ref) and (loop.ref.kind != "trace" or log.logged.tree.root.is_started)
         if is_said or not is_ours or not verdict.says_the_same_as(loop.state.verdict):
             return events + held[1:]
         following.claimed, following.claim_id = held, claim_id
         data = encode_verdict(verdict, held[0].decision.totals.iterations)
-        self._client.add(cached.key, Entry("verdict", claim_id, time_ns(), writer, source_id, data, epoch=log.epoch))
+        claimed_ns = max(time_ns(), log.lifted_ns(source_id))
+        self._client.add(cached.key, Entry("verdict", claim_id, claimed_ns, writer, source_id, data, epoch=log.epoch))
         return events if is_current else events + self._settle(loop, cached, is_current=False)
 
 

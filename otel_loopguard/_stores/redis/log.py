@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ..._engine.decision import Action, Reason
 from ..._engine.state import GO_ON, LoopState, Verdict
 from ..._loops.reference import Key
+from .claims import LoggedClaims
 from .entries import LINK, ROOT, Entry, Opening, decode_verdict, encode_verdict, entry_id
 from .logged_tree import MAX_LOOPS_IN_A_LOG, LoggedTree
 
@@ -39,7 +40,9 @@ class LoopLog:
         """Rises with each reset, and when a new trace takes the id of an old one."""
         self.root_ns: int | None = None
         self.window: list[Entry] = []
-        self.version = object()
+        self.lifts: list[Entry] = []
+        """The latest entries that resumed or restarted a loop."""
+        self.claims = LoggedClaims()
         self._announced: dict[str, Announcement] = {}
         self._checkpoint: dict[str, Any] | None = None
         self._retired = self._horizon_ns = 0
@@ -56,7 +59,6 @@ class LoopLog:
         return self._logged
 
     def add(self, entry: Entry) -> None:
-        self.version = object()
         if entry.kind == "restore":
             self._restore(entry.data)
         elif entry.kind == "root":
@@ -65,8 +67,13 @@ class LoopLog:
             return
         elif entry.kind == "verdict":
             host = self.logged.host(entry.remote_parent) if entry.loop == ROOT else None
-            announcement = Announcement(*decode_verdict(entry.data), entry.id, entry.writer)
-            self._announce(host.id if host else entry.loop, announcement)
+            loop_id = host.id if host else entry.loop
+            if entry.time_ns >= self.lifted_ns(loop_id):
+                self._announce(loop_id, Announcement(*decode_verdict(entry.data), entry.id, entry.writer))
+        elif entry.kind == "claim":
+            self.claims.add(entry)
+        elif entry.kind in ("resume", "restart"):
+            self._lift(entry)
         elif entry.kind == "reset":
             # It takes effect where it arrives, whatever the clock of the operator's machine says.
             self._retire([*self.window, entry], [])
@@ -76,6 +83,18 @@ class LoopLog:
 
     def announcement(self, loop_id: str) -> Announcement:
         return self._announced.get(loop_id) or Announcement()
+
+    def last_lift(self, loop_id: str) -> Entry | None:
+        """The entry that last resumed this loop, or restarted it or one around it."""
+        if not self.lifts or (loop := self.logged.loops.get(loop_id)) is None:
+            return None
+        around = [each.id for each in self.logged.outwards(loop)]
+        lifts = reversed(self.lifts)
+        return next((each for each in lifts if each.loop in (around if each.kind == "restart" else [loop_id])), None)
+
+    def lifted_ns(self, loop_id: str) -> int:
+        """A verdict from before then no longer holds."""
+        return lift.time_ns if (lift := self.last_lift(loop_id)) else 0
 
     def verdict(self, loop_id: str, state: LoopState, *, trusts_trend: bool) -> Verdict:
         """What the counts say, weighed against what has been announced, which includes every detector's verdict."""
@@ -97,6 +116,7 @@ class LoopLog:
     def copy(self) -> LoopLog:
         other = copy.copy(self)
         other.window, other._announced = self.window.copy(), self._announced.copy()
+        other.claims = self.claims.copy()
         is_quicker = self._logged is not None and len(self._logged.loops) < len(self.window) / 4
         other._logged = LoggedTree.from_checkpoint(self.key, self.logged.to_checkpoint()) if is_quicker else None
         return other
@@ -108,7 +128,7 @@ class LoopLog:
     def from_checkpoint(cls, key: Key, saved: dict[str, Any]) -> LoopLog:
         log = cls(key)
         log._load_past(saved)
-        log._load_announcements(saved)
+        log._merge(saved)
         log.window = [Entry.from_row(row) for row in saved["window"]]
         return log
 
@@ -141,6 +161,18 @@ class LoopLog:
         if len(window) >= 2 * WINDOW:
             cut = WINDOW + (window[WINDOW].kind == "iteration")  # which stays with the usage of its span
             self._retire(window[:cut], window[cut:])
+
+    def _lift(self, entry: Entry) -> None:
+        """Like a reset, it takes effect where it arrives."""
+        horizon_ns = self.window[-1].time_ns if self.window else self._horizon_ns
+        entry = entry._replace(time_ns=max(entry.time_ns, horizon_ns, *(each.time_ns + 1 for each in self.lifts[-1:])))
+        self._retire([*self.window, entry], [])
+        self._horizon_ns, self.lifts = horizon_ns, [*self.lifts[1 - MAX_LOOPS_IN_A_LOG :], entry]
+        for loop_id in self.logged.loops:
+            if self.last_lift(loop_id) is entry:
+                self._announced[loop_id] = Announcement(id=entry.id)
+                if entry.kind == "restart":
+                    self.claims.forget(loop_id)
 
     def _retire(self, entries: list[Entry], rest: list[Entry]) -> None:
         self._checkpoint = self._add_up(entries).to_checkpoint()
@@ -184,11 +216,12 @@ class LoopLog:
         self.root_ns = root_ns
 
     def _begin_epoch(self, time_ns: int) -> None:
-        self.epoch, self._announced = max(self.epoch + 1, time_ns), {}
+        self.epoch, self._announced, self.lifts, self.claims = max(self.epoch + 1, time_ns), {}, [], LoggedClaims()
 
     def _announce(self, loop_id: str, new: Announcement) -> None:
         old = self.announcement(loop_id).verdict
-        if old.action is not Action.STOP or new.verdict.reason == Reason.MANUAL != old.reason:
+        is_firmer = new.verdict.is_stopped and (not old.is_stopped or new.verdict.reason == Reason.MANUAL != old.reason)
+        if old.action is not Action.STOP or is_firmer:
             self._announced[loop_id] = new
             if len(self._announced) > 2 * MAX_LOOPS_IN_A_LOG:
                 self._announced = {name: each for name, each in self._announced.items() if name in self.logged.loops}
@@ -196,7 +229,7 @@ class LoopLog:
     def _restore(self, saved: dict[str, Any]) -> None:
         if (saved["epoch"], saved["retired"]) > (self.epoch, self._retired):
             if saved["epoch"] > self.epoch:
-                self._announced = {}
+                self._begin_epoch(saved["epoch"])
             self._load_past(saved)
             self._logged = None
             self.window = [
@@ -204,7 +237,7 @@ class LoopLog:
             ]
         if saved["epoch"] == self.epoch:
             self.root_ns = self.root_ns or saved["root_ns"]
-            self._load_announcements(saved)
+            self._merge(saved)
 
     def _save_past(self) -> dict[str, Any]:
         return {
@@ -213,6 +246,8 @@ class LoopLog:
             "base": self._checkpoint,
             "retired": self._retired,
             "horizon_ns": self._horizon_ns,
+            "lifts": self.lifts,
+            "claims": self.claims.to_checkpoint(),
             "announced": {
                 loop_id: [encode_verdict(each.verdict, each.iteration), each.id, each.writer]
                 for loop_id, each in self._announced.items()
@@ -223,9 +258,16 @@ class LoopLog:
         self.epoch, self.root_ns, self._checkpoint = saved["epoch"], saved["root_ns"], saved["base"]
         self._retired, self._horizon_ns = saved["retired"], saved["horizon_ns"]
 
-    def _load_announcements(self, saved: dict[str, Any]) -> None:
-        for loop_id, (data, announcement_id, writer) in saved["announced"].items():
-            self._announce(loop_id, Announcement(*decode_verdict(data), announcement_id, writer))
+    def _merge(self, saved: dict[str, Any]) -> None:
+        """Of two processes that remember the log, only the one that saw the last lift knows what still holds."""
+        self.claims.merge(saved.get("claims", {}))
+        lifts = [Entry.from_row(row) for row in saved.get("lifts", ())]
+        ours, theirs = (each[-1].time_ns if each else 0 for each in (self.lifts, lifts))
+        if theirs > ours:
+            self.lifts, self._announced = lifts, {}
+        if theirs >= ours:
+            for loop_id, (data, announcement_id, writer) in saved["announced"].items():
+                self._announce(loop_id, Announcement(*decode_verdict(data), announcement_id, writer))
 
 
 def save_with_verdict(counts: LoopState, verdict: Verdict, *, is_from_detectors: bool = False) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..._engine.budget import Grant
 from ..._engine.convergence import Score
 from ..._engine.decision import Finding
 from ..._engine.state import LoopState
@@ -12,22 +13,40 @@ from ..._engine.steps import Usage
 from ..._loops.events import FaultContained
 from ..._loops.facts import (
     MANUAL_STOP,
+    CallRefused,
     Fact,
+    IdentitySeen,
     IterationMade,
     LoopClosed,
     LoopOpened,
     LoopRestored,
+    QuotaChecked,
     ResetRequested,
+    ResumeRequested,
     StopRequested,
     UsageReported,
 )
+from ..._loops.identity import Identity
 from ..._loops.loop import Loop
 from ..._loops.reference import Key, LoopRef
 from ..._loops.tree import LoopTree
-from .entries import LINK, ROOT, Entry, Opening, RemoteParent, decode_settings, id_in_log
+from .entries import (
+    LINK,
+    ROOT,
+    Entry,
+    Opening,
+    RemoteParent,
+    decode_account,
+    decode_settings,
+    decode_verdict,
+    encode_quota_stop,
+    id_in_log,
+)
 
 MAX_LOOPS_IN_A_LOG = 128
 SEVERAL_WRITERS = "*"
+LOGGED_SPAN = 0
+"""Stands for the span of a loop in a log, so that only an "end" entry closes the loop. No real span has this id."""
 
 # Each stored name in a checkpoint, and its field.
 _SAVED = {
@@ -86,9 +105,15 @@ class LoggedTree:
             if self.is_open(loop):
                 self._apply(LoopClosed(self.ref(loop), entry.time_ns))
                 loop.ended_ns = entry.time_ns
+        elif entry.kind == "refusal" and loop:
+            refuser = self.ref((entry.loop == ROOT and self.host(entry.remote_parent)) or loop)
+            self._apply(CallRefused(refuser, entry.time_ns, tool="", reason=""))
+        elif entry.kind == "quota" and loop:
+            self._apply(*_quota_facts(self.ref(loop), entry.time_ns, entry.data))
         elif command := self.command(entry):
             self._apply(command)
-            self.root.is_braked = entry.kind == "brake" or (self.root.is_braked and entry.kind != "reset")
+            if loop is self.root and entry.kind != "stop":
+                self.root.is_braked = entry.kind == "brake"
             for each in self.loops.values():
                 if loop is self.root or loop in self.outwards(each):
                     each.note_writer(entry.writer if entry.kind == "stop" else SEVERAL_WRITERS)
@@ -100,7 +125,9 @@ class LoggedTree:
         if entry.kind in ("brake", "stop"):
             finding = Finding._from_row(entry.data) if entry.data else MANUAL_STOP
             return StopRequested(self.ref(loop), entry.time_ns, finding=finding)
-        return ResetRequested(self.ref(loop), entry.time_ns) if entry.kind == "reset" else None
+        if entry.kind == "resume":
+            return ResumeRequested(self.ref(loop), entry.time_ns, grant=Grant(**entry.data))
+        return ResetRequested(self.ref(loop), entry.time_ns) if entry.kind in ("reset", "restart") else None
 
     def counts(self, loop: LoggedLoop) -> Loop | None:
         """The tree's loop. A link has none."""
@@ -143,7 +170,6 @@ class LoggedTree:
         return list({**chain, ROOT: self.root}.values())
 
     def ref(self, loop: LoggedLoop, *, ends_at_link: bool = False) -> LoopRef:
-        """Every loop has a span, as far as the tree knows, so only an "end" entry closes it."""
         trace_id, ref = self.key if isinstance(self.key, int) else 0, None
         for each in reversed(self.outwards(loop)):
             policy = decode_settings(each.settings)
@@ -158,7 +184,7 @@ class LoggedTree:
                 each.started_ns,
                 each.name,
                 outer=None if ends_at_link and each.is_link else ref,
-                span_id=None if each.ended_ns and each.is_at_root else 0,
+                span_id=None if each.ended_ns and each.is_at_root else LOGGED_SPAN,
                 target=each.target,
                 shares_budget=each.shares_budget,
             )
@@ -180,17 +206,19 @@ class LoggedTree:
             described = {field: each[name] for name, field in _SAVED.items()}
             logged.loops[each["id"]] = LoggedLoop(started_ns=each["guard"]["started_ns"], **described)
         logged.root, logged.last_work_ns = logged.loops[ROOT], saved["last_work_ns"]
-        logged.tree = LoopTree(key, replace(logged.ref(logged.root), span_id=0))
+        logged.tree = LoopTree(key, replace(logged.ref(logged.root), span_id=LOGGED_SPAN))
         openings: list[Fact] = []
         endings: list[Fact] = []
         for each in saved["loops"]:
             loop = logged.loops[each["id"]]
-            ref, has_ended = replace(logged.ref(loop), span_id=0), bool(loop.ended_ns) and not each["is_open"]
+            ref, has_ended = replace(logged.ref(loop), span_id=LOGGED_SPAN), bool(loop.ended_ns) and not each["is_open"]
             if loop.is_link:
                 openings.append(LoopOpened(ref, 0))
             else:
                 has_begun, limits_apply = each["is_open"] or has_ended, each["limits_apply"]
                 openings.append(LoopRestored(ref, 0, saved=each["guard"], is_open=has_begun, limits_apply=limits_apply))
+            if each.get("quota"):
+                openings += _quota_facts(ref, 0, each["quota"])
             if has_ended:
                 endings.append(LoopClosed(ref, loop.ended_ns, ending="abandoned"))
         logged._apply(*openings, *sorted(endings, key=lambda fact: fact.time_ns))
@@ -205,6 +233,7 @@ class LoggedTree:
             "limits_apply": counted is None or counted.limits_apply,
             "limit_ns": None,
             "guard": state.to_dict(),
+            "quota": counted and counted.quota.finding and encode_quota_stop(counted.quota, counted.identity.accounts),
         }
 
     def _open(self, entry: Entry, opening: Opening) -> None:
@@ -263,3 +292,11 @@ class LoggedTree:
         for event in self.tree.apply(*facts):
             if isinstance(event, FaultContained):
                 raise event.error
+
+
+def _quota_facts(loop: LoopRef, time_ns: int, data: list[Any]) -> list[Fact]:
+    verdict, accounts = decode_verdict(data[0])[0], tuple(map(decode_account, data[1]))
+    return [
+        IdentitySeen(loop, time_ns, identity=Identity(accounts=accounts)),
+        QuotaChecked(loop, time_ns, verdict=verdict),
+    ]

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable
+from dataclasses import asdict
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from time import time_ns as now_ns
+from typing import Any, NamedTuple
 
 from ..._engine.decision import Reason
 from ..._engine.steps import Usage
-from ..._loops.events import Decided, IterationEnded, LoopEnded, LoopStarted, UsageAdded
-from ..._loops.facts import LoopOpened, ResetRequested, StopRequested
+from ..._loops.claims import ClaimEvent, ClaimKey
+from ..._loops.events import Decided, IterationEnded, LoopEnded, LoopStarted, Refused, UsageAdded
+from ..._loops.facts import LoopOpened, ResetRequested, ResumeRequested, StopRequested
+from ..._loops.identity import Account
 from ..._loops.reference import Key, LoopRef
 from .cached_log import CachedLog
+from .claims import claim_name
 from .entries import (
     LINK,
     ROOT,
     Entry,
     Kind,
     Opening,
+    encode_quota_stop,
     encode_remote_parent,
     encode_settings,
     encode_verdict,
@@ -28,8 +34,22 @@ from .entries import (
 )
 from .logged_tree import MAX_LOOPS_IN_A_LOG
 
-Command = StopRequested | ResetRequested
-Recorded = LoopStarted | IterationEnded | UsageAdded | Decided | LoopEnded | LoopOpened | Command
+
+class ClaimNoted(NamedTuple):
+    claim: ClaimKey
+    event: ClaimEvent
+
+
+class QuotaStopped(NamedTuple):
+    """With the quotas that a resume from any process may grant more of."""
+
+    decided: Decided
+    accounts: tuple[Account, ...]
+
+
+Command = StopRequested | ResetRequested | ResumeRequested
+_AboutALoop = LoopStarted | IterationEnded | UsageAdded | Refused | Decided | LoopEnded | LoopOpened | Command
+Recorded = _AboutALoop | ClaimNoted | QuotaStopped
 
 
 class Recorder:
@@ -39,6 +59,16 @@ class Recorder:
         self._log, self._append = log, append
 
     def record(self, item: Recorded) -> None:
+        if isinstance(item, ClaimNoted):
+            data = [claim_name(item.claim), item.event]
+            self._append(item.claim.address[0], Entry("claim", secrets.token_hex(8), now_ns(), "", data=data))
+        elif isinstance(item, QuotaStopped):
+            loop, decided_ns = item.decided.loop, item.decided.time_ns
+            self._add(loop, "quota", decided_ns, (decided_ns,), encode_quota_stop(item.decided.verdict, item.accounts))
+        else:
+            self._add_to_loop(item)
+
+    def _add_to_loop(self, item: _AboutALoop) -> None:
         loop, time_ns = item.loop, item.time_ns
         if isinstance(item, Command):
             self._add_command(item)
@@ -50,9 +80,13 @@ class Recorder:
             self._add(loop, "iteration", time_ns, (item.span_id, time_ns), item.score and list(item.score))
         elif isinstance(item, UsageAdded):
             self._add_usage(item)
-        elif isinstance(item, Decided):
+        elif isinstance(item, Refused):
+            self._add(loop, "refusal", time_ns, (item.span_id, time_ns))
+        elif isinstance(item, Decided) and item.verdict.reason != Reason.QUOTA:  # which can lapse
             data = encode_verdict(item.verdict, item.decision.totals.iterations)
-            self._add(loop, "verdict", time_ns, (time_ns, data[:3]), data)
+            lifts = self._log(loop.key).confirmed.lifts
+            after_lifts_ns = max(time_ns, lifts[-1].time_ns) if lifts else time_ns  # whatever the clocks say
+            self._add(loop, "verdict", after_lifts_ns, (time_ns, data[:3]), data)
 
     def _describe(self, innermost: LoopRef, time_ns: int) -> None:
         """Put the loop and those around it in their logs, unless they are there as they are now."""
@@ -113,6 +147,10 @@ class Recorder:
             entry = entry._replace(kind="brake")
         elif isinstance(command, StopRequested):
             entry = entry._replace(kind="stop", data=command.finding._to_row())
+        elif isinstance(command, ResumeRequested):
+            entry = entry._replace(kind="resume", data=asdict(command.grant))
+        elif entry.loop != ROOT:
+            entry = entry._replace(kind="restart")
         self._append(command.loop.key, entry)
 
     def _add(
@@ -130,7 +168,7 @@ class Recorder:
         if kind == "open":
             needs_host = loop.kind in ("named", "agent")
         else:
-            needs_host = loop.kind == "trace" and kind in ("iteration", "usage", "verdict") and not is_passed_on
+            needs_host = loop.kind == "trace" and kind not in ("root", "end", "quota") and not is_passed_on
         # A span that is fed again may land in another loop of its trace, and must still count once.
         own_id = entry_id(kind, None if kind in ("iteration", "usage") else loop_id, *identity)
         remote_parent = encode_remote_parent(loop) if needs_host else None

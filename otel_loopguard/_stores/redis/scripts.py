@@ -77,3 +77,65 @@ if cursor == last then return {} end
 local state = cursor < checkpoint_at and redis.call('HGET', key, 'checkpoint') or ''
 return {life, last, checkpoint_at, state, table.concat(entries, '\\n'), redis.call('PTTL', key)}
 """
+
+# Adds a batch of charges to a quota's six totals, unless its writer has sent it before.
+# Returns when the hash was made, the totals, and the totals just after that batch.
+CHARGE = """
+local key, WRITER_SLOTS = KEYS[1], 1024
+local writer, batch, seconds, account, known_life = 'writer:' .. ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
+
+local function parse(text)
+  local numbers = {}
+  for word in string.gmatch(text or '0 0 0 0 0 0', '%S+') do numbers[#numbers + 1] = tonumber(word) end
+  return numbers
+end
+local function show(numbers) return string.format('%.17g %.17g %.17g %.17g %.17g %.17g', unpack(numbers)) end
+
+local head = redis.call('HMGET', key, 'life', 'totals', 'restored', 'writers', writer)
+local life, totals, restored, writers = head[1], parse(head[2]), parse(head[3]), tonumber(head[4]) or 0
+local last_batch, slot, after_batch = string.match(head[5] or '0 0 ', '(%d+) (%d+) (.*)')
+local is_lost, is_new = known_life ~= '' and known_life ~= life, batch > tonumber(last_batch)
+
+-- Each process that remembers a lost hash gives its totals. The highest count, once.
+if is_lost then
+  for index, remembered in ipairs(parse(ARGV[6])) do
+    totals[index] = totals[index] + math.max(0, remembered - restored[index])
+    restored[index] = math.max(remembered, restored[index])
+  end
+  redis.call('HSET', key, 'restored', show(restored))
+end
+
+if is_new then
+  for index, added in ipairs(parse(ARGV[7])) do totals[index] = totals[index] + added end
+  after_batch = show(totals)
+  -- Writers come and go, so each takes the oldest slot, and takes another before its own is the oldest.
+  if slot == '0' or writers - tonumber(slot) >= WRITER_SLOTS / 2 then
+    writers = writers + 1
+    slot = tostring(writers)
+    local evicted = redis.call('HGET', key, 'slot:' .. writers % WRITER_SLOTS)
+    local evicted_slot = evicted and string.match(redis.call('HGET', key, evicted) or '', '%d+ (%d+)')
+    if evicted_slot == tostring(writers - WRITER_SLOTS) then redis.call('HDEL', key, evicted) end
+    redis.call('HSET', key, 'writers', writers, 'slot:' .. writers % WRITER_SLOTS, writer)
+  end
+  redis.call('HSET', key, writer, ARGV[2] .. ' ' .. slot .. ' ' .. after_batch)
+end
+
+if is_lost or is_new then
+  life = life or table.concat(redis.call('TIME'), '.')
+  redis.call('HSET', key, 'life', life, 'totals', show(totals), 'account', account)
+  if seconds ~= '0' then redis.call('EXPIRE', key, seconds) end
+end
+return {life or '', show(totals), after_batch}
+"""
+
+READ_QUOTA = "return redis.call('HMGET', KEYS[1], 'account', 'totals')"
+
+# Whether a log has this text in it.
+HAS_TEXT = """
+local head = redis.call('HMGET', KEYS[1], 'last', 'checkpoint_at', 'checkpoint')
+if string.find(head[3] or '', ARGV[1], 1, true) then return 1 end
+for number = (tonumber(head[2]) or 0) + 1, tonumber(head[1]) or 0 do
+  if string.find(redis.call('HGET', KEYS[1], tostring(number)) or '', ARGV[1], 1, true) then return 1 end
+end
+return 0
+"""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
@@ -20,7 +20,8 @@ WAIT_SECONDS = 0.08
 RETRY_SECONDS = 0.25
 _IDLE_SECONDS = 5.0
 
-Send = Callable[[Sequence[Call]], list[Any]]
+Exchange = Generator[list[Call], list[Any], None]
+"""Yields the calls of each round trip, and is sent their replies."""
 
 
 class ConnectionState(Enum):
@@ -31,11 +32,11 @@ class ConnectionState(Enum):
 
 
 class Work(Protocol):
-    """What the thread does. Keys are whatever the work makes of them."""
+    """Something that is kept in the server. It picks its own keys from those that are asked for."""
 
     def has_unsent(self) -> bool: ...
 
-    def exchange(self, asked: Collection[Any], send: Send) -> None:
+    def exchange(self, asked: Collection[Hashable]) -> Exchange:
         """Bring these keys up to date, and some of those that have something to send."""
 
     def go_on_alone(self) -> None:
@@ -58,13 +59,14 @@ class _Request:
 class Syncer:
     """The thread starts when there is something to do, and ends when there has been nothing for a while."""
 
-    def __init__(self, url: str, work: Work, report_problem: ReportProblem, wait_seconds: float | None = None) -> None:
+    def __init__(self, url: str, report_problem: ReportProblem, wait_seconds: float | None = None) -> None:
+        self.works: Sequence[Work] = ()
         self.connection = Connection(url)
         self.wait_seconds = wait_seconds or WAIT_SECONDS
         self.is_closed = False
         self.failure = ""
         """Why the last attempt failed."""
-        self._work, self._report, self._outage_notice = work, report_problem, ""
+        self._report, self._outage_notice = report_problem, ""
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -155,7 +157,7 @@ class Syncer:
             while not self._requests.empty():
                 requests.append(self._requests.get())
             requests = list(filter(None, requests))
-            has_work = bool(requests) or self._work.has_unsent()
+            has_work = bool(requests) or any(work.has_unsent() for work in self.works)
             pause = self._retry_at - monotonic() if has_work else _IDLE_SECONDS
             if requests or pause <= 0:
                 return list(filter(None, requests))
@@ -168,15 +170,26 @@ class Syncer:
 
     def _serve(self, keys: list[Hashable]) -> bool:
         try:
-            self._work.exchange(keys, self._send)
+            self._exchange([work.exchange(keys) for work in self.works])
         except Exception as error:
             self.connection.disconnect()
             self._retry_at = monotonic() + RETRY_SECONDS
             with contextlib.suppress(Exception):  # nothing may end this thread while callers count on it
                 self._note_outage(ConnectionState.DOWN, self.connection.describe(error))
-                self._work.go_on_alone()
+                for work in self.works:
+                    work.go_on_alone()
             return False
         return True
+
+    def _exchange(self, exchanges: list[Exchange]) -> None:
+        """All of them share each round trip."""
+        waiting = {exchange: calls for exchange in exchanges if (calls := next(exchange, None))}
+        while waiting:
+            replies = iter(self._send([call for calls in waiting.values() for call in calls]))
+            sent, waiting = waiting, {}
+            for exchange, calls in sent.items():
+                with contextlib.suppress(StopIteration):
+                    waiting[exchange] = exchange.send([next(replies) for _ in calls])
 
     def _send(self, calls: Sequence[Call]) -> list[Any]:
         """An error that concerns one key alone is returned. Any other is an outage."""

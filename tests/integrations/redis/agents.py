@@ -1,16 +1,31 @@
 """Programs that the tests run as real processes. The server is in LOOPGUARD_REDIS_URL."""
 
+import faulthandler
+import gc
 import json
 import multiprocessing
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from opentelemetry import propagate, trace
 from opentelemetry.sdk.trace import TracerProvider
 
-from otel_loopguard import Budget, Convergence, LoopGuardProcessor, Policy, decision, should_stop
+from otel_loopguard import (
+    Budget,
+    Convergence,
+    LoopGuardProcessor,
+    Policy,
+    Quota,
+    ToolPolicy,
+    check_call,
+    decision,
+    should_stop,
+)
 from otel_loopguard._stores.redis import syncer
 
 syncer.WAIT_SECONDS = 20  # the machine may be loaded
+CALL = {"gen_ai.usage.input_tokens": 7, "gen_ai.operation.name": "chat"}
 
 
 def start(policy):
@@ -21,6 +36,15 @@ def start(policy):
     return provider, provider.get_tracer("agents"), announced
 
 
+@contextmanager
+def together(provider):
+    print("ready", flush=True)
+    input()
+    yield
+    print(provider.force_flush(), flush=True)
+    input()
+
+
 def write(how, count):
     """One of four, which all write to one loop at once. Each says what it sees once the last has finished."""
     count = int(count)
@@ -28,17 +52,74 @@ def write(how, count):
     provider, tracer, announced = start(policy)
     headers = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"} if how == "trace" else {"baggage": "loopguard.id=job"}
     about = {"trace_id": "a" * 32} if how == "trace" else {"loop_id": "job"}
-    print("ready", flush=True)
-    input()
-    for number in range(count):
-        attributes = {"loopguard.error_signal": 5, "gen_ai.usage.input_tokens": 7, "gen_ai.operation.name": "chat"}
-        tracer.start_span("attempt", propagate.extract(headers), attributes=attributes).end()
-        if number % 3 == 0:
-            should_stop(**about)
-    print(provider.force_flush(), flush=True)
-    input()
+    with together(provider):
+        for number in range(count):
+            attributes = {"loopguard.error_signal": 5, **CALL}
+            tracer.start_span("attempt", propagate.extract(headers), attributes=attributes).end()
+            if number % 3 == 0:
+                should_stop(**about)
     stops = [each.reason for each in announced if each.should_stop]
     print(json.dumps({"decision": decision(**about).to_dict(), "stops": stops}))
+
+
+def claim(count):
+    """Prints the orders that it was allowed to refund."""
+    provider, _, _ = start(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}))
+    with together(provider):
+        allowed = [order for order in range(int(count)) if check_call("refund", {"order": order}, loop_id="job")]
+    print(json.dumps(allowed))
+
+
+def charge(count):
+    """Prints how many warnings it gave."""
+    provider, tracer, announced = start(Policy(quotas=[Quota(max_steps=4 * int(count) + 1)]))
+    with together(provider):
+        for _ in range(int(count)):
+            with tracer.start_as_current_span("request"):
+                tracer.start_span("chat", attributes={**CALL, "loopguard.cost_usd": 0.001}).end()
+                should_stop()
+    print(sum(each.reason == "quota" for each in announced))
+
+
+def fork_with_quota():
+    provider, tracer, _ = start(Policy(quotas=[Quota(max_steps=100)]))
+
+    def call():
+        tracer.start_span("chat", attributes=CALL).end()
+
+    for _ in range(10):
+        call()
+        process = multiprocessing.get_context("fork").Process(target=lambda: (call(), provider.force_flush()))
+        process.start()
+        process.join()
+
+
+def collect():
+    """Threads drop streamed replies half read, so the collector ends their spans wherever it interrupts."""
+    faulthandler.dump_traceback_later(100, exit=True)
+    sys.setswitchinterval(0.0005)
+    gc.set_threshold(50)
+    _, tracer, _ = start(Policy(quotas=[Quota(max_steps=10**6)]))
+
+    def stream(reply):
+        span = tracer.start_span("chat", attributes=CALL)
+        try:
+            yield reply
+        finally:
+            span.end()
+
+    def work(_):
+        with tracer.start_as_current_span("job", attributes={"loopguard.name": "job"}):
+            for error in (3, 2, 0):
+                should_stop()
+                with tracer.start_as_current_span("attempt", attributes={"loopguard.error_signal": error}):
+                    reply = []
+                    reply.append(stream(reply))  # a cycle, which only the collector frees
+                    next(reply[0])
+            return should_stop()
+
+    with ThreadPoolExecutor(8) as pool:
+        print(sum(pool.map(work, range(120))))
 
 
 def fork():

@@ -1,8 +1,15 @@
 """Short ways to pass work from one rig to another, as between processes."""
 
-from contextlib import contextmanager
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from opentelemetry import context, propagate
+
+AGENTS = Path(__file__).with_name("agents.py")
 
 
 def client_of(rig):
@@ -32,3 +39,18 @@ def hand_out(worker, error=None, **more):
 
 def verdicts(*rigs):
     return [(each.action, each.reason) for rig in rigs for each in rig.decisions]
+
+
+def in_parallel(redis_server, *arguments):
+    """Run a function of agents.py in four real processes. They start together, and end when all have flushed."""
+    environment = {**os.environ, "LOOPGUARD_REDIS_URL": redis_server.url}
+    options = {"env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with ExitStack() as stack:
+        agents = [
+            stack.enter_context(subprocess.Popen([sys.executable, AGENTS, *arguments], **options)) for _ in range(4)
+        ]
+        for expected in ("ready\n", "True\n"):
+            assert [each.stdout.readline() for each in agents] == [expected] * 4
+            for each in agents:
+                each.stdin.write("\n")
+        return [json.loads(each.stdout.readline()) for each in agents]

@@ -4,14 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
+from otel_loopguard._stores.redis.commands import read_quotas
+from tests.integrations.redis.tasks import AGENTS, in_parallel
 from tests.support.rig import trace_id
-
-AGENTS = Path(__file__).with_name("agents.py")
 
 
 @pytest.fixture
@@ -25,16 +23,7 @@ def python(redis_server):
 
 @pytest.mark.parametrize("how", ["trace", "id"])
 def test_four_processes_lose_and_repeat_nothing_and_agree(redis_server, how):
-    environment = {**os.environ, "LOOPGUARD_REDIS_URL": redis_server.url}
-    options = {"env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with ExitStack() as stack:
-        command = [sys.executable, AGENTS, "write", how, "250"]
-        writers = [stack.enter_context(subprocess.Popen(command, **options)) for _ in range(4)]
-        for expected in ("ready\n", "True\n"):
-            assert [each.stdout.readline() for each in writers] == [expected] * 4
-            for each in writers:
-                each.stdin.write("\n")
-        reports = [json.loads(each.stdout.readline()) for each in writers]
+    reports = in_parallel(redis_server, "write", how, "250")
     first, *others = [{**each["decision"], "trace_id": None} for each in reports]
     assert [{key: value for key, value in each.items() if value != first[key]} for each in others] == [{}] * 3
     assert (first["reason"], first["should_stop"]) == ("max_iterations", True)
@@ -84,11 +73,15 @@ def test_the_stop_and_reset_commands(python, make_process):
     assert [each.reason for each in rig.decisions] == ["manual"]
 
 
-def test_stopping_an_unknown_loop_warns_and_holds(python, make_process):
-    result = python("-m", "otel_loopguard", "stop", "--loop-id", "job")
-    assert (result.returncode, result.stdout) == (0, "Stopped loop job.\n")
-    assert "knows nothing of loop job" in result.stderr
-    assert make_process().guard.should_stop(loop_id="job")
+def test_a_forked_child_does_not_charge_again_what_its_parent_has_yet_to_send(python, redis_server):
+    result = python(AGENTS, "fork_with_quota")
+    assert result.returncode == 0, result.stderr
+    assert [balance.used.steps for _, balance in read_quotas(redis_server.url)] == [20]
+
+
+def test_spans_that_the_collector_ends_never_deadlock_the_host(python):
+    result = python(AGENTS, "collect")
+    assert (result.returncode, result.stdout) == (0, "120\n"), result.stderr
 
 
 @pytest.mark.parametrize("trouble", ["frozen", "full"])

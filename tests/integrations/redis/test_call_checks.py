@@ -1,0 +1,61 @@
+"""`max_identical_calls` holds across processes."""
+
+import pytest
+
+from otel_loopguard import Policy, ToolPolicy
+from tests.integrations.redis.tasks import headers, in_parallel, task
+from tests.support.redis_server import wait_until
+from tests.support.rig import trace_id
+
+POLICY = Policy(tools={"refund": ToolPolicy(max_identical_calls=1)})
+JOB = {"baggage": "loopguard.id=job"}
+
+
+def check(worker, carrier=JOB, order="secret-7"):
+    with task(worker, carrier), worker.span("task"):
+        return worker.guard.check_call("refund", {"order": order})
+
+
+def test_a_call_that_one_worker_made_is_refused_in_another(make_process, redis_server):
+    first, second, coordinator = (make_process(POLICY) for _ in range(3))
+    with coordinator.span() as root:
+        assert [check(each, headers()).allowed for each in (first, second, first)] == [True, False, False]
+        assert check(second, headers(), order=8)
+        assert coordinator.guard.decision(trace_id(root)).totals.refused_calls == 2
+    with coordinator.span():
+        assert check(second, headers())
+    assert not any(b"secret" in each for key in redis_server.key_names() for each in redis_server.client.hvals(key))
+
+
+@pytest.mark.parametrize("how", ["span", "release"])
+def test_a_call_that_failed_does_not_count(make_process, how):
+    first, second = make_process(POLICY), make_process(POLICY)
+    with task(first, JOB), first.span("task"):
+        allowed = first.guard.check_call("refund", {"order": "secret-7"})
+        allowed.release() if how == "release" else first.tool("refund", {"order": "secret-7"}, "no", is_error=True)
+    assert [check(second).allowed, check(first).allowed] == [True, False]
+
+
+def test_of_parallel_duplicates_in_four_processes_one_is_allowed(redis_server):
+    allowed = in_parallel(redis_server, "claim", "40")
+    assert sorted(order for each in allowed for order in each) == list(range(40))
+
+
+def test_claims_outlast_checkpoints_and_a_restart_but_not_a_reset(make_process, redis_server):
+    first = make_process(POLICY)
+    assert all(check(first, order=order) for order in range(80))
+    assert not check(make_process(POLICY), order=0)
+    redis_server.client.flushall()
+    assert not check(first, order=1)
+    assert not check(make_process(POLICY), order=2)
+    make_process().guard.reset(loop_id="job")
+    assert [check(each, order=2).allowed for each in (make_process(POLICY), first)] == [True, False]
+
+
+def test_with_the_server_frozen_each_process_holds_the_limit_alone(make_process, redis_server):
+    rig = make_process(POLICY, is_hasty=True)
+    redis_server.freeze()
+    assert [rig.guard.check_call("refund", {"order": 7}, loop_id="job").allowed for _ in range(2)] == [True, False]
+    redis_server.thaw()
+    wait_until(rig.guard.force_flush)
+    assert not make_process(POLICY).guard.check_call("refund", {"order": 7}, loop_id="job")
