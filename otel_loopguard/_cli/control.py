@@ -147,12 +147,15 @@ def _server(redis_url: str | None, serve_url: str | None, token: str | None) -> 
         fail("give --redis-url or --serve-url, not both")
     if not (redis_url or serve_url):
         redis_url, serve_url = os.environ.get("LOOPGUARD_REDIS_URL"), os.environ.get("LOOPGUARD_SERVE_URL")
-    if url := redis_url or serve_url:
-        return _Server(url, bool(redis_url), token)
-    fail(
-        "LOOPGUARD_REDIS_URL is not set. Set it, or --redis-url, to the Redis server that your agents use. "
-        "If they report to loopguard serve, give --serve-url."
+    url = (
+        redis_url
+        or serve_url
+        or fail(
+            "LOOPGUARD_REDIS_URL is not set. Set it, or --redis-url, to the Redis server that your agents use. "
+            "If they report to loopguard serve, give --serve-url."
+        )
     )
+    return _Server(url, bool(redis_url), token)
 
 
 @contextmanager
@@ -170,9 +173,8 @@ def _command(
 ) -> None:
     subject, is_known, was_running, decision = _send(verb, _key(trace_id, loop_id), server, grant)
     if not is_known:
-        where = "the id, the database and LOOPGUARD_REDIS_PREFIX" if server.is_redis else "the id"
-        holds = " The stop holds for whatever uses that id later." if verb == "stop" and decision["should_stop"] else ""
-        warn(f"{'Redis' if server.is_redis else 'The server'} knows nothing of {subject}. Check {where}.{holds}")
+        holds = " The stop holds for whatever uses that id later." if verb == "stop" else ""
+        warn(f"Redis knows nothing of {subject}. Check the id, the database and LOOPGUARD_REDIS_PREFIX.{holds}")
     if as_json:
         print_json(decision)
     elif not is_known:
@@ -180,7 +182,7 @@ def _command(
     elif verb == "stop" and not was_running:
         stdout.print(plain(f"No loop was running in {subject}. Later work in it is stopped."), soft_wrap=True)
     elif verb == "resume" and decision["should_stop"]:
-        still = f"{subject.capitalize()[0]}{subject[1:]} is still stopped. {decision['message']}"
+        still = f"{subject[0].upper()}{subject[1:]} is still stopped. {decision['message']}"
         stdout.print(plain(f"{still} To go on, grant more with an --extra option."), soft_wrap=True)
     else:
         stdout.print(plain(f"{_DONE[verb]} {subject}."), soft_wrap=True)
@@ -199,8 +201,8 @@ def _send(verb: Verb, key: int | str, server: _Server, grant: Grant | None) -> _
 
     kind, text = ("trace", f"{key:032x}") if isinstance(key, int) else ("loop", key)
     extras = {f"extra_{name}": value for name, value in asdict(grant or Grant()).items() if value}
-    reply = call_serve(server.url, server.token, verb, {f"{kind}_id": text, **extras}, "decision")
-    return _Result(f"{kind} {text}", reply["reached"], reply["reached"], reply["decision"])
+    reply = call_serve(server.url, server.token, verb, {f"{kind}_id": text, **extras}, "should_stop")
+    return _Result(f"{kind} {text}", is_known=True, was_running=True, decision=reply)
 
 
 def _key(trace_id: str | None, loop_id: str | None) -> int | str:

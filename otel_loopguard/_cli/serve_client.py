@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,7 +16,7 @@ _MAX_QUOTED = 300
 
 def call_serve(url: str, token: str | None, route: str, body: dict[str, Any] | None, wanted: str) -> dict[str, Any]:
     """POST `body`, or GET if there is none. The reply has the key `wanted`, or else the command fails."""
-    address = _address(url)
+    address = _address(url) or fail("--serve-url or LOOPGUARD_SERVE_URL must look like http://host:4318")
     if token and not (token.isascii() and token.isprintable()):
         fail("The token has a character that cannot be sent. Use printable ASCII.")
     try:
@@ -38,17 +39,15 @@ def call_serve(url: str, token: str | None, route: str, body: dict[str, Any] | N
     if not isinstance(reply, dict):
         reply = {}
     if not response.ok or wanted not in reply:
-        cause = str(reply.get("error") or response.text).strip()[:_MAX_QUOTED]
-        fail(f"The server at {address} answered {response.status_code} to /v1/{route}: {cause}")
+        cause = str(reply.get("message") or response.text).strip()[:_MAX_QUOTED]
+        fail(f"Nothing was done. The server at {address} answered {response.status_code} to /v1/{route}: {cause}")
     return dict(reply)
 
 
-def _address(url: str) -> str:
-    """Without any user and password."""
-    try:
+def _address(url: str) -> str | None:
+    """Without any user and password. None if the URL is wrong."""
+    with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and not (parts.query or parts.fragment):
             return f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
-    except ValueError:
-        pass
-    fail("--serve-url or LOOPGUARD_SERVE_URL must look like http://host:4318")
+    return None

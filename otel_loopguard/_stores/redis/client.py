@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import secrets
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from datetime import datetime
 from itertools import islice
 from time import monotonic, time_ns
 from typing import Any, Protocol
 
 from ..._engine.decision import Decision
-from ..._engine.state import GO_ON, LoopState, Verdict
+from ..._engine.state import LoopState, Verdict
 from ..._loops import answers
 from ..._loops.events import Event, ReportProblem
 from ..._loops.facts import Fact, ResetRequested
 from ..._loops.identity import Account
-from ..._loops.reference import Key
+from ..._loops.loop import Loop
+from ..._loops.quotas import quota_stop
+from ..._loops.reference import Key, LoopRef
 from ..._loops.tree import LoopTree
 from .cached_log import MAX_ENTRIES_IN_A_CALL, CachedLog, LogCache
 from .entries import COMMANDS, Entry, Kind
@@ -150,17 +152,20 @@ class LogClient:
             for each in logged.loops.values():
                 if loop := logged.counts(each):
                     verdict = self.verdict(cached, each, loop.state, state or self.syncer.state)
-                    if verdict != loop.state.verdict or loop.quota.finding:
+                    if verdict != loop.state.verdict:
                         loop = tree.loops[loop.ref.id] = copy.copy(loop)
-                        loop.quota = GO_ON if loop.is_open and _has_renewed(loop.quota) else loop.quota
                         saved, is_unenforced = save_with_verdict(loop.state, verdict), loop.state.is_unenforced
                         loop.state = LoopState.from_dict(loop.state.policy, saved, is_unenforced=is_unenforced)
             tree.root = tree.loops[tree.root.ref.id]
             return tree
 
-    def decision(self, key: Key) -> Decision:
+    def decision(self, key: Key, loop: LoopRef | None = None) -> Decision:
         """As seen from outside."""
-        return answers.decision(self.find, answers.Question(key, time_ns()))
+        find = functools.cache(self.find)
+        question = answers.Question(key, time_ns(), loop)
+        if (subject := subject_loop(find, question)) and subject.is_open and (accounts := subject.identity.accounts):
+            question = question._replace(quota=quota_stop(self.quotas, accounts, subject.state.policy, question.now_ns))
+        return answers.decision(find, question)
 
     def verdict(self, cached: CachedLog, loop: LoggedLoop, counts: LoopState, state: ConnectionState) -> Verdict:
         """A trend is not trusted while iterations may be missing. With the server down, what there is has to do."""
@@ -324,9 +329,9 @@ class LogClient:
             self.local_loops.after_fork()
 
 
-def _has_renewed(quota: Verdict) -> bool:
-    renews_at = quota.finding and quota.finding.evidence.get("renews_at")
-    return isinstance(renews_at, str) and datetime.fromisoformat(renews_at).timestamp() * 1e9 <= time_ns()
+def subject_loop(find: answers.FindTree, question: answers.Question) -> Loop | None:
+    subject = answers.subject_of(find, question)
+    return answers.find_loop(find, subject) if subject else None
 
 
 def _batches(logs: list[CachedLog]) -> Iterator[list[CachedLog]]:

@@ -14,7 +14,6 @@ from ..._engine.budget import Grant
 from ..._engine.decision import Decision
 from ..._engine.policy import Policy
 from ..._engine.quota import Balance, Use
-from ..._loops import answers
 from ..._loops.answers import Question, find_loop
 from ..._loops.commands import commanded, resumed
 from ..._loops.facts import MANUAL_STOP, ResetRequested, ResumeRequested, StopRequested
@@ -82,7 +81,7 @@ def send_command(
         _confirm(client, [question.key, *(loop.key for loop in loops), *accounts])
         subject = own.id if own else question.key
         name = f"trace {subject:032x}" if isinstance(subject, int) else f"loop {subject}"
-        return Outcome(name, is_known, was_running, answers.decision(find, question))
+        return Outcome(name, is_known, was_running, client.decision(question.key, own))
 
 
 def read_quotas(url: str) -> list[tuple[Account, Balance]]:

@@ -98,16 +98,13 @@ class LoggedTree:
         loop = self.loops.get(entry.loop)
         if entry.kind == "open":
             self._open(entry, Opening(*entry.data))
-        elif entry.kind in ("iteration", "usage"):
+        elif entry.kind in ("iteration", "usage", "refusal"):
             self._add_work(entry)
         elif entry.kind == "end" and loop and (entry.root_ns is not None or not loop.is_at_root):
             # A worker's last span does not end a loop whose root span is open elsewhere.
             if self.is_open(loop):
                 self._apply(LoopClosed(self.ref(loop), entry.time_ns))
                 loop.ended_ns = entry.time_ns
-        elif entry.kind == "refusal" and loop:
-            refuser = self.ref((entry.loop == ROOT and self.host(entry.remote_parent)) or loop)
-            self._apply(CallRefused(refuser, entry.time_ns, tool="", reason=""))
         elif entry.kind == "quota" and loop:
             self._apply(*_quota_facts(self.ref(loop), entry.time_ns, entry.data))
         elif command := self.command(entry):
@@ -226,6 +223,7 @@ class LoggedTree:
 
     def _save(self, loop: LoggedLoop) -> dict[str, Any]:
         counted = self.counts(loop)
+        accounts = counted.identity.accounts if counted else ()
         state = counted.state if counted else LoopState(decode_settings(loop.settings), loop.started_ns)
         return {
             **{name: getattr(loop, field) for name, field in _SAVED.items()},
@@ -233,7 +231,7 @@ class LoggedTree:
             "limits_apply": counted is None or counted.limits_apply,
             "limit_ns": None,
             "guard": state.to_dict(),
-            "quota": counted and counted.quota.finding and encode_quota_stop(counted.quota, counted.identity.accounts),
+            "quota": encode_quota_stop(counted.quota, accounts) if counted and accounts else None,
         }
 
     def _open(self, entry: Entry, opening: Opening) -> None:
@@ -268,6 +266,9 @@ class LoggedTree:
         loop, writer = host or self.loops.get(entry.loop), SEVERAL_WRITERS if host else entry.writer
         if entry.kind == "usage":
             self._add_usage(entry, loop, writer)
+        elif loop is not None and entry.kind == "refusal":
+            loop.note_writer(writer)
+            self._apply(CallRefused(self.ref(loop), entry.time_ns, tool="", reason=""))
         elif loop is not None:
             loop.note_writer(writer)
             score = entry.data and Score(*entry.data)

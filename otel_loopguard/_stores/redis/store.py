@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..._locks import is_in_finaliser
-from ..._loops.answers import FindTree, Question, find_loop, subject_of
+from ..._loops.answers import FindTree, Question, find_loop
 from ..._loops.claims import ClaimEvent, ClaimKey
 from ..._loops.events import Event, Publish, ReportProblem
 from ..._loops.facts import Fact, LoopOpened, StopRequested
@@ -20,7 +20,7 @@ from ..._loops.reference import Key, LoopRef
 from ..._loops.tree import LoopTree
 from ..memory import MemoryStore
 from .claims import claim_name
-from .client import LogClient
+from .client import LogClient, subject_loop
 from .entries import encode_remote_parent
 from .follower import Follower, is_superseded, may_be_shared
 from .logged_tree import LOGGED_SPAN
@@ -141,10 +141,13 @@ class RedisStore:
 
         if from_log is not None and is_about_trace:
             question = self._seen_from_worker(question)
-        if self._memory.find(key) is None and (subject := subject_of(find, question)) and subject.key == key:
-            is_callers = isinstance(key, str) or question.is_inside
-            if is_callers and (loop := find_loop(find, subject)) and (cached := self.client.logs.get(key)):
-                cached.counts_last_asked_for = loop.state
+        is_local = from_log is None and self._memory.find(key) is not None
+        if not is_local and (subject := subject_loop(find, question)):
+            if subject.is_open and not question.accounts:
+                question = question._replace(accounts=subject.identity.accounts)  # a quota may have renewed since
+            is_callers = subject.ref.key == key and (isinstance(key, str) or question.is_inside)
+            if is_callers and (cached := self.client.logs.get(key)):
+                cached.counts_last_asked_for = subject.state
         return find, question
 
     def _describe(self, own: LoopRef) -> None:

@@ -76,7 +76,7 @@ def charge(count):
     with together(provider):
         for _ in range(int(count)):
             with tracer.start_as_current_span("request"):
-                tracer.start_span("chat", attributes={**CALL, "loopguard.cost_usd": 0.001}).end()
+                tracer.start_span("chat", attributes={**CALL, "gen_ai.usage.cost": 0.001}).end()
                 should_stop()
     print(sum(each.reason == "quota" for each in announced))
 

@@ -38,12 +38,16 @@ def test_the_detectors_start_again_and_the_totals_stay(make_process, is_own_proc
     assert [action for action, _ in verdicts(agent, operator)] == ["warn", "stop"] * 2
 
 
-def test_a_shared_trend_gets_new_patience_and_each_stop_is_announced_once(make_process):
+def test_a_shared_trend_gets_new_patience_and_each_stop_is_announced_once(rig, make_process):
+    assert iterations_until_stopped(rig) == 6
+    rig.guard.resume(loop_id="job")
+    in_one_process = iterations_until_stopped(rig)
+    rig.guard.reset(loop_id="job")
     workers = make_process(), make_process()
     assert iterations_until_stopped(*workers) == 6
     resumed = make_process().guard.resume(loop_id="job")
     assert (resumed.action, resumed.totals.iterations, resumed.best_iteration) == ("continue", 6, 1)
-    assert iterations_until_stopped(*workers) == 5
+    assert iterations_until_stopped(*workers) == in_one_process > 0
     assert sorted(action for action, _ in verdicts(*workers)) == ["stop", "stop", "warn", "warn"]
 
 
