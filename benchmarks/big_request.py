@@ -7,6 +7,7 @@ CPU time: the median ratio of interleaved rounds.
 """
 
 import json
+import logging
 import statistics
 import time
 
@@ -72,6 +73,7 @@ def measure(shape, bare, guarded):
 
 
 def main():
+    logging.disable(logging.WARNING)
     bare = tracer_with(SpanProcessor())
     guarded = tracer_with(LoopGuardProcessor(Policy(budget=Budget(max_steps=None))))
     for name, shape in SHAPES.items():

@@ -42,3 +42,27 @@ def test_a_shell_command(rig, emit, start, is_stuck, reason):
         verdict = decision()
     assert (verdict.reason, verdict.blind_spots) == (reason, ())
     assert (verdict.totals.steps, verdict.totals.tool_calls, verdict.totals.cost_usd) == (5, 5, 2.5)
+
+
+def claude_code_tool(rig, name, attributes, output=None):
+    rig.timed("claude_code.llm_request", {"gen_ai.operation.name": "chat", "llm_request.context": "interaction"})
+    tool = {"tool_name": name, "tool_name_safe": name}
+    with rig.span("claude_code.tool", tool | attributes) as span:
+        ending = {"success": True} if output else {"success": False, "error": "Shell command failed"}
+        rig.tracer.start_span("claude_code.tool.execution", attributes=tool | ending).end()
+        if output:
+            span.add_event("tool.output", output)
+
+
+@pytest.mark.parametrize(
+    "edits", [[], ["imports", "parser", "lexer", "cache", "timeout", "encoding", "paths", "locale"]]
+)
+def test_a_command_that_keeps_failing_in_claude_code_is_stopped_unless_files_change(rig, edits):
+    with rig.span():
+        for step in range(8):
+            if edits:
+                diff = {"diff": f"+ fix_{edits[step]}()"}
+                claude_code_tool(rig, "Edit", {"file_path": "app.py"}, diff)
+            claude_code_tool(rig, "Bash", {"full_command": "pytest"})
+        verdict = decision()
+    assert (verdict.should_stop, verdict.totals.tool_calls, verdict.blind_spots) == (not edits, 8 + len(edits), ())

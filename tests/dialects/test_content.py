@@ -71,4 +71,4 @@ def test_records_with_a_text_field_are_not_taken_for_content_blocks(rig):
         for done in range(8):
             tasks = [{"text": f"task {n}", "status": "done" if n < done else "open"} for n in range(8)]
             rig.step("list_tasks", "{}", json.dumps(tasks), thought=f"Task {done} is next.")
-        assert decision().reason is None
+        assert not decision().should_stop

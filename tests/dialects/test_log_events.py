@@ -1,9 +1,13 @@
 """Content that comes as log events, through the real logs SDK."""
 
+import inspect
+import json
+
 import pytest
 from opentelemetry.context import get_current
+from opentelemetry.trace import use_span
 
-from otel_loopguard import LoopGuardLogProcessor, decision
+from otel_loopguard import LoopGuardLogProcessor, Policy, decision
 
 try:
     from opentelemetry.logs import LogRecord
@@ -12,6 +16,7 @@ except ImportError:
     from opentelemetry._logs import LogRecord
     from opentelemetry.sdk._logs import LoggerProvider
 
+HAS_EVENT_NAMES = "event_name" in inspect.signature(LogRecord).parameters
 CHAT = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100}
 
 
@@ -19,8 +24,17 @@ CHAT = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100}
 def emit():
     provider = LoggerProvider(shutdown_on_exit=False)
     provider.add_log_record_processor(LoopGuardLogProcessor())
-    logger = provider.get_logger("instrumentor")
-    yield lambda name, **fields: logger.emit(LogRecord(event_name=name, context=get_current(), **fields))
+    if HAS_EVENT_NAMES:
+        logger = provider.get_logger("instrumentor")
+        yield lambda name, **fields: logger.emit(LogRecord(event_name=name, context=get_current(), **fields))
+    else:  # older SDKs have an API of their own for events
+        from opentelemetry._events import Event
+        from opentelemetry.sdk._events import EventLoggerProvider
+
+        events = EventLoggerProvider(provider).get_event_logger("instrumentor")
+        yield lambda name, **fields: events.emit(
+            Event(name or fields.get("attributes", {}).get("event.name"), **fields)
+        )
     assert provider.force_flush()
     provider.shutdown()
 
@@ -32,6 +46,8 @@ def one_event_for_a_call(emit, step, result):
         "gen_ai.input.messages": [{"role": "tool", "parts": [answer]}],
         "gen_ai.output.messages": [{"role": "assistant", "parts": [call]}],
     }
+    if not HAS_EVENT_NAMES:  # nor can such an SDK's attributes hold objects
+        messages = {key: json.dumps(value) for key, value in messages.items()}
     emit("gen_ai.client.inference.operation.details", attributes=messages)
 
 
@@ -61,3 +77,14 @@ def test_other_records_change_nothing(rig, emit, body):
             for name in (None, "app.started", "gen_ai.choice", "gen_ai.user.message"):
                 emit(name, body=body)
         assert (decision().totals.steps, decision().totals.tool_calls) == (1, 0)
+
+
+def test_an_evaluation_after_the_run_is_its_outcome(make_rig, emit, tmp_path):
+    rig = make_rig(Policy(success_evaluation="correct"), journal=tmp_path / "loops.jsonl")
+    with rig.agent() as span:
+        rig.chat()
+    result = {"gen_ai.evaluation.name": "correct", "gen_ai.evaluation.score.label": "fail"}
+    with use_span(span):
+        emit("gen_ai.evaluation.result", attributes=result)
+    rig.guard.force_flush()
+    assert json.loads((tmp_path / "loops.jsonl").read_text().splitlines()[-1])["success"] is False
