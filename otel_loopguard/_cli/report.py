@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._engine.checks import PolicyError
+from .._policy_file import resolve_policy
 from .journal_option import JournalOption, journal_path
 from .output import fail, plain, plain_table, print_json, stderr, stdout, warn
 from .replay import showing_progress
@@ -45,7 +46,7 @@ def report(
     ] = None,
     policy: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The policy that judges recordings. Defaults to LOOPGUARD_POLICY."),
+        typer.Option(metavar="FILE", help="Judges recordings, and is checked for drift. Defaults to LOOPGUARD_POLICY."),
     ] = None,
     journal: JournalOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -61,16 +62,18 @@ def report(
     if not files or (source is not None and source.name == "COMMANDLINE"):
         files = [*(files or ()), str(journal_path(journal))]
     try:
+        settings = resolve_policy(policy)
         with showing_progress() as progress:
-            inputs = open_inputs(files, policy, progress)
+            inputs = open_inputs(files, settings, progress)
         with inputs.journal as opened:
-            found = report_of(opened, start)
+            found = report_of(opened, start, settings)
     except (JournalError, PolicyError, RecordingError) as error:
         fail(error)
     for message in inputs.warnings:
         warn(message)
-    if policy and not inputs.has_recordings:
-        warn("--policy was not used. A journal holds the verdicts that were given when it was written.")
+    is_tuned = any(each.risk.baseline for each in (settings, *settings.loops.values()))
+    if policy and not (inputs.has_recordings or is_tuned):
+        warn("--policy changed nothing. A journal holds the verdicts that were given when it was written.")
     if html:
         _write_page(found, html)
     if as_json:

@@ -109,15 +109,19 @@ def _add_up(loop: LoopSummary, outer: LoopSummary | None) -> None:
     Each can miss some of it. So the largest is nearest the truth, and their sum would be wrong.
     """
     seen, inner = loop.steps.usage, loop.from_inner
-    saved = loop.saved = loop.spent_after_stop
+    counted, saved = loop.totals.or_more(loop.iterations.usage), loop.spent_after_stop
+    loop.saved = saved
     if inner:
         # An iteration that reports its usage reports that of the process which it called.
-        called = inner.get("called", NOTHING).beyond(loop.self_reported)
-        seen = seen.plus(inner.get("local", NOTHING)).plus(called)
+        called = inner.get("called", NOTHING)
+        unreported = called.beyond(loop.self_reported)
+        seen = seen.plus(inner.get("local", NOTHING)).plus(unreported)
+        # A guard that shares its loops with that process has counted the same usage from both.
+        counted = counted.beyond(called.minus(unreported))
         saved_meanwhile = inner.get("saved_meanwhile", NOTHING)
         loop.saved = saved.beyond(saved_meanwhile)
         saved = saved.or_more(saved_meanwhile).plus(inner.get("saved_before", NOTHING))
-    loop.usage = loop.totals.or_more(seen).or_more(loop.iterations.usage)
+    loop.usage = counted.or_more(seen)
     loop.is_named_worker = outer is not None and loop.title in outer.named_workers.workers
     if outer is not None:
         is_after_its_stop = outer.stop is not None and loop.updated > outer.stop.time

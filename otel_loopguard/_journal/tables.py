@@ -11,7 +11,7 @@ from typing import Any
 from .loop_summary import FIELD_NAMES, LoopSummary
 
 # Raise this when the same lines come to give other summaries. Indexes are then built again.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 _MAX_VALUES_IN_A_QUERY = 500
 
 GROUPS = {

@@ -7,12 +7,14 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from .._engine.policy import Policy
 from .._journal import tables
 from .._journal.format import to_timestamp
 from .._journal.journal import Journal
 from .._journal.loop_views import View, rounded_cost
 from .._journal.quotas import read_quotas
 from .._journal.snapshot import Snapshot
+from .drift import drift_of
 from .next_steps import next_steps
 
 _COSTLIEST = 10
@@ -23,9 +25,11 @@ _MAX_BUCKETS = 366
 _USAGE = ("tokens", "cost_usd", "priced")
 
 
-def report_of(journal: Journal, since: float | None = None) -> View:
-    """Of the loops whose last record is at or after `since`, in Unix seconds."""
+def report_of(journal: Journal, since: float | None = None, policy: Policy | None = None) -> View:
+    """Of the loops whose last record is at or after `since`, in Unix seconds. A tuned `policy` is checked for drift."""
     report = journal.read(lambda snapshot: _Period(snapshot, since).report())
+    drift = drift_of(journal, policy, since) if policy else []
+    report |= {"drift": [each["message"] for each in drift], "drift_measures": drift}
     return report | {"next_steps": next_steps(report)}
 
 
@@ -55,7 +59,6 @@ class _Period:
             "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
             "quotas": read_quotas(self._snapshot.connection, self._start),
-            "drift": [],
         }
 
     def _counts_by(self, *groups: str, usage_once: bool = False) -> list[tuple[Any, ...]]:

@@ -4,7 +4,7 @@ import pytest
 
 from otel_loopguard import loop
 from otel_loopguard._journal.journal import Journal
-from tests.journal.lines import fresh, metrics, objects, program, run
+from tests.journal.lines import fresh, line, metrics, objects, program, run
 
 CHILD = """
 from opentelemetry.context import attach
@@ -51,6 +51,18 @@ def test_a_child_process_is_a_worker_and_its_usage_counts_once(
     (root,) = [node for node in objects(journal, "graph") if len(node["path"]) == 1]
     assert (root["orchestratorId"], root["totalTokens"]) == ("fixer", tokens)
     assert [(each["workerId"], each["totalTokens"]) for each in root["workers"]] == [(worker, 200)]
+
+
+def test_usage_that_a_shared_guard_counted_from_both_sides_counts_once(journal):
+    usage = {"traceId": "t", "tokensUsed": 220, "costUsd": 0.12, "durationMs": 5}
+    journal.write_text(
+        line("loop_start", "child", 9, traceId="t", parentSpanId="s", process="q")
+        + line("step", "child", 8, **usage)
+        + line("step", "run", 7, **usage)
+        + line("iteration", "run", 7, spanId="s", **usage)
+        + line("loop_end", "run", 6, totalTokens=440, totalCostUsd=0.24)
+    )
+    assert totals(journal) == (220, 0.12)
 
 
 def test_a_loop_under_some_other_span_of_the_trace_is_let_go(journal):

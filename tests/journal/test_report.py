@@ -194,3 +194,14 @@ def test_the_page_is_not_written_over_a_journal(journal):
     journal.write_text(before := finished("a"))
     assert run(journal, "report", "--html", str(journal)).exit_code == 2
     assert journal.read_text() == before
+
+
+def test_a_tuned_policy_is_checked_for_drift(observing, journal, tmp_path):
+    for _ in range(30):
+        agent_run(observing, 3)
+    baseline = "{ runs = 200, median_steps = 2, longer_share = 0.4 }"
+    (policy := tmp_path / "policy.toml").write_text(f"[loops.helper.risk]\nbaseline = {baseline}\n")
+    found = report(journal, "--policy", str(policy))
+    assert found["drift"] == ["helper: 100% of the last 30 runs took over 2 steps, against 40% when tuned."]
+    assert any("tune` again" in step for step in found["next_steps"])
+    assert report(journal)["drift"] == []
