@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated
 
 import typer
@@ -40,6 +41,10 @@ def dashboard(
     token: TokenOption = None,
     trace_url: TraceUrlOption = None,
     allow_writes: AllowWritesOption = False,
+    redis_url: Annotated[
+        str | None,
+        typer.Option(help="The Redis server that the agents share, for Stop and Resume. Or set LOOPGUARD_REDIS_URL."),
+    ] = None,
 ) -> None:
     """Watch a journal's loops live, in a browser."""
     from .._server.dashboard import dashboard_app
@@ -48,8 +53,14 @@ def dashboard(
     path = journal_path(journal)
     if path.is_dir():
         fail(f"The journal {path} is a folder. Give the file.")
+    if allow_writes or token:
+        redis_url = redis_url or os.environ.get("LOOPGUARD_REDIS_URL")
+    elif redis_url:
+        fail("--redis-url is for stopping and resuming loops, so it needs --allow-writes or a token.")
     try:
-        app = dashboard_app(path, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes)
+        app = dashboard_app(
+            path, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes, redis_url=redis_url
+        )
         listener = bind(host, port)
     except ServerError as error:
         fail(error)

@@ -26,6 +26,10 @@ _GRANTS = {
 }
 
 
+class ControlError(Exception):
+    """A stop or a resume did not take effect. The message is for the operator."""
+
+
 class Control(Protocol):
     """Reaches running loops, by the ids that the journal has. False means that no loop was reached."""
 
@@ -59,6 +63,8 @@ class Actions:
             return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, extra))
         except JournalError as error:
             raise HTTPException(503, str(error)) from None
+        except ControlError as error:
+            raise HTTPException(409, str(error)) from None
 
     def _do(self, action: str, loop_id: str, extra: Mapping[str, float]) -> str:
         self._journal.refresh()

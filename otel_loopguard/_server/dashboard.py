@@ -8,21 +8,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._engine.checks import PolicyError
 from .feeds import Feed
-from .hosting import bind, require_extra, serving
+from .hosting import ServerError, bind, require_extra, serving
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
 
 def dashboard_app(
-    journal: Path, *, host: str, token: str | None, trace_url: str | None, allow_writes: bool = False
+    journal: Path,
+    *,
+    host: str,
+    token: str | None,
+    trace_url: str | None,
+    allow_writes: bool = False,
+    redis_url: str | None = None,
 ) -> Starlette:
     require_extra()
     from .app import create_app
+    from .redis_control import RedisControl
 
+    try:
+        control = RedisControl(redis_url) if redis_url else None
+    except PolicyError as error:
+        raise ServerError(str(error)) from None
     feed = Feed(journal, takes_spans=False)
-    return create_app(feed, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes)
+    return create_app(feed, host=host, token=token, trace_url=trace_url, control=control, allow_writes=allow_writes)
 
 
 @contextlib.contextmanager

@@ -42,6 +42,8 @@ def test_a_missing_extra(tmp_path, monkeypatch):
     ("options", "cause"),
     [
         (["--port", "70000"], "0 to 65535"),
+        (["--redis-url", "redis://127.0.0.1:1"], "needs --allow-writes or a token"),
+        (["--allow-writes", "--redis-url", "127.0.0.1:1"], "redis://"),
         (["--token", "two words"], "without spaces"),
         (["--trace-url", "javascript:show({trace_id})"], "--trace-url must be like"),
         (["--trace-url", "http://localhost/trace/"], "--trace-url must be like"),

@@ -121,7 +121,7 @@ function figures(loop, text, now) {
   ];
 }
 
-function agentFigures({ toolCalls, refusals, trajectory, earlierPoints }) {
+function agentFigures({ toolCalls, refusals, observedRefusals, trajectory, earlierPoints }) {
   const calls = Map.groupBy(
     trajectory.flatMap((point) => point.tools),
     (name) => name,
@@ -131,6 +131,7 @@ function agentFigures({ toolCalls, refusals, trajectory, earlierPoints }) {
   return [
     figure("Tool calls", words.whole(toolCalls), note),
     refusals > 0 && figure("Refused calls", words.whole(refusals)),
+    observedRefusals > 0 && figure("Would refuse", words.whole(observedRefusals), "in observe mode"),
   ];
 }
 

@@ -9,6 +9,8 @@ import * as words from "./words.js";
 const PERIODS = { "24h": "24 hours", "7d": "7 days", "30d": "30 days", all: "All" };
 const PADDING = 38;
 const MAX_ROWS = 100;
+const QUOTA_NOTE =
+  "Those nearest to their limit, as recorded at each tenth of it. `loopguard quotas` has everyone's exact use.";
 
 export const periodTabs = (chosen) =>
   Object.entries(PERIODS).map(([since, label]) =>
@@ -36,7 +38,7 @@ export function overviewParts(report, width) {
         report.reasons,
       ),
       tableCard("Costliest loops", costColumns, report.costliest),
-      tableCard("Quotas", quotaColumns, report.quotas),
+      tableCard("Quotas", quotaColumns, report.quotas, QUOTA_NOTE),
       tableCard("What the guard could not see", blindSpotColumns, report.blind_spots),
       advice.length > 0 && card("What to do next", html("ul", { class: "advice" }, advice)),
     ),
@@ -51,12 +53,14 @@ const card = (title, ...body) =>
     html("div", { class: "card-body" }, body),
   );
 
-const tableCard = (title, columns, rows) =>
+const tableCard = (title, columns, rows, note) =>
   rows.length > 0 &&
   card(
     title,
     table(title, columns, rows.slice(0, MAX_ROWS)),
-    rows.length > MAX_ROWS && html("p", { class: "muted" }, `The first ${MAX_ROWS} of ${words.whole(rows.length)}.`),
+    note && html("p", { class: "footnote muted" }, words.withCode(note)),
+    rows.length > MAX_ROWS &&
+      html("p", { class: "footnote muted" }, `The first ${MAX_ROWS} of ${words.whole(rows.length)}.`),
   );
 
 const finder = (search, label) => html("button", { class: "link", "data-find": search }, label);

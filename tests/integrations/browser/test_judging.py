@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from otel_loopguard import Policy, load_policy
+from otel_loopguard import Policy, Quota, ToolPolicy, load_policy
 from tests.integrations.browser.steps import choose, column, figure, stuck_agent
 from tests.journal.lines import line, objects
 
@@ -100,3 +100,32 @@ def test_observe_mode_has_a_total_a_filter_and_an_overview(page, dashboard, rig,
     assert column(page, "Reason", "[data-key='By reason']") == ["tool repeat"]
     page.locator("[data-key='By agent']").get_by_role("button", name="enforced").click()
     expect(page.locator("#loops .name")).to_have_text(["enforced"])
+
+
+def test_the_overview_shows_quotas(page, dashboard, make_rig, journal):
+    quota = Quota(per="user.id", window="month", max_cost_usd=5)
+    rig = make_rig(Policy(quotas=[quota], journal_identity=True), journal=journal)
+    for user, cost in [("ada", 5.5), ("bo", 1)]:
+        with rig.span("request", {"user.id": user}), rig.agent():
+            rig.chat(**{"gen_ai.usage.cost": cost})
+    rig.guard.force_flush()
+    page.goto(f"{dashboard().url}/#view=overview")
+    expect(page.locator("meter")).to_have_count(2)
+    assert column(page, "For", "[data-key=Quotas]") == ["ada", "bo"]
+    assert column(page, "Used", "[data-key=Quotas]") == ["$5.50 of $5.00", "$1.00 of $5.00"]
+
+
+def test_repeats_and_refusals_show_in_an_agents_steps(page, dashboard, make_rig, journal):
+    rig = make_rig(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}), journal=journal)
+    with rig.agent():
+        for _ in range(2):
+            rig.step("find_order", {"order": 7}, "The order is on its way.")
+        for _ in range(2):
+            rig.chat()
+            if rig.guard.check_call("refund", {"order": 7}).allowed:
+                rig.tool("refund", {"order": 7}, "Refunded in full.")
+    rig.guard.force_flush()
+    page.goto(dashboard().url)
+    expect(figure(page, "Refused calls")).to_have_text("1")
+    refused, _, repeated, first = column(page, "Result")
+    assert ("1 refused" in refused, repeated, first) == (True, "a repeat", "")

@@ -1,0 +1,58 @@
+"""Stopping and resuming a running loop from the page, through a real Redis server and through serve."""
+
+import pytest
+from playwright.sync_api import expect
+
+from otel_loopguard import Budget, Policy
+from tests.support.redis_server import RedisServer, wait_until
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+def confirm(page, verb, **fields):
+    page.get_by_role("button", name=f"{verb}…").click()
+    for label, value in fields.items():
+        page.get_by_label(f"More {label}").fill(value)
+    page.get_by_role("dialog").get_by_role("button", name=verb).click()
+
+
+def test_stop_and_resume_through_redis(page, dashboard, make_rig, journal, redis):
+    rig = make_rig(journal=journal, redis_url=redis.url)
+    page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
+    with rig.named("overnight"):
+        rig.iteration(9)
+        rig.guard.force_flush()
+        page.get_by_role("button", name="Stop…").click()
+        page.get_by_role("button", name="Cancel").click()
+        assert not rig.guard.should_stop()
+
+        confirm(page, "Stop")
+        expect(page.locator("#told")).to_contain_text("Stopped")
+        wait_until(rig.guard.should_stop)
+        expect(page.locator("#detail .badge").first).to_have_text("Stopped: manual")
+        confirm(page, "Resume")
+        wait_until(lambda: not rig.guard.should_stop())
+        expect(page.get_by_role("button", name="Stop…")).to_be_visible()
+
+        redis.kill()
+        confirm(page, "Stop")
+        expect(page.locator("#told .bad")).to_contain_text("nothing was changed")
+
+
+def test_resuming_past_a_limit_takes_a_grant(page, dashboard, make_rig, journal, redis):
+    rig = make_rig(Policy(budget=Budget(max_iterations=2)), journal=journal, redis_url=redis.url)
+    page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
+    with rig.named("overnight"):
+        rig.iteration(9)
+        rig.iteration(8)
+        rig.guard.force_flush()
+        confirm(page, "Resume")
+        expect(page.locator("#told .bad")).to_contain_text("still stopped")
+        confirm(page, "Resume", iterations="1")
+        wait_until(lambda: not rig.guard.should_stop())
+        rig.iteration(7)
+        assert rig.guard.decision().evidence == {"used": 3, "limit": 3}
