@@ -200,7 +200,7 @@ class LoopGuardProcessor(SpanProcessor):
 
                 store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher)
                 self._publisher.add_output("redis", shared)
-                quotas = getattr(shared, "quotas", quotas)
+                quotas = shared.quotas
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from ._outputs.journal import JournalWriter
 

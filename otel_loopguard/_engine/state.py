@@ -55,7 +55,7 @@ class LoopState:
     def state(self) -> State:
         return self.trend.state if self.trend else State.INIT
 
-    def add_iteration(self, score: Score | None, now_ns: int, *, judges: bool = True) -> None:
+    def add_iteration(self, score: Score | None, now_ns: int, judges: bool = True) -> None:
         self.iterations += 1
         self._is_last_scored = score is not None
         if score is not None:
@@ -65,9 +65,10 @@ class LoopState:
                 self.trend.add(score, self.iterations)
             if self._limit_reached_ns == now_ns and self.trend.state is State.TARGET_MET:
                 self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
-            if judges:
+            is_uneventful = self.trend.progressed and self.verdict is GO_ON and self.trend.state is not State.TARGET_MET
+            if judges and not is_uneventful:
                 self._judge(self.trend)
-        self.check_budget(now_ns, judges=judges)
+        self.check_budget(now_ns, judges)
 
     def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
         self.steps += steps
@@ -82,7 +83,7 @@ class LoopState:
     def add_refusal(self) -> None:
         self.refused_calls += 1
 
-    def check_budget(self, now_ns: int, *, judges: bool = True) -> None:
+    def check_budget(self, now_ns: int, judges: bool = True) -> None:
         if now_ns > self.latest_ns:
             self.latest_ns = now_ns
         if judges and (finding := self.reached_limit()) and not self.verdict.is_stopped:
@@ -193,9 +194,9 @@ class LoopState:
         return self.policy.mode == "enforce" and not is_excused
 
     def _judge(self, trend: ScoreTrend) -> None:
-        finding = trend.finding()
-        if (finding is None and self.verdict is GO_ON) or self.verdict.action is Action.STOP:
+        if self.verdict.action is Action.STOP:
             return
+        finding = trend.finding()
         was_warned = self._trend_warning is not None or self.policy.convergence.patience == 1
         if finding and finding.may_stop and (was_warned or trend.state is State.TARGET_MET):
             self.stop(finding)

@@ -53,11 +53,11 @@ class Change:
     def may_judge(self, loop: Loop) -> bool:
         return self.judges is None or self.judges(loop)
 
-    def enter(self, ref: LoopRef, *, has_work: bool = False) -> Loop | None:
+    def enter(self, ref: LoopRef, has_work: bool = False) -> Loop | None:
         """Open a loop and those around it. Returns it, if it is this tree's."""
         tree = self.tree
         if ref.outer is not None:
-            self.enter(ref.outer, has_work=ref.outer.kind != "trace")
+            self.enter(ref.outer, ref.outer.kind != "trace")
             if ref.shares_budget and ref.outer.kind == "trace":
                 # Agents that run one after another, each within its limits, can still be one runaway trace.
                 tree.root.limits_apply = True
@@ -88,7 +88,7 @@ class Change:
             tree.last_ended = loop.ref
         loop.close_step(fact.time_ns, self.events, may_resume=may_resume)
         if ending != "abandoned":
-            loop.state.check_budget(fact.time_ns, judges=self.may_judge(loop))
+            loop.state.check_budget(fact.time_ns, self.may_judge(loop))
         self._announce(loop)
         about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
         self.events.append(LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced))
@@ -114,7 +114,7 @@ class Change:
             if loop := self.tree.own(ref):
                 loop.state.add_usage(usage, steps, tool_calls)
                 if loop.limits_apply:
-                    loop.state.check_budget(fact.time_ns, judges=self.may_judge(loop))
+                    loop.state.check_budget(fact.time_ns, self.may_judge(loop))
                     self.changed.append(loop)
             inner = ref
 

@@ -23,31 +23,28 @@ _SAMPLE_SIZE = 10_000
 
 
 class Loop:
-    # Most loops never differ from these.
-    assembler: StepAssembler | None = None
-    delegation: Delegation | None = None
-    is_open = is_started = has_work = False
-    is_scored_outside = False
-    """An agent whose span holds the iterations of the outer loop."""
-    announced = GO_ON
-    quota = GO_ON
-    """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
-    identity = NOBODY
-    success: bool | None = None
-    turn: str | None = None
-    """Changes with each new turn."""
-    blind_spots: tuple[str, ...] = ()
-    resets = own_steps = 0
-    _refusal_warning: Finding | None = None
-    _refusals_in_turn = _cost_at_iteration = 0.0
-    _tokens_at_iteration = 0
-
     def __init__(self, ref: LoopRef) -> None:
         self.ref = self.described_by = ref
         self.state = LoopState(ref.policy, ref.started_ns, is_unenforced=_is_unenforced(ref))
+        self.assembler: StepAssembler | None = None
+        self.delegation: Delegation | None = None
+        self.is_open = self.is_started = self.has_work = False
         self.has_span = ref.span_id is not None
         # A trace is a loop only once something belongs to it. Until then it just sums usage.
         self.limits_apply = ref.kind != "trace"
+        self.is_scored_outside = False
+        """An agent whose span holds the iterations of the outer loop."""
+        self.announced = GO_ON
+        self.quota = GO_ON
+        """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
+        self.identity = NOBODY
+        self.success: bool | None = None
+        self.turn: str | None = None
+        """Changes with each new turn."""
+        self.blind_spots: tuple[str, ...] = ()
+        self.resets = self.own_steps = self._tokens_at_iteration = 0
+        self._refusal_warning: Finding | None = None
+        self._refusals_in_turn = self._cost_at_iteration = 0.0
 
     @property
     def verdict(self) -> Verdict:
@@ -104,7 +101,7 @@ class Loop:
         self.take_steps(fact.time_ns, events)
         return assembler.steps - steps, assembler.calls - calls
 
-    def add_iteration(self, fact: IterationMade, events: list[Event], *, judges: bool) -> IterationEnded:
+    def add_iteration(self, fact: IterationMade, events: list[Event], judges: bool) -> IterationEnded:
         state, score = self.state, fact.score
         if score is not None and state.trend is not None and score.higher_is_better != state.trend.higher_is_better:
             self.note(blind_spots.MIXED_SIGNALS, fact.time_ns, events)
@@ -116,13 +113,13 @@ class Loop:
             self.assembler.set_turn(fact.turn)
             self.take_steps(fact.time_ns, events)
         state_before = state.trend.state if state.trend else None
-        state.add_iteration(score, fact.time_ns, judges=judges)
+        state.add_iteration(score, fact.time_ns, judges)
         trend = state.trend if score else None
         progressed = trend is not None and trend.progressed
         if progressed and (self.assembler or self.delegation):
             self.restart_detectors()
         tokens, cost = state.input_tokens + state.output_tokens, state.cost_usd
-        used = tokens - self._tokens_at_iteration, None if cost is None else cost - self._cost_at_iteration
+        new_tokens, new_cost = tokens - self._tokens_at_iteration, cost and cost - self._cost_at_iteration
         self._tokens_at_iteration, self._cost_at_iteration = tokens, cost or 0.0
         return IterationEnded(
             self.ref,
@@ -133,13 +130,14 @@ class Loop:
             fact.status,
             score,
             trend.target if trend else None,
-            state.state,
+            trend.state if trend else state.state,
             state_before,
             trend.gain if trend else None,
             progressed,
             state.verdict,
             fact.worker,
-            *used,
+            new_tokens,
+            new_cost,
         )
 
     def add_refusal(self, tool: str) -> None:

@@ -94,7 +94,7 @@ def _add_usage(change: Change, fact: facts.UsageReported) -> None:
 
 def _add_iteration(change: Change, fact: facts.IterationMade) -> Loop | None:
     if loop := change.enter(fact.loop, has_work=True):
-        ended = loop.add_iteration(fact, change.events, judges=change.may_judge(loop))
+        ended = loop.add_iteration(fact, change.events, change.may_judge(loop))
         change.events.append(ended)
         if fact.agents:
             _score_agents(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import ref
 
@@ -55,35 +56,30 @@ class OpenTrace:
         return next(iter(self.roots.copy().values()), None)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class OpenSpan:
-    # Most spans never differ from these.
-    is_ended = False
-    contains = 0
+    table: SpanTable
+    key: tuple[int, int]
+    id: int
+    parent: OpenSpan | None
+    trace: OpenTrace
+    baggage: Any
+    owner: Owner
+    span: Callable[[], ReadableSpan | None] = lambda: None
+    """A weak reference."""
+    is_ended: bool = False
+    contains: int = 0
     """What has ended inside it, as the bits in `duplicates`."""
     report: Report | None = None
     loop: LoopRef | None = None
     """The loop that the span is, once a tree has been told of it."""
     trace_loop: LoopRef | None = None
     """Of a root span: its trace as a loop."""
-    marks = NO_MARKS
+    marks: Marks = NO_MARKS
     """As they were last read."""
     identity: tuple[str | None, str | None] | None = None
     """The user and the conversation that its own attributes name."""
     _marks_stamp: object = None
-
-    def __init__(
-        self,
-        table: SpanTable,
-        span: ReadableSpan,
-        span_id: int,
-        parent: OpenSpan | None,
-        trace: OpenTrace,
-        baggage: Any,
-        owner: Owner,
-    ) -> None:
-        self._table, self.id = table, span_id
-        self.span = ref(span, self._forget)
-        self.parent, self.trace, self.baggage, self.owner = parent, trace, baggage, owner
 
     def read_marks(self) -> Marks:
         """Read when a span inside needs them, not when this one starts: most frameworks set them later."""
@@ -114,8 +110,8 @@ class OpenSpan:
             yield span
             span = span.parent
 
-    def _forget(self, _: object) -> None:
-        table, key = self._table, (self.trace.id, self.id)
+    def forget(self, _: object) -> None:
+        table, key = self.table, self.key
         if table.spans.get(key) is self:
             table.spans.pop(key, None)
         if not self.is_ended and (self.loop is not None or self.parent is None):
@@ -148,7 +144,8 @@ class SpanTable:
         while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
             parent = parent.parent
         trace = parent.trace if parent else self.traces.get(key[0]) or OpenTrace(key[0])
-        added = self.spans[key] = OpenSpan(self, span, key[1], parent, trace, baggage, owner)
+        added = self.spans[key] = OpenSpan(self, key, key[1], parent, trace, baggage, owner)
+        added.span = ref(span, added.forget)
         if parent is None:
             trace.roots[key[1]] = added
             self.traces[key[0]] = trace

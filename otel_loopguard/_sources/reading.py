@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import StatusCode
 
 from .. import _names as names
 from .._engine.convergence import Score
@@ -96,7 +95,7 @@ def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
 
 def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None, reading: Reading) -> None:
     """Fill in `reading`, the counts first, so that limits still hold if a later part fails."""
-    dialect, kind = _classify(span.name, attributes)
+    dialect, kind = (None, None) if _DIALECT_KEYS.isdisjoint(attributes) else _classify(span.name, attributes)
     if names.TURN in attributes:
         reading.turn = to_label(attributes[names.TURN])
     if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
@@ -112,7 +111,7 @@ def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None,
 
 def status_of(span: ReadableSpan, attributes: Attributes) -> Status:
     status = span.status
-    if status.status_code is not StatusCode.ERROR:
+    if status.is_ok:
         return "success"
     cause = f"{attributes.get('error.type')} {(status.description or '')[:200]}".lower()
     return "timeout" if "timeout" in cause or "timed out" in cause else "failed"

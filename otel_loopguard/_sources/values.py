@@ -31,7 +31,9 @@ _MAX_REDACTION = 64
 def to_number(value: object) -> float | None:
     """A finite number. Numeric text, bools and numpy scalars count, and a collection counts as its length."""
     try:
-        if isinstance(value, str):
+        if isinstance(value, (float, int)):
+            number = float(value)
+        elif isinstance(value, str):
             text = value[:400].strip().lower()
             number = _TRUTH[text] if text in _TRUTH else float(text)
         elif isinstance(value, bytes):
