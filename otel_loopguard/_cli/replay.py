@@ -35,7 +35,7 @@ def replay(
         list[str],
         typer.Argument(
             metavar="FILE",
-            help="OTLP JSON, JSON Lines or protobuf, or Jaeger's or Tempo's JSON; gzipped or not. - is standard input.",
+            help="OTLP, a download of Jaeger, Tempo or Langfuse, or console spans. - is standard input.",
         ),
     ],
     policy: Annotated[

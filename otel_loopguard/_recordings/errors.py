@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-FORMATS = "The formats are OTLP JSON, JSON Lines and protobuf, and Jaeger's and Tempo's JSON"
+FORMATS = (
+    "The formats are OTLP JSON, JSON Lines and protobuf, the downloads of Jaeger, Tempo and Langfuse, "
+    "and the output of Python's ConsoleSpanExporter"
+)
 MAX_PART_BYTES = 256 << 20
 """Of one JSON document or protobuf message, which is parsed whole. A file can have any number."""
 

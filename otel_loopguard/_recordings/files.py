@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .compression import GZIP_MAGIC
+from .console import is_console_span, read_console_span
 from .errors import FORMATS, RecordingError
 from .jaeger import iterate_jaeger_trace
 from .json_fields import Object, read_each
 from .json_stream import iterate_documents
+from .langfuse import is_langfuse, iterate_langfuse_trace, read_observation
 from .otlp_json import GROUP_KEYS, read_otlp
 from .protobuf_stream import is_protobuf, iterate_protobuf_file
 from .span import RecordedSpan
@@ -101,17 +103,25 @@ def _cause(error: Exception, path: str) -> str:
 def _iterate_document(document: Any) -> Iterator[RecordedSpan]:
     if type(document) is not dict:
         raise RecordingError(f"a JSON object was expected. {FORMATS}")
+    if is_langfuse(document):
+        return iterate_langfuse_trace(document)
+    if is_console_span(document):
+        return iter([read_console_span(document)])
     document = next((document[key] for key in _WRAPPERS if type(document.get(key)) is dict), document)
     if any(key in document for key in (*GROUP_KEYS, "resource_spans")):
         return iter(read_otlp(document))
     if "data" in document:
-        return read_each(document, "data", _iterate_jaeger)
+        return read_each(document, "data", _iterate_item)
     if document.keys() <= _OTHER_SIGNALS:
         return iter(())  # one file exporter can serve several pipelines
-    return _iterate_jaeger(document)
+    return _iterate_item(document)
 
 
-def _iterate_jaeger(trace: Object) -> Iterator[RecordedSpan]:
+def _iterate_item(trace: Object) -> Iterator[RecordedSpan]:
+    if is_langfuse(trace):
+        return iterate_langfuse_trace(trace)
+    if "traceId" in trace and "startTime" in trace and "type" in trace:
+        return iter([read_observation(trace, {})])
     if "traceID" in trace and "spans" in trace:
         return iterate_jaeger_trace(trace)
     if "event" in trace and "timestamp" in trace:

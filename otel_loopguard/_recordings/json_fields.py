@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeVar
 
 from .errors import RecordingError
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
 _HEX = re.compile(r"[0-9a-fA-F]+")
+_TIME = re.compile(r"([0-9-]{10}[T ][0-9:]{8})(?:\.([0-9]+))?(Z|[+-][0-9:]{5})?")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
@@ -107,9 +109,24 @@ def integer_in(parent: Object, key: str) -> int:
     return number
 
 
-def id_in(parent: Object, key: str, size: int) -> int:
-    """An id of `size` bytes. OTLP has hex, Jaeger hex without its leading zeros, and Tempo base64."""
+def time_in(parent: Object, key: str) -> int:
+    """An ISO 8601 time in Unix nanoseconds, or 0 if there is none. One without a zone is in UTC."""
     text = text_in(parent, key)
+    if not text:
+        return 0
+    with suppress(ValueError):
+        if found := _TIME.fullmatch(text):
+            seconds, fraction, zone = found.groups("")
+            moment = datetime.fromisoformat(seconds + ("+00:00" if zone in ("", "Z") else zone))
+            if (time_ns := int(moment.timestamp()) * 10**9 + int(fraction[:9].ljust(9, "0"))) >= 0:
+                return time_ns
+    raise RecordingError(f"{key} must be a time like 2030-01-31T09:30:00.250Z, not {text[:40]!r}")
+
+
+def id_in(parent: Object, key: str, size: int) -> int:
+    """An id of `size` bytes. Jaeger leaves out its leading zeros, the console puts 0x first, and Tempo has base64."""
+    text = text_in(parent, key)
+    text = text.removeprefix("0x") if not text.endswith("=") else text
     if not text:
         return 0
     if len(text) <= 2 * size and _HEX.fullmatch(text):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from .console import SPAN_START
 from .errors import FORMATS, RecordingError, TooLargeError, check_part_size
 from .json_fields import CutShortError, decode_at
 
@@ -15,20 +16,27 @@ from .json_fields import CutShortError, decode_at
 MAX_JSON_BRACKETS = 20_000_000
 CHUNK_BYTES = 1 << 20
 
+_LONGEST_MATCH = 4096
 # Files that were joined with `cat` can have a byte order mark in the middle.
 _NOT_BLANK = re.compile(r"[^ \t\r\n\ufeff]")
 
 
 def iterate_documents(stream: BinaryIO, head: bytes, warn: Callable[[str], None]) -> Iterator[tuple[int, Any]]:
     """Each document, with the line on which it begins."""
-    window, is_first = _Window(stream, json.detect_encoding(head)), True
-    while window.skip_to(_NOT_BLANK):
+    encoding = json.detect_encoding(head)
+    is_console = SPAN_START.search(head.decode(encoding, "replace")) is not None
+    window, is_first = _Window(stream, encoding, "replace" if is_console else "strict"), True
+    while window.skip_to(SPAN_START if is_console else _NOT_BLANK):
         if window.text[window.start] not in "{[":
             raise RecordingError(f"line {window.line}: it is neither JSON nor protobuf. {FORMATS}")
         try:
             document, end = decode_at(window.text, window.start, window.line)
         except RecordingError as error:
             if isinstance(error, CutShortError) and window.read_more():
+                continue
+            if is_console and not isinstance(error, CutShortError):
+                warn(f"line {window.line}: a span is mixed up with other output, and was skipped")
+                window.move_to(window.start + 1)
                 continue
             if is_first or not window.is_torn(error):
                 raise
@@ -42,15 +50,15 @@ def iterate_documents(stream: BinaryIO, head: bytes, warn: Callable[[str], None]
 class _Window:
     """The text that has been read and not yet used. It ends with a line, or with the file."""
 
-    def __init__(self, stream: BinaryIO, encoding: str) -> None:
+    def __init__(self, stream: BinaryIO, encoding: str, errors: str) -> None:
         self.text, self.start, self.line = "", 0, 1
-        self._stream, self._decoder = stream, codecs.getincrementaldecoder(encoding)()
+        self._stream, self._decoder = stream, codecs.getincrementaldecoder(encoding)(errors)
         self._part_line, self._bytes_read = "", 0
 
     def skip_to(self, pattern: re.Pattern[str]) -> bool:
         """False at the end of the file."""
         while not (found := pattern.search(self.text, self.start)):
-            self.move_to(len(self.text))
+            self.move_to(max(self.start, len(self.text) - _LONGEST_MATCH))
             if not self.read_more():
                 return False
         self.move_to(found.start())

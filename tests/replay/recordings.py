@@ -5,6 +5,7 @@ import io
 import json
 import struct
 from contextlib import contextmanager
+from datetime import datetime, timezone
 
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -83,6 +84,42 @@ def jaeger(spans):
             }
         )
     return {"data": [{"traceID": trace_id, "spans": each} for trace_id, each in traces.items()], "errors": None}
+
+
+def console(spans):
+    return "".join(span.to_json() + "\n" for span in spans).encode()
+
+
+def langfuse(spans):
+    """A download for each trace. Values are JSON text, and what has no field is in the metadata."""
+
+    def time(time_ns):
+        return datetime.fromtimestamp(time_ns // 1000 / 1e6, timezone.utc).isoformat().replace("+00:00", "Z")
+
+    def observation(span):
+        values = span.attributes
+        kind = {"chat": "GENERATION", "execute_tool": "TOOL", "invoke_agent": "AGENT"}
+        sent = values.get("gen_ai.input.messages") or values.get("gen_ai.tool.call.arguments")
+        got = values.get("gen_ai.output.messages") or values.get("gen_ai.tool.call.result")
+        return {
+            "id": f"{span.context.span_id:016x}",
+            "traceId": f"{span.context.trace_id:032x}",
+            "parentObservationId": span.parent and f"{span.parent.span_id:016x}",
+            "type": kind.get(values.get("gen_ai.operation.name"), "SPAN"),
+            "name": values.get("gen_ai.tool.name", span.name),
+            "startTime": time(span.start_time),
+            "endTime": time(span.end_time),
+            "level": "DEFAULT" if span.status.is_ok else "ERROR",
+            "input": sent and json.dumps(sent),
+            "output": got and json.dumps(got),
+            "usageDetails": {key: values.get(f"gen_ai.usage.{key}_tokens", 0) for key in ("input", "output")},
+            "metadata": json.dumps({"attributes": {key: value for key, value in values.items() if "loopguard" in key}}),
+        }
+
+    traces = {}
+    for each in map(observation, spans):
+        traces.setdefault(each["traceId"], []).append(each)
+    return [{"trace": {"id": key, "observations": each}, "observations": each} for key, each in traces.items()]
 
 
 def as_json(value, **options):

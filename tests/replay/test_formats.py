@@ -15,10 +15,12 @@ from otel_loopguard._recordings.otlp_protobuf import spans_from_protobuf
 from tests.replay.recordings import (
     as_json,
     command,
+    console,
     finished,
     jaeger,
     json_lines,
     json_of,
+    langfuse,
     length_prefixed,
     otlp,
     protobuf,
@@ -50,6 +52,12 @@ FORMATS = {
     "jaeger v3": lambda spans: as_json({"result": otlp(spans)}),
     "tempo": lambda spans: as_json(tempo(spans)),
     "tempo v2": lambda spans: as_json({"trace": otlp(spans), "metrics": {}}),
+    "console": console,
+    "console, among other output": lambda spans: b'Hi {"a": 1}\n\xff' + b"[1/2] {\n".join(console([s]) for s in spans),
+    "console, from powershell": lambda spans: console(spans).decode().replace("\n", "\r\n").encode("utf-16"),
+    "langfuse": lambda spans: b"".join(as_json(each, indent=2) for each in langfuse(spans)),
+    "langfuse's api": lambda spans: as_json([each["trace"] for each in langfuse(spans)]),
+    "langfuse's observations": lambda spans: as_json({"data": [o for t in langfuse(spans) for o in t["observations"]]}),
     "gzip": lambda spans: gzip.compress(protobuf(spans)),
     "gzip members": lambda spans: b"".join(gzip.compress(json_lines([span])) for span in spans),
 }
@@ -116,6 +124,33 @@ def test_jaeger_logs_are_events_and_links_are_not_parents(rig):
     document["data"][0]["spans"][0]["references"] = [{"refType": "FOLLOWS_FROM", "traceID": "1", "spanID": "2"}]
     (read,) = spans_of(as_json(document))
     assert (read.parent, read.events[0].name, read.events[0].attributes) == (None, "gen_ai.choice", {"message": "hi"})
+
+
+def test_langfuse_counts_a_call_once_under_generations_that_only_wrap_it():
+    def observation(name, parent, second, kind="GENERATION", **more):
+        times = {"startTime": f"2030-01-01T00:00:{second[0]:02}.5Z", "endTime": f"2030-01-01T00:00:{second[1]:02}.5Z"}
+        return {"id": name, "parentObservationId": parent, "type": kind, "name": name, **times, **more}
+
+    paid = {"usageDetails": {"input": 100, "output": 5, "total": 105}, "costDetails": {"input": 0.2, "total": 0.25}}
+    observations = [
+        observation("handler", None, (0, 9), usageDetails={}, costDetails={}),
+        observation("stream", "handler", (1, 8), usageDetails={"total": 0}),
+        observation("first", "stream", (2, 3), **paid),
+        observation("search", "stream", (4, 5), "TOOL"),
+        observation("second", "stream", (6, 7), **paid),
+    ]
+    trace_id = "0f8fad5b-d9cb-469f-a165-70867728950e"
+    (trace,) = replayed(as_json({"trace": {"id": trace_id, "userId": "ann"}, "observations": observations}))
+    assert trace["trace_id"] == trace_id.replace("-", "")
+    assert [trace[key] for key in ("steps", "tool_calls", "input_tokens", "cost_usd")] == [2, 1, 200, 0.5]
+
+
+def test_a_console_span_that_another_thread_printed_into_is_skipped(rig):
+    rig.run_errors([3, 2, 1])
+    first, *rest = finished(rig)
+    broken = console([first]).replace(b'    "kind"', b'Retrying...\n    "kind"')
+    result = command("replay", "--json", "-", stdin=broken + console(rest))
+    assert (json_of(result)[0]["iterations"], "mixed up with other output" in result.stderr) == (2, True)
 
 
 def nested(depth):
@@ -215,7 +250,9 @@ def test_a_torn_last_record_is_skipped_with_a_warning(rig, write):
     assert (json_of(result)[0]["iterations"], "was skipped" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["json lines", "indented, after a blank line", "utf-16", "byte order marks"])
+@pytest.mark.parametrize(
+    "name", ["json lines", "indented, after a blank line", "utf-16", "byte order marks", "console"]
+)
 def test_where_a_read_ends_changes_nothing(rig, monkeypatch, name):
     run_stuck_agent(rig, steps=2)
     data = FORMATS[name](finished(rig))

@@ -26,6 +26,7 @@ from tests.replay.recordings import (
     finished,
     jaeger,
     json_lines,
+    langfuse,
     length_prefixed,
     otlp,
     protobuf,
@@ -89,7 +90,9 @@ def exercise(data):
     assert message
 
 
-@pytest.mark.parametrize("write", [otlp, tempo, jaeger])
+@pytest.mark.parametrize(
+    "write", [otlp, tempo, jaeger, langfuse, lambda spans: [json.loads(s.to_json()) for s in spans]]
+)
 @seeded
 @given(
     changes=st.lists(st.tuples(st.integers(0, 999), st.integers(0, 999) | st.tuples(values)), min_size=1, max_size=3)
