@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .dashboard import HostOption, PortOption, TokenOption, TraceUrlOption
+from .dashboard import AllowWritesOption, HostOption, PortOption, TokenOption, TraceUrlOption
 from .journal import JournalOption
 from .output import fail, stderr, warn
 
@@ -38,6 +38,7 @@ def serve(
         typer.Option(envvar="LOOPGUARD_REDIS_URL", metavar="URL", help="Share loops with other replicas and agents."),
     ] = None,
     trace_url: TraceUrlOption = None,
+    allow_writes: AllowWritesOption = False,
     max_body_mb: Annotated[int, typer.Option(min=1, help="The largest request, unpacked, in MiB.")] = 20,
     max_loops: Annotated[int, typer.Option(min=1, help="How many traces with loops to remember.")] = 10_000,
     max_memory_mb: Annotated[int, typer.Option(min=1, help="MiB of spans to keep for correcting verdicts.")] = 1024,
@@ -48,7 +49,6 @@ def serve(
     """Judge loops in any language: take spans over OTLP/HTTP, and answer whether to stop."""
     from .._engine.checks import PolicyError
     from .._faults import logger
-    from .._policy_file import resolve_policy
     from .._server import hosting
 
     try:
@@ -57,12 +57,13 @@ def serve(
         from .._server.receiver_app import receiver_app
 
         app = receiver_app(
-            resolve_policy(policy),
+            policy,
             Bounds(max_loops=max_loops, max_bytes=max_memory_mb * _MIB, expiry_seconds=expiry_seconds),
             max_body_bytes=max_body_mb * _MIB,
             host=host,
             token=token,
             trace_url=trace_url,
+            allow_writes=allow_writes,
             journal=journal,
             redis_url=redis_url,
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from operator import attrgetter
 
 from .. import _names as names
+from .._engine.policy import Policy
 from .._sources.marks import Marks
 from .._sources.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, read_kind, read_marks
 from .._sources.values import to_number
@@ -16,19 +18,20 @@ Position = tuple[float, ...]
 FIRST: Position = ()
 LAST: Position = (float("inf"),)
 
-_READ_KEYS = RELEVANT_KEYS | IDENTITY_KEYS
+_READ_KEYS = RELEVANT_KEYS | IDENTITY_KEYS | {names.SUCCESS}
 # JavaScript's SDK rounds a start down to the millisecond, so a child can seem to outlast its parent.
 _OUTLASTING_NS = 1_000_000
 _NO_MARKS = Marks()
+_place_of = attrgetter("span.parent_id", "span.end_ns", "is_played", "is_iteration", "is_call", "marks")
 
 
 class SpanNode:
     __slots__ = ("is_call", "is_iteration", "is_played", "marks", "parent_id", "position", "span")
 
-    def __init__(self, span: RecordedSpan, arrival: int, earliest_ns: float = 0) -> None:
+    def __init__(self, span: RecordedSpan, policy: Policy, arrival: int, earliest_ns: float) -> None:
         attributes = span.values
         self.span, self.parent_id = span, span.parent_id
-        self.is_played = not span.parent_id or span.has_remote_parent or not _READ_KEYS.isdisjoint(attributes)
+        self.is_played = not span.parent_id or span.has_remote_parent or _is_read(span, policy)
         """Any other span is only the way from its children to its parent."""
         self.is_iteration = not ITERATION_KEYS.isdisjoint(attributes)
         kind, self.marks = None, _NO_MARKS
@@ -52,6 +55,10 @@ class SpanNode:
         span = self.span
         return not self.is_work and (self.marks is not _NO_MARKS or not span.parent_id or span.has_remote_parent)
 
+    def has_the_place_of(self, other: SpanNode) -> bool:
+        """Whether two reports of one span differ only in what they say of a call or a score."""
+        return bool(_place_of(self) == _place_of(other))
+
     def ended_before(self, other: SpanNode) -> bool:
         return self.span.end_ns < other.span.start_ns and not self.holds_a_loop
 
@@ -64,6 +71,12 @@ class SpanNode:
             self.position = just_after(inside)
             return True
         return False
+
+
+def _is_read(span: RecordedSpan, policy: Policy) -> bool:
+    if not _READ_KEYS.isdisjoint(span.values) or policy.success_evaluation:
+        return True
+    return any(quota.per in span.values for quota in policy.quotas)
 
 
 def _is_rounded(span: RecordedSpan) -> bool:

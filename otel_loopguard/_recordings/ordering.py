@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
+from .._engine.policy import Policy
 from .errors import TooLargeError
 from .nodes import FIRST, LAST, Position, SpanNode
-from .orphans import PLACEHOLDER_NAME, Orphans, PlaceholderSpan, group_orphans
+from .orphans import PLACEHOLDER_NAME, Home, Orphans, PlaceholderSpan, find_homes
 from .span import RecordedSpan
 
 MAX_SPAN_DEPTH = 2000
@@ -18,8 +19,8 @@ _MAX_OLD_PARENTS = 2000
 class RecordedTrace:
     """The spans of one trace so far. What it says depends only on which have come, and not on their order."""
 
-    def __init__(self, trace_id: int, earliest_ns: float = 0) -> None:
-        self.id = trace_id
+    def __init__(self, trace_id: int, policy: Policy, earliest_ns: float = 0) -> None:
+        self.id, self.policy = trace_id, policy
         self.nodes: dict[int, SpanNode] = {}
         self.earliest_ns = earliest_ns
         """Spans that ended before this have been let go. One that comes now is put after them."""
@@ -28,7 +29,7 @@ class RecordedTrace:
         self._roots: list[SpanNode] = []
         self._orphans: dict[int, Orphans] = {}
         """By the id of the missing parent. Under 0 are the roots."""
-        self._placeholders: dict[int, dict[str, str]] = {}
+        self._homes: dict[int, Home] = {}
         self._arrivals = 0
 
     @property
@@ -40,18 +41,13 @@ class RecordedTrace:
         """Returns the first position at which anything has changed. Call `check_depth` first."""
         new = self._unknown(spans)
         self._end_placeholder(new)
-        changed = [LAST]
-        if not self.nodes.keys().isdisjoint(new):
-            new = {span_id: node.span for span_id, node in self.nodes.items()} | new
-            self.nodes, self._orphans, self._roots = {}, {}, []
-            changed.append(FIRST)
-        nodes = [SpanNode(span, self._arrivals + index, self.earliest_ns) for index, span in enumerate(new.values())]
-        self._arrivals += len(nodes)
+        changed = [LAST, *self._take_fuller_reports(new)]
+        nodes = [self._node(span) for span in new.values()]
         for node in sorted(nodes, key=attrgetter("span.start_ns")):
             changed += self._add(node)
-        before, self._placeholders = self._placeholders, group_orphans(self._orphans)
-        for parent_id in self._orphans.keys() & (before.keys() | self._placeholders.keys()):
-            if before.get(parent_id) != self._placeholders.get(parent_id):
+        before, self._homes = self._homes, find_homes(self._orphans, self.nodes if self.root else None)
+        for parent_id in self._orphans.keys() & (before.keys() | self._homes.keys()):
+            if before.get(parent_id) != self._homes.get(parent_id):
                 changed.append(self._orphans[parent_id].first)
         if (root := self.root) and root.holds_a_loop:
             for parent_id, orphans in self._orphans.items():
@@ -65,16 +61,20 @@ class RecordedTrace:
 
     def around(self, node: SpanNode) -> Iterator[RecordedSpan]:
         """The spans that are open when this one ends, innermost first, with placeholders for missing ones."""
-        top = node
-        while parent := self.nodes.get(top.parent_id):
-            top = parent
-            if parent.is_played and parent.position > node.position and not parent.ended_before(node):
-                yield parent.span
+        top, parent_id = node, node.parent_id
+        while parent_id in self.nodes or parent_id in self._homes:
+            if parent := self.nodes.get(parent_id):
+                top, parent_id = parent, parent.parent_id
+                if parent.is_played and parent.position > node.position and not parent.ended_before(node):
+                    yield parent.span
+                continue
+            adopter_id, attributes = self._homes[parent_id]
+            if attributes:
+                yield PlaceholderSpan(PLACEHOLDER_NAME, self.id, parent_id, 0, 0, 0, attributes=attributes)
+            parent_id = adopter_id
         root = self.root
-        if top is root and (top is node or top.position > node.position):
+        if top is root and top.position >= node.position:
             return
-        if attributes := self._placeholders.get(top.parent_id):
-            yield PlaceholderSpan(PLACEHOLDER_NAME, self.id, top.parent_id, 0, 0, 0, attributes=attributes)
         if root is not None and root.position > node.position:
             yield root.span
         elif not (top.span.has_remote_parent and top.position >= node.position):
@@ -97,9 +97,24 @@ class RecordedTrace:
         for span in spans:
             node = self.nodes.get(span.span_id)
             known = new.get(span.span_id) or (node.span if node else None)
-            if known is None or (len(span.values) > len(known.values) and not self.earliest_ns):
+            if known is None or _fullness(span) > _fullness(known):
                 new[span.span_id] = span
         return new
+
+    def _node(self, span: RecordedSpan) -> SpanNode:
+        self._arrivals += 1
+        return SpanNode(span, self.policy, self._arrivals, self.earliest_ns)
+
+    def _take_fuller_reports(self, new: dict[int, RecordedSpan]) -> list[Position]:
+        """Leaves in `new` what is still to be added. That is every span, if a report changes the trace's shape."""
+        fuller = [self._node(new.pop(span_id)) for span_id in self.nodes.keys() & new.keys()]
+        if self.earliest_ns or all(node.has_the_place_of(self.nodes[node.span.span_id]) for node in fuller):
+            for node in fuller:
+                self.nodes[node.span.span_id].span = node.span
+            return [(node.span.start_ns,) for node in fuller]
+        new |= {node.span.span_id: node.span for node in (*self.nodes.values(), *fuller)}
+        self.nodes, self._orphans, self._roots = {}, {}, []
+        return [FIRST]
 
     def _add(self, node: SpanNode) -> list[Position]:
         """Returns the positions that it has changed."""
@@ -117,7 +132,7 @@ class RecordedTrace:
         if node.is_played:
             work = Orphans.of(node).joined_by(work)
         # A plain span changes nothing, unless it leads its children to another that is played.
-        matters = node.is_played or span.span_id in self._placeholders
+        matters = node.is_played or span.span_id in self._homes
         self._skip_ended_parents(node)
         parent_id = node.parent_id
         while work is not None and (parent := self.nodes.get(parent_id)):
@@ -129,7 +144,7 @@ class RecordedTrace:
         self.nodes[span.span_id] = node
         if work is not None:
             self._orphans[parent_id] = work.joined_by(self._orphans.get(parent_id))
-            changed += [work.first] if matters or parent_id in self._placeholders else []
+            changed += [work.first] if matters or parent_id in self._homes else []
         return changed
 
     def _end_placeholder(self, new: dict[int, RecordedSpan]) -> None:
@@ -137,7 +152,7 @@ class RecordedTrace:
         root = next((span for span in new.values() if not span.parent_id), None)
         if root and not self._roots and any(each.first[0] < self.earliest_ns for each in self._orphans.values()):
             ids, times = (self.id, MISSING_ROOT_ID, 0), (root.start_ns, root.end_ns)
-            new[root.span_id] = root.moved(parent_id=MISSING_ROOT_ID)
+            new[root.span_id] = root.copy(parent_id=MISSING_ROOT_ID)
             new[MISSING_ROOT_ID] = PlaceholderSpan(PLACEHOLDER_NAME, *ids, *times, status=root.status)
 
     def _skip_ended_parents(self, node: SpanNode) -> None:
@@ -153,12 +168,17 @@ class RecordedTrace:
             node.parent_id = 0
 
 
+def _fullness(span: RecordedSpan) -> tuple[int, int]:
+    """Log events add messages to a list one at a time."""
+    return len(span.values), sum(len(value) for value in span.values.values() if isinstance(value, list))
+
+
 def with_times(spans: Sequence[RecordedSpan], default_ns: int = 0) -> list[RecordedSpan]:
     """One trace's spans. One that has no times is put where the span before it in the list ended."""
     time_ns = next((span.start_ns for span in spans if span.has_end), default_ns)
     timed = []
     for span in spans:
-        timed.append(span if span.has_end or not time_ns else span.moved(end_ns=time_ns))
+        timed.append(span if span.has_end or not time_ns else span.copy(end_ns=time_ns))
         time_ns = timed[-1].end_ns if time_ns else 0
     return timed
 

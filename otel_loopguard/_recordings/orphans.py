@@ -1,6 +1,7 @@
 """The one rule for spans whose parent is missing, because it has not ended yet or was lost.
 
-Their work belongs to the trace's loop, unless it shows that its missing parent is a loop of its own.
+They go under the span that held them in time, if the trace has ended and that span is plain to see; or else under the
+trace. There their work joins the loop, unless it shows that its missing parent is a loop of its own.
 """
 
 from __future__ import annotations
@@ -58,7 +59,47 @@ class Orphans(NamedTuple):
         )
 
 
-def group_orphans(by_parent: Mapping[int, Orphans]) -> dict[int, dict[str, str]]:
+class Home(NamedTuple):
+    """Where the spans of one missing parent go, if that is not right under the trace."""
+
+    adopter_id: int
+    placeholder: dict[str, str] | None
+    """The attributes for a span in between, if the missing parent must be a loop."""
+
+
+def find_homes(by_parent: Mapping[int, Orphans], ended_trace: Mapping[int, SpanNode] | None) -> dict[int, Home]:
+    """By missing parent. While a trace runs, a span that held them in time may only be their parent's sibling."""
+    adopters = _find_adopters(by_parent, ended_trace) if ended_trace and len(by_parent) > 1 else {}
+    by_adopter: dict[int, dict[int, Orphans]] = {}
+    for parent_id, orphans in by_parent.items():
+        by_adopter.setdefault(adopters.get(parent_id, 0), {})[parent_id] = orphans
+    loops = {key: each for siblings in by_adopter.values() for key, each in _find_loops(siblings).items()}
+    return {key: Home(adopters.get(key, 0), loops.get(key)) for key in adopters.keys() | loops.keys()}
+
+
+def _find_adopters(by_parent: Mapping[int, Orphans], nodes: Mapping[int, SpanNode]) -> dict[int, int]:
+    """Go inwards through the spans that held them in time, and stop where two ran side by side."""
+    waiting = [node for node in nodes.values() if node.is_played and node.parent_id and not node.is_call]
+    waiting.sort(key=lambda node: -node.span.start_ns)
+    begun: list[SpanNode] = []
+    adopters: dict[int, int] = {}
+    for parent_id, orphans in sorted(by_parent.items(), key=lambda item: (item[1].started_ns, -item[1].last[0])):
+        while waiting and waiting[-1].span.start_ns <= orphans.started_ns:
+            begun.append(waiting.pop())
+        begun = [node for node in begun if node.position[0] >= orphans.started_ns]
+        holders = {node.span.span_id: node for node in begun if node.position > orphans.last} if parent_id else {}
+        inside: dict[int, list[int]] = {}
+        for span_id, node in holders.items():
+            outer_id = node.parent_id
+            while outer_id and outer_id not in holders:
+                outer_id = nodes[outer_id].parent_id if outer_id in nodes else adopters.get(outer_id, 0)
+            inside.setdefault(outer_id, []).append(span_id)
+        while len(inner := inside.get(adopters.get(parent_id, 0), [])) == 1:
+            adopters[parent_id] = inner[0]
+    return adopters
+
+
+def _find_loops(by_parent: Mapping[int, Orphans]) -> dict[int, dict[str, str]]:
     """The missing parents that must be loops, each with the attributes for its placeholder.
 
     Calls are an agent's when there are several, and they ran at the same time as work under another parent.

@@ -49,13 +49,13 @@ def _read_group(group: ResourceSpans) -> Iterator[RecordedSpan]:
 def _read_span(span: Span, scope: tuple[str, str]) -> RecordedSpan:
     return RecordedSpan(
         span.name,
-        _id(span.trace_id, 16, "trace_id"),
-        _id(span.span_id, 8, "span_id"),
-        _id(span.parent_span_id, 8, "parent_span_id"),
+        read_id(span.trace_id, 16, "trace_id"),
+        read_id(span.span_id, 8, "span_id"),
+        read_id(span.parent_span_id, 8, "parent_span_id"),
         span.start_time_unix_nano,
         span.end_time_unix_nano,
-        attributes=_attributes(span.attributes),
-        events=tuple(Event(each.name, _attributes(each.attributes), each.time_unix_nano) for each in span.events),
+        attributes=read_attributes(span.attributes),
+        events=tuple(Event(each.name, read_attributes(each.attributes), each.time_unix_nano) for each in span.events),
         status=make_status(span.status.code, span.status.message),
         scope=scope,
         dropped_attributes=span.dropped_attributes_count,
@@ -63,22 +63,22 @@ def _read_span(span: Span, scope: tuple[str, str]) -> RecordedSpan:
     )
 
 
-def _id(raw: bytes, size: int, field: str) -> int:
+def read_id(raw: bytes, size: int, field: str) -> int:
     if raw and len(raw) != size:
         raise RecordingError(f"{field} has {len(raw)} bytes, and must have {size}")
     return int.from_bytes(raw, "big")
 
 
-def _attributes(pairs: Iterable[KeyValue], depth: int = 0) -> dict[str, Any]:
-    return {pair.key: _value(pair.value, depth) for pair in pairs}
+def read_attributes(pairs: Iterable[KeyValue], depth: int = 0) -> dict[str, Any]:
+    return {pair.key: read_value(pair.value, depth) for pair in pairs}
 
 
-def _value(value: AnyValue, depth: int) -> Any:
+def read_value(value: AnyValue, depth: int) -> Any:
     if depth > MAX_VALUE_DEPTH:
         raise RecordingError(TOO_DEEP)
     kind = value.WhichOneof("value")
     if kind == "array_value":
-        return tuple(_value(each, depth + 1) for each in value.array_value.values)
+        return tuple(read_value(each, depth + 1) for each in value.array_value.values)
     if kind == "kvlist_value":
-        return _attributes(value.kvlist_value.values, depth + 1)
+        return read_attributes(value.kvlist_value.values, depth + 1)
     return None if kind is None else getattr(value, kind)

@@ -42,11 +42,12 @@ class Player:
         """Without `publish`, events wait for `take_events`."""
         self.store = _Trees()
         self._events: list[Event] = []
-        self.tracker = Tracker(policy, self.store, publish or self._keep)
+        self.tracker = Tracker(policy, self.store, publish or self.keep)
         self._open: dict[int, dict[int, RecordedSpan]] = {}
         """By trace id and span id. The tracker holds them weakly."""
 
     def play(self, trace: RecordedTrace, node: SpanNode) -> None:
+        self.tracker.policy = trace.policy
         opened = self._open.setdefault(trace.id, {})
         if node.span.span_id not in opened:
             self._start(trace, node, opened)
@@ -56,8 +57,11 @@ class Player:
         if not opened:
             del self._open[trace.id]
 
-    def command(self, command: Fact) -> None:
-        self.store.apply([command], self.tracker.publish)
+    def apply(self, fact: Fact) -> None:
+        self.store.apply([fact], self.tracker.publish)
+
+    def keep(self, events: Sequence[Event]) -> None:
+        self._events += events
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -78,9 +82,6 @@ class Player:
                 self.tracker.abandon(known)
         self._open.pop(trace_id, None)
 
-    def _keep(self, events: Sequence[Event]) -> None:
-        self._events += events
-
     def _start(self, trace: RecordedTrace, node: SpanNode, opened: dict[int, RecordedSpan]) -> None:
         waiting, parent_id = [node.span], 0
         for span in trace.around(node):
@@ -93,7 +94,7 @@ class Player:
             stays_remote = not parent_id and span.has_remote_parent
             is_in_place = span.has_start and (span.parent_id == parent_id or stays_remote)
             started = (
-                span if is_in_place else span.moved(parent_id=None if stays_remote else parent_id, start_ns=first_ns)
+                span if is_in_place else span.copy(parent_id=None if stays_remote else parent_id, start_ns=first_ns)
             )
             opened[span.span_id], parent_id = started, span.span_id
             self.tracker.start(started, _NO_CONTEXT)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from .. import _names as names
 from .._sources.values import to_label
+from .conversations import join_by_conversation
 from .errors import RecordingError
 from .files import Input, iterate_spans, name_of, open_input
 from .ordering import with_times
@@ -57,6 +58,7 @@ class Recording:
         """Call it inside `open_input`."""
         before, untimed = self.span_count, 0
         for span in iterate_spans(stream, lambda message: self.warnings.append(f"{name}: {message}")):
+            join_by_conversation(span)
             self._insert(span)
             untimed += not span.has_start
             if self.span_count % PROGRESS_EVERY == 0:

@@ -83,8 +83,15 @@ class RecordedSpan(ReadableSpan):
         """A seeded random generator gives a new run the ids of an old one."""
         return self.has_start and same_id.has_start and self.start_ns > same_id.start_ns + ROUNDING_NS
 
-    def moved(self, *, parent_id: int | None = None, start_ns: int = 0, end_ns: int = 0) -> RecordedSpan:
-        """A copy with another parent. The times are for those that it lacks."""
+    def copy(
+        self,
+        *,
+        parent_id: int | None = None,
+        start_ns: int = 0,
+        end_ns: int = 0,
+        attributes: dict[str, Any] | None = None,
+    ) -> RecordedSpan:
+        """A copy with another parent, or other attributes. The times are for those that it lacks."""
         return type(self)(
             self.name,
             self.trace_id,
@@ -92,7 +99,7 @@ class RecordedSpan(ReadableSpan):
             self.parent_id if parent_id is None else parent_id,
             self.start_ns if self.has_start else start_ns,
             self.end_ns if self.has_end else end_ns,
-            self.values,
+            attributes or self.values,
             *self._rest,
             self.has_remote_parent and parent_id is None,
         )

@@ -15,6 +15,7 @@ from .._loops.events import (
     IterationEnded,
     LoopEnded,
     LoopStarted,
+    OutcomeReported,
     StepEnded,
     UsageAdded,
 )
@@ -34,10 +35,14 @@ class Collector:
         self._loops: dict[Key, dict[str, ReplayedLoop]] = {}
         self._is_finishing = False
 
+    def warn(self, message: str) -> None:
+        if len(self.warnings) < _MAX_WARNINGS:
+            self.warnings[message] = None
+
     def listen(self, event: Event) -> None:
-        if isinstance(event, BlindSpotFound) and len(self.warnings) < _MAX_WARNINGS:
-            self.warnings[event.message] = None
-        if isinstance(event, FaultContained) or event.loop is None:
+        if isinstance(event, BlindSpotFound):
+            self.warn(event.message)
+        if isinstance(event, FaultContained | OutcomeReported) or event.loop is None:
             return
         if self._is_finishing and not isinstance(event, StepEnded):
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -10,13 +11,18 @@ from itertools import count
 from .._engine.policy import Policy
 from .._faults import Problems
 from .._loops.events import Event, FaultContained, Listener
+from .._loops.quotas import charge_quotas
+from .._loops.reference import Key
 from .._recordings.nodes import Position, SpanNode
 from .._recordings.ordering import RecordedTrace, check_depth
 from .._recordings.player import Player
 from .._recordings.recording import PROGRESS_EVERY, Progress, Recording, open_recording
 from .._recordings.span import RecordedSpan
+from .._stores.memory_quotas import MemoryQuotas
 from .collector import Collector
 from .results import ReplayedTrace
+
+_MAX_PAUSED = 1000
 
 
 def replay_files(
@@ -47,10 +53,12 @@ class Replay:
     """Iterate over it once. Each trace comes when its last span has been played."""
 
     def __init__(self, recording: Recording, policy: Policy, listen: Listener | None = None) -> None:
-        self._recording, self._listen = recording, listen
+        self._recording, self._policy, self._listen = recording, policy, listen
         self._player = Player(policy, self._publish)
         self._collector = Collector(self._player.store.find)
         self._problems = Problems()
+        self._quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
+        self._paused: deque[Key] = deque()
         self._traces_left: dict[str, int] = {}
         """For each `loopguard.id`."""
         self.after_stop = self._collector.after_stop
@@ -63,7 +71,7 @@ class Replay:
         numbers, played = count(), 0
         for spans in self._recording.traces():
             yield from self._play_until(waiting, min(span.start_ns for span in spans))
-            trace = _open(spans, next(numbers))
+            trace = _open(spans, next(numbers), self._policy)
             heapq.heappush(waiting, (_next_position(trace), trace.result.number, trace))
             before, played = played, played + len(spans)
             if played // PROGRESS_EVERY > before // PROGRESS_EVERY:
@@ -79,7 +87,7 @@ class Replay:
                 self._player.play(run, nodes.pop())
             if not nodes:
                 self._player.abandon(run.id)
-                self._finish(run.id)
+                self._finish(run.id, may_pause=len(trace.runs) == 1)
                 trace.runs.pop()
             if trace.runs:
                 heapq.heappush(waiting, (_next_position(trace), number, trace))
@@ -95,9 +103,18 @@ class Replay:
             else:
                 self._finish(loop_id)
 
-    def _finish(self, key: int | str) -> None:
+    def _finish(self, key: Key, *, may_pause: bool = False) -> None:
+        store = self._player.store
+        loops = list(tree.loops.values()) if may_pause and (tree := store.find(key)) else []
+        # A turn that paused for a person goes on in a later trace of its conversation, which wants its history.
+        is_paused = any(loop.assembler and loop.identity.conversation_id for loop in loops)
         with self._collector.finishing(key):
-            self._player.store.drop(key)
+            if is_paused and not any(loop.is_open for loop in loops):
+                self._paused.append(key)
+            else:
+                store.drop(key)
+        if len(self._paused) > _MAX_PAUSED:
+            store.drop(self._paused.popleft())
 
     def _publish(self, events: Sequence[Event]) -> None:
         for event in events:
@@ -106,12 +123,13 @@ class Replay:
             self._collector.listen(event)
             if self._listen is not None:
                 self._listen(event)
+            charge_quotas(self._quotas, self._player.store, self._publish, event)
 
 
-def _open(spans: list[RecordedSpan], number: int) -> _OpenTrace:
+def _open(spans: list[RecordedSpan], number: int, policy: Policy) -> _OpenTrace:
     runs = []
     for run_spans in _split_runs([span for span in spans if not span.is_decision]):
-        run = RecordedTrace(spans[0].trace_id)
+        run = RecordedTrace(spans[0].trace_id, policy)
         check_depth(run_spans)
         run.add(run_spans)
         runs.append((run, run.in_order()[::-1]))

@@ -43,6 +43,16 @@ def test_iterations_under_wrappers_that_were_filtered_out_are_one_loop():
     assert (values(loop), loop["ending"]) == ([7, 6, 5], "completed")
 
 
+def test_work_under_a_lost_span_goes_to_the_loop_that_held_it_in_time_unless_two_did():
+    def loops(*more):
+        holder, work = raw_span(2, 1, 10, 50, loop_name="fix"), raw_span(9, 100, 20, 30, error_signal=4)
+        return [loop["loop_name"] for loop in loops_of(raw_span(1, 0, 0, 99), holder, work, *more) if values(loop)]
+
+    assert loops() == ["fix"]
+    assert loops(raw_span(3, 2, 15, 40, loop_name="inner")) == ["inner"]
+    assert loops(raw_span(3, 2, 15, 40, loop_name="inner"), raw_span(4, 2, 16, 41, loop_name="beside")) == ["fix"]
+
+
 def test_two_loops_that_lost_their_spans_are_not_mixed():
     outer = [raw_span(n, 100, n, error_signal=90 - n) for n in (1, 2)]
     inner = [raw_span(n, 200, n, score=n) for n in (3, 4)]

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._server.ingest import group
+from otel_loopguard._server.ingest import timeline
 from tests.replay.recordings import protobuf, replayed
 from tests.serve.scenes import AGENT, Scene, Server, lines_of
 
@@ -19,7 +19,7 @@ COMPARED = ("action", "reason", "message", "evidence", "totals", "state", "best_
 
 @pytest.fixture(autouse=True)
 def many_checkpoints(monkeypatch):
-    monkeypatch.setattr(group, "_SPANS_BETWEEN_CHECKPOINTS", 2)
+    monkeypatch.setattr(timeline, "_SPANS_BETWEEN_CHECKPOINTS", 2)
 
 
 def add_steps(scene, chance):

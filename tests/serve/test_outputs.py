@@ -37,9 +37,9 @@ def test_the_journal_has_one_loop_which_takes_its_name_from_its_last_span(told, 
 def test_an_agents_steps_are_told_once_and_without_their_content(told):
     scene = Scene()
     with scene.span(), scene.span(AGENT):
-        for _ in range(3):
+        for page in ("one", "two", "three"):
             scene.chat()
-            scene.tool("secret")
+            scene.tool(f"secret {page}")
     lines = told(scene.spans)
     assert [line["stepNum"] for line in lines if line["event"] == "step"] == [1, 2, 3]
     assert [line["event"] for line in lines if line["event"].startswith("loop")] == ["loop_start", "loop_end"]

@@ -8,28 +8,30 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from enum import Enum
 from functools import cache
 from types import MethodType, NoneType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ..._locks import Serialiser
 from ..._recordings.nodes import Position
 from ..._recordings.player import Player
 from ..._recordings.span import RecordedSpan
 
+PlayerT = TypeVar("PlayerT", bound=Player)
+
 _PLAIN = (dict, list, set, tuple, deque, OrderedDict, defaultdict, Counter, MethodType, int, float, bool, NoneType)
 
 
-class Checkpoint:
+class Checkpoint(Generic[PlayerT]):
     """It copies what the guard changes, and shares the rest: spans, text, policies and all that is frozen."""
 
-    def __init__(self, position: Position, played_to: Position, player: Player) -> None:
+    def __init__(self, position: Position, played_to: Position, player: PlayerT) -> None:
         self.position, self.played_to = position, played_to
         buffer = io.BytesIO()
         pickler = _Pickler(buffer)
         pickler.dump(player)
         self._pickled, self._shared = buffer.getvalue(), pickler.shared
 
-    def restore(self) -> Player:
-        player: Player = _Unpickler(self._pickled, self._shared).load()
+    def restore(self) -> PlayerT:
+        player: PlayerT = _Unpickler(self._pickled, self._shared).load()
         return player
 
 

@@ -11,7 +11,18 @@ from dataclasses import dataclass, replace
 from ..._engine.decision import Decision
 from ..._engine.state import GO_ON, Verdict
 from ..._loops.answers import FindTree, find_loop
-from ..._loops.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, StepEnded, UsageAdded
+from ..._loops.events import (
+    Decided,
+    Event,
+    IterationEnded,
+    LoopEnded,
+    LoopStarted,
+    OutcomeReported,
+    Refused,
+    Resumed,
+    StepEnded,
+    UsageAdded,
+)
 from ..._loops.facts import Ending
 from ..._loops.reference import Address, Key, LoopRef
 from ..._recordings.orphans import PLACEHOLDER_NAME
@@ -52,6 +63,7 @@ class EventDeduplicator:
     def correct(self, events: Sequence[Event], find: FindTree) -> list[Event]:
         """For the events of spans that were played again, with new ones among them."""
         self.joined_again = []
+        events = [event for event in events if not isinstance(event, Refused | Resumed)]  # a command's, told at once
         earlier = [self._work.get(_name_of_work(event)) for event in events]
         heard = {event.loop.address: event for event in events if isinstance(event, _LoopEvent)}
         gone = self._find_gone(heard, find)
@@ -59,9 +71,15 @@ class EventDeduplicator:
             for event, work in zip(events, earlier, strict=True):
                 if isinstance(event, kind) and work:
                     self._hand_on(work[1], event, gone)
+        # What a loop went through on the way is no news. From the first new work after all that is known, it is.
         last_known = max((index for index, work in enumerate(earlier) if work), default=-1)
+        news = (index for index, event in enumerate(events) if index > last_known and _name_of_work(event))
+        first_news = next(news, len(events))
+        verdicts = {event.loop.address: event for event in events[:first_news] if isinstance(event, Decided)}
         for index, (event, work) in enumerate(zip(events, earlier, strict=True)):
-            if not work and (index > last_known or not isinstance(event, LoopStarted | Decided | LoopEnded)):
+            for verdict in verdicts.values() if index == first_news else ():
+                self._publish(verdict)
+            if not work and (index >= first_news or not isinstance(event, LoopStarted | Decided | LoopEnded)):
                 self._publish(event)
         endings = {event.loop.address: event for event in events if isinstance(event, LoopEnded)}
         for address, event in heard.items():
@@ -70,6 +88,9 @@ class EventDeduplicator:
             self._decide(published, published.time_ns, GO_ON, Decision(observed=True))
             self._end(published, published.time_ns, "completed")
         return self._take_fresh()
+
+    def find_played(self, published_id: str) -> LoopRef | None:
+        return next((each.played for each in self._loops.values() if each.ref.id == published_id), None)
 
     def abandon(self, keys: Container[Key], find: FindTree) -> list[Event]:
         for address in [address for address in reversed(self._loops) if address[0] in keys]:
@@ -114,6 +135,12 @@ class EventDeduplicator:
 
     def _publish(self, event: Event) -> None:
         if not isinstance(event, _LoopEvent):
+            if isinstance(event, OutcomeReported):
+                self._work[_name_of_work(event)] = event.time_ns, None
+            if isinstance(event, OutcomeReported | Refused | Resumed) and (
+                known := self._loops.get(event.loop.address)
+            ):
+                event = event._replace(loop=known.ref)
             self._fresh.append(event)
             return
         published = self._loops.get(event.loop.address)
@@ -132,7 +159,7 @@ class EventDeduplicator:
             self._decide(published, event.time_ns, event.verdict, event.decision, event)
         else:
             published.decision = event.decision
-            self._end(published, event.time_ns, event.ending)
+            self._end(published, event.time_ns, event.ending, event.success)
 
     def _catch_up(self, last: _LoopEvent, ended: LoopEnded | None, find: FindTree) -> None:
         """Bring the outputs to where playing again has left a loop."""
@@ -144,7 +171,7 @@ class EventDeduplicator:
             self._start(published, last.time_ns)
         self._decide(published, last.time_ns, loop.announced, loop.decision())
         if not loop.is_open:
-            self._end(published, last.time_ns, ended.ending if ended else "completed")
+            self._end(published, last.time_ns, ended.ending if ended else "completed", loop.success)
 
     def _introduce(self, ref: LoopRef, time_ns: int) -> PublishedLoop:
         """Publish the loop's start, unless that has been done, and note what is now known of it."""
@@ -183,10 +210,10 @@ class EventDeduplicator:
             event = event or Decided(published.ref, time_ns, None, decision, verdict, 0, decision.totals.steps)
             self._fresh.append(event._replace(loop=published.ref))
 
-    def _end(self, published: PublishedLoop, time_ns: int, ending: Ending) -> None:
+    def _end(self, published: PublishedLoop, time_ns: int, ending: Ending, success: bool | None = None) -> None:
         if published.is_open:
             published.is_open = False
-            self._fresh.append(LoopEnded(published.ref, time_ns, None, published.decision, 0, ending))
+            self._fresh.append(LoopEnded(published.ref, time_ns, None, published.decision, 0, ending, success=success))
 
     def _take_fresh(self) -> list[Event]:
         fresh, self._fresh = self._fresh, []
@@ -197,6 +224,8 @@ def _name_of_work(event: Event) -> object:
     """What an event is known by when it is played again, or None if it is no work."""
     if isinstance(event, StepEnded):  # it has no span of its own
         return event.loop.trace_id, event.started_ns, event.tokens
+    if isinstance(event, OutcomeReported):
+        return event.loop.trace_id, event.time_ns, "outcome"
     if isinstance(event, IterationEnded):
         return event.loop.trace_id, event.span_id
     if isinstance(event, UsageAdded):  # a joined loop must hear of a call that its trace has had already

@@ -7,14 +7,22 @@ Once a second writer has a part in the trace, and for every `loopguard.id`, the 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..._engine.decision import Decision
-from ..._loops.events import BlindSpotFound, Event, FaultContained, ReportProblem, StepEnded
+from ..._engine.budget import Grant
+from ..._engine.decision import Decision, Reason
+from ..._engine.quota import Balance
+from ..._loops.events import Decided, Event, IterationEnded, LoopEnded, LoopStarted, Refused, ReportProblem, UsageAdded
 from ..._loops.facts import Fact
+from ..._loops.identity import Account
 from ..._loops.reference import Key, LoopRef
 from ..._stores.redis.client import LogClient
+from ..._stores.redis.commands import CommandError, Verb, read_quotas, send_command
+from ..._stores.redis.recorder import QuotaStopped
+from .group import TraceGroup
+from .targets import Target, UnreachableError
 
 # An exporter waits off its agent's path, so it can wait longer than a question.
 _SEND_SECONDS = 1.0
@@ -30,17 +38,41 @@ class Sharing:
 
     def __init__(self, url: str, expiry_seconds: float, report_problem: ReportProblem) -> None:
         self._client = LogClient(url, report_problem, lambda: expiry_seconds)
+        self._url, self.quotas = url, self._client.quotas
         self.flush, self.close = self._client.flush, self._client.close
 
     def listen(self, event: Event) -> None:
-        if not isinstance(event, BlindSpotFound | FaultContained | StepEnded):
+        if isinstance(event, LoopStarted | IterationEnded | UsageAdded | Refused | Decided | LoopEnded):
             self._client.record(event._replace(loop=_without_root_time(event.loop)))
 
-    def send(self, keys: list[Key]) -> None:
+    def add_detail(self, events: Sequence[Event], group: TraceGroup) -> None:
+        """What the log needs besides the events that the other outputs get."""
+        while group.published.joined_again:
+            self.listen(group.published.joined_again.pop(0))
+        for event in events:
+            if isinstance(event, Decided) and event.verdict.reason == Reason.QUOTA and event.verdict.is_stopped:
+                decided = event._replace(loop=_without_root_time(event.loop))
+                self._client.record(QuotaStopped(decided, tuple(group.accounts)))
+
+    def send(self, keys: list[Key | Account]) -> None:
         self._client.sync(keys, _SEND_SECONDS)
 
-    def read(self, key: Key) -> None:
-        self._client.sync([key])
+    def read(self, keys: list[Key | Account]) -> None:
+        self._client.sync(keys)
+
+    def command(self, verb: Verb, target: Target, grant: Grant | None) -> bool:
+        """Every replica follows it from the log, this one too."""
+        try:
+            trace_id = target.trace_id or None
+            return send_command(self._url, verb, trace_id=trace_id, loop_id=target.loop_id, grant=grant).is_known
+        except CommandError as error:
+            raise UnreachableError(str(error)) from None
+
+    def balances(self) -> list[tuple[Account, Balance]]:
+        try:
+            return read_quotas(self._url)
+        except CommandError as error:
+            raise UnreachableError(str(error)) from None
 
     def commands(self, key: Key) -> list[tuple[str, Fact]]:
         """An operator's, as far as they have been read."""

@@ -2,12 +2,16 @@
 
 import random
 import time
+from contextlib import closing
 
 import pytest
 
+from otel_loopguard import Decision
+from otel_loopguard._stores.redis.client import LogClient
 from tests.replay.recordings import command
 from tests.serve.scenes import AGENT, STALL, Scene, Server
 from tests.serve.test_any_order import POLICY, add_part, deliveries
+from tests.serve.test_operations import request
 from tests.support.redis_server import wait_until
 from tests.support.rig import trace_id
 
@@ -106,6 +110,47 @@ def test_the_operators_stop_and_reset_reach_every_replica(pair, redis_server, mo
     pair[0].send([*scene.spans, *scene.errors(1, parent=99)])
     for each in pair:
         comes_to(each, 1, should_stop=False, iterations=1)
+
+
+def test_a_route_of_one_replica_stops_and_resumes_anothers_loop(pair):
+    (owner, other), scene = pair, Scene(clock=time.time_ns() - 10**10)
+
+    def post(verb, **more):
+        return other.http.post(f"{other.url}/v1/{verb}", json={"trace_id": "1", **more})
+
+    assert post("resume").status_code == 404
+    with scene.span(name="work"):
+        owner.send(scene.errors(*STALL))
+        comes_to(other, 1, reason="stalled", should_stop=True)
+        assert post("resume", extra_iterations=3).status_code == 200
+        comes_to(owner, 1, should_stop=False, iterations=6)
+        owner.send(scene.errors(2))
+    owner.send(scene.spans)
+    for each in pair:
+        comes_to(each, 1, should_stop=False, iterations=7, loop_name="work")
+    assert post("stop").status_code == 200
+    comes_to(owner, 1, reason="manual", should_stop=True)
+
+
+def test_replicas_share_a_quota(start, redis_server, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text('[[quotas]]\nper = "user.id"\nmax_tokens = 500\n')
+    pair = [start("--redis-url", redis_server.url, "--policy", policy) for _ in range(2)]
+    for number, each in enumerate(pair, 1):
+        for span in request(number, 3, on_calls={"user.id": "ann"})[: -2 if number == 2 else None] * 2:
+            each.send([span])
+    for each in pair:
+        comes_to(each, 2, reason="quota", should_stop=True)
+        assert [row["used"] for row in each.http.get(f"{each.url}/v1/quotas").json()["quotas"]] == [600]
+        wait_until(lambda each=each: each.http.get(f"{each.url}/v1/decisions/9?user.id=ann").json()["should_stop"], 15)
+    pair[0].http.post(f"{pair[0].url}/v1/resume", json={"trace_id": "2", "extra_tokens": 900}).raise_for_status()
+    comes_to(pair[1], 2, should_stop=False)
+
+
+def test_an_answer_that_the_last_release_wrote_is_given(start, redis_server):
+    decision = Decision(observed=True, loop_name="old", trace_id=f"{7:032x}").to_dict()
+    with closing(LogClient(redis_server.url, print, lambda: 600)) as client:
+        client.append(7, "answer", {"decision": decision, "is_joined": False})
+    comes_to(start("--redis-url", redis_server.url), 7, loop_name="old")
 
 
 def test_a_python_coordinator_is_stopped_by_its_workers_in_another_language(start, redis_server, make_rig):
