@@ -1,0 +1,168 @@
+"""One random scenario gives the same decisions by every path: in memory, with a journal, in Redis, replayed, served."""
+
+import contextvars
+import random
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.trace import use_span
+
+from otel_loopguard import load_policy
+from tests.replay.recordings import finished, protobuf, replayed
+from tests.serve.scenes import Server
+from tests.support.redis_server import RedisServer
+
+POLICY = """
+budget = {max_iterations = 12, max_steps = 14, max_tokens = 2500}
+loops.named-1.budget.max_tokens = 700
+loops.agent-1.mode = "observe"
+"""
+MOVES = ["iterations"] * 4 + ["steps"] * 4 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
+SEEDS = range(25)
+
+
+class CountedIds(IdGenerator):
+    """Each path gives a loop the same id."""
+
+    def __init__(self, seed):
+        self._spans, self._traces = random.Random(seed), random.Random(f"traces {seed}")
+
+    def generate_span_id(self):
+        return self._spans.getrandbits(64)
+
+    def generate_trace_id(self):
+        return self._traces.getrandbits(128)
+
+
+class Scenario:
+    """Two requests of nested loops. Some work is wrapped in a span that never ends."""
+
+    def __init__(self, make_rig, policy_file, seed, path, *, reads=False, **options):
+        self.rig = make_rig(policy_file, provider_options={"id_generator": CountedIds(seed)}, **options)
+        self._choose, self._reads, self._joined_id = random.Random(seed), reads, f"joined-{seed}-{path}"
+        self._lost = []
+        for _ in range(2):
+            with self.rig.span() as self._root, ExitStack() as cleanup:
+                self._levels = []
+                cleanup.callback(lambda: [level.close() for level in reversed(self._levels)])
+                for _ in range(12):
+                    self._move(self._choose.choice(MOVES))
+        assert self.rig.guard.force_flush()
+
+    def announced(self):
+        """For each loop, its warnings and stops in order."""
+        by_loop = {}
+        for each in self.rig.decisions:
+            by_loop.setdefault(self.key(each.loop_id), []).append((each.action, each.reason, each.message))
+        return by_loop
+
+    def key(self, loop_id):
+        return "joined" if loop_id == self._joined_id else loop_id
+
+    def _move(self, move):
+        choose, rig = self._choose, self.rig
+        if move == "iterations":
+            error, gain = choose.choice([3, 9, 40]), choose.choice([1, 1, 0.5, 0, 1.5])
+            for number in range(choose.randint(1, 7)):
+                self._work(lambda number=number: rig.iteration(error * gain**number))
+        elif move == "steps":
+            is_stuck, topic = choose.random() < 0.6, choose.randrange(1000)
+            for number in range(choose.randint(1, 6)):
+                self._work(lambda query=topic + number * (not is_stuck): self._step(query))
+        elif move == "leave":
+            self._levels and self._levels.pop().close()
+        else:
+            name = f"{move}-{choose.randrange(3)}"
+            opener = {"named": rig.named, "agent": rig.agent, "plain": rig.span}.get(move)
+            self._levels.append(ExitStack())
+            self._levels[-1].enter_context(opener(name) if opener else rig.named("chat", id=self._joined_id))
+
+    def _work(self, work):
+        if self._choose.random() < 0.15:
+            self._lost.append(self.rig.tracer.start_span("lost"))
+            with use_span(self._lost[-1]):
+                work()
+        else:
+            work()
+        if self._reads:
+            self.rig.guard.decision()
+            contextvars.Context().run(self.rig.guard.should_stop, self._root.get_span_context().trace_id)
+
+    def _step(self, query):
+        reply = '[{"role": "assistant", "parts": [{"type": "text", "content": "Next."}]}]'
+        chat = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": reply, "gen_ai.usage.input_tokens": 150}
+        call = {"gen_ai.tool.call.arguments": f'{{"q": {query}}}', "gen_ai.tool.call.result": f"page {query}"}
+        for attributes in (chat, {"gen_ai.tool.name": "search", **call}):
+            self.rig.tracer.start_span("call", attributes=attributes).end()
+
+
+@pytest.fixture
+def policy_file(tmp_path):
+    (path := tmp_path / "policy.toml").write_text(POLICY)
+    return path
+
+
+def replayed_loops(spans, policy_file):
+    return [loop for trace in replayed(protobuf(spans), "--policy", policy_file) for loop in trace["loops"]]
+
+
+def around(loop, by_id):
+    """A question about a loop also gives the enforced stop of one around it."""
+    return [loop, *(around(by_id[loop["outer_loop_id"]], by_id) if loop["outer_loop_id"] in by_id else ())]
+
+
+def assert_serve_agrees(loops, spans, policy_file, shuffler):
+    with Server.running:
+        server = Server(load_policy(policy_file))
+        while spans:
+            size = shuffler.randint(1, 30)
+            server.send(spans[:size])
+            server.ask(spans[0].context.trace_id)
+            spans = spans[size:]
+        by_id = {loop["loop_id"]: loop for loop in loops}
+        for served in map(server.ask, by_id):
+            loop = by_id[served["loop_id"]]  # a trace's id gives its gravest loop
+            assert served["totals"] | {"seconds": 0} == loop["totals"] | {"seconds": 0}
+            if loop["action"] == "stop":
+                assert served["action"] == "stop"
+                assert served["reason"] in {each["reason"] for each in around(loop, by_id)}
+            else:
+                assert served["action"] in {each["action"] for each in around(loop, by_id)}, (served, loop)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_reads_a_journal_replay_and_serve_change_no_decision(make_rig, policy_file, tmp_path, seed):
+    plain = Scenario(make_rig, policy_file, seed, "plain")
+    expected, spans = plain.announced(), finished(plain.rig)
+    assert expected
+    read = Scenario(make_rig, policy_file, seed, "journal", reads=True, journal=tmp_path / "journal.jsonl")
+    assert read.announced() == expected
+
+    loops, again = replayed_loops(spans, policy_file), {}
+    for loop in loops:
+        for event in loop["timeline"]:
+            if event["event"] == "decision" and event["action"] != "continue":
+                again.setdefault(plain.key(loop["loop_id"]), []).append(
+                    (event["action"], event["reason"], event["message"])
+                )
+    assert again == expected
+    assert_serve_agrees(loops, spans, policy_file, random.Random(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_replay_and_serve_agree_whichever_spans_are_lost(make_rig, policy_file, seed):
+    choose = random.Random(seed)
+    spans = [span for span in finished(Scenario(make_rig, policy_file, seed, "lossy").rig) if choose.random() < 0.8]
+    assert_serve_agrees(replayed_loops(spans, policy_file), spans, policy_file, choose)
+
+
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="the suite `agreement` installs a server for this")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_redis_changes_no_decision(make_rig, policy_file, tmp_path, seed):
+    expected = Scenario(make_rig, policy_file, seed, "memory").announced()
+    with RedisServer(tmp_path) as server:
+        shared = Scenario(make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url)
+        shared.rig.provider.shutdown()
+    assert shared.announced() == expected
