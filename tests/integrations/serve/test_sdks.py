@@ -15,9 +15,9 @@ from tests.support.rig import ROOT, trace_id
 EXAMPLE = ROOT / "examples" / "node_agent"
 
 
-def run_agent(scenario, url, token):
+def run_agent(scenario, url, token, program="agent.js"):
     variables = {**os.environ, "LOOPGUARD_URL": url, "LOOPGUARD_TOKEN": token}
-    return subprocess.run(["node", "agent.js", scenario], cwd=EXAMPLE, env=variables, capture_output=True, text=True)
+    return subprocess.run(["node", program, scenario], cwd=EXAMPLE, env=variables, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,16 @@ def test_the_node_example_is_stopped(start, tmp_path, scenario, reason, status, 
     server.close()
     lines = [json.loads(line) for line in journal.read_text().splitlines()]
     assert [line["event"] for line in lines if line["event"].startswith("loop_")] == ["loop_start", "loop_end"]
+
+
+def test_vercels_stop_when_ends_a_stuck_agent(start):
+    server = start(token="s3cret")
+    done = run_agent("", server.url, "s3cret", "vercel.js")
+    assert done.returncode == 0, done.stderr
+    first, *steps = done.stdout.splitlines()
+    assert steps[-1].startswith("5: stop (tool_repeat)")
+    last = server.ask(int(first.split()[1], 16))
+    assert (last["reason"], last["totals"]["tool_calls"], last["totals"]["input_tokens"]) == ("tool_repeat", 5, 4500)
 
 
 def test_the_node_example_says_when_it_is_turned_away(start):

@@ -1,0 +1,29 @@
+"""The real Gemini CLI and Claude Code, with a scripted model, export to `loopguard serve`."""
+
+import json
+import os
+
+import pytest
+
+from tests.integrations.serve.agent_clis import INPUT_TOKENS, run_claude, run_gemini, scripted_model
+
+STUCK = ["echo invoice 1042 is in the archive"] * 8
+HEALTHY = ["echo the ledger is open", "echo March came to 812", "echo the vendor is Acme", "echo it was paid"]
+
+
+@pytest.mark.skipif("AGENT_CLIS" not in os.environ, reason="run with WITH_AGENT_CLIS=1, which installs them")
+@pytest.mark.parametrize("run", [run_gemini, run_claude])
+@pytest.mark.parametrize(("commands", "reason"), [(STUCK, "tool_repeat"), (HEALTHY, None)], ids=["stuck", "healthy"])
+def test_a_session_is_one_loop_with_all_its_calls(start, tmp_path, run, commands, reason):
+    server = start("--journal", journal := tmp_path / "journal.jsonl")
+    with scripted_model(commands) as model:
+        done = run(tmp_path, model.url, server.url)
+    assert done.returncode == 0, done.stderr
+    lines = [json.loads(line) for line in journal.read_text().splitlines()]
+    (loop_id,) = {line["loopId"] for line in lines if line["event"] == "step"}
+    last = server.ask(loop_id)
+    assert (last["reason"], last["should_stop"]) == (reason, reason is not None)
+    assert (last["totals"]["tool_calls"], last["totals"]["input_tokens"]) == (
+        len(commands),
+        INPUT_TOKENS * (len(commands) + 1),
+    )
