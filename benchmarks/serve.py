@@ -1,21 +1,33 @@
 """What `loopguard serve` spends on each span and each question, and the memory that a loop takes.
 
-    python benchmarks/serve.py [--loops N] [--json]
+    python benchmarks/serve.py [--loops N] [--runs FILE] [--json]
+
+The first cases compare its CPU time with that of the Python SDK making and encoding the same agents' spans. --runs is
+gzipped JSON Lines of recorded runs, each with `steps` that have `thought`, `tool`, `args`, `observation`,
+`input_tokens` and `output_tokens`. Without it the steps are invented.
 
 It runs the real command on loopback and reads its CPU time from /proc, so it needs Linux. The cases with Redis run
 when there is a server to start: REDIS_SERVER, or else valkey-server or redis-server on PATH.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
 import shutil
+import statistics
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import set_span_in_context
+from overhead import invented_steps
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.integrations.serve.replica import Replica
@@ -24,6 +36,8 @@ from tests.serve.scenes import Scene
 
 ITERATIONS = 20
 BATCH = 256
+SDK_BATCH = 512
+ROUNDS = 7
 
 
 def loops(count):
@@ -105,7 +119,68 @@ def questions_during_a_large_request(spans):
     return {"mib": round(len(body) / 2**20, 1), "p50_ms": round(waits[len(waits) // 2]), "longest_ms": round(waits[-1])}
 
 
-def cases(count):
+def read_runs(path):
+    if path is None:
+        keys = ("thought", "args", "observation", "input_tokens")
+        steps = [
+            {"tool": "bash", "output_tokens": 200, **dict(zip(keys, each, strict=True))}
+            for each in invented_steps(4000)
+        ]
+        return [steps[start : start + 40] for start in range(0, len(steps), 40)]
+    with gzip.open(path, "rt") as lines:
+        return [json.loads(line)["steps"] for line in lines][:100]
+
+
+def run_agent(tracer, steps):
+    """Yields after each step."""
+    agent = tracer.start_span("invoke_agent", attributes={"gen_ai.operation.name": "invoke_agent"})
+    inside = set_span_in_context(agent)
+    for step in steps:
+        reply = [{"role": "assistant", "parts": [{"type": "text", "content": step["thought"] or ""}]}]
+        usage = {f"gen_ai.usage.{key}": step[key] or 0 for key in ("input_tokens", "output_tokens")}
+        chat = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": json.dumps(reply), **usage}
+        tracer.start_span("chat", inside, attributes=chat).end()
+        if step["tool"] is not None:
+            call = {"name": step["tool"], "call.arguments": step["args"], "call.result": step["observation"]}
+            tool = {"gen_ai.operation.name": "execute_tool", **{f"gen_ai.tool.{key}": call[key] for key in call}}
+            tracer.start_span("execute_tool", inside, attributes=tool).end()
+        yield True
+    agent.end()
+
+
+def make_and_encode(runs, at_once):
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    for start in range(0, len(runs), at_once):
+        running = [run_agent(provider.get_tracer("benchmark"), steps) for steps in runs[start : start + at_once]]
+        while running:
+            running = [agent for agent in running if next(agent, False)]
+    spans = exporter.get_finished_spans()
+    return [protobuf(spans[start : start + SDK_BATCH]) for start in range(0, len(spans), SDK_BATCH)], len(spans)
+
+
+def against_the_sdk(runs, at_once):
+    """The median of interleaved rounds, each with new traces."""
+    replica, ratios, costs = Replica(), [], []
+    try:
+        replica.ask(2**100)
+        for _ in range(ROUNDS):
+            started = time.process_time()
+            bodies, spans = make_and_encode(runs, at_once)
+            sdk, before = time.process_time() - started, cpu_seconds(replica)
+            for body in bodies:
+                replica.post(body)
+            serve = cpu_seconds(replica) - before
+            ratios.append(serve / sdk)
+            costs.append(serve / spans * 1e6)
+    finally:
+        replica.close()
+    return {"times_the_sdk": round(statistics.median(ratios), 2), "cpu_us_a_span": round(statistics.median(costs))}
+
+
+def cases(count, runs):
+    yield "agents, one after another", against_the_sdk(runs, 1)
+    yield "agents, 100 at once", against_the_sdk(runs, 100)
     iterations = turns(count)
     spans = [span for iteration in iterations for span in iteration]
     yield "batches", measure(batched(spans), count)
@@ -124,9 +199,10 @@ def cases(count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--loops", type=int, default=200, help="how many run at once")
+    parser.add_argument("--runs", type=Path, help="recorded runs of agents")
     parser.add_argument("--json", action="store_true", help="one object a line")
     arguments = parser.parse_args()
-    for name, figures in cases(arguments.loops):
+    for name, figures in cases(arguments.loops, read_runs(arguments.runs)):
         text = "  ".join(f"{key}={value:,}" for key, value in figures.items())
         print(json.dumps({"case": name, **figures}) if arguments.json else f"{name:32}{text}", flush=True)
 
