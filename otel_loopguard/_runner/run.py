@@ -8,11 +8,13 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry.trace import StatusCode, TracerProvider
 
 from .. import Attempt, Decision, Reason, Run
 from .. import loop as guarded_loop
+from .agent_output import ReportedUsage
 from .handback import INTERRUPTED, USAGE_UNKNOWN, Handback
 from .lock import only_run
 from .loop_file import LoopError, LoopFile
@@ -120,7 +122,7 @@ class Runner:
     def _attempt(self, run: Run, stages: Stages, previous: Iteration) -> Iteration | None:
         """None once the guard has stopped the loop. Leaving the `for` ends the attempt, so that it is judged."""
         for attempt in run:
-            iteration = Iteration(attempt.number)
+            iteration, before = Iteration(attempt.number), run.decision
             self._outcome.iterations = attempt.number
             try:
                 if not stages.run(iteration, self._feedback(run, previous), self._errors_to_beat):
@@ -134,6 +136,8 @@ class Runner:
                 raise
             finally:
                 _report(attempt, iteration, self._loop)
+                if iteration.usage:
+                    _report_usage(attempt, iteration.usage, before, run.decision)
             if iteration.outcome != "goal-reached":
                 self._stop_if_due(run)  # first, since it says more than a limit that this attempt also reaches
             return iteration
@@ -259,11 +263,13 @@ def _report(attempt: Attempt, iteration: Iteration, loop: LoopFile) -> None:
     attempt.report(error_signal=error, output_ref=iteration.commit)
     if loop.no_progress_limit:
         attempt.report(progress=bool(iteration.progressed) or error == 0)
-    if usage := iteration.usage:
-        attempt.report(
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            cached_tokens=usage.cached_tokens,
-            cost_usd=usage.cost_usd,
-            model=usage.model,
-        )
+
+
+def _report_usage(attempt: Attempt, usage: ReportedUsage, before: Decision, now: Decision) -> None:
+    """With Redis, an agent that has a guard of its own has already counted some or all of what it printed."""
+    uncounted: dict[str, Any] = {
+        name: max(0, printed - ((getattr(now.totals, name) or 0) - (getattr(before.totals, name) or 0)))
+        for name in ("input_tokens", "output_tokens", "cached_tokens", "cost_usd")
+        if (printed := getattr(usage, name)) is not None
+    }
+    attempt.report(**uncounted, model=usage.model)

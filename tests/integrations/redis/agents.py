@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import json
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -79,6 +80,20 @@ def charge(count):
                 tracer.start_span("chat", attributes={**CALL, "gen_ai.usage.cost": 0.001}).end()
                 should_stop()
     print(sum(each.reason == "quota" for each in announced))
+
+
+def spend(printed_tokens):
+    """The agent of `loopguard run`, with a guard of its own. It makes one call, and prints a total."""
+    _, tracer, _ = start(None)
+    with tracer.start_as_current_span("task", propagate.extract({"traceparent": os.environ["TRACEPARENT"]})):
+        tracer.start_span("chat", attributes={**CALL, "gen_ai.usage.cost": 0.25}).end()
+    print(json.dumps({"usage": {"input_tokens": int(printed_tokens)}, "cost_usd": 0.25}))
+
+
+def run_command(*arguments):
+    from otel_loopguard._cli.app import app
+
+    app(arguments)
 
 
 def fork_with_quota():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -13,10 +14,12 @@ from tests.support.rig import trace_id
 
 
 @pytest.fixture
-def python(redis_server):
+def python(redis_server, tmp_path):
     def run(*arguments):
         environment = {**os.environ, "LOOPGUARD_REDIS_URL": redis_server.url}
-        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
 
     return run
 
@@ -36,6 +39,19 @@ def test_forked_children_share_their_parents_loop(python):
     assert result.returncode == 0, result.stderr
     decision = json.loads(result.stdout)
     assert (decision["totals"]["iterations"], decision["best_value"], decision["loop_name"]) == (6, 3, "work")
+
+
+@pytest.mark.parametrize(("printed", "counted"), [(5, 7), (10, 10)])
+def test_usage_that_a_runs_agent_both_shares_and_prints_counts_once(python, tmp_path, printed, counted):
+    act = shlex.join([sys.executable, str(AGENTS), "spend", str(printed)])
+    (tmp_path / "loop.toml").write_text(
+        f'name = "job"\ntrigger.max_iterations = 2\nact.command = {json.dumps(act)}\nact.reports_usage = true\n'
+        'verify.command = "false"\n'
+    )
+    result = python(AGENTS, "run_command", "run", "loop.toml", "--json")
+    assert result.stdout, result.stderr
+    outcome = json.loads(result.stdout)
+    assert (outcome["iterations"], outcome["tokens"], outcome["cost_usd"]) == (2, 2 * counted, 0.5), result.stderr
 
 
 def test_what_is_pending_is_sent_at_exit(python, make_process):
