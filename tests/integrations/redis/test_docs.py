@@ -7,7 +7,9 @@ import subprocess
 import sys
 
 import pytest
+import redis
 
+from otel_loopguard import Budget, Policy
 from tests.support.rig import ROOT
 
 PAGE = (ROOT / "docs" / "distributed.md").read_text()
@@ -15,24 +17,54 @@ PAGE = (ROOT / "docs" / "distributed.md").read_text()
 PATIENCE = "from otel_loopguard._stores.redis import syncer\nsyncer.WAIT_SECONDS = 20\n"
 
 
+@pytest.fixture
+def url(redis_server):
+    """Of a user with the documented permissions and no others, in a database that must be selected."""
+    (rules,) = re.findall(r"^ACL SETUSER .*", PAGE, re.MULTILINE)
+    redis_server.client.execute_command(*rules.split())
+    yield redis_server.url.replace("//", "//loopguard:PASSWORD@") + "/3"
+    # A library may try to name itself, and goes on if it cannot.
+    refused = {each["object"] for each in redis_server.client.acl_log()}
+    assert not [name for name in refused if not name.startswith("client")]
+
+
+def key_names(redis_server):
+    with redis.Redis.from_url(redis_server.url + "/3", decode_responses=True) as database:
+        return set(database.scan_iter())
+
+
 def run(url, *arguments):
     environment = {**os.environ, "LOOPGUARD_REDIS_URL": url}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True)
 
 
-@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["trace context", "id"])
-def test_an_example(code, redis_server, tmp_path):
+@pytest.mark.parametrize(
+    "code", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["trace context", "id", "quota"]
+)
+def test_an_example(code, redis_server, url, tmp_path):
     (program := tmp_path / "example.py").write_text(PATIENCE + code)
-    result = run(redis_server.url, program)
+    result = run(url, program)
     assert (result.stdout.splitlines(), result.stderr) == (re.findall(r"print\(.*# (.*)", code), "")
-    assert redis_server.key_names()
+    assert key_names(redis_server)
 
 
-def test_the_commands_with_the_documented_permissions(redis_server):
-    rules = re.search(r"needs `(\S+)` and `(.*?)`", PAGE)
-    redis_server.client.execute_command("ACL", "SETUSER", "guard", "on", ">pass", rules[1], *rules[2].split())
+def test_the_commands_and_the_keys(redis_server, url, tmp_path):
+    (program := tmp_path / "example.py").write_text(PATIENCE + re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1])
+    run(url, program)
     for command in re.findall(r"^loopguard (.*)", PAGE, re.MULTILINE):
-        assert run(
-            redis_server.url.replace("//", "//guard:pass@"), "-m", "otel_loopguard", *shlex.split(command)
-        ).stdout
-    assert redis_server.key_names() == sorted(re.findall(r"^    (loopguard:v1\S+)", PAGE, re.MULTILINE))
+        assert run(url, "-m", "otel_loopguard", *shlex.split(command, comments=True)).stdout
+
+    def without_times(names):
+        return {re.sub(r"\d{10}-\d{10}", "", name) for name in names}
+
+    documented = without_times(re.findall(r"^    (loopguard:v1\S+)", PAGE, re.MULTILINE))
+    assert len(documented) == 3
+    assert documented <= without_times(key_names(redis_server))
+
+
+def test_a_long_loop_needs_no_other_permission(make_process, url):
+    rig = make_process(Policy(budget=Budget(max_iterations=None)), url=url)
+    for number in range(70):
+        rig.iteration(0.9**number, id="job")
+        assert not rig.guard.should_stop(loop_id="job")
+    assert make_process(url=url).guard.decision(loop_id="job").totals.iterations == 70
