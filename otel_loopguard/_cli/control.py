@@ -197,12 +197,19 @@ def _send(verb: Verb, key: int | str, server: _Server, grant: Grant | None) -> _
             outcome = send_command(server.url, verb, trace_id=trace_id, loop_id=loop_id, grant=grant)
         return _Result(outcome.subject, outcome.is_known, outcome.was_running, outcome.decision.to_dict())
 
+    kind, text = ("trace", f"{key:032x}") if isinstance(key, int) else ("loop", key)
+    reply = _call_serve(server, verb, {f"{kind}_id": text, **_extras(grant or Grant())}, "should_stop")
+    return _Result(f"{kind} {text}", is_known=True, was_running=True, decision=reply)
+
+
+def _call_serve(server: _Server, route: str, body: dict[str, Any] | None, wanted: str) -> dict[str, Any]:
     from .serve_client import call_serve
 
-    kind, text = ("trace", f"{key:032x}") if isinstance(key, int) else ("loop", key)
-    extras = {f"extra_{name}": value for name, value in asdict(grant or Grant()).items() if value}
-    reply = call_serve(server.url, server.token, verb, {f"{kind}_id": text, **extras}, "should_stop")
-    return _Result(f"{kind} {text}", is_known=True, was_running=True, decision=reply)
+    return call_serve(server.url, server.token, route, body, wanted)
+
+
+def _extras(grant: Grant) -> dict[str, float]:
+    return {f"extra_{name}": value for name, value in asdict(grant).items() if value}
 
 
 def _key(trace_id: str | None, loop_id: str | None) -> int | str:
@@ -222,20 +229,19 @@ def _grant_to_quota(server: _Server, quota: str, key: str, grant: Grant, *, as_j
     from .._stores.quota_rows import quota_rows
     from .._stores.redis.commands import grant_to_quota
 
-    if not server.is_redis:
-        fail("--quota needs Redis. Through serve, resume a loop that the quota has stopped.")
     if not (grant.cost_usd or grant.tokens or grant.steps):
         fail("say how much more: give --extra-cost-usd, --extra-tokens or --extra-steps")
-    with _failing_plainly():
-        granted = grant_to_quota(server.url, quota, key, grant)
-    _print_quotas(quota_rows([granted], time_ns()), as_json=as_json)
+    if server.is_redis:
+        with _failing_plainly():
+            rows = quota_rows([grant_to_quota(server.url, quota, key, grant)], time_ns())
+    else:
+        rows = _call_serve(server, "resume", {"quota": quota, "key": key, **_extras(grant)}, "quotas")["quotas"]
+    _print_quotas(rows, as_json=as_json)
 
 
 def _quota_rows(server: _Server) -> list[dict[str, Any]]:
     if not server.is_redis:
-        from .serve_client import call_serve
-
-        return list(call_serve(server.url, server.token, "quotas", None, "quotas")["quotas"])
+        return list(_call_serve(server, "quotas", None, "quotas")["quotas"])
 
     from .._stores.quota_rows import quota_rows
     from .._stores.redis.commands import read_quotas

@@ -17,6 +17,7 @@ from ..._engine.checks import PolicyError
 from .entries import FORMAT_VERSION
 
 DEFAULT_PREFIX = "loopguard"
+_CLUSTER_PROBES = 32
 SOCKET_TIMEOUT_SECONDS = 1.0
 """Only the syncer's thread waits this long. Callers give up on it much sooner."""
 
@@ -79,7 +80,8 @@ class Connection:
         """The names that start so. It goes through every key of the server."""
         before = self.key("")[:-1]
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", before) + start + "*}"
-        self.run([Call("return 1", start, ())])  # which finds out whether this is a cluster
+        # A node of a cluster shows that it is one by passing on a key that is not its own.
+        self.run([Call("return 1", f"{start}{number}", ()) for number in range(_CLUSTER_PROBES)])
         for key in self._connect().scan_iter(match=pattern, count=1000):
             yield key.decode(errors="replace")[len(before) : -1]
 

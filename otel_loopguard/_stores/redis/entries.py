@@ -164,9 +164,9 @@ def decode_settings(text: str) -> Policy:
 
 
 def with_settings_of(shared: Policy, own: Policy) -> Policy:
-    return replace(
-        own, **{name: getattr(shared, name) for name in ("mode", "budget", "convergence", "unenforced_share")}
-    )
+    names = "mode", "budget", "convergence", "unenforced_share"
+    differing = {name: getattr(shared, name) for name in names if getattr(shared, name) != getattr(own, name)}
+    return replace(own, **differing) if differing else own
 
 
 def encode_quota_stop(verdict: Verdict, accounts: Iterable[Account]) -> list[Any]:

@@ -178,7 +178,10 @@ class LoopLog:
         self._checkpoint = self._add_up(entries).to_checkpoint()
         self._retired += len(entries)
         self._horizon_ns = entries[-1].time_ns if rest else 0
-        self.window, self._logged = rest, None
+        self.window = rest
+        # The tree still holds the loops that the log has dropped.
+        if not rest or (self._logged is not None and len(self._logged.tree.loops) > MAX_LOOPS_IN_A_LOG):
+            self._logged = None
 
     def _add_up(self, entries: list[Entry]) -> LoggedTree:
         if self._checkpoint is not None and any(each["id"] == ROOT for each in self._checkpoint["loops"]):

@@ -92,6 +92,7 @@ class LoggedTree:
         self.key, self.last_work_ns = key, 0
         self.root = LoggedLoop(ROOT, "trace", started_ns)
         self.loops = {ROOT: self.root}
+        self._refs: dict[tuple[str, bool], LoopRef] = {}
         self.tree = LoopTree(key, self.ref(self.root))
 
     def add(self, entry: Entry) -> None:
@@ -104,7 +105,7 @@ class LoggedTree:
             # A worker's last span does not end a loop whose root span is open elsewhere.
             if self.is_open(loop):
                 self._apply(LoopClosed(self.ref(loop), entry.time_ns))
-                loop.ended_ns = entry.time_ns
+                loop.ended_ns, self._refs = entry.time_ns, {}
         elif entry.kind == "quota" and loop:
             self._apply(*_quota_facts(self.ref(loop), entry.time_ns, entry.data))
         elif command := self.command(entry):
@@ -167,6 +168,11 @@ class LoggedTree:
         return list({**chain, ROOT: self.root}.values())
 
     def ref(self, loop: LoggedLoop, *, ends_at_link: bool = False) -> LoopRef:
+        if (key := (loop.id, ends_at_link and any(each.is_link for each in self.outwards(loop)))) not in self._refs:
+            self._refs[key] = self._new_ref(loop, ends_at_link=ends_at_link)
+        return self._refs[key]
+
+    def _new_ref(self, loop: LoggedLoop, *, ends_at_link: bool) -> LoopRef:
         trace_id, ref = self.key if isinstance(self.key, int) else 0, None
         for each in reversed(self.outwards(loop)):
             policy = decode_settings(each.settings)
@@ -202,7 +208,7 @@ class LoggedTree:
         for each in saved["loops"]:
             described = {field: each[name] for name, field in _SAVED.items()}
             logged.loops[each["id"]] = LoggedLoop(started_ns=each["guard"]["started_ns"], **described)
-        logged.root, logged.last_work_ns = logged.loops[ROOT], saved["last_work_ns"]
+        logged.root, logged.last_work_ns, logged._refs = logged.loops[ROOT], saved["last_work_ns"], {}
         logged.tree = LoopTree(key, replace(logged.ref(logged.root), span_id=LOGGED_SPAN))
         openings: list[Fact] = []
         endings: list[Fact] = []
@@ -245,6 +251,7 @@ class LoggedTree:
         loop.is_at_root |= entry.root_ns is not None and entry.remote_parent is None
         if opening.kind != "trace":
             loop.note_writer(entry.writer)
+        self._refs = {}
         self._apply(LoopOpened(self.ref(loop), entry.time_ns, overrules=True))
 
     def _add_loop(self, entry: Entry, opening: Opening) -> LoggedLoop:

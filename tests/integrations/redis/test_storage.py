@@ -4,8 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from otel_loopguard import Budget, Policy, loop
+from otel_loopguard import Budget, Policy, Quota, loop
 from otel_loopguard._stores.redis import cached_log
+from otel_loopguard._stores.redis.commands import read_quotas, send_command
 from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
@@ -154,7 +155,16 @@ def test_a_cluster_is_found_from_one_of_its_nodes(make_process, tmp_path, caplog
             node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, bus_ports[0])
         wait_until(lambda: all("cluster_state:ok" in _cluster_info(node) for node in nodes))
 
-        workers = [make_process(url=node.url) for node in nodes]
+        policy = Policy(quotas=[Quota(per="user.id", max_steps=9)])
+        workers = [make_process(policy, url=node.url) for node in nodes]
+        for number, worker in enumerate(workers * 4):
+            with worker.span("request", {"user.id": str(number % 6)}), worker.agent():
+                worker.chat()
+                agent = worker.guard.decision().loop_id
+            assert worker.guard.force_flush()
+        assert [balance.used.steps for _, balance in read_quotas(nodes[0].url)] == [2] * 6
+        assert send_command(nodes[1].url, "stop", loop_id=agent).is_known
+
         for worker in workers * 2:
             for job in range(20):
                 worker.iteration(5, id=f"job-{job}")
