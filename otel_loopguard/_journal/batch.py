@@ -61,6 +61,7 @@ class Batch:
         save_quotas(database, self._quotas)
         self._apply_feedback()
         self._fetch("SELECT id FROM loops WHERE awaited_span IN (...)", self._iterations)
+        self._fetch_parents()
         nesting.settle(self, self._iterations)
         self._save_loops(revision)
         self._graph.save(database)
@@ -93,6 +94,12 @@ class Batch:
 
     def _fetch(self, query: str, values: Iterable[str]) -> list[LoopSummary]:
         return [loop for (loop_id,) in tables.for_each(self._database, query, values) if (loop := self.get(loop_id))]
+
+    def _fetch_parents(self) -> None:
+        """Most are traces without records, which one query finds out sooner than one for each."""
+        parents = {loop.parent_id for loop in self.changed.values() if loop.parent_id} - self.changed.keys()
+        self._fetch("SELECT id FROM loops WHERE id IN (...)", parents)
+        self._absent |= parents - self.changed.keys()
 
     def _add_answers(self, record: Record, offset: int) -> None:
         """`LoopSummary.marks` says what each question means."""

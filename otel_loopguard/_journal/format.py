@@ -119,14 +119,14 @@ def to_record(fields: object, complain: Callable[[str], None]) -> Record:
     version, event = fields.get("v", VERSION), fields.get("event")
     if version != VERSION:
         raise NotARecordError(f"its format version is {version!r:.20}, not {VERSION}; upgrade otel-loopguard")
-    if not isinstance(event, str) or not (event in LOOP_EVENTS or event in OTHER_EVENTS):
+    if type(event) is not str or not (event in LOOP_EVENTS or event in OTHER_EVENTS):
         raise NotARecordError("it has no event" if event is None else f"its event {event!r:.40} is unknown")
     record = Record(event, _seconds(fields.get("timestamp"), complain), fields)
     for key, value in fields.items():
-        name, check = _FIELDS.get(key, _NOT_A_FIELD)
-        if check is _text and type(value) is str and value.isascii():
-            setattr(record, name, value[:MAX_TEXT])  # half of all fields, so the call is worth saving
-        elif check is not None and value is not None:
+        if key in _TEXT_FIELDS and type(value) is str and len(value) <= MAX_TEXT and value.isascii():
+            setattr(record, _TEXT_FIELDS[key], value)  # half of all fields, so the call is worth saving
+        elif key in _FIELDS and value is not None:
+            name, check = _FIELDS[key]
             try:
                 setattr(record, name, check(value))
             except checks.WrongValueError as wanted:
@@ -164,7 +164,7 @@ def to_timestamp(seconds: float) -> str:
 
 def _seconds(text: object, complain: Callable[[str], None]) -> float:
     try:
-        if not isinstance(text, str):
+        if type(text) is not str:
             raise ValueError
         try:
             moment = datetime.fromisoformat(text)
@@ -234,7 +234,6 @@ _QUOTA_FIELDS: dict[str, checks.Check[Any]] = {
     "renews": checks.number("a time", least=0, most=_LATEST_TIME),
     "reached": checks.flag,
 }
-_NOT_A_FIELD = "", None
 _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "loopId": ("loop_id", _text),
     "loopName": ("loop_name", _text),
@@ -278,3 +277,4 @@ _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "granted": ("granted", _evidence),
     "quota": ("quota", _quota),
 }
+_TEXT_FIELDS = {key: name for key, (name, check) in _FIELDS.items() if check is _text}

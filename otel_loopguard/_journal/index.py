@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -10,7 +12,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, TypeVar
 
@@ -102,7 +104,7 @@ class Index:
                 return 1.0
         try:
             # The file is opened under the lock, so that it is no older than the one that another reader indexed.
-            with self._database.transaction(writes=True) as connection, self.source.opened() as opened:
+            with self._database.transaction(writes=True) as connection, self.source.opened() as opened, _no_gc():
                 self.place = self._index_a_batch(connection, opened, deadline)
         except JournalError:
             if not self.place.reader.has_records:
@@ -131,6 +133,18 @@ class Index:
         place.fingerprint = _fingerprint(opened, offset)
         connection.execute("REPLACE INTO place (rowid, state) VALUES (1, ?)", [json.dumps(dataclasses.asdict(place))])
         return place
+
+
+@contextlib.contextmanager
+def _no_gc() -> Iterator[None]:
+    """A batch makes many objects and no cycles, so looking for those would only take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _stored_place(connection: sqlite3.Connection) -> Place | None:

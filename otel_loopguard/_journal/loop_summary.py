@@ -94,7 +94,8 @@ class LoopSummary:
     last_resume: tuple[float, str] | None = None
     """Its time, and words for the verdict that follows it."""
     last_tools: Sequence[str] = ()
-    last_step_times: list[float | None] = field(default_factory=list)
+    last_step_end: float | None = None
+    last_step_ms: float | None = None
     last_iteration_time: float = 0.0
     recent_spans: list[str] = field(default_factory=list)
     """Of its latest iterations."""
@@ -236,7 +237,7 @@ class LoopSummary:
 
     def _add_step(self, record: Record, offset: int, place: int) -> None:
         self.steps.add(record, offset, place)
-        self.last_step_times = [record.time, record.duration_ms]
+        self.last_step_end, self.last_step_ms = record.time, record.duration_ms
         if record.tools:
             self.tool_calls += len(record.tools)
             self.last_tools = record.tools
@@ -250,7 +251,7 @@ class LoopSummary:
             self.recent_spans.append(record.span_id)
             del self.recent_spans[:-_MAX_RECENT_SPANS]
         # Usage that an iteration reports itself is written as a step that lasts just as long.
-        if self.last_step_times == [record.time, record.duration_ms]:
+        if self.last_step_end == record.time and self.last_step_ms == record.duration_ms:
             self.self_reported = self.self_reported.plus(usage_of(record))
         if (value := record.value) is not None:
             self.value, self.target, self.higher_is_better = value, record.target, record.higher_is_better

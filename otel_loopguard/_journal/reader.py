@@ -19,6 +19,7 @@ _MAX_FALSE_STARTS = 8
 _RECORD_START = re.compile(r'\{\s*"(?:v|timestamp|event|loopId)"')
 # Nothing, the first few characters of a record, or its end.
 _RECORD_PIECE = re.compile(r'^(?:\{\s*(?:"\w*)?)?$|"(?:loopId|process)":.*\}$')
+_NEWLINE = ord("\n")
 _LINE_ENDS = ("\n", "\r\n", "")
 _DECODER = json.JSONDecoder()
 
@@ -75,8 +76,8 @@ class Reader:
         while line := file.readline(MAX_LINE_BYTES):
             if self.offset == 0 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise JournalError("The journal is in UTF-16 or UTF-32. Save it as UTF-8.")
-            is_ended = line.endswith(b"\n")
-            is_last = may_grow and not is_ended and len(line) < MAX_LINE_BYTES
+            is_ended = line[-1] == _NEWLINE
+            is_last = not is_ended and may_grow and len(line) < MAX_LINE_BYTES
             if is_last and not (line := _finished_part(line)):
                 return
             records = self._parse(line)
