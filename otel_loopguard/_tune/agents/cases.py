@@ -11,7 +11,7 @@ from itertools import accumulate
 from ..._engine.decision import Reason
 from ..._engine.policy import Policy
 from ..._engine.risk import Averages
-from ..._journal.loop_summary import Verdict
+from ..._journal.loop_summary import RecordedVerdict
 from ..._journal.runs import FinishedRun
 from ..._report.drift import Shape, risk_steps, shape_of
 from . import loosening
@@ -149,7 +149,7 @@ def _fixed_stops(run: FinishedRun, policy: Policy, *, is_in_doubt: bool) -> Iter
     return ((step, reason) for reason, step in stops.items() if step < steps)
 
 
-def _is_fixed(stop: Verdict, run: FinishedRun, policy: Policy) -> bool:
+def _is_fixed(stop: RecordedVerdict, run: FinishedRun, policy: Policy) -> bool:
     """Whether a recorded stop would come again, for a cause that tuning neither changes nor works out afresh."""
     if stop.reason in loosening.REASONS:
         own_thresholds = {name for name, tool in policy.tools.items() if tool.stop_after}
