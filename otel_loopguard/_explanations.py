@@ -21,7 +21,7 @@ class Loosening:
     """Settings of a policy file that give a loop twice the room that it had."""
 
     table: str
-    """Empty for the top of the file. A star stands for each tool that the evidence names."""
+    """Empty for the top of the file. A star stands for each tool of the evidence, and `a|b` for two tables."""
     keys: tuple[str, ...]
     measured: str
     """The key of the evidence that these settings limit."""
@@ -38,10 +38,12 @@ class Loosening:
         value = float(f"{value:.2g}") if self.keys[0].endswith("_usd") else math.ceil(value)
         tree: dict[str, Any] = dict.fromkeys(self.keys, value)
         for part in reversed(self.table.split(".") if self.table else []):
-            tree = dict.fromkeys(_tools_in(evidence) if part == "*" else [part], tree)
+            tree = dict.fromkeys(_tools_in(evidence) if part == "*" else part.split("|"), tree)
             if not tree:
                 return ""
-        return tomlkit.dumps({"loops": {loop_name: tree}} if loop_name else tree).strip()
+        # A loop's own table for a tool would replace the shared one, and so drop a limit such as max_identical_calls.
+        is_for_one_loop = loop_name and self.table != _EACH_TOOL
+        return tomlkit.dumps({"loops": {loop_name: tree}} if is_for_one_loop else tree).strip()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -132,9 +134,9 @@ EXPLANATIONS: Mapping[str, Explanation] = {
     "agent_loop": Explanation(
         meaning="An agent got stuck on the same job each time that it was run, or two agents kept handing the work "
         "back to each other with nothing new.",
-        if_wrong="Look first at the stops of the agents inside this loop. Allow more runs with the thresholds of the "
-        "detectors, which count runs here. If the user had asked something new, set `loopguard.turn`.",
-        loosening=Loosening("detectors.tool_repeat", ("stop_after",), "runs", 10),
+        if_wrong="Look first at the stops of the agents inside this loop. The detectors judge the runs as they "
+        "judge steps, so their thresholds allow more runs. If the user had asked something new, set `loopguard.turn`.",
+        loosening=Loosening("detectors.tool_repeat|dead_end|semantic_oscillation", ("stop_after",), "runs", 14),
         labels={"other_agent": "Handed over with", "runs": "Runs"},
     ),
     "refused_calls": Explanation(
@@ -223,7 +225,12 @@ _OWN_DETECTOR = Explanation(
     meaning="This reason is not one of the guard's own. It comes from a detector or a program of yours.",
     if_wrong="Change the code that gave it.",
 )
-_SHARED_LABELS = {"pattern": "What it saw", "first_step": "Began at step", "steps": "Steps"}
+_SHARED_LABELS = {
+    "pattern": "What it saw",
+    "first_step": "Began at step",
+    "steps": "Number of steps",
+    "step_numbers": "Steps",
+}
 PATTERNS: Mapping[str, str] = {
     "same_failure": "tries that failed as earlier ones had",
     "reworded_search": "one search, reworded, that found nothing",
@@ -258,11 +265,15 @@ def explanation_of(reason: str) -> Explanation:
 def evidence_in_words(reason: str, evidence: Evidence) -> list[tuple[str, float | str]]:
     """A label and a value for each key. A key that is not known here is spelled out."""
     labels = {**_SHARED_LABELS, **explanation_of(reason).labels}
-    return [(labels.get(key) or _spelled_out(key), _value_in_words(key, value)) for key, value in evidence.items()]
+    return [
+        (labels.get(key) or _spelled_out(key), _value_in_words(key, value))
+        for key, value in evidence.items()
+        if key != "first_step" or not steps_in(evidence)  # which say it already
+    ]
 
 
 def policy_lines(reason: str, evidence: Evidence, loop_name: str | None = None) -> str:
-    """TOML under which the loop would have gone on, for loops of that name if it has one. Empty if there is none."""
+    """TOML under which the loop would have gone on: for that tool, or for loops of that name. It may be empty."""
     explanation = explanation_of(reason)
     loosening = explanation.loosenings_by_pattern.get(str(evidence.get("pattern")), explanation.loosening)
     return loosening.lines(evidence, loop_name) if loosening else ""
@@ -270,7 +281,7 @@ def policy_lines(reason: str, evidence: Evidence, loop_name: str | None = None) 
 
 def steps_in(evidence: Evidence) -> list[tuple[int, int]]:
     """The first and last number of each run of steps that the evidence names, as in "3,5,7-9"."""
-    steps = evidence.get("steps")
+    steps = evidence.get("step_numbers")
     if not isinstance(steps, str) or not _STEP_RANGES.fullmatch(steps):
         return []
     runs = [part.split("-") for part in steps.split(",")]
@@ -294,6 +305,6 @@ def _value_in_words(key: str, value: bool | float | str) -> float | str:
     if key == "features" and isinstance(value, str):
         names = (name.strip() for name in value.split(","))
         return ", ".join(_FEATURES.get(name, name.replace("_", " ")) for name in names) or "nothing in particular"
-    if key == "steps" and steps_in({key: value}):
+    if key == "step_numbers" and steps_in({key: value}):
         return str(value).replace(",", ", ").replace("-", " to ")
     return value

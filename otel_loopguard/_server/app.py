@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -59,6 +59,12 @@ def create_app(
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await _keep_up_to_date(socket, Updates(panels))
 
+    @contextlib.asynccontextmanager
+    async def whole_life(app: Starlette) -> AsyncIterator[None]:
+        with feed.journal:
+            async with lifespan(app) if lifespan else contextlib.nullcontext():
+                yield
+
     own = [
         Route("/", page_file),
         Route("/page/{name}", page_file),
@@ -66,7 +72,7 @@ def create_app(
         Route("/actions/{action}", actions.answer, methods=["POST"]),
         WebSocketRoute("/ws", live),
     ]
-    return Starlette(routes=[*routes, *own], middleware=[Middleware(Gate, token=token)], lifespan=lifespan)
+    return Starlette(routes=[*routes, *own], middleware=[Middleware(Gate, token=token)], lifespan=whole_life)
 
 
 async def _health(_: Request) -> JSONResponse:

@@ -138,7 +138,7 @@ def _renumbered(evidence: View, offset: int) -> View:
     """The table's numbers run on where the guard's began again, after a reset or in another process."""
     moved: View = {}
     if steps_in(evidence):
-        moved["steps"] = re.sub(r"\d+", lambda number: str(int(number[0]) + offset), evidence["steps"])
+        moved["step_numbers"] = re.sub(r"\d+", lambda number: str(int(number[0]) + offset), evidence["step_numbers"])
     if isinstance(evidence.get("first_step"), int):
         moved["first_step"] = evidence["first_step"] + offset
     return evidence | moved

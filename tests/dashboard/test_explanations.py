@@ -28,7 +28,19 @@ def _failing_check(rig, index):
     rig.step("run_tests", result=failure, is_error=True)
 
 
+def _refund(rig, index):
+    rig.chat(f"Try {index}.")
+    if rig.guard.check_call("refund", {"order": 7}).allowed:
+        rig.tool("refund", {"order": 7}, "Refunded.")
+
+
+def _hand_over(rig, index):
+    with rig.agent(("billing", "shipping")[index % 2]):
+        rig.chat("This question is for the other team, so I am passing it to them.")
+
+
 RUNS = [
+    ("agent_loop", None, _hand_over),
     ("dead_end", None, _failing_check),
     ("dead_end", None, lambda rig, _: rig.step("job_status", result="Still in the queue.", seconds=30)),
     ("semantic_oscillation", None, lambda rig, index: rig.chat(f"Part {index}. " + "And then we go round. " * 200)),
@@ -64,8 +76,21 @@ def test_the_policy_lines_give_the_loop_more_room(make_rig, tmp_path, reason, bu
     assert decision.evidence.get("pattern") in (None, *PATTERNS)
     (tmp_path / "policy.toml").write_text(policy_lines(reason, decision.evidence, NAME), encoding="utf-8")
     policy = load_policy(tmp_path / "policy.toml")
-    assert list(policy.loops) == [NAME]
+    assert list(policy.loops) == ([] if policy.tools else [NAME])
     assert run_until_stopped(make_rig(policy), work)[0] >= 1.5 * stopped_at
+
+
+def test_the_policy_lines_allow_more_refusals(make_rig, tmp_path):
+    once = "[tools.refund]\nmax_identical_calls = 1\n"
+    (path := tmp_path / "policy.toml").write_text(once)
+    stopped_at, decision = run_until_stopped(make_rig(path), _refund)
+    assert decision.reason == "refused_calls"
+    path.write_text(once + policy_lines(decision.reason, decision.evidence, NAME), encoding="utf-8")
+    assert run_until_stopped(make_rig(path), _refund)[0] > stopped_at
+
+
+def test_the_lines_for_a_tool_do_not_hide_its_other_settings_behind_a_table_of_the_loop():
+    assert policy_lines("tool_repeat", {"tools": "refund"}, NAME) == "[tools.refund]\nstop_after = 10"
 
 
 def test_the_manual_says_what_the_dashboard_says():
@@ -92,7 +117,7 @@ def test_unknown_keys_are_spelled_out():
     [("3,5,7-9", [(3, 3), (5, 5), (7, 9)]), ("4", [(4, 4)]), (4, []), ("", []), ("many", []), ("1-", []), ("²", [])],
 )
 def test_the_steps_of_the_evidence(steps, runs):
-    assert steps_in({"steps": steps}) == runs
+    assert steps_in({"step_numbers": steps}) == runs
 
 
 @pytest.mark.parametrize("evidence", [{}, {"used": "lots", "tools": ""}, {"used": 1e300}, {"used": -1}])

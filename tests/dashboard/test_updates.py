@@ -3,8 +3,11 @@
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from websockets.sync.client import connect
 
+from otel_loopguard._explanations import EXPLANATIONS
 from otel_loopguard._journal import processes
 from otel_loopguard._server import updates
 from otel_loopguard._server.actions import Actions
@@ -122,3 +125,19 @@ def test_events_in_memory_give_what_the_journal_gives(journal, page, make_rig):
     assert (from_memory["totals"]["loops"], from_memory["totals"]["tokens"]) == (2, 1000)
     for part in ("order", "graph", "totals"):
         assert from_memory[part] == from_file[part]
+
+
+_ODD = st.sampled_from([True, 0, -3, 2.5, 10**30, 1e307, "", "a, ...", "9-2,0", "long_stall", "\ud800", "\x00", '"]\n'])
+_KEYS = st.sampled_from(["step_numbers", "first_step", "tools", "used", "pattern", "iterations_without_progress"])
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from([*EXPLANATIONS, "mine"]), st.dictionaries(_KEYS, _ODD), _ODD)
+def test_any_evidence_can_be_explained(reason, evidence, name):
+    feed = Feed()
+    with feed.journal as held:
+        held.append(json.loads(line("decision", decision="stop", reason=reason, evidence=evidence, loopName=name)))
+        page = updates_of(feed)
+        page.address = Address(view="overview", loop="a")
+        [verdict] = json.loads(json.dumps(page.next(), allow_nan=False))["detail"]["verdicts"]
+    assert verdict["explanation"]["ifWrong"]

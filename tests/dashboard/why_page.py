@@ -19,7 +19,8 @@ def _prose(text):
 
 
 def _policy(*examples):
-    lines = dict.fromkeys(line for example in examples for line in policy_lines(*example).splitlines())
+    first, *others = (policy_lines(*example).splitlines() for example in examples)
+    lines = first + [line for other in others for line in other if line not in first]
     return "\n".join(["```toml", *lines, "```"]) if lines else ""
 
 

@@ -1,10 +1,13 @@
 // What the page shows is in its address, after the #, so that a reload, a new tab and Back all keep it.
 
 const DEFAULTS = { view: "loops", loop: "", filter: "all", search: "", page: "1", since: "7d" };
+// No id is longer, and the server closes a socket that sends too much.
+const LONGEST_PART = 2000;
 
 export function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
-  return Object.fromEntries(Object.entries(DEFAULTS).map(([name, usual]) => [name, given.get(name) ?? usual]));
+  const part = (name) => given.get(name)?.slice(0, LONGEST_PART) ?? DEFAULTS[name];
+  return Object.fromEntries(Object.keys(DEFAULTS).map((name) => [name, part(name)]));
 }
 
 /** With `inPlace`, Back does not return to what was shown before. */

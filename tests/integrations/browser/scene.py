@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import os
 import shutil
 import sys
 import tempfile
@@ -12,7 +11,8 @@ from pathlib import Path
 
 from opentelemetry import trace
 
-from otel_loopguard._server.dashboard import running_dashboard
+from otel_loopguard._server.dashboard import dashboard_app
+from otel_loopguard._server.hosting import bind, serving
 from tests.integrations.browser.steps import choose
 from tests.support.rig import AGENT, SECOND, Rig
 
@@ -68,16 +68,17 @@ def play(rig):
 def _take_picture(output):
     from playwright.sync_api import sync_playwright
 
-    os.environ["LOOPGUARD_TRACE_URL"] = "http://localhost:16686/trace/{trace_id}"
+    trace_url = "http://localhost:16686/trace/{trace_id}"
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         journal = Path(folder, "loops.jsonl")
         _running = play(Rig(journal=journal))
-        with running_dashboard(journal, host="127.0.0.1", port=0) as url:
+        app = dashboard_app(journal, host="127.0.0.1", token=None, trace_url=trace_url, allow_writes=True)
+        with serving(app, bind("127.0.0.1", 0)) as url:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(viewport={"width": 1440, "height": 900}, color_scheme="dark")
+            page = browser.new_page(viewport={"width": 1440, "height": 1040}, color_scheme="dark")
             page.goto(url)
             choose(page, "support-agent")
-            page.screenshot(path=output, full_page=True, animations="disabled")
+            page.screenshot(path=output, animations="disabled")
             browser.close()
 
 

@@ -1,10 +1,13 @@
 """Stopping and resuming a running loop from the page, through a real Redis server and through serve."""
 
+import httpx
 import pytest
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from playwright.sync_api import expect
 
 from otel_loopguard import Budget, Policy
 from tests.support.redis_server import RedisServer, wait_until
+from tests.support.rig import trace_id
 
 
 @pytest.fixture
@@ -56,3 +59,24 @@ def test_resuming_past_a_limit_takes_a_grant(page, dashboard, make_rig, journal,
         wait_until(lambda: not rig.guard.should_stop())
         rig.iteration(7)
         assert rig.guard.decision().evidence == {"used": 3, "limit": 3}
+
+
+def test_stop_resume_and_mark_in_serve(page, command, make_rig, journal):
+    url, rig = command("serve", "--port", 0, "--allow-writes", "--journal", journal).url, make_rig()
+    with rig.span() as root, httpx.Client(base_url=url, trust_env=False, timeout=60) as serve:
+
+        def should_stop():
+            return serve.get(f"/v1/decisions/{trace_id(root):032x}").json()["should_stop"]
+
+        rig.iteration(9)
+        spans = encode_spans(rig.exporter.get_finished_spans()).SerializeToString()
+        serve.post("/v1/traces", content=spans, headers={"Content-Type": "application/x-protobuf"}).raise_for_status()
+        page.goto(url)
+        confirm(page, "Stop")
+        expect(page.locator("#detail .badge").first).to_have_text("Stopped: manual")
+        assert should_stop()
+        page.get_by_role("button", name="Wrong", exact=True).click()
+        expect(page.locator(".feedback [aria-pressed=true]")).to_have_text("Wrong")
+        confirm(page, "Resume")
+        expect(page.get_by_role("button", name="Stop…")).to_be_visible()
+        assert not should_stop()

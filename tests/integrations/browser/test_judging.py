@@ -29,7 +29,11 @@ def test_the_evidence_is_marked_and_put_in_words(page, dashboard, rig):
 
 
 def test_the_steps_of_a_loop_that_has_iterations_too_are_marked(page, dashboard, journal):
-    verdict = {"decision": "warn", "reason": "mine", "evidence": {"steps": "1,3-4", "wordsPerStep": 2, "is_odd": True}}
+    verdict = {
+        "decision": "warn",
+        "reason": "mine",
+        "evidence": {"step_numbers": "1,3-4", "wordsPerStep": 2, "is_odd": True},
+    }
     journal.write_text(line("iteration", value=3) + line("step", tools=["look"]) * 4 + line("decision", **verdict))
     page.goto(dashboard().url)
     expect(page.locator(".chart")).to_have_count(2)
@@ -48,7 +52,7 @@ def test_the_copied_policy_lines_let_the_loop_go_on(page, dashboard, rig, make_r
     looser = make_rig(load_policy(tmp_path / "policy.toml"))
     stuck_agent(looser, steps=7)
     assert [decision for decision in looser.decisions if decision.action == "stop"] == []
-    stuck_agent(looser, "another", steps=7)
+    stuck_agent(looser, steps=12)
     assert looser.decisions[-1].action == "stop"
 
 
