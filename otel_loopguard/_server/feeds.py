@@ -23,6 +23,3 @@ class Feed:
     def listen(self, event: Event) -> None:
         if self.journal.path is None and (fields := fields_of(event)):
             self.journal.append(fields | {"process": self._process})
-
-
-EventFeed = Feed

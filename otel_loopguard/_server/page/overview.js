@@ -97,7 +97,7 @@ const blindSpotColumns = [
   ["Agents", (row) => row.agents.join(", "), wrapped],
 ];
 const quotaColumns = [
-  ["Quota", (row) => words.joined(row.quota, row.window), wrapped],
+  ["Quota", (row) => row.quota, wrapped],
   ["For", (row) => row.key, wrapped],
   ["Used", quotaUse],
   count("Stops", "stops"),
