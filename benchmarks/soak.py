@@ -1,5 +1,7 @@
 """A million spans over 100,000 traces on eight threads, a tenth of the traces never ended.
 
+Quotas, refusals and a tuned risk score are on.
+
     python benchmarks/soak.py [TRACES]
 
 Exits 1 unless memory levels off, no fault happens, and the stops of loops that stay open all hold.
@@ -16,10 +18,16 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import use_span
 
-from otel_loopguard import LoopGuardProcessor, should_stop
+from otel_loopguard import LoopGuardProcessor, Policy, Quota, Risk, ToolPolicy, check_call, should_stop
 
 THREADS, PHASES, LIVE_STOPS = 8, 10, 200
 MOST_GROWTH = 1.05
+USERS = 5000
+POLICY = Policy(
+    quotas=[Quota(per="user.id", window="day", max_steps=50), Quota(max_tokens=10**12)],
+    tools={"search": ToolPolicy(max_identical_calls=3)},
+    risk=Risk(warn_at=2, stop_at=2.2, weights={"steps": 1}),
+)
 
 
 class Problems(logging.Handler):
@@ -38,7 +46,7 @@ def one_trace(tracer, number):
     """Ten spans: a scored loop, an agent or plain traffic."""
     kind = number % 3
     opening = [{"loopguard.name": f"job-{number % 500}"}, {"gen_ai.operation.name": "invoke_agent"}, {}][kind]
-    root = tracer.start_span("root", attributes=opening)
+    root = tracer.start_span("root", attributes={**opening, "user.id": f"user-{number % USERS}"})
     with use_span(root):
         for i in range(9):
             call = {"gen_ai.tool.name": "search", "gen_ai.tool.call.arguments": "{}"}
@@ -47,6 +55,8 @@ def one_trace(tracer, number):
                 {**call, "gen_ai.tool.call.result": f"{number} {i * (number % 2)}"},
                 {"http.route": "/"},
             ][kind]
+            if kind == 1:
+                check_call("search", {})
             child = tracer.start_span("child", attributes=attributes)
             if number % 10 or i < 8:
                 child.end()
@@ -60,7 +70,7 @@ def main(traces):
     logging.getLogger().addHandler(problems)
     provider, reader = TracerProvider(shutdown_on_exit=False), InMemoryMetricReader()
     meters = MeterProvider(metric_readers=[reader], shutdown_on_exit=False)
-    provider.add_span_processor(LoopGuardProcessor(tracer_provider=provider, meter_provider=meters))
+    provider.add_span_processor(LoopGuardProcessor(POLICY, tracer_provider=provider, meter_provider=meters))
     tracer = provider.get_tracer("soak")
 
     live = [tracer.start_span("live") for _ in range(LIVE_STOPS)]

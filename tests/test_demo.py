@@ -29,7 +29,9 @@ REASONS = {
     "find-root": "oscillating",
     "fit-model": "diverging",
     "stuck-agent": "tool_repeat",
+    "blocked-agent": "dead_end",
     "polling-agent": None,
+    "mailing-agent": None,
 }
 
 
@@ -94,6 +96,7 @@ def http_receiver(received, paths=("/v1/traces", "/v1/metrics")):
 def test_each_loop_gets_its_verdict_and_only_a_stop_saves_anything():
     loops = outcomes()
     assert {name: each["decision"]["reason"] for name, each in loops.items()} == REASONS
+    assert all(name.endswith("-agent") for name in list(loops)[:4])
     for name, each in loops.items():
         totals = each["decision"]["totals"]
         assert each["used"] == (totals["iterations"] or totals["steps"]) < each["cap"]
@@ -156,7 +159,7 @@ def test_an_endpoint_that_never_answers_gives_one_line_without_its_password():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         done = run_demo(OTEL_EXPORTER_OTLP_ENDPOINT=f"http://me:hunter2@127.0.0.1:{silent.getsockname()[1]}")
     assert done.returncode == 0
-    assert "The guard stopped 5 loops" in done.stdout
+    assert "The guard stopped 6 loops" in done.stdout
     (line,) = done.stderr.splitlines()
     assert line.startswith("warning: Could not export traces and metrics to 127.0.0.1:")
 
@@ -182,7 +185,7 @@ def test_the_dashboard_serves_while_the_loops_run_and_ends_at_ctrl_c():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8") as demo:
         try:
             url = demo.stderr.readline().split()[-1]
-            assert "Six loops" in demo.stdout.readline()
+            assert "Four agents" in demo.stdout.readline()
             with urllib.request.urlopen(url) as page:
                 assert b"<html" in page.read()
             demo.send_signal(signal.SIGINT)

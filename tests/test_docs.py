@@ -6,15 +6,24 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 import otel_loopguard
 from otel_loopguard import Decision, Policy, Reason, _names, load_policy
+from otel_loopguard._cli.app import app
+from otel_loopguard._stores.memory_quotas import QUOTAS_ARE_LOCAL
 from tests.support.rig import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # These need frameworks, servers or another file format, so their own tests run them.
-RUN_ELSEWHERE = {"frameworks.md", "outer-loops.md", "backends.md", "distributed.md"}
+RUN_ELSEWHERE = {"frameworks.md", "outer-loops.md", "backends.md", "distributed.md", "tutorial.md"}
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+
+
+def run(folder, *arguments):
+    result = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr.replace(f"{QUOTAS_ARE_LOCAL}\n", "")) == (0, ""), result.stdout
+    return result.stdout
 
 
 def blocks(language):
@@ -29,8 +38,22 @@ def blocks(language):
 
 @pytest.mark.parametrize(("program", "output"), blocks("python"))
 def test_programs(tmp_path, program, output):
-    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stderr, result.stdout) == (0, "", output)
+    (tmp_path / "program.py").write_text(program, encoding="utf-8")
+    if "def test_" in program:
+        assert " passed" in run(tmp_path, "-m", "pytest", "program.py")
+    else:
+        assert run(tmp_path, "program.py") == output
+
+
+def test_the_tutorial(tmp_path):
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    files = re.findall(r"Save this as `(\w+\.py)`.*?^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page, re.M | re.S)
+    assert len(files) == page.count("```python")
+    for name, program, output in files:
+        (tmp_path / name).write_text(program, encoding="utf-8")
+        assert not output or run(tmp_path, name) == output
+    for command in re.findall(r"^loopguard (.*)", page, re.MULTILINE):
+        assert "support" in run(tmp_path, "-m", "otel_loopguard", *command.split())
 
 
 @pytest.mark.parametrize(("text", "output"), blocks("toml"))
@@ -42,10 +65,12 @@ def test_policies(tmp_path, text, output):
 
 def test_the_reference_names_everything():
     policy = Policy()
-    owners = [Decision, Decision().totals, Decision().trend, policy.budget, policy.convergence, *policy.detectors]
+    owners = [Policy, Decision, Decision().totals, Decision().trend, policy.budget, policy.convergence, *policy.detectors]
     wanted = [field.name for owner in owners for field in dataclasses.fields(owner)] + otel_loopguard.__all__
     wanted += [name for name in vars(_names).values() if str(name).startswith("loopguard.")]
-    assert [name for name in wanted if name not in REFERENCE] == []
+    wanted += typer.main.get_command(app).commands
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", REFERENCE, re.DOTALL))
+    assert [name for name in wanted if not re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", code)] == []
     why = (ROOT / "docs" / "why.md").read_text(encoding="utf-8")
     assert [reason for reason in Reason if f"`{reason}`" not in why] == []
 

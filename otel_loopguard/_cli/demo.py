@@ -30,7 +30,7 @@ def demo(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each loop.")] = False,
 ) -> None:
-    """Watch the guard judge six real loops. It needs no key and no network.
+    """Watch the guard judge four agents and four solvers. It needs no key and no network.
 
     With OTEL_EXPORTER_OTLP_ENDPOINT set, it exports their traces and metrics too.
     """
@@ -62,7 +62,7 @@ def _start_dashboard(stack: contextlib.ExitStack, journal: Path, port: int) -> s
 
 def _run_loops(journal: Path | None, as_json: bool, pause_seconds: float = 0.0) -> None:
     from .._demo import scenarios, view
-    from ..export._providers import Telemetry
+    from .telemetry import Telemetry
 
     try:
         telemetry = Telemetry("loopguard-demo")

@@ -155,7 +155,7 @@ def _tracing(journal: Path | None) -> Iterator[TracerProvider]:
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     from .. import LoopGuardProcessor
-    from ..export._providers import Telemetry
+    from .telemetry import Telemetry
 
     try:
         telemetry = Telemetry("loopguard-run")

@@ -1,4 +1,4 @@
-"""Two agents. The model is a script; the tools are real functions, and the spans follow the GenAI conventions."""
+"""Four agents. The model is a script; the tools are real functions, and the spans follow the GenAI conventions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 
 from opentelemetry.trace import SpanKind, Tracer
 
@@ -13,6 +14,18 @@ MODEL = "scripted"
 _USD_PER_INPUT_TOKEN, _USD_PER_OUTPUT_TOKEN = 3e-6, 15e-6
 _SYSTEM_PROMPT_TOKENS = 900
 _CHARACTERS_PER_TOKEN = 4
+_DEPLOY_OPTIONS = [
+    "--now",
+    "--force",
+    "--yes",
+    "--retry",
+    "--no-cache",
+    "--verbose",
+    "--wait",
+    "--all",
+    "--fast",
+    "--hard",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +106,34 @@ def stuck_agent() -> Agent:
         return Reply("I will look up the refund policy.", "search", {"query": "refund policy"})
 
     return Agent(model, {"search": Tool("help-centre", search)}, ["What is the refund policy?"])
+
+
+def blocked_agent() -> Agent:
+    """Never makes the same call twice, but each gets the same refusal, under a new request id."""
+    options, requests = iter(_DEPLOY_OPTIONS * 2), count(4711, 137)
+
+    def deploy(command: str) -> str:
+        return f"Error: the release branch is frozen, so nothing can be deployed (request {next(requests):x})."
+
+    def model(message: str) -> Reply:
+        return Reply("I will try it another way.", "deploy", {"command": f"deploy {next(options)}"})
+
+    return Agent(model, {"deploy": Tool("deployer", deploy)}, ["Deploy the fix."])
+
+
+def mailing_agent() -> Agent:
+    """Gets the same answer every time, but each call does something new."""
+    teams = ["billing", "design", "legal", "payroll", "sales", "security", "support", "travel"]
+
+    def send_mail(to: str) -> str:
+        return "sent"
+
+    def model(message: str) -> Reply:
+        if not teams:
+            return Reply("Every team has been told.")
+        return Reply(f"Next is {teams[0]}.", "send_mail", {"to": f"{teams.pop(0)}@example.com"})
+
+    return Agent(model, {"send_mail": Tool("mailer", send_mail)}, ["Tell each team of the outage."])
 
 
 def polling_agent() -> Agent:

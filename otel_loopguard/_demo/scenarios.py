@@ -75,12 +75,14 @@ class _AgentLoop:
 
 
 _SCENARIOS: tuple[_SolverLoop | _AgentLoop, ...] = (
+    _AgentLoop("stuck-agent", "repeats a search that finds nothing", agents.stuck_agent),
+    _AgentLoop("blocked-agent", "tries new flags on the same refusal", agents.blocked_agent),
+    _AgentLoop("polling-agent", "repeats a status check that moves on", agents.polling_agent),
+    _AgentLoop("mailing-agent", 'is answered "sent" for eight different mails', agents.mailing_agent),
     _SolverLoop("solve-system", "Gauss-Seidel on three equations", solvers.gauss_seidel, target=1e-6),
     _SolverLoop("cluster-points", "k-means, which can never reach zero", solvers.k_means),
     _SolverLoop("find-root", "Newton's method, caught in a cycle", solvers.newton_cycle),
     _SolverLoop("fit-model", "gradient descent with too long a step", solvers.overshooting_descent),
-    _AgentLoop("stuck-agent", "repeats a search that finds nothing", agents.stuck_agent),
-    _AgentLoop("polling-agent", "repeats a status check that moves on", agents.polling_agent),
 )
 
 

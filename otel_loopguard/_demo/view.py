@@ -20,8 +20,8 @@ _WIDTH = 79
 
 def introduction() -> RenderableType:
     return Text.assemble(
-        (f"Six loops under the guard, each with a cap of {CAP} iterations or steps.\n", "bold"),
-        ("A bar is an iteration's error, on a log scale. Marks: ", "dim"),
+        (f"Four agents and four solvers, each with a cap of {CAP} steps or iterations.\n", "bold"),
+        ("A square is a step. A bar is an error, on a log scale. Marks: ", "dim"),
         ("!", "yellow"),
         (" warning, ", "dim"),
         ("x", "red"),
@@ -67,7 +67,9 @@ def card(outcome: Outcome, *, ascii_only: bool) -> RenderableType:
 def total(outcomes: Sequence[Outcome]) -> RenderableType:
     saved = sum(outcome.saved for outcome in outcomes)
     stopped = sum(outcome.decision.should_stop for outcome in outcomes)
-    return Text(f"The guard stopped {stopped} loops, and saved {saved} of their {stopped * CAP} iterations.", "bold")
+    return Text(
+        f"The guard stopped {stopped} loops, and saved {saved} of their {stopped * CAP} steps or iterations.", "bold"
+    )
 
 
 def as_json(outcome: Outcome) -> dict[str, Any]:

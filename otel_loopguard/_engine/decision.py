@@ -86,7 +86,7 @@ class Finding:
 
     def _steps(self) -> set[int]:
         """Those that the evidence names, as in "3,5,7-9"."""
-        ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", str(self.evidence.get("steps", "")))
+        ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", str(self.evidence.get("step_numbers", "")))
         return {step for first, last in ranges for step in range(int(first), int(last or first) + 1)[-_MAX_STEPS:]}
 
     def _to_row(self) -> list[Any]:

@@ -68,8 +68,11 @@ def loops_in(jaeger, traces):
 @pytest.mark.parametrize(
     ("tags", "loops"),
     [
-        ({"loopguard.action": "stop"}, {"solve-system", "cluster-points", "find-root", "fit-model", "stuck-agent"}),
-        ({"loopguard.action": "warn"}, {"cluster-points", "find-root", "fit-model", "stuck-agent"}),
+        (
+            {"loopguard.action": "stop"},
+            {"solve-system", "cluster-points", "find-root", "fit-model", "stuck-agent", "blocked-agent"},
+        ),
+        ({"loopguard.action": "warn"}, {"cluster-points", "find-root", "fit-model", "stuck-agent", "blocked-agent"}),
         ({"loopguard.action": "stop", "loopguard.reason": "tool_repeat"}, {"stuck-agent"}),
         ({"loopguard.state": "OSCILLATING"}, {"find-root"}),
         ({"loopguard.loop.name": "polling-agent"}, {"polling-agent"}),

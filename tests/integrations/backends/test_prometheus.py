@@ -83,7 +83,7 @@ def scraping(folder):
         running("prometheus", "--config.file=prometheus.yaml", f"--web.listen-address=127.0.0.1:{port}", cwd=folder),
     ):
         scraped = Scraped(app, f"http://127.0.0.1:{port}")
-        scraped.run("demo", ended=6)
+        scraped.run("demo", ended=8)
         yield scraped
 
 
@@ -125,7 +125,7 @@ def test_the_filters_list_the_loops_and_narrow_the_panels(demo):
             selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
             url = f"{demo.url}/api/v1/label/{label}/values"
             listed[variable["name"]] = get_data(url, **{"match[]": fill(selector, DEFAULTS)})
-    assert len(listed["loop"]) == 6
+    assert len(listed["loop"]) == 8
     assert demo.shown("Stops by reason", service=listed["service"][0], loop="find-root") == {"oscillating": 1}
     assert demo.shown("Stopped short", loop="polling-agent") == {(): 0}
     assert demo.shown("Blind spots", service="absent") == {}
@@ -133,9 +133,9 @@ def test_the_filters_list_the_loops_and_narrow_the_panels(demo):
 
 def test_the_demo_raises_no_alert_and_trouble_raises_them_all(tmp_path):
     with scraping(tmp_path) as scraped:
-        eventually(lambda: scraped.query("sum(job:loopguard_loops_ended:increase15m) == 6"))
+        eventually(lambda: scraped.query("sum(job:loopguard_loops_ended:increase15m) == 8"))
         assert scraped.firing() == set()
-        scraped.run("trouble", ended=9)
+        scraped.run("trouble", ended=11)
         eventually(lambda: scraped.firing() == ALERTS)
         assert [rule for rule in GROUP["rules"] if not scraped.query(rule["expr"])] == []
         assert scraped.shown("Blind spots") == {"bad_value": 3}
