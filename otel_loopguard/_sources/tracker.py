@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from time import time_ns
 
 from opentelemetry.baggage import get_all as get_baggage
@@ -71,8 +72,10 @@ class Tracker:
             if known is not None and known.span() is span:
                 self._take_over(known)
                 return
-            if span.parent is None:
-                self._begin_trace(ids.trace_id)
+            if self.spans.lost:
+                self._abandon_lost_spans()
+            if span.parent is None and key[0] not in self.spans.traces:
+                self.store.forget(key[0])  # a seeded random generator gives a new trace the id of an old one
             opened = self.spans.add(span, key, context, get_baggage(context) or None, self)
             attributes = attributes_of(span)
             if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
@@ -155,12 +158,10 @@ class Tracker:
         if facts := self._closing_facts(span, latest_ns, "abandoned", [], was_work=False):
             self.store.apply(facts, self.publish)
 
-    def _begin_trace(self, trace_id: int) -> None:
-        while self.spans.lost:
-            lost = self.spans.lost.popleft()
-            lost.owner.abandon(lost)
-        if trace_id not in self.spans.traces:
-            self.store.forget(trace_id)  # a seeded random generator gives a new trace the id of an old one
+    def _abandon_lost_spans(self) -> None:
+        with suppress(IndexError):  # another thread may take the last one
+            while lost := self.spans.lost.popleft():
+                lost.owner.abandon(lost)
 
     def _take_over(self, span: OpenSpan) -> None:
         """Another processor on the same provider has just seen this span start."""

@@ -1,6 +1,7 @@
 """Which loop a span belongs to, and which loop an answer is about."""
 
 import contextvars
+import gc
 import random
 
 import pytest
@@ -227,6 +228,14 @@ def test_a_loop_goes_on_across_requests_with_a_remote_parent(rig):
         with rig.span("handler", context=remote_parent(trace)):
             rig.iteration(3)
     assert should_stop(trace)
+
+
+def test_a_lost_span_under_a_remote_parent_ends_its_loop(rig):
+    parent = remote_parent(random.getrandbits(128))
+    rig.tracer.start_span("lost", parent, attributes={"loopguard.name": "lost-work"})
+    gc.collect()
+    rig.tracer.start_span("next request", parent).end()
+    assert rig.total("loopguard.loops.ended", **{"loop.name": "lost-work"}) == 1
 
 
 def test_calls_right_under_a_remote_parent_still_form_steps(rig):
