@@ -80,3 +80,12 @@ service:
       receivers: [otlp/from_peers]
       processors: [memory_limiter, batch]
       exporters: [otlp_http/loopguard]
+    # Log events can hold a model call's content. They are routed by trace id too, so they meet their spans.
+    logs/route:
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [load_balancing]
+    logs/judge:
+      receivers: [otlp/from_peers]
+      processors: [memory_limiter, batch]
+      exporters: [otlp_http/loopguard]
