@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .decision import Finding
+from .detectors.defaults import DEFAULT_DETECTORS
 from .features import Meter
 from .history import History
 from .policy import Policy
@@ -16,6 +17,7 @@ from .text import excerpt
 
 _SHORTEST_HISTORY = 16
 _LONGEST_HISTORY = 256
+_BUILT_IN = frozenset(map(type, DEFAULT_DETECTORS))
 
 
 class Detection:
@@ -35,7 +37,7 @@ class Detection:
         """The finding has become a stop."""
         policy = self._policy
         self._history = History(tools=policy.tools, detectors=policy.detectors)
-        self._meter = Meter(self._history, _history_length(policy), policy.long_wait_seconds)
+        self._meter = Meter(self._history, _history_length(policy), policy.long_wait_seconds, _needs_all(policy))
         # Counts steps, and rounds that come without one. A warning and its stop are never the same moment.
         self._moment = 0
         self._has_step_since_round = False
@@ -57,30 +59,28 @@ class Detection:
         self._moment += 1
         self._has_step_since_round = True
         self._meter.begin_step(Step(number, None, tokens, (), waited_seconds, is_reply))
-        self._meter.set_thought(thought, hit_token_cap=hit_token_cap)
+        self._meter.set_thought(thought, hit_token_cap)
         self._judge_step(is_settled=is_reply)
 
     def add_call(self, call: ToolCall, waited_seconds: float, *, is_last: bool) -> None:
         """Add a measured call to the open step. `is_last` says that no other is expected."""
         if not self._history.steps:
             self._meter.begin_step(Step(0))
-        step = self._history.steps[-1]
-        step.calls += (self._judged(step, call, waited_seconds),)
+        self._set_call(len(self._history.steps[-1].calls), call, waited_seconds)
         self._judge_step(is_settled=is_last)
 
     def replace_call(self, index: int, call: ToolCall, *, is_last: bool) -> None:
         """Take a fuller report of the open step's call at `index`."""
         steps = self._history.steps
         if steps and index < len(steps[-1].calls):
-            step = steps[-1]
-            step.calls = (*step.calls[:index], self._judged(step, call, 0.0), *step.calls[index + 1 :])
+            self._set_call(index, call, 0.0)
             self._judge_step(is_settled=is_last)
 
     def describe_step(self, thought: str | None, tokens: int | None) -> None:
         """Give the open step its model call, when that is reported late or more fully."""
         if steps := self._history.steps:
             steps[-1].tokens = tokens
-            self._meter.set_thought(thought, hit_token_cap=False)
+            self._meter.set_thought(thought, False)
             self._is_settled = False
 
     def settle_step(self) -> None:
@@ -131,7 +131,8 @@ class Detection:
         detection._active = {finding.reason: (since, finding) for since, finding in active}
         return detection
 
-    def _judged(self, step: Step, call: ToolCall, waited_seconds: float) -> ToolCall:
+    def _set_call(self, index: int, call: ToolCall, waited_seconds: float) -> None:
+        step = self._history.steps[-1]
         if call._fault is not None:
             self._faults.append(call._fault)
         # Of a tool that is exempt or unseen nothing is known, so its time may well be a wait.
@@ -139,12 +140,11 @@ class Detection:
             waited_seconds += (call.ended_ns - call.started_ns) / 1e9
         step.waited_seconds = max(step.waited_seconds, waited_seconds)
         step.is_reply = False
-        return self._meter.judged(call)
+        self._meter.set_call(index, call)
 
     def _judge_step(self, *, is_settled: bool) -> None:
         self._is_settled = is_settled
-        self._meter.update_features()
-        features = self.features = self._history.steps[-1].features
+        features = self.features = self._meter.update_features()
         # Neither a step that may still gain calls nor a return to an earlier call is proof of recovery.
         goes_back = features["stale_steps"] and features["repeated_calls"] and not features["waiting"]
         self._run_detectors(may_clear=is_settled and not goes_back)
@@ -171,6 +171,11 @@ class Detection:
         if current or self._active:
             self._active = current if may_clear else {**self._active, **current}
             self.finding = next((finding for _, finding in self._active.values()), None)
+
+
+def _needs_all(policy: Policy) -> bool:
+    """Whether any of the user's own code reads the history."""
+    return any(type(each) not in _BUILT_IN or getattr(each, "embedder", None) is not None for each in policy.detectors)
 
 
 def _history_length(policy: Policy) -> int:

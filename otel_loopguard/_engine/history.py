@@ -29,6 +29,8 @@ class History:
 
     def thresholds(self, steps: Sequence[Step], warn_after: int, stop_after: int) -> tuple[int, int]:
         """The most patient thresholds that a tool in `steps` has of its own, else the ones given."""
+        if not self.tools:
+            return warn_after, stop_after
         policies = (self.tools.get(call.name) for step in steps for call in step.calls)
         own = [(each.warn_after, each.stop_after) for each in policies if each and each.warn_after and each.stop_after]
         return max(own, default=(warn_after, stop_after))

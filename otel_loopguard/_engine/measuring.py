@@ -57,7 +57,7 @@ def measure_call(call: ToolCall, policy: Policy) -> ToolCall:
     text, unread_key, unread_frame_key = _examined(result, measured.result_key)
     request_key = stable_key(f"{name}\n{request}") if has_remarks else measured.call_key
     is_wait = _is_wait(measured, kind, request, text)
-    measured._content = Content(request, request_key, text, measured.result_key, unread_key, unread_frame_key, is_wait)
+    measured._content = Content(request, request_key, text, unread_key, unread_frame_key, is_wait)
     return measured
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -10,11 +11,9 @@ from .decision import Finding, Reason
 from .features import Meter
 from .novelty.calls import Since
 from .novelty.comparable import Comparable
-from .steps import Asked, Content, Learnt, Novelty, Outcome, Round, Step, ToolCall
+from .steps import Asked, Learnt, Novelty, Outcome, Round, Step, ToolCall, Traits
 
-_COUNTS = ("step_index", "stale_steps_before", "open_new_lines", "thought_length")
-_RECENT_TERMS = ("lines", "requests", "thoughts")
-_OPEN_TERMS = ("open_lines", "open_request", "open_thought")
+_SETTINGS = ("history", "length", "wait_seconds", "keeps_all")
 _CALLS = ("past", "open_calls")
 _REASONS = {str(reason): reason for reason in Reason}
 
@@ -28,46 +27,42 @@ def finding_from_dict(saved: Mapping[str, Any]) -> Finding:
 
 
 def meter_to_dict(meter: Meter) -> dict[str, Any]:
-    recent = {name: getattr(meter, name) for name in _RECENT_TERMS}
     return {
-        **{name: getattr(meter, name) for name in _COUNTS},
-        **{name: [sorted(terms.older), sorted(terms.newer)] for name, terms in recent.items()},
-        **{name: sorted(getattr(meter, name)) for name in _OPEN_TERMS},
+        **{name: copy(value) for name, value in _shallow(meter).items() if name not in _SETTINGS},
+        **{name: list(map(_comparable_to_dict, getattr(meter, name))) for name in _CALLS},
         "since": asdict(meter.since),
-        "steps": [{**_shallow(step), "calls": list(map(_call_to_dict, step.calls))} for step in meter.history.steps],
+        "steps": [{**_shallow(step), "calls": list(map(_shallow, step.calls))} for step in meter.history.steps],
         "rounds": list(map(asdict, meter.history.rounds)),
-        **{name: [[_call_to_dict(each.call), each.step_index] for each in getattr(meter, name)] for name in _CALLS},
     }
 
 
 def restore_meter(meter: Meter, saved: Mapping[str, Any]) -> None:
-    for name in _COUNTS:
-        setattr(meter, name, saved[name])
-    for name in _RECENT_TERMS:
-        terms = getattr(meter, name)
-        terms.older, terms.newer = map(set, saved[name])
-    for name in _OPEN_TERMS:
-        setattr(meter, name, set(saved[name]))
+    for name in saved.keys() - {"steps", "rounds"}:
+        setattr(meter, name, copy(saved[name]))
+    for name in _CALLS:
+        setattr(meter, name, list(map(_comparable, saved[name])))
     meter.since = Since(**saved["since"])
     meter.history.steps = [Step(**{**step, "calls": tuple(map(_call, step["calls"]))}) for step in saved["steps"]]
     meter.history.rounds = [Round(**each) for each in saved["rounds"]]
-    for name in _CALLS:
-        calls = [(_call(call), step_index) for call, step_index in saved[name]]
-        setattr(meter, name, [Comparable(call, call._content, index) for call, index in calls if call._content])
 
 
-def _call_to_dict(call: ToolCall) -> dict[str, Any]:
-    parts = {"novelty": call.novelty and _shallow(call.novelty), "_content": call._content and call._content._asdict()}
-    return {**_shallow(call), **parts, "_fault": None}
+def _comparable_to_dict(call: Comparable) -> dict[str, Any]:
+    return {**_shallow(call), "text": call.text if isinstance(call.text, str) else [call.text.hex()]}
+
+
+def _comparable(saved: Mapping[str, Any]) -> Comparable:
+    text = saved["text"]
+    return Comparable(**{**_with_codes(saved), "text": text if isinstance(text, str) else bytes.fromhex(*text)})
 
 
 def _call(saved: Mapping[str, Any]) -> ToolCall:
-    call = ToolCall(**{**saved, "outcome": Outcome(saved["outcome"])})
-    if novelty := saved["novelty"]:
-        call.novelty = Novelty(**{**novelty, "asked": Asked(novelty["asked"]), "learnt": Learnt(novelty["learnt"])})
-    if content := saved["_content"]:
-        call._content = Content(**content)
-    return call
+    return ToolCall(**{**_with_codes(saved), "_traits": Traits(*saved["_traits"])})
+
+
+def _with_codes(call: Mapping[str, Any]) -> dict[str, Any]:
+    row = call["novelty"]
+    novelty = row and Novelty(Asked(row[0]), Learnt(row[1]), *row[2:])
+    return {**call, "outcome": Outcome(call["outcome"]), "novelty": novelty}
 
 
 def _shallow(record: Any) -> dict[str, Any]:

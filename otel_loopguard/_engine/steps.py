@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -62,8 +61,7 @@ class Learnt(Code):
     NEW = "new"
 
 
-@dataclass(frozen=True, slots=True)
-class Novelty:
+class Novelty(NamedTuple):
     """What a call asked and learnt, against the earlier steps of the turn."""
 
     asked: Asked = Asked.NEW
@@ -84,13 +82,31 @@ class Novelty:
     """The old result reads as the status of one of several jobs."""
 
 
-class Content(NamedTuple):
+class Traits(NamedTuple):
+    """What the built-in detectors need to know of the text of a call whose result is not new."""
+
+    arguments_length: int = 0
+    result_length: int = 0
+    is_bare: bool = False
+    """The result is a few words at most."""
+    names_a_page: bool = False
+    """Of the arguments of a call that found nothing."""
+    names_an_argument: bool = False
+    """Of the error of a call that found nothing."""
+    mentions_trouble: bool = False
+    """Of a result that has come back after other work."""
+
+
+_NO_TRAITS = Traits()
+
+
+@dataclass(slots=True)
+class Content:
     """A call's request and result, in the form in which they are compared."""
 
     request: str
     request_key: int
     result: str
-    result_key: int
     unread_key: int
     """For the middle of a long result, which `result` leaves out."""
     unread_frame_key: int
@@ -115,6 +131,7 @@ class ToolCall:
     outcome: Outcome = Outcome.OK
     novelty: Novelty | None = None
     """None for an exempt tool, and when the arguments or the result are unknown."""
+    _traits: Traits = field(default=_NO_TRAITS, repr=False)
     _content: Content | None = field(default=None, repr=False)
     _fault: Exception | None = field(default=None, repr=False)
 
@@ -132,7 +149,7 @@ class Step:
     """Time since the step before that went on waiting, and not on the model or a tool's work."""
     is_reply: bool = False
     """The model answered, and called no tool."""
-    features: Mapping[str, float] = field(default_factory=dict)
+    features: dict[str, float] = field(default_factory=dict)
     """What was measured on the step, by name."""
 
 

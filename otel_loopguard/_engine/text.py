@@ -27,7 +27,7 @@ has_digit = re.compile(r"[0-9]").search
 
 def stable_key(text: str) -> int:
     """A 64-bit hash that is the same in every process, unlike `hash()`."""
-    data = text.encode(errors="surrogatepass")
+    data = text.encode("utf-8", "surrogatepass")
     if len(data) > _MAX_DIGESTED:
         # A checksum is several times faster, and a digest of the start still fills the other bits.
         data = b"%d %d %b" % (len(data), crc32(data), data[:MAX_EXAMINED])
@@ -47,14 +47,24 @@ def unescaped(text: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text) if "\\u" in text else text
 
 
-def line_keys(text: str) -> set[int]:
-    """A hash for each line, whatever its spacing. Each record of a JSON list is a line."""
-    return set(map(crc32, text.encode(errors="replace").translate(None, b" \t\r").replace(b"},", b"\n").split(b"\n")))
+def lines(text: str) -> list[bytes]:
+    """The lines, whatever their spacing. Each record of a JSON list is a line."""
+    return text.encode("utf-8", "replace").translate(None, b" \t\r").replace(b"},", b"\n").split(b"\n")
+
+
+def fingerprints(terms: Iterable[bytes]) -> dict[str, bytes]:
+    """The terms, each by a 20-bit hash that is one character. Joined, those are a twentieth the size of a set."""
+    return {chr(0x10000 + (crc32(term) >> 12)): term for term in terms}
+
+
+def unknown(terms: dict[str, bytes], known: str) -> list[bytes]:
+    """The terms whose fingerprints are not in `known`."""
+    return [terms[each] for each in terms if each not in known]
 
 
 def words(text: str) -> list[str]:
     """Lower-case words and numbers, and pairs of characters for scripts that are written without spaces."""
-    pieces = text.encode(errors="replace").translate(_LOWER_WORDS).decode().split()
+    pieces = text.encode("utf-8", "replace").translate(_LOWER_WORDS).decode().split()
     if text.isascii():
         return pieces
     found = []
@@ -72,19 +82,19 @@ def is_content_word(word: str) -> bool:
     return len(word) >= _SHORTEST_CONTENT_WORD and word.isalpha() if word.isascii() else not has_digit(word)
 
 
-def stems(found: Iterable[str]) -> set[str]:
+def stems(found: Iterable[str]) -> list[str]:
     """The starts of the content words, and values whole."""
     # Only a short word in ASCII letters sorts between "a" and "{".
-    return {
+    return [
         word[:_STEM_LENGTH] if word.isalpha() else word
         for word in found
         if len(word) >= _SHORTEST_CONTENT_WORD or not "a" <= word < "{"
-    }
+    ]
 
 
-def known_share(terms: set[str], known: set[str]) -> float:
+def known_share(terms: set[str], known: Iterable[str]) -> float:
     """The share of `terms` that is in `known`."""
-    return len(terms & known) / len(terms) if terms else 0.0
+    return len(terms.intersection(known)) / len(terms) if terms else 0.0
 
 
 def repeated_ending(text: str) -> int:

@@ -30,10 +30,10 @@ FAILS_TOO = step("run", "make all", "the compiler is missing", is_error=True)
 def test_evidence_names_the_steps_that_the_message_counts(rig):
     note = step("think", "{}", "ok")
     verdict, _ = run(rig, [step("read", "a", "first"), *repeated(FAILS, times=9)])
-    assert (verdict.evidence["steps"], verdict.evidence["repeats"]) == ("2-6", 5)
+    assert (verdict.evidence["step_numbers"], verdict.evidence["repeats"]) == ("2-6", 5)
     news = [step("read", name, prose(random.Random(name))) for name in NAMES]
     verdict, _ = run(rig, [FAILS, FAILS_TOO, FAILS, news[0], FAILS_TOO, news[1], FAILS, FAILS_TOO, FAILS, FAILS, note])
-    assert verdict.evidence["steps"] == "3,5,7-10"
+    assert (verdict.evidence["step_numbers"], verdict.evidence["steps"]) == ("3,5,7-10", 6)
     assert verdict.message == "6 steps (run) each failed as an earlier one had."
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ..checks import check_escalation, check_number
 from ..decision import Finding, Reason
-from ..hints import names_a_page
 from ..history import History
 from ..steps import Asked, Learnt, Novelty, Outcome, Step, ToolCall
 from .protocol import step_numbers, tool_names
@@ -16,8 +15,6 @@ from .tool_repeat import is_left_to_tool_repeat
 _CERTAIN, _CLEAR, _LIKELY, _DOUBTFUL, _WEAK, _FAINT = 2.0, 1.0, 0.75, 0.6, 0.3, 0.2
 # A stuck agent still reads something new now and then, so that only takes a little off the count.
 _KEPT_AFTER_NEWS = 0.85
-_BARE_ANSWER_BYTES = 40
-_SHORTEST_NAME = 6
 _SMALL_ACTION = 100
 _SHORT_FAILURE = 100
 _LONG_REQUEST = 300
@@ -58,7 +55,13 @@ class DeadEnd:
             reason=Reason.DEAD_END,
             message=message.format(count=len(steps), tools=tools),
             advice=advice.format(count=len(steps), tools=tools),
-            evidence={"pattern": pattern, "tools": tools, "steps": step_numbers(steps), "first_step": steps[0].number},
+            evidence={
+                "pattern": pattern,
+                "tools": tools,
+                "steps": len(steps),
+                "step_numbers": step_numbers(steps),
+                "first_step": steps[0].number,
+            },
             may_stop=total >= stop_after and steps[-1] is streak[-1],
         )
 
@@ -111,16 +114,17 @@ class DeadEnd:
         if is_reworded:
             return surely, "same_answer"
         # A few words may be the right answer for each item of a list that only the prompt holds.
-        if len((call.result or "")[:_SHORT_FAILURE].encode(errors="replace")) <= _BARE_ANSWER_BYTES:
+        if call._traits.is_bare:
             return 0.0 if novelty.asked is Asked.NEXT_ITEM else _WEAK, "same_answer"
         return _DOUBTFUL, "same_answer"
 
 
 def _weigh_miss(call: ToolCall, novelty: Novelty) -> tuple[float, str]:
     """For a request about something else that has found nothing either."""
-    if call.is_error and novelty.is_verbatim and _names_an_argument(call):
+    # A bare "404 Not Found" reads the same for every missing thing, so twice is not one failure twice.
+    if novelty.is_verbatim and call._traits.names_an_argument:
         return _DOUBTFUL, "same_failure"
-    if names_a_page(call.arguments or ""):
+    if call._traits.names_a_page:
         return _DOUBTFUL, "found_nothing"
     return _WEAK if call.is_error or novelty.asked is not Asked.NEXT_ITEM else 0.0, "found_nothing"
 
@@ -128,8 +132,8 @@ def _weigh_miss(call: ToolCall, novelty: Novelty) -> tuple[float, str]:
 def _weigh_failure(call: ToolCall, novelty: Novelty) -> float:
     """For another request that has failed as an earlier one did."""
     if novelty.asked is Asked.LISTED_ITEM:
-        return _WEAK if len(call.result or "") <= _SHORT_FAILURE else _DOUBTFUL
-    is_real_attempt = len(call.arguments or "") > _LONG_REQUEST and novelty.overlap < 1
+        return _WEAK if call._traits.result_length <= _SHORT_FAILURE else _DOUBTFUL
+    is_real_attempt = call._traits.arguments_length > _LONG_REQUEST and novelty.overlap < 1
     return _DOUBTFUL if is_real_attempt else _CLEAR
 
 
@@ -149,16 +153,10 @@ def _weigh_repeat(call: ToolCall, novelty: Novelty) -> float:
     if novelty.repeats:
         return _CERTAIN if novelty.repeats > 1 else _CLEAR
     # After a compaction it is right to read each thing once more, and one click may serve many pages.
-    is_small_action = not novelty.is_answer and len(call.arguments or "") < _SMALL_ACTION
+    is_small_action = not novelty.is_answer and call._traits.arguments_length < _SMALL_ACTION
     if not novelty.times or is_small_action:
         return _FAINT
     return _CLEAR if novelty.times > 1 else _DOUBTFUL
-
-
-def _names_an_argument(call: ToolCall) -> bool:
-    """A bare "404 Not Found" reads the same for every missing thing, so twice is not one failure twice."""
-    pieces = (piece.strip("\"'.,:") for piece in (call.result or "").split())
-    return any(len(piece) >= _SHORTEST_NAME and piece in (call.arguments or "") for piece in pieces)
 
 
 def _is_same_failure(call: ToolCall, novelty: Novelty) -> bool:

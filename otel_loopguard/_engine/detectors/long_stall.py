@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ..checks import check_escalation
 from ..decision import Finding, Reason
-from ..hints import mentions_trouble
 from ..history import History
 from ..steps import Outcome, ToolCall
 from .protocol import step_numbers
@@ -37,28 +36,27 @@ class LongStall:
         return 4 * self.failure_stop_after
 
     def __call__(self, history: History, /) -> Finding | None:
-        if not history.steps:
-            return None
+        steps, fewest = history.steps, self.failure_warn_after - 1
         # The warning stands while the agent makes its next change.
-        for step in history.steps[: -_STEPS_BETWEEN_CHECKS - 1 : -1]:
-            if step.features["times_seen"] >= self.failure_warn_after - 1:
+        for step in steps[: -_STEPS_BETWEEN_CHECKS - 1 : -1]:
+            if step.features["times_seen"] >= fewest:
                 for call in step.calls:
                     if finding := self._lasting_failure(history, call):
                         return finding
-        return self._stall(history)
+        return self._stall(history) if steps and steps[-1].features["stale_steps"] >= self.warn_after else None
 
     def _lasting_failure(self, history: History, call: ToolCall) -> Finding | None:
-        novelty, result = call.novelty, call.result or ""
+        novelty = call.novelty
         # With nothing in between, the other detectors' thresholds decide.
         if novelty is None or novelty.repeats == novelty.times or call.outcome is Outcome.TRANSIENT:
             return None
-        if call.outcome is not Outcome.FAILED and not mentions_trouble(result.lower()):
+        if call.outcome is not Outcome.FAILED and not call._traits.mentions_trouble:
             return None
         made = [(step, each) for step in history.steps for each in step.calls if each.call_key == call.call_key]
         steps = [step for step, each in made if each.result_key == call.result_key]
         times = novelty.times + 1
         # A line or two may read the same while much changes behind it.
-        count = times / 2 if len(result) < _FULL_REPORT else times
+        count = times / 2 if call._traits.result_length < _FULL_REPORT else times
         warn_after, stop_after = history.thresholds(steps, self.failure_warn_after, self.failure_stop_after)
         if count < max(warn_after, self.failure_warn_after) or made[-1][1] is not call:
             return None
@@ -69,14 +67,17 @@ class LongStall:
                 f"{call.name} has failed in the same way {times} times, so your changes miss the cause. Question "
                 "your diagnosis, check that your changes take effect, or report that you are blocked."
             ),
-            evidence={"pattern": "lasting_failure", "tools": call.name, "steps": step_numbers(steps[-times:])},
+            evidence={
+                "pattern": "lasting_failure",
+                "tools": call.name,
+                "steps": times,
+                "step_numbers": step_numbers(steps[-times:]),
+            },
             may_stop=count >= max(stop_after, self.failure_stop_after) and steps[-1] is history.steps[-1],
         )
 
     def _stall(self, history: History) -> Finding | None:
         count = int(history.steps[-1].features["stale_steps"])
-        if count < self.warn_after:
-            return None
         # A tool's own thresholds can only make this more patient.
         warn_after, stop_after = history.thresholds(history.steps[-count:], self.warn_after, self.stop_after)
         if count < warn_after:
@@ -90,6 +91,6 @@ class LongStall:
                 f"Your last {count} steps have shown no end in sight. If you are waiting for something, find out "
                 "whether it is stuck. Otherwise say what is done and what is left."
             ),
-            evidence={"pattern": "long_stall", "steps": f"{first}-{last}", "first_step": first},
+            evidence={"pattern": "long_stall", "steps": count, "step_numbers": f"{first}-{last}", "first_step": first},
             may_stop=count >= max(stop_after, self.stop_after),
         )

@@ -31,6 +31,6 @@ def tool_names(steps: Iterable[Step]) -> str:
 
 
 def step_numbers(steps: Iterable[Step]) -> str:
-    """The steps' numbers as text such as "3,5,7-9", for the key `steps` of a finding's evidence."""
+    """The steps' numbers, such as "3,5,7-9", for the key `step_numbers` of a finding's evidence."""
     runs = ([step.number for _, step in run] for _, run in groupby(enumerate(steps), lambda at: at[1].number - at[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

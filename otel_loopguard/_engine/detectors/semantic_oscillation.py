@@ -60,9 +60,10 @@ class SemanticOscillation:
     def __call__(self, history: History, /) -> Finding | None:
         if not history.steps:
             return None
-        if history.steps[-1].features["runaway"]:
+        latest = history.steps[-1]
+        if latest.features["runaway"]:
             return self._runaway(history)
-        if not _is_idle(history.steps[-1]):
+        if not _is_idle(latest):
             return None
         idle = history.streak(_is_idle)
         likeness = _by_embedding(idle, self.embedder) if self.embedder else list(map(_by_words, idle))
@@ -78,7 +79,7 @@ class SemanticOscillation:
             reason=Reason.SEMANTIC_OSCILLATION,
             message=message.format(count=len(steps)),
             advice=advice,
-            evidence={"steps": step_numbers(steps), "similarity": similarity},
+            evidence={"steps": len(steps), "step_numbers": step_numbers(steps), "similarity": similarity},
             may_stop=len(steps) >= stop_after and likeness[-1] >= threshold,
         )
 
@@ -90,7 +91,7 @@ class SemanticOscillation:
             reason=Reason.SEMANTIC_OSCILLATION,
             message=f"{which} ended in one passage, repeated over and over.",
             advice="Your reply broke down into repeating itself. Do not continue it. Start again, and be brief.",
-            evidence={"pattern": "runaway_reply", "steps": step_numbers(steps)},
+            evidence={"pattern": "runaway_reply", "steps": len(steps), "step_numbers": step_numbers(steps)},
             may_stop=len(steps) >= self.runaway_stop_after,
         )
 
@@ -99,8 +100,9 @@ def _is_idle(step: Step) -> bool:
     """Whether the step only talked, or only made calls that it had just made."""
     if not step.calls:
         return step.is_reply and not step.features["waiting"]
-    repeats = (call.novelty and call.novelty.repeats and not call.novelty.is_poll for call in step.calls)
-    return bool(step.features["stale_steps"]) and not step.features["waiting"] and all(repeats)
+    if not step.features["stale_steps"] or step.features["waiting"]:
+        return False
+    return all(call.novelty and call.novelty.repeats and not call.novelty.is_poll for call in step.calls)
 
 
 def _has_text(step: Step) -> bool:

@@ -52,7 +52,7 @@ class Stagnation:
         )
 
     def _overlapping(self, rounds: list[Round]) -> int | None:
-        findings = [(terms, each.progress) for each in rounds if (terms := stems(words(each.finding or "")))]
+        findings = [(terms, each.progress) for each in rounds if (terms := set(stems(words(each.finding or ""))))]
         if not findings:
             return None
         count = 0

@@ -38,7 +38,7 @@ class TokenVelocity:
         if len(steps) <= self.warm_up:
             return None
         latest, before = steps[-1].tokens, steps[-2].tokens
-        if not latest or not before or latest < before * min(self.growth_ratio, self.spike_ratio):
+        if not latest or not before or (latest < before * self.growth_ratio and latest < before * self.spike_ratio):
             return None
         counts = [step.tokens for step in steps if step.tokens]
         if len(counts) <= self.warm_up:
@@ -61,7 +61,7 @@ class TokenVelocity:
                 "tokens": latest,
                 "baseline": round(baseline),
                 "growing_steps": growing,
-                "steps": step_numbers([step for step in steps if step.tokens][-max(1, growing) :]),
+                "step_numbers": step_numbers([step for step in steps if step.tokens][-max(1, growing) :]),
             },
             may_stop=growing >= self.stop_after,
         )

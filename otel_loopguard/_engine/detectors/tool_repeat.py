@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import attrgetter
 
 from ..checks import check_count, check_escalation
 from ..decision import Finding, Reason
@@ -12,6 +14,7 @@ from .protocol import step_numbers, tool_names
 
 _LONGEST_CYCLE = 5
 _SLOW_NS = 10 * 10**9
+_KEYS = attrgetter("call_key", "result_key")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,7 +66,7 @@ class ToolRepeat:
                 "repeats": rounds,
                 "cycle_length": length,
                 "first_step": repeats[0].number,
-                "steps": step_numbers(repeats),
+                "step_numbers": step_numbers(repeats),
             },
             may_stop=rounds >= stop_after,
         )
@@ -84,11 +87,11 @@ def is_left_to_tool_repeat(history: History, steps: int) -> bool:
 
 def _cycle(history: History) -> tuple[int, int]:
     """The length of the shortest cycle that explains the longest run of steps, and the length of that run."""
-    keys = [_key(step) for step in reversed(history.streak(_is_comparable))]
-    best = 0, 0
-    for length in range(1, _LONGEST_CYCLE + 1):
-        pairs = zip(keys, keys[length:], strict=False)
-        matches = next((count for count, (a, b) in enumerate(pairs) if a != b), len(keys) - length)
+    steps, best = history.steps[::-1], (0, 0)
+    for length, step in enumerate(steps[1 : _LONGEST_CYCLE + 1], 1):
+        if not _is_comparable(step):
+            break
+        matches = sum(takewhile(bool, map(_is_the_same, steps, steps[length:])))
         if matches >= length and matches + length > best[1]:
             best = length, matches + length
     return best
@@ -98,10 +101,13 @@ def _is_comparable(step: Step) -> bool:
     return bool(step.calls) and not (step.features["waiting"] or step.features["counts_off"])
 
 
-def _key(step: Step) -> object:
-    if any(call.novelty is None for call in step.calls):
-        return object()
-    return {(call.call_key, call.result_key) for call in step.calls}
+def _is_the_same(later: Step, earlier: Step) -> bool:
+    return (
+        set(map(_KEYS, later.calls)) == set(map(_KEYS, earlier.calls))
+        and _is_comparable(later)
+        and _is_comparable(earlier)
+        and all(call.novelty for call in later.calls + earlier.calls)
+    )
 
 
 def _runs_on_a_timer(steps: list[Step]) -> bool:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..hints import ToolKind, is_a_write_statement, mentions_trouble, says_still_running, tool_kind
 from ..steps import Asked, Learnt, Novelty, Outcome
 from ..text import has_digit, is_content_word, words
-from .comparable import Comparable
+from .comparable import NEW, Comparable
 from .requests import compare_request
 from .results import find_identical, find_same, grade_change, has_new_words, has_same_frame, movement_of, recombines
 from .values import Movement
 
-RECENT_CALLS = 8
+_RECENT_CALLS = 8
 """How far back a call is compared with those that asked for something else."""
 # Enough to see a trend, or a toggle between a few states.
 _COMPARED_RESULTS = 5
+_RESULTS_IN_A_TREND = 3
 _SHORT_RESULT = 400
 _SHORTEST_OLD_CONTENT = 100
 _ANSWER_WORDS = 10
 _LONGEST_ACKNOWLEDGEMENT = 300
 _JOB_WORDS = 4
 _LONG_REQUEST = 60
-_NEW = Novelty()
+_MANY_LINES = 10
 _ACKNOWLEDGED = Novelty(Asked.NEW, Learnt.SAME, is_verbatim=True)
 _ITEMS = (Asked.NEXT_ITEM, Asked.LISTED_ITEM)
 
@@ -45,30 +47,30 @@ def judge_call(
 
     Its result has so many different `lines`, of which the turn has not seen `new_lines`.
     """
-    content, kind = latest.content, tool_kind(latest.call.name)
-    is_long = len(content.result) >= _SHORTEST_OLD_CONTENT and not content.unread_key
-    key = content.request_key
-    if own := [each for each in past if each.content.request_key == key]:
+    kind, key = tool_kind(latest.name), latest.request_key
+    size = len(latest.result)
+    is_long = size >= _SHORTEST_OLD_CONTENT and not latest.unread_key
+    if own := [each for each in past if each.request_key == key]:
         return _judge_repeat(latest, own, past, kind, since, is_old=is_long and not new_lines)
     # One line of many may be new: a heading that says which part this is.
-    is_old, is_note = is_long and new_lines <= min(1, lines // 10), kind is ToolKind.NOTES
-    is_plainly_new = len(content.result) > _SHORT_RESULT and new_lines > max(3, lines // 2)
+    is_old, is_note = is_long and new_lines <= (lines >= _MANY_LINES), kind is ToolKind.NOTES
+    is_plainly_new = size > _SHORT_RESULT and new_lines > max(3, lines // 2)
     peers = [] if is_plainly_new else _peers(latest, past)
     if not (peers or is_old or is_note):
-        return _NEW, None
+        return NEW, None
     if not is_note and _is_plainly_a_change(latest, peers, kind):
         same = find_identical(latest, peers)
-        return _ACKNOWLEDGED if same else _NEW, same
+        return _ACKNOWLEDGED if same else NEW, same
     asked, overlap = _against_other_requests(latest, peers or _of_same_tool(latest, past), past)
     learnt, same = _against_other_results(latest, peers, asked, overlap)
     if learnt is Learnt.NEW and is_old and not (new_lines and asked is Asked.NEW):
         learnt = Learnt.OLD
     if learnt is Learnt.NEW and not is_note:
-        return _NEW, None
+        return NEW, None
     is_answer = _is_answer(latest, kind, asked, same)
-    if same and kind is ToolKind.UNKNOWN and content.result and asked is Asked.REWORDED and overlap == 1:
+    if same and kind is ToolKind.UNKNOWN and latest.result and asked is Asked.REWORDED and overlap == 1:
         # Three times running with nothing new asked, and nothing done in between: that is no batch of changes.
-        is_answer |= [each.call.result_key for each in past[-2:]] == [same.call.result_key] * 2
+        is_answer |= [each.result_key for each in past[-2:]] == [same.result_key] * 2
     is_verbatim = _is_verbatim(latest, same)
     return Novelty(asked, learnt, overlap, is_verbatim=is_verbatim, is_answer=is_answer, is_note=is_note), same
 
@@ -77,19 +79,19 @@ def _judge_repeat(
     latest: Comparable, own: list[Comparable], past: Sequence[Comparable], kind: ToolKind, since: Since, *, is_old: bool
 ) -> tuple[Novelty, Comparable | None]:
     """For a request that the calls in `own` have made before."""
-    learnt, same = _against_own_results(latest, own, _of_same_tool(latest, past))
+    learnt, same = _against_own_results(latest, own, past)
     if learnt is Learnt.NEW and is_old:
         learnt = Learnt.OLD
     if learnt is Learnt.NEW:
         return Novelty(Asked.SAME, is_note=kind is ToolKind.NOTES), None
-    result_key = same.call.result_key if same else None
-    made_at = [each.step_index for each in own if each.call.result_key == result_key]
+    result_key = same.result_key if same else None
+    made_at = [each.step_index for each in own if each.result_key == result_key]
     novelty = Novelty(
         Asked.SAME,
         learnt,
         overlap=1.0,
-        repeats=sum(index >= since.progress for index in made_at),
-        times=sum(index >= since.pause for index in made_at),
+        repeats=len(made_at) - bisect_left(made_at, since.progress),
+        times=len(made_at) - bisect_left(made_at, since.pause),
         is_verbatim=_is_verbatim(latest, same),
         is_answer=_is_answer(latest, kind, Asked.SAME, same),
         is_note=kind is ToolKind.NOTES,
@@ -99,11 +101,14 @@ def _judge_repeat(
 
 
 def _against_own_results(
-    latest: Comparable, earlier: list[Comparable], of_tool: list[Comparable]
+    latest: Comparable, earlier: list[Comparable], past: Sequence[Comparable]
 ) -> tuple[Learnt, Comparable | None]:
     if same := find_identical(latest, earlier):
         return Learnt.SAME, same
-    earlier = earlier[-_COMPARED_RESULTS:]
+    wanted, of_tool = earlier[-_COMPARED_RESULTS:], _of_same_tool(latest, past)
+    earlier = [each for each in wanted if each.size]
+    if not earlier:
+        return Learnt.NEW, None
     if has_new_words(latest, earlier):
         return Learnt.VARIED if recombines(latest, of_tool) else Learnt.NEW, None
     if same := find_same(latest, earlier):
@@ -114,34 +119,39 @@ def _against_own_results(
         return Learnt.SAME, earlier[-1]
     if learnt is Learnt.NEW and not has_same_frame(latest, earlier[-1]) and recombines(latest, of_tool):
         return Learnt.VARIED, None
-    return learnt, None
+    # With so few of the results still kept, a trend cannot be told from jitter.
+    is_unsure = learnt is Learnt.VARIED and len(earlier) < min(len(wanted), _RESULTS_IN_A_TREND)
+    return Learnt.RISING if is_unsure else learnt, None
 
 
 def _peers(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
     """The recent calls that may have had this result, though they asked for something else."""
-    call, key, size = latest.call, latest.content.result_key, len(latest.content.result)
+    key, size, name, is_failure = latest.text_key, len(latest.result), latest.name, latest.has_failed or latest.is_error
     peers = [
         each
-        for each in past[-RECENT_CALLS:]
-        if each.content.result_key == key
-        or (
-            size <= 2 * len(each.content.result) <= 4 * size
-            and each.call.outcome is call.outcome
-            and (each.call.name == call.name or latest.has_failed or call.is_error)
+        for each in past[-_RECENT_CALLS:]
+        if each.size
+        and (
+            each.text_key == key
+            or (
+                each.outcome is latest.outcome
+                and (each.name == name or is_failure)
+                and size <= 2 * len(each.result) <= 4 * size
+            )
         )
     ]
     if not peers or find_identical(latest, peers):
         return peers
     # Good results that are only alike are worth a closer look when they follow one another.
-    if call.outcome is Outcome.OK and _of_same_tool(latest, past)[-1:] != peers[-1:]:
+    if latest.outcome is Outcome.OK and _of_same_tool(latest, past)[-1:] != peers[-1:]:
         return []
     return [] if has_new_words(latest, peers[-_COMPARED_RESULTS:]) else peers
 
 
 def _is_plainly_a_change(latest: Comparable, peers: list[Comparable], kind: ToolKind) -> bool:
     """Whether a long request with new words in it has only been acknowledged."""
-    request, result = latest.content.request, latest.content.result
-    if latest.call.outcome is not Outcome.OK or len(request) <= max(_LONG_REQUEST, len(result)):
+    request, result = latest.request, latest.result
+    if latest.outcome is not Outcome.OK or len(request) <= max(_LONG_REQUEST, len(result)):
         return False
     new = set(latest.request_words).difference(*[each.request_words for each in peers])
     return any(map(is_content_word, new)) and not _is_answer(latest, kind, Asked.NEW, find_identical(latest, peers))
@@ -154,24 +164,24 @@ def _against_other_requests(
         return Asked.NEW, 0.0
     if _only_renews_a_reference(latest, peers[-1], past):
         return Asked.REWORDED, 1.0
-    first, name = peers[0].step_index, latest.call.name
+    first, name = peers[0].step_index, latest.name
     sources = (
-        each.content.result
+        each.result
         for each in reversed(past)
-        if each.call.outcome is Outcome.OK and (each.step_index < first or each.call.name != name)
+        if each.size and each.outcome is Outcome.OK and (each.step_index < first or each.name != name)
     )
     asked, overlap = compare_request(latest.request_words, [each.request_words for each in peers], sources)
     # The list itself may by now have left the history.
-    if asked in (Asked.NEXT_ITEM, Asked.NEW) and all(_asked(each) is Asked.LISTED_ITEM for each in peers[-3:]):
+    if asked in (Asked.NEXT_ITEM, Asked.NEW) and all(each.novelty.asked is Asked.LISTED_ITEM for each in peers[-3:]):
         return Asked.LISTED_ITEM, overlap
     return asked, overlap
 
 
 def _only_renews_a_reference(latest: Comparable, peer: Comparable, past: Sequence[Comparable]) -> bool:
     """Whether all that is new in the request is a value that changed on a page that otherwise did not."""
-    page, recent = past[-1], past[-RECENT_CALLS:-1]
-    is_unchanged = page.call.novelty and page.call.novelty.learnt in (Learnt.SAME, Learnt.VARIED)
-    if not is_unchanged or len(page.content.result) < _SHORTEST_OLD_CONTENT:
+    page, recent = past[-1], past[-_RECENT_CALLS:-1]
+    is_unchanged = page.novelty.learnt in (Learnt.SAME, Learnt.VARIED)
+    if not is_unchanged or len(page.result) < _SHORTEST_OLD_CONTENT:
         return False
     new = set(latest.request_words).difference(peer.request_words)
     if not new or not all(map(has_digit, new)) or not new <= page.result_words:
@@ -200,15 +210,15 @@ def _against_other_results(
 
 def _most_noise(latest: Comparable, asked: Asked, overlap: float) -> Movement:
     """Another request may well get another number, so few movements of a value can be taken for noise."""
-    if asked is Asked.REWORDED and overlap == 1 and len(latest.content.request) > 2 * _LONG_REQUEST:
+    if asked is Asked.REWORDED and overlap == 1 and len(latest.request) > 2 * _LONG_REQUEST:
         return Movement.JITTER  # the same script over again
-    is_a_hit = tool_kind(latest.call.name) is ToolKind.SEARCHES and len(latest.result_words) >= _ANSWER_WORDS
+    is_a_hit = tool_kind(latest.name) is ToolKind.SEARCHES and len(latest.result_words) >= _ANSWER_WORDS
     return Movement.SCORE if is_a_hit else Movement.COUNTER
 
 
 def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked, same: Comparable | None) -> bool:
     """An acknowledgement is short, beside the change that it acknowledges."""
-    request, result = latest.content.request, latest.content.result
+    request, result = latest.request, latest.result
     if kind in (ToolKind.READS, ToolKind.SEARCHES) and not is_a_write_statement(request):
         return True
     if kind is ToolKind.NOTES:
@@ -223,25 +233,21 @@ def _is_answer(latest: Comparable, kind: ToolKind, asked: Asked, same: Comparabl
 
 
 def _is_poll(latest: Comparable, kind: ToolKind, result_key: int | None, past: Sequence[Comparable]) -> bool:
-    is_short = len(latest.content.result) <= _SHORT_RESULT
-    if latest.call.outcome is not Outcome.OK or not is_short or kind in (ToolKind.WRITES, ToolKind.SEARCHES):
+    is_short = len(latest.result) <= _SHORT_RESULT
+    if latest.outcome is not Outcome.OK or not is_short or kind in (ToolKind.WRITES, ToolKind.SEARCHES):
         return False
-    calls = [each for each in past if each.call.name == latest.call.name]
+    calls = [each for each in past if each.name == latest.name]
     if kind is not ToolKind.WAITS:
-        calls = [each for each in calls if each.call.result_key == result_key]
-        names_a_job = len(latest.request_words) <= _JOB_WORDS or says_still_running(latest.content.result)
-        if not names_a_job or not any(_asked(each) in _ITEMS for each in calls):
+        calls = [each for each in calls if each.result_key == result_key]
+        names_a_job = len(latest.request_words) <= _JOB_WORDS or says_still_running(latest.result)
+        if not names_a_job or not any(each.novelty.asked in _ITEMS for each in calls):
             return False
-    return any(each.content.request_key != latest.content.request_key for each in calls)
+    return any(each.request_key != latest.request_key for each in calls)
 
 
 def _is_verbatim(latest: Comparable, same: Comparable | None) -> bool:
-    return same is not None and same.content.result_key == latest.content.result_key
+    return same is not None and same.text_key == latest.text_key
 
 
 def _of_same_tool(latest: Comparable, past: Sequence[Comparable]) -> list[Comparable]:
-    return [each for each in past[-RECENT_CALLS:] if each.call.name == latest.call.name]
-
-
-def _asked(call: Comparable) -> Asked | None:
-    return call.call.novelty.asked if call.call.novelty else None
+    return [each for each in past[-_RECENT_CALLS:] if each.size and each.name == latest.name]

@@ -1,71 +1,138 @@
-"""A call whose content is known, with what has been parsed of it so far."""
+"""The calls of a turn in the form in which they are compared, and how much of their text is kept."""
 
 from __future__ import annotations
 
-from ..steps import Content, Outcome, ToolCall
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ..steps import Content, Novelty, Outcome, ToolCall
 from ..text import unescaped, words
+from .traits import FAILURES
 from .values import Values, read_values, without_values
 
+NEW = Novelty()
+_SHORTEST_PACKED = 4200
+# Parsed text is many times the size of the text, so it is cached for the process, and not kept for each loop.
+_cached = lru_cache(maxsize=16)
+_words = _cached(words)
+_values = _cached(read_values)
+_frame = _cached(without_values)
 
+
+@_cached
+def _different_words(text: str) -> set[str]:
+    return set(words(text))
+
+
+@_cached
+def _packed(text: str) -> bytes:
+    return zlib.compress(text.encode("utf-8", "surrogatepass"), 1)
+
+
+@_cached
+def _unpacked(data: bytes) -> str:
+    return zlib.decompress(data).decode("utf-8", "surrogatepass")
+
+
+@dataclass(slots=True, eq=False)
 class Comparable:
-    """Most calls are plainly new and are never parsed. One that is, is parsed once."""
+    """A call whose content is known. Most are plainly new, and are never parsed."""
 
-    __slots__ = (
-        "_call_words",
-        "_frame",
-        "_request_words",
-        "_result_words",
-        "_values",
-        "call",
-        "content",
-        "has_failed",
-        "step_index",
-    )
+    name: str
+    arguments: str
+    request: str
+    request_key: int
+    text: str | bytes
+    """The result, which may have been compressed."""
+    text_key: int
+    """Equal for results that are the same to the letter."""
+    unread_key: int
+    unread_frame_key: int
+    outcome: Outcome
+    is_error: bool
+    has_failed: bool
+    step_index: int
+    """Counts the steps of the turn."""
+    result_key: int
+    """As a `ToolCall` has it."""
+    size: int
+    """The most bytes that its text takes, or 0 once only the keys are kept."""
+    novelty: Novelty = NEW
 
-    def __init__(self, call: ToolCall, content: Content, step_index: int) -> None:
-        self.call, self.content = call, content
-        self.step_index = step_index
-        """Counts the steps of the turn."""
-        self.has_failed = call.outcome is Outcome.FAILED or call.outcome is Outcome.TRANSIENT
-        self.free_memory()
+    @classmethod
+    def of(cls, call: ToolCall, content: Content, step_index: int) -> Comparable:
+        arguments, request, result, key = call.arguments or "", content.request, content.result, call.result_key or 0
+        size = _size(result) + _size(request) + (0 if arguments is request else _size(arguments))
+        return cls(
+            call.name,
+            arguments,
+            request,
+            content.request_key,
+            result,
+            key,
+            content.unread_key,
+            content.unread_frame_key,
+            call.outcome,
+            call.is_error,
+            call.outcome in FAILURES,
+            step_index,
+            key,
+            size,
+        )
 
-    def free_memory(self) -> None:
-        self._request_words: list[str] | None = None
-        self._result_words: set[str] | None = None
-        self._values: Values | None = None
-        self._frame: str | None = None
-        self._call_words: set[str] | None = None
+    @property
+    def result(self) -> str:
+        return self.text if isinstance(self.text, str) else _unpacked(self.text)
 
     @property
     def request_words(self) -> list[str]:
-        if self._request_words is None:
-            self._request_words = words(self.content.request)
-        return self._request_words
+        return _words(self.request)
 
     @property
     def result_words(self) -> set[str]:
-        if self._result_words is None:
-            self._result_words = set(words(self.content.result))
-        return self._result_words
+        return _different_words(self.result)
 
     @property
     def values(self) -> Values:
         """Empty if there are none, or too many to follow."""
-        if self._values is None:
-            self._values = read_values(self.content.result)
-        return self._values
+        return _values(self.result)
 
     @property
     def call_words(self) -> set[str]:
         """All that a result could echo: the tool's name, and the names and values of the arguments."""
-        if self._call_words is None:
-            self._call_words = set(words(f"{self.call.name} {unescaped(self.call.arguments or '')}"))
-            self._call_words.update(self.request_words)
-        return self._call_words
+        return {*words(f"{self.name} {unescaped(self.arguments)}"), *self.request_words}
 
     @property
     def frame(self) -> str:
         """The result without its values."""
-        if self._frame is None:
-            self._frame = without_values(self.content.result)
-        return self._frame
+        return _frame(self.result)
+
+
+def _size(text: str | bytes) -> int:
+    """The most bytes that the text takes. `sys.getsizeof` differs between versions of Python."""
+    if isinstance(text, bytes) or text.isascii():
+        return 56 + len(text)
+    is_wide = len(text.encode("utf-16-le", "surrogatepass")) > 2 * len(text)
+    return 80 + len(text) * (4 if is_wide else 2)
+
+
+def forget_text(calls: Sequence[Comparable], step_index: int, room: int) -> int:
+    """Keep as much text as fits, that of recent and of short calls first. Returns the bytes that are kept."""
+    calls = [call for call in calls if call.size]
+    for call in calls:
+        # A long result that comes back must be followed over several calls, or a trend would pass for jitter.
+        if call.novelty is not NEW and isinstance(text := call.text, str) and _size(text) > _SHORTEST_PACKED:
+            call.text = _packed(text)
+            call.size += _size(call.text) - _size(text)
+    kept, texts = 0, dict[str | bytes, str | bytes]()
+    for call in sorted(calls, key=lambda call: call.size * (step_index + 1 - call.step_index) ** 2):
+        size = call.size - _size(call.text) if call.text in texts else call.size
+        if kept + size <= room:
+            kept += size
+            call.text = texts.setdefault(call.text, call.text)  # one copy serves all
+        else:
+            call.arguments = call.request = call.text = ""
+            call.size = 0
+    return kept

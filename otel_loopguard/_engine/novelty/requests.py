@@ -31,7 +31,7 @@ def compare_request(asked: list[str], before: Sequence[list[str]], sources: Iter
     overlap = 1 - len(new) / len(terms) if terms else 1.0
     if len(new) > _MOST_NEW_WORDS:
         return Asked.NEW, overlap
-    if new and len(terms) <= _PHRASE_WORDS and (phrase := stems(terms)):
+    if new and len(terms) <= _PHRASE_WORDS and (phrase := set(stems(terms))):
         overlap = known_share(phrase, stems(chain(*before)))
     item, replaced = _difference(asked, before[-1])
     if _is_listed(item, new, before, sources):

@@ -6,8 +6,8 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from ..steps import Learnt, Novelty
-from ..text import has_digit, is_content_word, line_keys, words
+from ..steps import Learnt
+from ..text import has_digit, is_content_word, lines, words
 from .comparable import Comparable
 from .values import Movement, movement
 
@@ -44,18 +44,20 @@ def recombines(latest: Comparable, others: Sequence[Comparable]) -> bool:
     if not _SENTENCE_WORDS // 4 <= len(said) <= _SENTENCE_WORDS or len(_frame_lines(latest)) > _MOST_VARIED_LINES:
         return False
     is_known = not said.difference(*[each.result_words for each in others])
-    return is_known and (others[-1].call.novelty or Novelty()).learnt is not Learnt.NEW
+    return is_known and others[-1].novelty.learnt is not Learnt.NEW
 
 
 def find_identical(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable | None:
-    key = latest.content.result_key
-    return next((each for each in reversed(earlier) if each.content.result_key == key), None)
+    for each in reversed(earlier):
+        if each.text_key == latest.text_key:
+            return each
+    return None
 
 
 def find_same(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable | None:
     """The last result that differs only in times, ids and echoes of the request."""
     for index in reversed(range(len(earlier))):
-        is_tried = index + 1 < len(earlier) and earlier[index].content.result == earlier[index + 1].content.result
+        is_tried = index + 1 < len(earlier) and earlier[index].result == earlier[index + 1].result
         if not is_tried and has_same_frame(latest, earlier[index]):
             moved = movement_of(latest, earlier[: index + 1])
             if moved is Movement.NOISE:
@@ -67,14 +69,14 @@ def find_same(latest: Comparable, earlier: Sequence[Comparable]) -> Comparable |
 
 def has_same_frame(latest: Comparable, other: Comparable) -> bool:
     """Whether two results are the same but for their values, and their echoes of the requests."""
-    if latest.content.unread_key != other.content.unread_key:
+    if latest.unread_key != other.unread_key:
         return False
     # One changed word that cannot be part of an id settles it.
     changed = {word for word in latest.result_words ^ other.result_words if word.isalpha() and word.strip(_HEX_LETTERS)}
     # Marks count too: a move on a board changes no word.
     if not changed and latest.frame.split() == other.frame.split():
         return True
-    if latest.content.request_key == other.content.request_key:
+    if latest.request_key == other.request_key:
         return False
     if len(changed.difference(latest.request_words, other.request_words)) > _MOST_NAME_WORDS:
         return False
@@ -88,10 +90,10 @@ def has_same_frame(latest: Comparable, other: Comparable) -> bool:
 
 def movement_of(latest: Comparable, earlier: Sequence[Comparable], *, is_rearranged: bool = False) -> Movement:
     before = earlier[-1]
-    if not latest.values and has_digit(latest.content.result):
-        new_lines = line_keys(latest.content.result) - line_keys(before.content.result)
+    if not latest.values and has_digit(latest.result):
+        new_lines = set(lines(latest.result)).difference(lines(before.result))
         return Movement.RISING if len(new_lines) <= _MOST_VARIED_LINES else Movement.PROGRESS
-    is_same_request = latest.content.request_key == earlier[-1].content.request_key
+    is_same_request = latest.request_key == earlier[-1].request_key
     echoes = set(() if is_same_request else latest.request_words)
     series, steps_apart = [each.values for each in (*earlier, latest)], latest.step_index - earlier[-1].step_index
     return movement(series, echoes, steps_apart, is_rearranged=is_rearranged)
@@ -99,9 +101,9 @@ def movement_of(latest: Comparable, earlier: Sequence[Comparable], *, is_rearran
 
 def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:
     """For a result that is not the same as any, and has few new words or none."""
-    if latest.content.unread_key != earlier[-1].content.unread_key:
+    if latest.unread_key != earlier[-1].unread_key:
         # Too long to follow its values, so one that has changed may be progress.
-        return Learnt.RISING if latest.content.unread_frame_key == earlier[-1].content.unread_frame_key else Learnt.NEW
+        return Learnt.RISING if latest.unread_frame_key == earlier[-1].unread_frame_key else Learnt.NEW
     if has_same_frame(latest, earlier[-1]):
         return _LEARNT[movement_of(latest, earlier)]
     if not _only_varies(latest, earlier):
@@ -112,7 +114,7 @@ def grade_change(latest: Comparable, earlier: Sequence[Comparable]) -> Learnt:
 
 def _names_one_new_thing(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
     """Whether all that changed is a plain new word. A generated name is joined from parts, or comes with an id."""
-    before, now = set(earlier[-1].content.result.split()), set(latest.content.result.split())
+    before, now = set(earlier[-1].result.split()), set(latest.result.split())
     added = [piece.strip(string.punctuation) for piece in now - before]
     if not added or max(len(added), len(before - now)) > _WORDS_IN_A_NAME:
         return False
@@ -130,7 +132,7 @@ def _echoes(first: Comparable, second: Comparable) -> set[str]:
     """The words in which two calls differ, and those of any argument that a result quotes whole."""
     echoes = first.call_words ^ second.call_words
     for each in (first, second):
-        quoted = [line for line in each.content.request.splitlines() if line in each.content.result]
+        quoted = [line for line in each.request.splitlines() if line in each.result]
         echoes.update(words(" ".join(quoted)))
     return echoes
 
@@ -144,9 +146,7 @@ def _only_varies(latest: Comparable, earlier: Sequence[Comparable]) -> bool:
         len(new_lines) > _MOST_VARIED_LINES and not latest.result_words <= earlier[-1].result_words
     ):
         return False
-    sequences = [
-        [word for word in words(each.content.result) if not has_digit(word)] for each in (*earlier[-2:], latest)
-    ]
+    sequences = [[word for word in words(each.result) if not has_digit(word)] for each in (*earlier[-2:], latest)]
     oldest, before, now = map(Counter, sequences)
     if now == before:
         # The same words in another order are a shuffle. In the same order, it is marks that have moved.

@@ -13,7 +13,7 @@ from ..hints import counts_work, labels_a_cost, labels_a_counter, labels_an_id
 from ..text import has_digit
 
 _VALUE = re.compile(
-    r"""(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d|[a-f]{8}-)(?:
+    r"""(?<![A-Za-z0-9])(?![A-Za-z]*[^A-Za-z\d-])(?=[A-Za-z]{0,64}\d|[a-f]{8}-)(?:
         (?P<date>\d{4}[-/.]\d\d[-/.]\d\d|\d\d[./]\d\d[./]\d{4})
             (?P<time>[Tt\ _]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:[Zz]|[+-]\d\d:?\d\d)?)?
       | (?P<clock>\d{1,3}:\d\d(?::\d\d)?)(?:[.,]\d+)?(?![\d:])
@@ -27,7 +27,7 @@ _VALUE = re.compile(
 _OF = re.compile(r" ?\w{0,8} ?[/\uff0f] ?|(?: \w+){1,3} |[^\x00-\x7f]{1,4}")
 _FIELD = re.compile(r"""["']?[,;]?\s*["']?[\w-]+["']?\ ?[:=]\ ?["']?""")
 _N_OF_N = re.compile(
-    r"(?<![\d./:-])(\d{1,3})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} |[^\x00-\x7f]{1,4})(\d{1,3})(?![\d/]|[.:]\d)"
+    r"([0-9](?<![\d./:-]\d)\d{0,2})(?: ?/ ?|(?: [^\W\d]{1,4}){1,2} |[^\x00-\x7f]{1,4})(\d{1,3})(?![\d/]|[.:]\d)"
 )
 _LONGEST_PLAN = 100
 _FEWEST_DROPS = 2
@@ -88,14 +88,15 @@ def read_values(text: str) -> Values:
     found = list(islice(_VALUE.finditer(text), _MOST_VALUES + 1))
     if len(found) > _MOST_VALUES:
         return {}
-    edges = [0, *(edge for match in found for edge in match.span()), len(text)]
-    between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    starts = [*map(re.Match.start, found), len(text)]
     values: Values = {}
     seen: dict[tuple[str, str], int] = {}
-    for match, (before, after) in zip(found, pairwise(between), strict=True):
-        place = before.rstrip()[-4:], after.lstrip()[:3]
-        seen[place] = seen.get(place, 0) + 1
-        values[(*place, seen[place])] = _Value(match[0], *_read(match), before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH])
+    after = text[: starts[0]]
+    for match, next_start in zip(found, starts[1:], strict=True):
+        before, after = after, text[match.end() : next_start]
+        left, right = place = before.rstrip()[-4:], after.lstrip()[:3]
+        times = seen[place] = seen.get(place, 0) + 1
+        values[left, right, times] = _Value(match[0], *_read(match), before[-_LABEL_LENGTH:], after[:_UNIT_LENGTH])
     return values
 
 
@@ -136,23 +137,21 @@ def without_values(text: str) -> str:
     return _FROM_A_DIGIT.sub("0", _FROM_A_DIGIT.sub("0", text)[::-1])[::-1]
 
 
-def counts_off(text: str, earlier: Sequence[str]) -> bool:
-    """Whether the text has an "n of N" that has moved on since the earlier texts, or a steady countdown."""
-    if counts := _counts(text):
-        before = [count for each in earlier for count in _counts(each)]
-        if any(n > max((m for m, other in before if other == total), default=n) for n, total in counts):
-            return True
-    series = [_WHOLE_NUMBER.findall(each) for each in (*earlier[-2:], text)]
-    if len(earlier) < _FEWEST_DROPS:
-        return False
-    columns = (map(int, column) for column in zip(*series, strict=False))
-    return any(a - b == b - c > 0 and c <= (b - c) * _LONGEST_PLAN for a, b, c in columns)
-
-
-def _counts(text: str) -> list[list[int]]:
+def counts_in(text: str) -> list[list[int]]:
     """Each "n of N". Some languages put N first."""
     pairs = [sorted(map(int, pair)) for pair in _N_OF_N.findall(text)]
     return [pair for pair in pairs if pair[1] <= _LONGEST_PLAN]
+
+
+def counts_off(text: str, earlier: Sequence[str], counts: Sequence[list[int]]) -> bool:
+    """Whether the text has an "n of N" that has moved on from `counts`, or ends a steady countdown."""
+    if any(n > max((m for m, other in counts if other == total), default=n) for n, total in counts_in(text)):
+        return True
+    if len(earlier) < _FEWEST_DROPS:
+        return False
+    series = [_WHOLE_NUMBER.findall(each) for each in (*earlier[-_FEWEST_DROPS:], text)]
+    columns = (map(int, column) for column in zip(*series, strict=False))
+    return any(a - b == b - c > 0 and c <= (b - c) * _LONGEST_PLAN for a, b, c in columns)
 
 
 def _is_noise(value: _Value, echoes: set[str]) -> bool:
