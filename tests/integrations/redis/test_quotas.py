@@ -137,3 +137,23 @@ def test_a_hash_stays_small_however_many_processes_come_and_go(redis_server):
     connection.disconnect()
     assert replies[-1][-1][1] == b"6001 0 0 0 0 0"
     assert redis_server.client.hlen("loopguard:v1:{quota:service}") < 2100
+
+
+def test_strange_values_do_not_cut_the_process_off(make_process, redis_server, caplog):
+    rig = make_process(Policy(quotas=[Quota(per="user.id", max_tokens=10)]))
+    for _ in range(3):
+        with rig.span("request", {"user.id": "\ud800\n}" * 200, "loopguard.id": "\ud800\n}"}):
+            rig.chat(tokens=1e308, **{"gen_ai.usage.cost": 1e308})
+            rig.chat(tokens=2**63 - 1, **{"gen_ai.usage.cost": float("nan")})
+            rig.guard.should_stop()
+    assert request(rig) == 1
+    assert steps(redis_server)["ada"] == 1
+    assert "Redis" not in caplog.text
+
+
+def test_a_key_that_holds_something_else_costs_that_quota_its_sharing(make_process, redis_server, caplog):
+    redis_server.client.set("loopguard:v1:{quota:user.id:ada:0-}", "not ours")
+    rig = make_process(TEN_STEPS)
+    assert [request(rig, 20), request(rig, user="bob")] == [10, 1]
+    assert steps(redis_server) == {"bob": 1}
+    assert caplog.text.count("LOOPGUARD_REDIS_PREFIX") == 1

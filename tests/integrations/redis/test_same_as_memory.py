@@ -1,6 +1,7 @@
 """Whatever one process does, Redis changes none of its answers, and another process gets the same from outside."""
 
 import random
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -10,7 +11,9 @@ from otel_loopguard import Budget, Policy
 from tests.support.rig import trace_id
 
 POLICY = Policy(budget=Budget(max_iterations=8, max_steps=12, max_tokens=2000))
-ACTIONS = ["iteration"] * 8 + ["step"] * 6 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
+ACTIONS = (
+    ["iteration"] * 8 + ["step"] * 6 + ["tool"] * 3 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
+)
 
 
 @contextmanager
@@ -25,19 +28,24 @@ def summary(decision):
     return decision.should_stop, decision.reason, decision.loop_name, decision.state, totals.iterations, totals.tokens
 
 
-def play(rig, outsider, seed):
+def play(rig, outsider, seed, length):
     """The answers after each of a run of random actions, from inside and from outside."""
     choose, answers, levels = random.Random(seed), [], []
     with rig.span() as root, ExitStack() as cleanup:
         cleanup.callback(lambda: [level.close() for level in reversed(levels)])
-        for number in range(40):
-            action = choose.choice(ACTIONS + ["stop", "reset"] * (seed % 2 and number % 5 == 4))
+        for number in range(length):
+            action = choose.choice(ACTIONS + ["stop", "reset", "resume", "grant"] * (seed % 2 and number % 3 == 2))
             if action == "iteration":
                 rig.iteration(choose.choice([0, *[3, 5, 5, 9] * 4]))
             elif action == "step":
                 with rig.span("chat", {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 150}):
                     pass
-            elif action in ("stop", "reset"):
+            elif action == "tool":
+                rig.clock = time.time_ns()
+                rig.tool("search", {}, "nothing", seconds=0)
+            elif action == "grant":
+                rig.guard.resume(trace_id(root), extra_steps=5, extra_iterations=3, extra_tokens=900)
+            elif action in ("stop", "reset", "resume"):
                 getattr(rig.guard, action)(trace_id(root))
             elif action == "leave":
                 levels and levels.pop().close()
@@ -60,8 +68,10 @@ def open_span(rig, kind, name):
     return rig.agent(name) if kind == "agent" else rig.span(name)
 
 
-@pytest.mark.parametrize("seed", [*range(20), 101, 109])
-def test_random_runs(make_rig, make_process, seed):
+@pytest.mark.parametrize(
+    ("seed", "length"), [*((seed, 40) for seed in range(12)), *((seed, 200) for seed in (100, 101))]
+)
+def test_random_runs(make_rig, make_process, seed, length):
     in_memory = make_rig(POLICY)
-    expected = play(in_memory, in_memory, seed)
-    assert play(make_process(POLICY), make_process(), seed) == expected
+    expected = play(in_memory, in_memory, seed, length)
+    assert play(make_process(POLICY), make_process(), seed, length) == expected
