@@ -6,5 +6,6 @@ gives them to a `LoopTree`, so all agree.
     local tree -> events -> recorder -> entries -> syncer -> Redis
     Redis -> syncer -> log -> facts -> logged tree -> follower -> local tree
 
-Span hooks only append to a queue. Everything else is done under one lock, which no hook waits for.
+Span hooks only append to a queue. Everything else is done under one lock, which no hook waits for. Quotas are counters,
+not logs, and share only the syncer.
 """

@@ -1,7 +1,7 @@
 """Keeps the loops in this process's memory in line with their logs, and announces each shared verdict only once.
 
-To announce a verdict, a process appends a claim: an entry whose id is the same in every process that would. The server
-keeps the first, and its writer tells its outputs. That entry also makes a stop final.
+To announce a verdict, a process appends a proposal: an entry whose id is the same in every process that would. The
+server keeps the first, and its writer tells its outputs. That entry also makes a stop final.
 """
 
 from __future__ import annotations
@@ -58,8 +58,8 @@ class _Following:
     restored: object = None
     held: list[Any] = field(default_factory=list)
     """A `Decided` that a restore gave, and the `LoopEnded` that came of it."""
-    claimed: list[Any] = field(default_factory=list)
-    claim_id: str = ""
+    proposed: list[Any] = field(default_factory=list)
+    proposal_id: str = ""
 
     @property
     def queued(self) -> _Queued:
@@ -130,7 +130,7 @@ class Follower:
         """Parent and child now each see a part of the loops that were open."""
         self._forked_ns = time_ns()
         for following in list(self._loops.values()):
-            following.held, following.claimed = [], []
+            following.held, following.proposed = [], []
 
     def catch_up(self, key: Key, state: ConnectionState) -> None:
         tree, publish = self._memory.find(key), self._memory.publisher_of(key)
@@ -261,31 +261,35 @@ class Follower:
         return others
 
     def _settle(self, loop: Loop, cached: CachedLog, *, is_current: bool) -> list[Event]:
-        """Claim a verdict that is held. Returns the events that may now go out."""
+        """Propose a verdict that is held. Returns the events that may now go out."""
         following, log, writer = self._following(loop), cached.with_pending, self._client.writer
-        if following.source is None or (following.claimed and is_current and following.claim_id in cached.pending):
+        if following.source is None or (following.proposed and is_current and following.proposal_id in cached.pending):
             return []
         source_id, events = following.source[1], []
         said = log.announcement(source_id)
-        claimed, following.claimed = following.claimed, []
-        if (said.id, said.writer) == (following.claim_id, writer):
-            events += claimed
+        proposed, following.proposed = following.proposed, []
+        if (said.id, said.writer) == (following.proposal_id, writer):
+            events += proposed
         elif not following.held:
-            following.held = claimed
+            following.held = proposed
         if not following.held:
             return events
         held, following.held = following.held, []
-        verdict, claim_id = held[0].verdict, entry_id("claim", log.epoch, source_id, said.id)
+        verdict, proposal_id = held[0].verdict, entry_id("claim", log.epoch, source_id, said.id)  # as version 1 has it
         if verdict.action is Action.CONTINUE and following.is_lifted:
             return events + held
-        is_said = verdict.says_the_same_as(said.verdict) or said.verdict.is_stopped or claim_id == following.claim_id
+        is_said = (
+            verdict.says_the_same_as(said.verdict) or said.verdict.is_stopped or proposal_id == following.proposal_id
+        )
         is_ours = source_id == id_in_log(loop.ref) and (loop.ref.kind != "trace" or log.logged.tree.root.is_started)
         if is_said or not is_ours or not verdict.says_the_same_as(loop.state.verdict):
             return events + held[1:]
-        following.claimed, following.claim_id = held, claim_id
+        following.proposed, following.proposal_id = held, proposal_id
         data = encode_verdict(verdict, held[0].decision.totals.iterations)
-        claimed_ns = max(time_ns(), log.lifted_ns(source_id))
-        self._client.add(cached.key, Entry("verdict", claim_id, claimed_ns, writer, source_id, data, epoch=log.epoch))
+        proposed_ns = max(time_ns(), log.lifted_ns(source_id))
+        self._client.add(
+            cached.key, Entry("verdict", proposal_id, proposed_ns, writer, source_id, data, epoch=log.epoch)
+        )
         return events if is_current else events + self._settle(loop, cached, is_current=False)
 
 
