@@ -39,9 +39,6 @@ class RecordedVerdict(NamedTuple):
     evidence: dict[str, bool | float | str] | None
 
 
-Verdict = RecordedVerdict  # until `_tune` uses the new name
-
-
 class Stop(NamedTuple):
     """A loop's first stop, made or only observed. Meeting the target is not one."""
 

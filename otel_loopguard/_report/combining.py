@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from .._engine.policy import Policy
@@ -17,9 +17,14 @@ from .._recordings.files import name_of, open_input
 from .._recordings.protobuf_stream import is_protobuf
 from .._recordings.recording import Progress, Recording, open_recording
 from .._replay.player import Replay
+from .._replay.results import ReplayedTrace
+
+OnTrace = Callable[[ReplayedTrace], None]
 
 
-def combine(paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress) -> tuple[list[str], bool]:
+def combine(
+    paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress, on_trace: OnTrace
+) -> tuple[list[str], bool]:
     """Returns warnings, and whether there were any spans."""
     with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
         for path in paths:
@@ -29,18 +34,18 @@ def combine(paths: Sequence[str], policy: PolicySource, lines: HeldLines, progre
                     journals.add(name_of(path), stream)
                 else:
                     recording.add_stream(name_of(path), stream)
-        warnings = _replay_into(lines, recording, resolve_policy(policy)) if recording.span_count else []
+        warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if recording.span_count else []
         journals.write_to(lines)
         return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0
 
 
-def _replay_into(lines: HeldLines, recording: Recording, policy: Policy) -> list[str]:
+def _replay_into(lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace) -> list[str]:
     def write(event: Event) -> None:
         if fields := fields_of(event):
             lines.append(to_line(fields))
 
     loops = {name: replace(each, mode="observe") for name, each in policy.loops.items()}
     replay = Replay(recording, replace(policy, mode="observe", loops=loops), write)
-    for _ in replay:
-        pass
+    for trace in replay:
+        on_trace(trace)
     return list(replay.warnings)

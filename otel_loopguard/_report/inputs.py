@@ -8,11 +8,15 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._journal.journal import Journal
 from .._journal.merging import HEAD_BYTES, looks_like_a_journal
 from .._journal.sources import HeldLines
 from .._policy_file import PolicySource
+
+if TYPE_CHECKING:
+    from .combining import OnTrace
 
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{ *"|$)')
 _SECONDS_BETWEEN_REPORTS = 1.0
@@ -27,9 +31,12 @@ class Inputs:
 
 
 def open_inputs(
-    paths: Sequence[str], policy: PolicySource = None, progress: Callable[[str], None] = lambda line: None
+    paths: Sequence[str],
+    policy: PolicySource = None,
+    progress: Callable[[str], None] = lambda line: None,
+    on_trace: OnTrace = lambda trace: None,
 ) -> Inputs:
-    """Recordings are judged by `policy` in observe mode, since nothing in them was stopped.
+    """Recordings are judged by `policy` in observe mode, and `on_trace` is given each of their traces.
 
     Raises `JournalError`, `RecordingError` and `PolicyError`.
     """
@@ -41,7 +48,7 @@ def open_inputs(
     from .combining import combine
 
     lines = HeldLines(None)
-    warnings, has_recordings = combine(paths, policy, lines, progress)
+    warnings, has_recordings = combine(paths, policy, lines, progress, on_trace)
     return Inputs(_read_through(Journal(lines), progress), warnings, has_recordings)
 
 

@@ -25,7 +25,7 @@ def next_steps(report: View) -> list[str]:
     ]
     if not report["stopped"]:
         steps.append("No loop was stopped. Set max_cost_usd or max_tokens above what the costliest good run needs.")
-    return steps or ["No stop is known to be wrong. Nothing needs changing."]
+    return steps or ["Nothing needs changing."]
 
 
 def saving_words(counts: View) -> str:
@@ -48,13 +48,19 @@ def _see_more(report: View) -> Iterator[str]:
 
 
 def _mend_wrong_stops(report: View) -> Iterator[str]:
-    wrong = [(agent, reason) for agent in report["agents"] for reason in agent["reasons"] if reason["wrong_stops"]]
+    wrong = [(agent, reason) for agent in report["agents"] for reason in _too_strict(agent)]
     for agent, reason in sorted(wrong, key=lambda each: -each[1]["wrong_stops"])[:_MAX_NAMED]:
         count = reason["wrong_stops"]
         yield (
             f"Loosen {reason['reason']} for {agent['name']}: {count:,} of its {counted(reason['stopped'], 'stop')} "
-            f"{'was' if count == 1 else 'were'} wrong. `loopguard dashboard` shows the policy lines for each stop."
+            f"{'was' if count == 1 else 'were'} wrong. `loopguard dashboard` shows the policy lines for each stop, "
+            "or `loopguard tune --false-stop-rate` can do it for you."
         )
+
+
+def _too_strict(agent: View) -> list[View]:
+    """A tuned rule was allowed a few wrong stops. If it makes more, that shows as drift."""
+    return [each for each in agent["reasons"] if each["wrong_stops"] and each["reason"] != "risk"]
 
 
 def _learn_outcomes(report: View) -> Iterator[str]:
@@ -71,12 +77,13 @@ def _enforce(report: View) -> Iterator[str]:
     ready = [
         agent
         for agent in report["agents"]
-        if agent["observed_stops"] and not agent["wrong_stops"] and not agent["unchecked_stops"]
+        if agent["observed_stops"] and not _too_strict(agent) and not agent["unchecked_stops"]
     ]
     for agent in ready[:_MAX_NAMED]:
         yield (
             f'Set mode = "enforce" for {agent["name"]}: of {counted(agent["observed_stops"], "would-be stop")}, '
-            f"none was wrong, and {saving_words(agent)} went after them."
+            f"{agent['wrong_stops'] or 'none'} {'were' if agent['wrong_stops'] > 1 else 'was'} wrong, "
+            f"and {saving_words(agent)} went after them."
         )
 
 

@@ -205,3 +205,9 @@ def test_a_tuned_policy_is_checked_for_drift(observing, journal, tmp_path):
     assert found["drift"] == ["helper: 100% of the last 30 runs took over 2 steps, against 40% when tuned."]
     assert any("tune` again" in step for step in found["next_steps"])
     assert report(journal)["drift"] == []
+
+
+def test_the_wrong_stops_that_tuning_allowed_are_no_cause_to_loosen(journal):
+    journal.write_text(line("loop_end", decision="stop", reason="risk", success=True))
+    found = report(journal)
+    assert (found["wrong_stops"], found["next_steps"]) == (1, ["Nothing needs changing."])
