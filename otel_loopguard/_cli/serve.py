@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from .output import fail, stderr, warn
 commands = typer.Typer()
 
 _MIB = 2**20
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class _Warnings(logging.Handler):
@@ -74,4 +76,7 @@ def serve(
     stderr.print(f"The dashboard is at {url} (Ctrl-C ends it)", soft_wrap=True)
     stderr.print(f"Send spans to {url}/v1/traces, and ask {url}/v1/decisions/TRACE_ID", soft_wrap=True)
     logger.addHandler(_Warnings())
+    # The spans that are kept make each collection slow, and hardly any of them is garbage.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     hosting.serve(app, listener)
