@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
 _HEX = re.compile(r"[0-9a-fA-F]+")
-_TIME = re.compile(r"([0-9-]{10}[T ][0-9:]{8})(?:\.([0-9]+))?(Z|[+-][0-9:]{5})?")
+_TIME = re.compile(r"([0-9-]{10}[T ][0-9:]{8})(?:\.([0-9]+))?(?:Z|([+-][0-9]{2}):?([0-9]{2}))?")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
@@ -116,8 +116,8 @@ def time_in(parent: Object, key: str) -> int:
         return 0
     with suppress(ValueError):
         if found := _TIME.fullmatch(text):
-            seconds, fraction, zone = found.groups("")
-            moment = datetime.fromisoformat(seconds + ("+00:00" if zone in ("", "Z") else zone))
+            seconds, fraction, hours, minutes = found.groups("")
+            moment = datetime.fromisoformat(f"{seconds}{hours or '+00'}:{minutes or '00'}")
             if (time_ns := int(moment.timestamp()) * 10**9 + int(fraction[:9].ljust(9, "0"))) >= 0:
                 return time_ns
     raise RecordingError(f"{key} must be a time like 2030-01-31T09:30:00.250Z, not {text[:40]!r}")
