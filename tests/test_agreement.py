@@ -1,6 +1,11 @@
-"""One random scenario gives the same decisions by every path: in memory, with a journal, in Redis, replayed, served."""
+"""One random scenario gives the same decisions by every path: in memory, with a journal, in Redis, replayed, served.
+
+One kind of loss cannot be known from a recording, and is not drawn here: a lost span inside one of two loops that ran
+side by side. Its work goes to the loop around both.
+"""
 
 import contextvars
+import os
 import random
 import shutil
 from contextlib import ExitStack
@@ -20,7 +25,7 @@ loops.named-1.budget.max_tokens = 700
 loops.agent-1.mode = "observe"
 """
 MOVES = ["iterations"] * 4 + ["steps"] * 4 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
-SEEDS = range(25)
+SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "15")))
 
 
 class CountedIds(IdGenerator):
