@@ -21,10 +21,11 @@ from .app import create_app
 from .feeds import Feed
 from .ingest.eviction import Bounds
 from .ingest.ingester import SpanIngester
-from .ingest.operations import Operations, PageControl
+from .ingest.operations import Operations
 from .receiver import Receiver
 from .receiver_control import ControlRoutes
 from .receiver_http import BodyReader
+from .receiver_page import PageControl
 
 
 def receiver_app(

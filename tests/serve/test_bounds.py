@@ -94,6 +94,14 @@ def test_a_loop_id_keeps_only_its_latest_traces(monkeypatch):
     assert (server.ask(1)["observed"], server.ask(30)["observed"]) == (False, True)
 
 
+def test_runs_that_only_share_a_session_do_not_push_each_other_out(monkeypatch):
+    monkeypatch.setattr(group, "MAX_KEPT_TRACES", 4)
+    server, scenes = Server(), [Scene(trace_id) for trace_id in range(1, 21)]
+    for _ in STALL:
+        server.send([scene.leaf({"session.id": "all"}, error_signal=4, parent=99) for scene in scenes])
+    assert {server.ask(scene.trace_id)["reason"] for scene in scenes} == {"stalled"}
+
+
 def test_short_of_memory_it_lets_go_of_spans_before_verdicts():
     server = Server(bounds=Bounds(max_bytes=50_000))
     scenes = [Scene(trace_id) for trace_id in range(1, 21)]

@@ -55,6 +55,18 @@ def test_a_resume_grants_more_and_is_told_once(journal):
     assert [line["decision"] for line in lines_of(journal) if line["event"] == "decision"] == ["stop", "continue"]
 
 
+def test_the_dashboards_buttons_reach_the_loop():
+    server = Server(Policy(budget=Budget(max_iterations=2)), allow_writes=True)
+    server.send(Scene().errors(8, 4, parent=99))
+
+    def press(action, **extra):
+        return server.http.post(f"/actions/{action}", json={"loopId": TRACE["trace_id"], "extra": extra}).text
+
+    assert "still stopped" in press("resume")
+    assert ("Resumed" in press("resume", extra_iterations=5), server.ask()["should_stop"]) == (True, False)
+    assert ("Stopped" in press("stop"), server.ask()["reason"]) == (True, "manual")
+
+
 def test_every_id_that_a_decision_gives_reaches_its_loop():
     server, scene = Server(), Scene()
     for parent in (90, 91):

@@ -82,7 +82,8 @@ class EventDeduplicator:
             if not work and (index >= first_news or not isinstance(event, LoopStarted | Decided | LoopEnded)):
                 self._publish(event)
         endings = {event.loop.address: event for event in events if isinstance(event, LoopEnded)}
-        for address, event in heard.items():
+        # Innermost first, since publishing a loop publishes those around it.
+        for address, event in sorted(heard.items(), key=lambda item: -len(list(item[1].loop.outwards()))):
             self._catch_up(event, endings.get(address), find)
         for published in gone:  # it was never a loop: its work has turned out to be another's
             self._decide(published, published.time_ns, GO_ON, Decision(observed=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from time import time_ns
 from typing import TYPE_CHECKING, Any
@@ -142,10 +143,12 @@ class SpanIngester:
         """Returns what may have changed."""
         spans = [self._log_content.added_to(span) for span in spans]
         loop_ids = {loop_id for span in spans if (loop_id := to_label(span.values.get(names.ID)))}
-        links = [*loop_ids, *_conversations(spans)]
+        links = [*loop_ids, *filter(self._is_at_rest, _conversations(spans))]
         groups = dict.fromkeys(self._groups[key] for key in (trace_id, *links) if key in self._groups)
         group = max(groups, key=lambda each: len(each.keys), default=None) or TraceGroup(self.policy)
-        with group.lock:
+        with ExitStack() as locks:
+            for each in (group, *groups):
+                locks.enter_context(each.lock)
             keys = {key for each in groups for key in each.keys}
             if group.has_work:
                 self._catch_up(group, keys & {trace_id, *loop_ids})
@@ -161,6 +164,13 @@ class SpanIngester:
             if group.has_work:
                 self._write_answer(group, trace_id)
         return [trace_id, *loop_ids, *group.accounts] if group.has_work else []
+
+    def _is_at_rest(self, conversation: str) -> bool:
+        """Runs that share a session and go on at once have no history to hand on, and must not share a bound."""
+        if (group := self._groups.get(conversation)) is None:
+            return True
+        with group.lock:
+            return not group.is_running()
 
     def _tell(self, group: TraceGroup, events: Sequence[Event]) -> None:
         self._publish(events)
@@ -215,7 +225,7 @@ class SpanIngester:
         self._queues.remove(group)
         with group.lock:
             for key in group.keys:
-                del self._groups[key]
+                self._groups.pop(key, None)
             self._publish(group.abandon())
 
     def _warn(self, code: str, message: str) -> None:

@@ -92,17 +92,3 @@ class Operations:
             if key or quota.per is None:
                 accounts.append(Account(quota, key or ""))
         return accounts
-
-
-class PageControl:
-    """The dashboard's buttons."""
-
-    def __init__(self, operations: Operations) -> None:
-        self._operations = operations
-
-    def stop(self, loop_id: str, trace_id: str | None) -> bool:
-        return self._operations.command("stop", Target(int(trace_id or "0", 16), loop_id))
-
-    def resume(self, loop_id: str, trace_id: str | None, **extra: Any) -> bool:
-        grant = Grant(**{name.removeprefix("extra_"): amount for name, amount in extra.items()})
-        return self._operations.command("resume", Target(int(trace_id or "0", 16), loop_id), grant)

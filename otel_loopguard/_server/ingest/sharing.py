@@ -2,7 +2,7 @@
 
 A log counts each span once, in the loop where it was first seen, and cannot take that back. So while one replica has
 had all of a trace, its own verdict counts, and it writes that down as an answer whenever the log would give another.
-Once a second writer has a part in the trace, and for every `loopguard.id`, the log's verdict counts.
+Once a second writer or an operator has a part in the trace, and for every `loopguard.id`, the log's verdict counts.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.integrations.serve.agent_clis import INPUT_TOKENS, run_claude, run_gemini, scripted_model
+from tests.support.redis_server import wait_until
 
 STUCK = ["echo invoice 1042 is in the archive"] * 8
 HEALTHY = ["echo the ledger is open", "echo March came to 812", "echo the vendor is Acme", "echo it was paid"]
@@ -19,6 +20,7 @@ def test_a_session_is_one_loop_with_all_its_calls(start, tmp_path, run, commands
     with scripted_model(commands) as model:
         done = run(tmp_path, model.url, server.url)
     assert done.returncode == 0, done.stderr
+    wait_until(lambda: journal.read_text().count('"step"') >= len(commands), 30)
     lines = [json.loads(line) for line in journal.read_text().splitlines()]
     (loop_id,) = {line["loopId"] for line in lines if line["event"] == "step"}
     last = server.ask(loop_id)

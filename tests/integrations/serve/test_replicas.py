@@ -127,7 +127,7 @@ def test_a_route_of_one_replica_stops_and_resumes_anothers_loop(pair):
         owner.send(scene.errors(2))
     owner.send(scene.spans)
     for each in pair:
-        comes_to(each, 1, should_stop=False, iterations=7, loop_name="work")
+        comes_to(each, 1, should_stop=False, iterations=7)
     assert post("stop").status_code == 200
     comes_to(owner, 1, reason="manual", should_stop=True)
 
