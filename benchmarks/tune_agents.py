@@ -14,6 +14,7 @@ import json
 import logging
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -136,13 +137,19 @@ def recorded(data):
             yield path.name.removesuffix(".jsonl.gz"), runs
 
 
-def show_speed(count):
+def show_speed(count, different=500):
+    """Recording takes far longer than tuning, so the journal is of a few runs, copied under other ids."""
     with tempfile.TemporaryDirectory() as folder:
-        runs = (maze_run(number, size=4, limit=30) for number in range(count))
-        steps = sum(play(runs, Policy(mode="observe"), Path(folder, "runs.jsonl")))
+        journal, copies = Path(folder, "runs.jsonl"), max(1, count // different)
+        runs = [maze_run(number, size=4, limit=30) for number in range(different)]
+        count, steps = different * copies, sum(play(runs, Policy(mode="observe"), journal)) * copies
+        text = journal.read_text(encoding="utf-8")
+        with journal.open("w", encoding="utf-8") as file:
+            file.writelines(re.sub(r'(Id":")[0-9a-f]{4}', rf"\g<1>{copy:04x}", text) for copy in range(copies))
         before, started = os.times(), time.monotonic()
-        tune(Path(folder))
+        policy = tune(Path(folder))
         after = os.times()
+        assert f"{count:,} runs" in policy.read_text(encoding="utf-8")
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     print(f"{count:,} runs, {steps:,} steps: {cpu:.1f} s of CPU time, {time.monotonic() - started:.1f} s in all")
 
@@ -151,7 +158,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=["recorded", "maze", "speed"])
     parser.add_argument("--data", type=Path, metavar="DIR")
-    parser.add_argument("--runs", type=int, metavar="N", help="1,000 for maze and 10,000 for speed, unless given")
+    parser.add_argument("--runs", type=int, metavar="N", help="400 for maze and 10,000 for speed, unless given")
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("LOOPGUARD_")]:
         del os.environ[name]
@@ -159,7 +166,7 @@ def main():
     if options.measure == "speed":
         show_speed(options.runs or 10_000)
     elif options.measure == "maze":
-        show_accuracy([("maze", [maze_run(number) for number in range(options.runs or 1000)])])
+        show_accuracy([("maze", [maze_run(number) for number in range(options.runs or 400)])])
     elif options.data is None:
         parser.error("recorded needs --data")
     else:
