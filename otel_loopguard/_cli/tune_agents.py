@@ -17,6 +17,7 @@ from .._tune.agents.guards import Figures, successes_needed
 from .._tune.agents.scoring import FOLDS
 from .._tune.agents.settings import tuned_settings
 from .._tune.agents.tuning import AgentTuning, gather, tune_agent
+from .._tune.live_verdicts import RecordedStops
 from .._tune.policy_text import Table, TunedPolicy
 from .output import fail, plain, print_json, stderr, stdout, warn
 from .replay import showing_progress
@@ -52,13 +53,14 @@ def tune_agents(files: Sequence[str], policy: Policy, current: Table, rate: floa
 
 def _read(files: Sequence[str], policy: Policy) -> dict[str | None, Sample]:
     with showing_progress() as progress:
-        inputs = open_inputs(files, policy, progress)
+        stops = RecordedStops()
+        inputs = open_inputs(files, policy, progress, stops.note)
 
         def runs() -> Iterator[FinishedRun]:
             for count, run in enumerate(finished_runs(inputs.journal), 1):
                 if count % _RUNS_BETWEEN_REPORTS == 0:
                     progress(f"Measuring runs: {count:,}")
-                yield run
+                yield stops.restore(run)
 
         with contextlib.closing(inputs.journal):
             samples = gather(runs(), policy)

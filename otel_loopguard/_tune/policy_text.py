@@ -20,7 +20,7 @@ from .._policy_file import FORMAT_VERSION, load_policy
 Table = dict[str, Any]
 
 _FIRST_WORDS = "Written by `loopguard tune`"
-_EARLIER_NOTES = re.compile(rf"\A# {_FIRST_WORDS}.*\n(#.*\n)*\n*")
+_EARLIER_NOTES = re.compile(rf"^# {_FIRST_WORDS}.*\n(#.*\n)*\n*", re.MULTILINE)
 _COMMENT_WIDTH = 110
 
 

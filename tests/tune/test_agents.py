@@ -140,7 +140,18 @@ def test_runs_that_outlived_an_enforcing_guard_are_no_fair_sample(tuned):
     assert "unenforced_share" in line["stderr"]
 
 
-def test_the_unenforced_share_is_one(tuned):
+def test_nor_are_they_in_a_recording(rig):
+    for pages in [[1, 2]] * 20 + [[1] * 9] * 5:
+        with rig.agent() as span:
+            for page in pages:
+                if not rig.guard.should_stop():
+                    rig.step("read", {"page": page}, f"Page {page}")
+            span.set_attribute("loopguard.success", not rig.guard.should_stop())
+    (line,) = json_of(command("tune", "-", "--false-stop-rate", 0.05, "--json", stdin=protobuf(finished(rig))))
+    assert (line["outcome"], line["cut_short"], line["left_out"]) == ("too_little_data", 5, {"enforced": 25})
+
+
+def test_the_unenforced_share_is_a_fair_sample(tuned):
     line, policy = tuned(some_retry(120), recorded_under=Policy(unenforced_share=0.5))
     assert 0.05 < line["current"]["false_stops"] / line["successes"] < 0.5
     assert play(some_retry(1), policy) == [10]
@@ -157,6 +168,7 @@ def test_tuning_again_replaces_the_rule_and_its_notes_and_keeps_the_users_commen
     path.write_text("# Ours.\n[loops.agent.detectors.tool_repeat]\nstop_after = 6 # polls\n", encoding="utf-16")
     assert tuned(error_prone(range(60)), "--policy", path)[1].loops["agent"].risk.weights
     (tmp_path / "runs.jsonl").unlink()
+    path.write_text("unenforced_share = 0.1\n" + path.read_text())
     _, policy = tuned([run_of(True, 4, seed=seed) for seed in range(20)] + [run_of(False, 9)], "--policy", path)
     assert (policy.loops["agent"].risk.weights, policy.loops["agent"].risk.stop_after) == ({}, 4)
     assert ToolRepeat(stop_after=6) in policy.loops["agent"].detectors

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import codecs
 import io
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from ..._engine.convergence import Score
 from ..._journal.format import Record
+from ..._journal.merging import HEAD_BYTES, looks_like_a_journal
 from ..._journal.reader import Problems, Reader
 from ..._recordings.protobuf_stream import is_protobuf
 from .runs import RecordedRun
 
-_HEAD_BYTES = 4096
-_JOURNAL_LINE = re.compile(rb'"event"\s*:\s*"(?:loop_start|loop_end|iteration|step|decision|heartbeat|dropped)"')
 _KEPT_EVENTS = ("loop_start", "iteration", "decision", "loop_end")
 
 
 def is_journal(data: bytes) -> bool:
-    return not is_protobuf(data) and _JOURNAL_LINE.search(_as_utf8(data[:_HEAD_BYTES])) is not None
+    return bool(data.strip()) and looks_like_a_journal(data[:HEAD_BYTES]) and not is_protobuf(data)
 
 
 def _as_utf8(data: bytes) -> bytes:
