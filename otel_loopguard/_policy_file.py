@@ -115,7 +115,8 @@ def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
         settings["detectors"] = _detectors(_table(table, "detectors", where), inherited, f"{where}detectors.")
     tools, prices = _table(table, "tools", where), _table(table, "prices", where)
     settings["tools"] = {
-        name: _section(ToolPolicy(), _table(tools, name, f"{where}tools."), f"{where}tools.{name}.") for name in tools
+        name: _section(_inherited_tool(base, name), _table(tools, name, f"{where}tools."), f"{where}tools.{name}.")
+        for name in tools
     }
     settings["prices"] = {name: _price(prices, name, f"{where}prices.") for name in prices}
     try:
@@ -136,6 +137,12 @@ def _detectors(table: Mapping[str, Any], base: Sequence[Detector], where: str) -
         if enabled:
             chosen.append(detector)
     return chosen
+
+
+def _inherited_tool(base: Policy, name: str) -> ToolPolicy:
+    """An override replaces a tool's settings for the detectors, but must not drop its guard against a side effect."""
+    tool = base.tools.get(name, ToolPolicy())
+    return ToolPolicy(max_identical_calls=tool.max_identical_calls, ignore_arguments=tool.ignore_arguments)
 
 
 def _price(prices: Mapping[str, Any], name: str, where: str) -> Price:

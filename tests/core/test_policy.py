@@ -172,3 +172,9 @@ def test_only_observe_in_the_mode_variable_beats_an_override_in_the_file(
     monkeypatch.setenv("LOOPGUARD_POLICY", str(policy_file(f"[loops.fix]\nmode = '{in_file}'")))
     monkeypatch.setenv("LOOPGUARD_MODE", variable)
     assert make_rig(None).run_errors([3] * 9, name="fix").totals.iterations == iterations
+
+
+def test_an_override_in_a_file_keeps_a_tools_guard_against_a_side_effect(policy_file):
+    policy = load_policy(policy_file("tools.refund.max_identical_calls = 1\nloops.fix.tools.refund.stop_after = 9"))
+    tool = policy.loops["fix"].tools["refund"]
+    assert (tool.max_identical_calls, tool.stop_after) == (1, 9)
