@@ -10,7 +10,7 @@ from .novelty.comparable import NEW, Comparable, forget_text
 from .novelty.traits import FAILURES, is_change, is_stale, traits_of
 from .novelty.values import counts_in, counts_off
 from .steps import Asked, Content, Learnt, Step, ToolCall
-from .text import excerpt, fingerprints, has_digit, lines, repeated_ending, stems, unknown, words
+from .text import excerpt, has_digit, lines, repeated_ending, stems, unknown, words
 
 FEATURES = (
     "calls",
@@ -113,14 +113,14 @@ class Meter:
         step.thought = thought and (kept if self.keeps_all else initial)
         self.thought, self.thought_length = excerpt(text, _EXAMINED_THOUGHT), len(text)
         examined = excerpt(text, _EXAMINED_REPLY) if step.is_reply else self.thought
-        terms = fingerprints(map(str.encode, stems(words(examined))))
-        new = unknown(terms, self.stems)
-        self.open_stems, (self.open_thought,) = "".join(terms), fingerprints([kept.encode("utf-8", "replace")])
+        terms = dict.fromkeys(stems(words(examined)))
+        new = unknown(map(str.encode, terms), self.stems)
+        self.open_stems, self.open_thought = "".join(new), "".join(unknown([kept.encode("utf-8", "replace")], ""))
         restated = stale = 1 - len(new) / len(terms) if terms else 0.0
         if thought is not None and (step.is_reply or not terms) and (not initial or self.open_thought in self.thoughts):
             restated = 1.0
         # A number that has not come up before is progress, however stock the words around it.
-        elif len(new) >= _FRESH_WORDS or (new and has_digit(b"".join(new).decode())):
+        elif len(new) >= _FRESH_WORDS or (new and has_digit(b"".join(new.values()).decode())):
             restated = 0.0
         shortest = _RUNAWAY_LENGTH_AT_THE_CAP if hit_token_cap else _RUNAWAY_LENGTH
         features = step.features = (step.features or _NO_FEATURES).copy()
@@ -159,20 +159,19 @@ class Meter:
     def _compare(self, call: ToolCall, content: Content, judged: ToolCall) -> tuple[int, ...]:
         """Gives `judged` its novelty. Returns the rest of its tally."""
         latest = Comparable.of(call, content, self.step_index)
-        result = fingerprints(lines(content.result))
-        request = fingerprints(map(str.encode, words(excerpt(content.request, _EXAMINED_REQUEST))))
-        new_lines = len(unknown(result, self.lines[self.open_lines :]))
-        new_words = len(unknown(request, self.requests[self.open_requests :]))
-        self.lines = ("".join(result) + self.lines)[:_REMEMBERED_LINES]
-        self.requests = ("".join(request) + self.requests)[:_REMEMBERED_WORDS]
-        self.open_lines += len(result)
-        self.open_requests += len(request)
-        novelty, same = judge_call(latest, self.past, len(result), new_lines, self.since)
+        result, request = lines(content.result), dict.fromkeys(words(excerpt(content.request, _EXAMINED_REQUEST)))
+        new_lines = "".join(unknown(result, self.lines[self.open_lines :]))
+        new_words = "".join(unknown(map(str.encode, request), self.requests[self.open_requests :]))
+        self.lines = (new_lines + self.lines)[:_REMEMBERED_LINES]
+        self.requests = (new_words + self.requests)[:_REMEMBERED_WORDS]
+        self.open_lines += len(new_lines)
+        self.open_requests += len(new_words)
+        novelty, same = judge_call(latest, self.past, len(result), len(new_lines), self.since)
         judged.novelty = latest.novelty = novelty
         if same:
             judged.result_key = latest.result_key = same.result_key
         self._keep(latest)
-        terms = len(result), new_lines, len(request), new_words
+        terms = len(result), len(new_lines), len(request), len(new_words)
         if novelty is NEW:
             return *terms, is_change(call), 0, 0, 0, 0
         judged._traits, stale = traits_of(call, novelty), is_stale(call, novelty)

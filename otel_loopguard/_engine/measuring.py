@@ -11,7 +11,7 @@ from .decision import ADVICE_PREFIX
 from .hints import ToolKind, outcome_of, says_still_running, tool_kind
 from .policy import Policy
 from .steps import Content, Outcome, ToolCall
-from .text import MAX_EXAMINED, excerpt, has_digit, stable_key, unescaped, words
+from .text import MAX_EXAMINED, checksum, excerpt, has_digit, stable_key, unescaped, words
 from .tool_policy import ToolPolicy
 
 _PLAIN_TOOL = ToolPolicy()
@@ -53,7 +53,7 @@ def measure_call(call: ToolCall, policy: Policy) -> ToolCall:
     except Exception as error:
         measured._fault = error
         return measured
-    measured.result_key = stable_key(result)
+    measured.result_key = checksum(result)
     text, unread_key, unread_frame_key = _examined(result, measured.result_key)
     request_key = stable_key(f"{name}\n{request}") if has_remarks else measured.call_key
     is_wait = _is_wait(measured, kind, request, text)
@@ -99,7 +99,7 @@ def _examined(result: str, key: int) -> tuple[str, int, int]:
     middle = result[start if start > 0 else half : end if end > 0 else -half]
     if start > 0 and end > 0:
         text = result[:start] + result[end:]
-    return unescaped(text), stable_key(middle), crc32(middle.encode(errors="replace").translate(None, _HEX_DIGITS))
+    return unescaped(text), checksum(middle), crc32(middle.encode(errors="replace").translate(None, _HEX_DIGITS))
 
 
 def _name_of_blob(found: re.Match[str]) -> str:

@@ -34,6 +34,11 @@ def stable_key(text: str) -> int:
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "big", signed=True)
 
 
+def checksum(text: str) -> int:
+    """A key that is several times quicker than `stable_key`, and enough to tell one loop's results apart."""
+    return len(text) << 32 | crc32(text.encode("utf-8", "surrogatepass"))
+
+
 def excerpt(text: str, length: int = MAX_EXAMINED) -> str:
     """The text, or its two ends when it is long."""
     return text if len(text) <= length else f"{text[: length // 2]}\n{text[-length // 2 :]}"
@@ -47,19 +52,18 @@ def unescaped(text: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text) if "\\u" in text else text
 
 
-def lines(text: str) -> list[bytes]:
-    """The lines, whatever their spacing. Each record of a JSON list is a line."""
-    return text.encode("utf-8", "replace").translate(None, b" \t\r").replace(b"},", b"\n").split(b"\n")
+def lines(text: str) -> dict[bytes, None]:
+    """The different lines, in order, whatever their spacing. Each record of a JSON list is a line."""
+    squeezed = text.encode("utf-8", "replace").translate(None, b" \t\r")
+    return dict.fromkeys(squeezed.replace(b"},", b"\n").split(b"\n"))
 
 
-def fingerprints(terms: Iterable[bytes]) -> dict[str, bytes]:
-    """The terms, each by a 20-bit hash that is one character. Joined, those are a twentieth the size of a set."""
-    return {chr(0x10000 + (crc32(term) >> 12)): term for term in terms}
+def unknown(terms: Iterable[bytes], known: str) -> dict[str, bytes]:
+    """The terms whose fingerprints are not in `known`, by fingerprint.
 
-
-def unknown(terms: dict[str, bytes], known: str) -> list[bytes]:
-    """The terms whose fingerprints are not in `known`."""
-    return [terms[each] for each in terms if each not in known]
+    That is a 20-bit hash as one character, because a string of them is a twentieth the size of a set.
+    """
+    return {mark: term for term in terms if (mark := chr(0x10000 + (crc32(term) >> 12))) not in known}
 
 
 def words(text: str) -> list[str]:

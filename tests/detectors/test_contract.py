@@ -1,10 +1,12 @@
 """What findings say, what a detector of one's own can read, and the settings for one tool."""
 
+import gc
 import json
 import os
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -134,6 +136,56 @@ def play(steps, *, saves):
 def test_saved_state_gives_the_same_verdicts(case):
     steps = {**LOOPS, **HEALTHY}[case][:14]
     assert play(steps, saves=True) == play(steps, saves=False)
+
+
+def play_calls(calls):
+    policy = Policy()
+    detection = Detection(policy)
+    for number, (thought, arguments, result) in enumerate(calls, 1):
+        detection.begin_step(number, thought, 1000, 0, is_reply=False)
+        detection.add_call(measure_call(ToolCall("bash", arguments, result), policy), 0, is_last=True)
+    return detection
+
+
+@pytest.mark.parametrize("first_letter", ["a", "\u4e00", "\U00020000"], ids=["ASCII", "two bytes", "four bytes"])
+def test_a_long_loop_holds_little_memory(first_letter):
+    rng, letters = random.Random(5), [chr(ord(first_letter) + index) for index in range(26)]
+    pool = "".join(rng.choices([*letters, *" " * 5, "\n"], k=300_000))
+
+    def text(length):
+        start = rng.randrange(len(pool) - length)
+        return pool[start : start + length]
+
+    calls = ((text(5000), text(rng.choice([30, 2000])), text(rng.choice([100, 900, 13_000]))) for _ in range(80))
+    tracemalloc.start()
+    try:
+        detection = play_calls(calls)
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        del detection
+        held = before - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert 20_000 < held < 100_000
+
+
+def long_page(rng, *, compresses):
+    vocabulary = prose(rng, 40 if compresses else 2000).split()
+    return "\n".join(" ".join(rng.choices(vocabulary, k=10)) for _ in range(160))
+
+
+def test_a_counter_does_not_hide_a_repeat_of_a_long_result():
+    page = long_page(random.Random(1), compresses=True)
+    steps = [step("get", "page", f"{page}\nrevision {number}") for number in range(10)]
+    seen = play(steps, saves=True)
+    assert seen[-1][1]
+    assert seen == play(steps, saves=False)
+
+
+@pytest.mark.parametrize("compresses", [True, False])
+def test_a_rising_amount_in_a_long_result_is_not_taken_for_jitter(compresses):
+    page = long_page(random.Random(1), compresses=compresses)
+    assert play_calls(("", "tail log", f"{page}\nrows: {500 * number}") for number in range(1, 20)).finding is None
 
 
 def test_features_are_still_measured_after_a_stop():

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..steps import Content, Novelty, Outcome, ToolCall
-from ..text import unescaped, words
+from ..text import excerpt, unescaped, words
 from .traits import FAILURES
 from .values import Values, read_values, without_values
 
 NEW = Novelty()
-_SHORTEST_PACKED = 4200
+# Compressing takes time. It is worth it for a result that may be in a loop, or that would crowd out the others.
+_SHORTEST_PACKED = 1500
+_SHORTEST_PACKED_NEWS = 5000
+_KEPT_ARGUMENTS = 400
 # Parsed text is many times the size of the text, so it is cached for the process, and not kept for each loop.
 _cached = lru_cache(maxsize=16)
-_words = _cached(words)
+_words = lru_cache(maxsize=64)(words)
 _values = _cached(read_values)
 _frame = _cached(without_values)
 
@@ -63,7 +66,9 @@ class Comparable:
 
     @classmethod
     def of(cls, call: ToolCall, content: Content, step_index: int) -> Comparable:
-        arguments, request, result, key = call.arguments or "", content.request, content.result, call.result_key or 0
+        request, result, key = content.request, content.result, call.result_key or 0
+        # The request has their values, so only their names are still wanted.
+        arguments = request if call.arguments == request else excerpt(call.arguments or "", _KEPT_ARGUMENTS)
         size = _size(result) + _size(request) + (0 if arguments is request else _size(arguments))
         return cls(
             call.name,
@@ -122,8 +127,8 @@ def forget_text(calls: Sequence[Comparable], step_index: int, room: int) -> int:
     """Keep as much text as fits, that of recent and of short calls first. Returns the bytes that are kept."""
     calls = [call for call in calls if call.size]
     for call in calls:
-        # A long result that comes back must be followed over several calls, or a trend would pass for jitter.
-        if call.novelty is not NEW and isinstance(text := call.text, str) and _size(text) > _SHORTEST_PACKED:
+        shortest = _SHORTEST_PACKED_NEWS if call.novelty is NEW else _SHORTEST_PACKED
+        if isinstance(text := call.text, str) and _size(text) > shortest:
             call.text = _packed(text)
             call.size += _size(call.text) - _size(text)
     kept, texts = 0, dict[str | bytes, str | bytes]()

@@ -91,7 +91,7 @@ def has_same_frame(latest: Comparable, other: Comparable) -> bool:
 def movement_of(latest: Comparable, earlier: Sequence[Comparable], *, is_rearranged: bool = False) -> Movement:
     before = earlier[-1]
     if not latest.values and has_digit(latest.result):
-        new_lines = set(lines(latest.result)).difference(lines(before.result))
+        new_lines = lines(latest.result).keys() - lines(before.result)
         return Movement.RISING if len(new_lines) <= _MOST_VARIED_LINES else Movement.PROGRESS
     is_same_request = latest.request_key == earlier[-1].request_key
     echoes = set(() if is_same_request else latest.request_words)
