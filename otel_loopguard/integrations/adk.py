@@ -18,6 +18,7 @@ from .._engine.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
 from ._memory import ByObject
+from ._tool_content import report_content
 from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardPlugin", "stop_decision"]
@@ -93,7 +94,8 @@ class LoopGuardPlugin(BasePlugin):
     async def after_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext, result: dict[str, Any]
     ) -> None:
-        """By ADK's custom, a result with an `error` is a call that failed or that still waits for approval."""
+        report_content(tool.name, tool_args, result)
+        # By ADK's custom, a result with an `error` is a call that failed or that still waits for approval.
         if isinstance(result, dict) and result.get("error") and (permit := self._permits.get(tool_context)):
             permit.release()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,11 +21,13 @@ from agent_framework import (
     MiddlewareTermination,
     ResponseStream,
 )
+from agent_framework.observability import OBSERVABILITY_SETTINGS
 from pydantic import BaseModel
 
 from .._engine.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, may_fail
+from ._tool_content import report_content, tool_span
 from ._verdict import Ending, Verdict, stop_in, with_note
 
 __all__ = ["loopguard_middleware", "stop_decision"]
@@ -94,11 +97,19 @@ class _BeforeTool(FunctionMiddleware):
                 occurrence or call_id, call, additional_properties=permit.pause.question
             )
             raise MiddlewareTermination("loopguard asks a person")
-        if permit.refusal:
-            context.result = permit.refusal
-            return
-        with permit:
-            await call_next()
+        lacks_content = not OBSERVABILITY_SETTINGS.SENSITIVE_DATA_ENABLED
+        with permit, tool_span(name, arguments) if lacks_content else nullcontext():
+            if permit.refusal:
+                context.result = permit.refusal
+            else:
+                await call_next()
+            if lacks_content:
+                report_content(name, arguments, _text_of(context.result))
+
+
+def _text_of(result: Any) -> object:
+    is_contents = isinstance(result, list) and all(isinstance(each, Content) for each in result)
+    return "\n".join(each.text or str(each.to_dict()) for each in result) if is_contents else result
 
 
 def _noted(messages: Sequence[Message], note: str) -> list[Message]:

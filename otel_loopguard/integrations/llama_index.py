@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from llama_index.core.agent.workflow import AgentOutput, AgentStream, AgentWorkflow, FunctionAgent
+from llama_index.core.agent.workflow import AgentInput, AgentOutput, AgentStream, AgentWorkflow, FunctionAgent, ToolCall
 from llama_index.core.llms import ChatMessage, ChatResponse, TextBlock
 from llama_index.core.tools import AsyncBaseTool, ToolOutput
-from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
+from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent, StopEvent, step
 from llama_index_instrumentation import get_dispatcher
 from llama_index_instrumentation.span import active_span_id
 from pydantic import Field
@@ -23,6 +24,9 @@ from ._verdict import METADATA_KEY, Ending, Verdict, stop_in, with_note
 __all__ = ["LoopGuardAgent", "LoopGuardWorkflow", "stop_decision"]
 
 _CURE = "Call LlamaIndexInstrumentor().instrument(), from openinference.instrumentation.llama_index."
+_IS_CLOSING = "loopguard_is_closing"
+
+_Next = StopEvent | AgentInput | ToolCall | None
 
 # From a step to the request that it makes.
 _note: ContextVar[str | None] = ContextVar("loopguard_note", default=None)
@@ -62,6 +66,10 @@ class LoopGuardAgent(FunctionAgent):
         output[METADATA_KEY] = verdict.metadata[METADATA_KEY]
         return output
 
+    @step
+    async def parse_agent_output(self, ctx: Context, ev: AgentOutput) -> _Next:
+        return cast("_Next", await FunctionAgent.parse_agent_output(_parser_for(self, ev), ctx, ev))
+
     async def _verdict(self, ctx: Context, history: list[ChatMessage]) -> Verdict:
         hook = Hook(self.on_stop, _CURE, Pause.BEFORE_MODEL)
         # After the reply the step starts again, perhaps from a stored context, as a loop that knows of no stop.
@@ -85,7 +93,9 @@ class LoopGuardAgent(FunctionAgent):
         await ctx.store.set(self.scratchpad_key, [*history, message])
         if self.streaming:
             ctx.write_event_to_stream(AgentStream(delta=text, response=text, current_agent_name=self.name))
-        return AgentOutput(response=message, current_agent_name=self.name)
+        output = AgentOutput(response=message, current_agent_name=self.name)
+        output[_IS_CLOSING] = True
+        return output
 
     async def _get_response(self, current_llm_input: list[ChatMessage], tools: Sequence[AsyncBaseTool]) -> ChatResponse:
         return await super()._get_response(_noted(current_llm_input, _note.get()), tools)
@@ -102,6 +112,10 @@ class LoopGuardAgent(FunctionAgent):
 class LoopGuardWorkflow(AgentWorkflow):
     """An `AgentWorkflow` for `LoopGuardAgent`s. It runs their tools, so it is the one to ask before each."""
 
+    @step
+    async def parse_agent_output(self, ctx: Context, ev: AgentOutput) -> _Next:
+        return cast("_Next", await AgentWorkflow.parse_agent_output(_parser_for(self, ev), ctx, ev))
+
     async def _call_tool(self, ctx: Context, tool: AsyncBaseTool, tool_input: dict[str, Any]) -> ToolOutput:
         return await _checked(tool, tool_input, partial(super()._call_tool, ctx, tool, tool_input))
 
@@ -111,12 +125,21 @@ def stop_decision(output: AgentOutput | InputRequiredEvent) -> Decision | None:
     return stop_in({METADATA_KEY: output.get(METADATA_KEY)})
 
 
+def _parser_for(workflow: Any, output: AgentOutput) -> Any:
+    """A structured output takes a model call of its own, which must not follow a closing message."""
+    if not output.get(_IS_CLOSING):
+        return workflow
+    workflow = copy.copy(workflow)
+    workflow.output_cls = None
+    return workflow
+
+
 def _claim_run() -> None:
     """OpenInference gives a run no agent span. The run's span is the parent of the step's."""
     with contained():
         for handler in get_dispatcher().span_handlers:
-            step = handler.open_spans.get(active_span_id.get() or "")
-            run = handler.open_spans.get(step.parent_id or "") if step else None
+            current = handler.open_spans.get(active_span_id.get() or "")
+            run = handler.open_spans.get(current.parent_id or "") if current else None
             if span := getattr(run, "_otel_span", None):
                 mark_as_agent(span)
 

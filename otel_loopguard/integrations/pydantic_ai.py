@@ -46,9 +46,11 @@ class LoopGuardCapability(AbstractCapability[Any]):
 
     on_stop: OnStop = field(default=None, kw_only=True)
 
+    _hook = Hook(None, _CURE)  # for a subclass that does not call `__post_init__`
+    _verdict = Verdict()
+
     def __post_init__(self) -> None:
         self._hook = Hook(self.on_stop, _CURE, Pause.BEFORE_TOOL)
-        self._verdict = Verdict()
 
     def get_ordering(self) -> CapabilityOrdering:
         # Inside the instrumentation, a call that is not made would still get a span, and count as a step.

@@ -174,6 +174,8 @@ def _after_run(event: AfterInvocationEvent) -> None:
     with contained():
         run = _run_of(event.agent)
         _stops.set(event.invocation_context, run.verdict.stop)
+        if run.verdict.stop and event.result:
+            event.result.state.update(run.verdict.metadata)
         for permit in run.permits.values():  # their calls were interrupted, and are checked again
             permit.release()
         run.verdict, run.permits = Verdict(), {}

@@ -308,11 +308,25 @@ class EndsWell:
 
 
 class GivesStructure:
+    raises = ()
+
     def test_the_final_answer_has_the_output_type(self, server):
         talk = server.begin("stuck")
         outcome = self.run(talk.task, on_stop="answer", output_type=Terms)
         assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (Terms(days=30), "tool_repeat", 6)
         assert "search" not in talk.tools_offered(5)
+
+    def test_a_structured_output_is_not_made_up(self, server):
+        talk = server.begin("fails_at_last")
+        assert "[loopguard] Stopped (tool_repeat). " in self.closing_of(talk.task, on_stop="answer", output_type=Terms)
+        assert len(talk.requests) == 6
+
+    def closing_of(self, task, **options):
+        """The answer, or the text of the exception."""
+        try:
+            return self.run(task, **options).answer
+        except self.raises as error:
+            return str(error)
 
 
 class Asks:

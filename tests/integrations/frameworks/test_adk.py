@@ -12,7 +12,7 @@ from otel_loopguard.integrations.adk import LoopGuardPlugin, stop_decision
 from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, GivesStructure, Outcome, Terms
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _content_on_spans(monkeypatch, _clean_environment):
     monkeypatch.setenv("OTEL_SEMCONV_STABILITY_OPT_IN", "gen_ai_latest_experimental")
     monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")
@@ -61,10 +61,12 @@ class TestRun(Everything, GivesStructure, Asks):
 
         return asyncio.run(pause_and_reply())
 
-    def test_a_structured_output_is_not_made_up(self, server):
-        outcome = self.run(server.begin("stuck").task, output_type=Terms)
-        assert outcome.answer.startswith("[loopguard] Stopped (tool_repeat).")
 
-
+@pytest.mark.usefixtures("_content_on_spans")
 class TestStreamed(TestRun):
     config = RunConfig(streaming_mode=StreamingMode.SSE)
+
+
+def test_content_stays_off_the_spans(server, telemetry):
+    assert TestRun().run(server.begin("stuck").task).stop.reason == "tool_repeat"
+    assert "No results found" not in "".join(span.to_json() for span in telemetry.spans)

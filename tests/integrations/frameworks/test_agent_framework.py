@@ -4,12 +4,13 @@ import pytest
 from agent_framework import Agent, Message
 from agent_framework.observability import OBSERVABILITY_SETTINGS
 from agent_framework.openai import OpenAIChatCompletionClient
+from pydantic import ValidationError
 
 from otel_loopguard.integrations.agent_framework import loopguard_middleware, stop_decision
 from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, GivesStructure, Outcome
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _content_on_spans(monkeypatch):
     monkeypatch.setattr(OBSERVABILITY_SETTINGS, "enable_sensitive_data", True)
 
@@ -26,7 +27,11 @@ def with_agent(work, on_stop=None):
 
 
 def outcome_of(response):
-    return Outcome(response.value or response.text, stop_decision(response), response.to_dict())
+    try:
+        answer = response.value or response.text
+    except ValidationError:
+        answer = response.text
+    return Outcome(answer, stop_decision(response), response.to_dict())
 
 
 class TestRun(Everything, GivesStructure, Asks):
@@ -50,8 +55,14 @@ class TestRun(Everything, GivesStructure, Asks):
         return with_agent(pause_and_reply, "ask")
 
 
+@pytest.mark.usefixtures("_content_on_spans")
 class TestStreamed(TestRun):
     async def start(self, agent, task, **options):
         stream = agent.run(task, stream=True, **options)
         assert [update async for update in stream]
         return await stream.get_final_response()
+
+
+def test_content_stays_off_the_spans(server, telemetry):
+    assert TestRun().run(server.begin("stuck").task).stop.reason == "tool_repeat"
+    assert "No results found" not in "".join(span.to_json() for span in telemetry.spans)

@@ -15,6 +15,7 @@ from tests.integrations.frameworks.contract import (
     TOOLS,
     Everything,
     Outcome,
+    Terms,
     assert_counts_past_the_attribute_limit,
     assert_says_how_to_instrument,
     instrumented,
@@ -89,6 +90,13 @@ def test_it_stops_one_task_and_leaves_the_agent_fit_for_the_next(server, telemet
     crew.tasks[0].description = healthy.task
     assert (crew.kickoff().raw, stop_decision(crew.tasks[0])) == (ANSWER, None)
     assert healthy.tool_calls == 4
+
+
+def test_the_final_answer_has_the_output_type(server, telemetry, openinference):
+    telemetry.use(SOONER_THAN_CREWAI)
+    crew = make_crew(server.begin("stuck").task)
+    crew.tasks[0].output_pydantic = Terms
+    assert (crew.kickoff().pydantic, stop_decision(crew.tasks[0]).reason) == (Terms(days=30), "tool_repeat")
 
 
 def test_it_stops_an_asynchronous_crew(server, telemetry, openinference):

@@ -54,3 +54,9 @@ def test_the_structured_output_takes_its_own_call_after_the_final_answer(server)
     talk = server.begin("stuck")
     outcome = TestAgent().run(talk.task, on_stop="answer", output_cls=Terms)
     assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (Terms(days=30), "tool_repeat", 7)
+
+
+def test_a_structured_output_is_not_made_up(server):
+    talk = server.begin("stuck")
+    outcome = TestAgent().run(talk.task, output_cls=Terms)
+    assert (outcome.answer[:19], len(talk.requests)) == ("[loopguard] Stopped", 5)

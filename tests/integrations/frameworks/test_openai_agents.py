@@ -54,6 +54,7 @@ def outcome_of(result):
 class Runs:
     api = OpenAIResponsesModel
     calls_before_pause = 6
+    raises = AgentsException
 
     async def start(self, agent, task):
         return await Runner.run(agent, task, max_turns=30)

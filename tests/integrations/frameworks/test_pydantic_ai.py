@@ -40,6 +40,7 @@ def make_agent(on_stop=None, **options):
 
 class TestRun(Everything, GivesStructure, Asks):
     calls_before_pause = 6
+    raises = RunCancelled
 
     async def run_async(self, agent, task, **options):
         result = await agent.run(task, **options)
