@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from .. import _names as names
-from .._sources.values import to_label
+from .._sources.values import to_loop_id
 from .conversations import join_by_conversation
 from .errors import RecordingError
 from .files import Input, iterate_spans, name_of, open_input
@@ -80,7 +80,7 @@ class Recording:
         return int(self._database.execute(query, (_to_bytes(loop_id),)).fetchone()[0])
 
     def _insert(self, span: RecordedSpan) -> None:
-        loop_id = to_label(span.values.get(names.ID))
+        loop_id = to_loop_id(span.values.get(names.ID))
         start = float(span.start_ns) if span.has_end else None
         row = span.trace_id.to_bytes(16, "big"), start, loop_id and _to_bytes(loop_id), pickle.dumps(span)
         self._database.execute("INSERT INTO spans VALUES (?, ?, ?, ?)", row)

@@ -20,7 +20,7 @@ from .._engine.checks import PolicyError
 from .._recordings.errors import RecordingError
 from .._recordings.json_fields import decode_object
 from .._sources.questions import parse_trace_id
-from .._sources.values import to_label
+from .._sources.values import to_loop_id
 from .._stores.quota_rows import quota_rows
 from .ingest.operations import Operations, Verb
 from .ingest.targets import Target, UnreachableError
@@ -108,7 +108,7 @@ def _answering(handler: Callable[[Request], Awaitable[object]]) -> Callable[[Req
 
 
 def _target_in(given: Mapping[str, Any], usage: str) -> Target:
-    text, loop_id = given.get("trace_id"), to_label(given.get("loop_id"))
+    text, loop_id = given.get("trace_id"), to_loop_id(given.get("loop_id"))
     try:
         trace_id = None if text is None else parse_trace_id(text if isinstance(text, str) else "")
     except ValueError:

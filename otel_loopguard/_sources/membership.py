@@ -13,7 +13,7 @@ from .._loops.reference import LoopKind, LoopRef
 from . import duplicates
 from .marks import Marks
 from .open_spans import NO_MARKS, OpenSpan
-from .values import to_label
+from .values import to_label, to_loop_id
 
 Purpose = Literal["call", "iteration", "question"]
 
@@ -192,7 +192,7 @@ def _joined_id(span: OpenSpan, marks: Marks) -> str | None:
 
 
 def _baggage_id(span: OpenSpan) -> str | None:
-    return to_label(span.baggage.get(names.ID)) if span.baggage else None
+    return to_loop_id(span.baggage.get(names.ID)) if span.baggage else None
 
 
 def _started_ns(span: OpenSpan) -> int:

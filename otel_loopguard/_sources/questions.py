@@ -20,7 +20,7 @@ from .identity import identity_of
 from .membership import trace_loop
 from .open_spans import OpenSpan, SpanTable
 from .tracker import Tracker
-from .values import to_label
+from .values import to_loop_id
 
 TraceId = int | str | None
 
@@ -49,7 +49,7 @@ def parse_trace_id(trace_id: int | str) -> int:
 
 def question_for(tracker: Tracker, trace_id: TraceId = None, loop_id: str | None = None) -> Question:
     if loop_id is not None:
-        return _question_by_id(tracker, to_label(loop_id) or "")
+        return _question_by_id(tracker, to_loop_id(loop_id) or "")
     span = current_span(tracker.spans)
     if trace_id is not None:
         key = parse_trace_id(trace_id)
@@ -59,7 +59,7 @@ def question_for(tracker: Tracker, trace_id: TraceId = None, loop_id: str | None
         return question_inside(tracker, span)
     if root := _open_root(tracker, key):
         return Question(key, time_ns(), trace_loop(root), accounts=_accounts(root))
-    if trace_id is None and not tracker.store.find(key) and (from_baggage := to_label(get_baggage(names.ID))):
+    if trace_id is None and not tracker.store.find(key) and (from_baggage := to_loop_id(get_baggage(names.ID))):
         return Question(from_baggage, time_ns())
     ids = get_current_span().get_span_context()
     return Question(key, time_ns(), remote_parent=ids.span_id if ids.is_remote and ids.trace_id == key else None)

@@ -15,7 +15,7 @@ from . import blind_spots
 from .calls import Dialect, Kind, ModelCall
 from .dialects import claude_code, genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
 from .marks import Marks, Report
-from .values import Attributes, first_value, to_content, to_label, to_number
+from .values import Attributes, first_value, to_content, to_label, to_loop_id, to_number
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
 _DIALECTS: tuple[Dialect, ...] = (
@@ -170,7 +170,7 @@ def _marks(span_name: str, attributes: Attributes, agent_dialect: Dialect | None
     agent = None if agent_dialect is None else to_label(agent_dialect.agent_name(span_name, attributes)) or "agent"
     return Marks(
         to_label(name),
-        to_label(loop_id),
+        to_loop_id(loop_id),
         agent,
         None if target is None else to_number(target),
         to_label(turn),

@@ -66,6 +66,11 @@ def to_label(value: object, length: int = _MAX_LABEL) -> str | None:
     return label if label.isascii() else label.encode(errors="replace").decode()
 
 
+def to_loop_id(value: object) -> str | None:
+    """A long `loopguard.id` is only cut short, because it is part of a stored key."""
+    return to_label(value[:_MAX_LABEL] if isinstance(value, str) else value)
+
+
 def checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 

@@ -333,3 +333,8 @@ def test_a_configured_processor_takes_over_from_a_default_one(rig):
 
 def test_the_public_names_are_all_there():
     assert all(hasattr(otel_loopguard, name) for name in otel_loopguard.__all__)
+
+
+def test_a_long_id_keeps_the_form_that_is_stored(rig):
+    rig.iteration(3, id="long-" + "x" * 300)
+    assert decision(loop_id="long-" + "x" * 300).loop_id == ("long-" + "x" * 300)[:200]

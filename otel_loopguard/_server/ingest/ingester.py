@@ -25,7 +25,7 @@ from ..._recordings.player import Player
 from ..._recordings.span import RecordedSpan
 from ..._sources.outcomes import EVALUATION_EVENT
 from ..._sources.reading import IDENTITY_KEYS, read_identity
-from ..._sources.values import to_label
+from ..._sources.values import to_loop_id
 from .eviction import Bounds, EvictionQueues, Standing
 from .group import MAX_KEPT_BYTES, MAX_KEPT_SPANS, TraceGroup
 from .log_content import LogContent
@@ -142,7 +142,7 @@ class SpanIngester:
     def _take_trace(self, trace_id: int, spans: list[RecordedSpan]) -> list[Key | Account]:
         """Returns what may have changed."""
         spans = [self._log_content.added_to(span) for span in spans]
-        loop_ids = {loop_id for span in spans if (loop_id := to_label(span.values.get(names.ID)))}
+        loop_ids = {loop_id for span in spans if (loop_id := to_loop_id(span.values.get(names.ID)))}
         links = [*loop_ids, *filter(self._is_at_rest, _conversations(spans))]
         groups = dict.fromkeys(self._groups[key] for key in (trace_id, *links) if key in self._groups)
         group = max(groups, key=lambda each: len(each.keys), default=None) or TraceGroup(self.policy)
