@@ -21,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/griffe check otel_loopguard --search . --against "$$(cat .ci/released)"
+	$(BIN)/python .ci/check_api.py
 
 format: .venv/installed
 	$(BIN)/ruff check --fix .

@@ -47,7 +47,9 @@ def test_programs(tmp_path, program, output):
 
 def test_the_tutorial(tmp_path):
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    files = re.findall(r"Save this as `(\w+\.py)`.*?^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page, re.M | re.S)
+    files = re.findall(
+        r"Save this as `(\w+\.py)`.*?^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page, re.M | re.S
+    )
     assert len(files) == page.count("```python")
     for name, program, output in files:
         (tmp_path / name).write_text(program, encoding="utf-8")
@@ -65,7 +67,15 @@ def test_policies(tmp_path, text, output):
 
 def test_the_reference_names_everything():
     policy = Policy()
-    owners = [Policy, Decision, Decision().totals, Decision().trend, policy.budget, policy.convergence, *policy.detectors]
+    owners = [
+        Policy,
+        Decision,
+        Decision().totals,
+        Decision().trend,
+        policy.budget,
+        policy.convergence,
+        *policy.detectors,
+    ]
     wanted = [field.name for owner in owners for field in dataclasses.fields(owner)] + otel_loopguard.__all__
     wanted += [name for name in vars(_names).values() if str(name).startswith("loopguard.")]
     wanted += typer.main.get_command(app).commands

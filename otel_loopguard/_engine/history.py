@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 from .steps import Round, Step
 from .tool_policy import ToolPolicy
@@ -19,6 +19,12 @@ class History:
     """The policy's settings for single tools."""
     detectors: Sequence[object] = ()
     """The policy's detectors, so that one can leave a pattern to another."""
+    # Programs written for 0.1 may pass these. They have no effect.
+    length: InitVar[int] = 0
+    keeps_text: InitVar[bool] = True
+    watches_repeats: InitVar[bool] = True
+    growth_to_watch: InitVar[float] = 0.0
+    wait_seconds: InitVar[float] = 0.0
 
     def streak(self, belongs: Callable[[Step], object]) -> list[Step]:
         """The unbroken run of such steps that ends with the newest."""

@@ -91,10 +91,12 @@ def test_a_closed_terminal_exits_129(project, options):
     # The first terminal that a session's leader opens becomes its own.
     attach = f'exec "$@" <>{os.ttyname(terminal)} >&0 2>&0'
     command = ["sh", "-c", attach, "sh", sys.executable, "-m", "otel_loopguard", "run", ".", *options]
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the child would ignore it
     with subprocess.Popen(command, start_new_session=True) as process:
         try:
             wait_until((project.folder / "pid").exists)
         finally:
+            signal.signal(signal.SIGHUP, before)
             os.close(terminal)
             os.close(window)
     assert (process.returncode, project.rows()[0][-1]) == (129, "interrupted")
