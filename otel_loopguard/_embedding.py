@@ -12,7 +12,7 @@ class SentenceTransformerEmbedder:
     steps that brought nothing new.
 
     Args:
-        model: A name on huggingface.co, or a folder.
+        model: A name on Hugging Face, or a folder.
     """
 
     def __init__(self, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:

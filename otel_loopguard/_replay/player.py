@@ -16,29 +16,13 @@ from .._loops.reference import Key
 from .._recordings.nodes import Position, SpanNode
 from .._recordings.ordering import RecordedTrace, check_depth
 from .._recordings.player import Player
-from .._recordings.recording import PROGRESS_EVERY, Progress, Recording, open_recording
+from .._recordings.recording import PROGRESS_EVERY, Recording
 from .._recordings.span import RecordedSpan
 from .._stores.memory_quotas import MemoryQuotas
 from .collector import Collector
 from .results import ReplayedTrace
 
 _MAX_PAUSED = 1000
-
-
-def replay_files(
-    paths: Sequence[str], policy: Policy, listen: Listener, progress: Progress = lambda line: None
-) -> list[str]:
-    """Give `listen` the events that a live guard would have had. Returns warnings, and raises `RecordingError`.
-
-    Every loop gets a `LoopEnded`. Its ending is "abandoned" when the recording lacks the loop's own end.
-    """
-    with open_recording(progress) as recording:
-        for path in paths:
-            recording.add(path)
-        replay = Replay(recording, policy, listen)
-        for _ in replay:
-            pass
-        return [*recording.warnings, *replay.warnings]
 
 
 @dataclass(slots=True)
