@@ -174,6 +174,7 @@ def main():
         "unrelated span / bare span": lambda: against_bare("other"),
         "scored iteration / bare span": lambda: against_bare("loopguard.error_signal"),
         "LoopGain's observe / bare span": lambda: median(lambda: cpu(loopgain_loops) / cpu(loops, bare, "other")),
+        "added cost of an agent step, milliseconds": lambda: median(lambda: added(steps)) / len(steps) * 1e3,
         "added cost of an agent step / LongGuard's check": lambda: median(
             lambda: added(steps) / cpu(longguard_run, steps)
         ),

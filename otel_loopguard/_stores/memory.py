@@ -149,6 +149,8 @@ class MemoryStore:
             del self._entries[key]
             if entry.group is not None:
                 del entry.group[key]
+            if entry.group is self._finished:
+                self.claims.forget(key)
         return entry
 
 

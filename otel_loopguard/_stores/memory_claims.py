@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from .._locks import Serialiser
 from .._loops.claims import ClaimEvent, ClaimKey, Claims
+from .._loops.reference import Key
 
 MAX_CLAIMS = 100_000
 _MAX_WAIT_SECONDS = 5
@@ -18,6 +19,7 @@ class MemoryClaims:
 
     def __init__(self) -> None:
         self._claims: OrderedDict[ClaimKey, Claims] = OrderedDict()
+        self._by_tree: defaultdict[Key, set[ClaimKey]] = defaultdict(set)
         self._changes = Serialiser()
 
     def claim(self, key: ClaimKey, limit: int) -> bool:
@@ -31,6 +33,14 @@ class MemoryClaims:
     def note(self, key: ClaimKey, event: ClaimEvent) -> None:
         self._changes.run(lambda: self._keep(key, self._claims.get(key, Claims()).after(event)))
 
+    def forget(self, tree: Key) -> None:
+        if tree in self._by_tree:
+            self._changes.run(partial(self._forget, tree))
+
+    def _forget(self, tree: Key) -> None:
+        for key in self._by_tree.pop(tree, ()):
+            del self._claims[key]
+
     def _claim(self, key: ClaimKey, limit: int) -> bool:
         claims = self._claims.get(key, Claims())
         is_free = claims.in_use < limit
@@ -40,5 +50,10 @@ class MemoryClaims:
     def _keep(self, key: ClaimKey, claims: Claims) -> None:
         self._claims[key] = claims
         self._claims.move_to_end(key)
+        self._by_tree[key.address[0]].add(key)
         if len(self._claims) > MAX_CLAIMS:
-            self._claims.popitem(last=False)
+            oldest, _ = self._claims.popitem(last=False)
+            tree = oldest.address[0]
+            self._by_tree[tree].remove(oldest)
+            if not self._by_tree[tree]:
+                del self._by_tree[tree]

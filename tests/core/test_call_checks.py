@@ -1,6 +1,7 @@
 """`check_call()`."""
 
 import contextvars
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,3 +124,14 @@ def test_what_cannot_be_checked_is_allowed_and_said(rig, caplog):
         assert [check_call("refund", {"card": "[REDACTED]"}).allowed for _ in range(2)] == [True, True]
     assert "outside any trace" in caplog.text
     assert "cannot be compared" in caplog.text
+
+
+def test_a_finished_traces_calls_do_not_count_against_a_new_one_with_the_same_id(rig):
+    state = random.getstate()
+    try:
+        for _ in range(2):
+            random.seed(42)
+            with rig.agent():
+                assert [refund(rig), refund(rig)] == [True, False]
+    finally:
+        random.setstate(state)
