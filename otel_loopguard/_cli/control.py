@@ -214,12 +214,12 @@ def _extras(grant: Grant) -> dict[str, float]:
 
 def _key(trace_id: str | None, loop_id: str | None) -> int | str:
     from .._sources.questions import parse_trace_id
-    from .._sources.values import to_label
+    from .._sources.values import to_loop_id
 
     if (trace_id is None) == (loop_id is None):
         fail("give a TRACE_ID or --loop-id, one of the two")
     try:
-        key = to_label(loop_id) if trace_id is None else parse_trace_id(trace_id)
+        key = to_loop_id(loop_id) if trace_id is None else parse_trace_id(trace_id)
     except ValueError:
         fail(f"{str(trace_id)[:80]!r} is not a trace id, which is up to 32 hex digits. For a loop id, use --loop-id.")
     return key or fail("that id names no loop: it is empty, or all zeros")

@@ -111,3 +111,9 @@ def test_quotas_shows_who_has_used_what_and_resume_grants_more(make_process, loo
     row = json.loads(loopguard("quotas", "--key", "ada", "--json").stdout)
     assert (row["used"], row["limit"], row["steps"]) == (220, 300, 2)
     assert "has used nothing" in loopguard("resume", "--quota", "user.id", "--extra-steps", "1", status=2).stderr
+
+
+def test_a_long_loopguard_id_reaches_its_loop(make_process, loopguard):
+    rig, long_id = make_process(), "job-" * 100
+    loopguard("stop", "--loop-id", long_id)
+    assert rig.guard.should_stop(loop_id=long_id)
