@@ -13,6 +13,7 @@ from rich.text import Text
 from .._engine.checks import PolicyError
 from .._policy_file import resolve_policy
 from .output import fail, plain, print_json, stdout, warn
+from .policy_option import PolicyOption
 
 if TYPE_CHECKING:
     from .._doctor.diagnosis import Diagnosis
@@ -33,9 +34,7 @@ def doctor(
             help="Recordings, as for replay; or your own command, such as: -- python app.py",
         ),
     ],
-    policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A policy file. Defaults to LOOPGUARD_POLICY.")
-    ] = None,
+    policy: PolicyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     fail_on_blind_spot: Annotated[
         bool, typer.Option("--fail-on-blind-spot", help="Exit with 1 unless every check is ok.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,6 +13,7 @@ from rich.text import Text
 from .._engine.checks import PolicyError
 from .._policy_file import resolve_policy
 from .output import ACTION_STYLES, fail, plain, print_json, stderr, stdout, warn
+from .policy_option import PolicyOption
 
 if TYPE_CHECKING:
     from .._recordings.recording import Progress
@@ -38,9 +38,7 @@ def replay(
             help="OTLP, a download of Jaeger, Tempo or Langfuse, or console spans. - is standard input.",
         ),
     ],
-    policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A policy file. Defaults to LOOPGUARD_POLICY.")
-    ] = None,
+    policy: PolicyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each trace.")] = False,
     fail_on_stop: Annotated[
         bool,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import logging
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ import typer
 from .dashboard import AllowWritesOption, HostOption, PortOption, TokenOption, TraceUrlOption
 from .journal import JournalOption
 from .output import fail, stderr, warn
+from .policy_option import PolicyOption
 
 commands = typer.Typer()
 
@@ -31,9 +31,7 @@ def serve(
     host: HostOption = "127.0.0.1",
     port: PortOption = 8765,
     token: TokenOption = None,
-    policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A policy file. Defaults to LOOPGUARD_POLICY.")
-    ] = None,
+    policy: PolicyOption = None,
     journal: JournalOption = None,
     redis_url: Annotated[
         str | None,
