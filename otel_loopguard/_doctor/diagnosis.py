@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._journal.words import counted
 from .._sources import blind_spots, cures
 from .frameworks import HOW_TO_INSTRUMENT
 from .survey import Survey
@@ -49,7 +50,7 @@ def diagnose(survey: Survey) -> Diagnosis:
 def _checks_of_work(survey: Survey) -> Iterator[tuple[Check, str | None]]:
     counts = survey.counts
     if not counts["steps"] and not counts["iterations"]:
-        yield Check("loops", False, f"none, in {_count(counts['spans'], 'span')}"), _cure_for_no_loops(survey)
+        yield Check("loops", False, f"none, in {counted(counts['spans'], 'span')}"), _cure_for_no_loops(survey)
         return
     stops = f"; stops: {_most_common(survey.stops)}" if survey.stops else ""
     loops = f"{survey.loops.total():,}: {_most_common(survey.loops)}" if survey.loops else "none has ended yet"
@@ -62,7 +63,7 @@ def _checks_of_work(survey: Survey) -> Iterator[tuple[Check, str | None]]:
 def _checks_of_calls(survey: Survey) -> Iterator[tuple[Check, str | None]]:
     counts = survey.counts
     scope = survey.scopes.most_common(1)[0][0] if survey.scopes else ""
-    calls = f"{counts['steps']:,}, with {_count(counts['tool_calls'], 'tool call')}"
+    calls = f"{counts['steps']:,}, with {counted(counts['tool_calls'], 'tool call')}"
     yield Check("steps", True, f"{calls}, from {_most_common(survey.scopes, has_counts=False)}"), None
 
     is_noticed = not survey.blind_spots.keys().isdisjoint(_CONTENT_CODES)
@@ -108,7 +109,3 @@ def _cure_for_no_loops(survey: Survey) -> str:
 def _most_common(counter: Counter[str], *, has_counts: bool = True) -> str:
     named = [f"{name} ({n:,})" if has_counts and n > 1 else name for name, n in counter.most_common(_NAMED)]
     return ", ".join(named) + (f" and {len(counter) - _NAMED:,} more" if len(counter) > _NAMED else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

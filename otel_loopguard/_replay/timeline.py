@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._engine.decision import Action, Decision
+from .._journal.words import counted
 from .._loops.events import Decided, StepEnded
 from .results import Counts, ReplayedLoop, ReplayedTrace, TimelineEvent, is_cut_off
 
@@ -56,10 +57,6 @@ class Summary:
         text = f"{counted(self.traces, 'trace')}, {counted(self.loops, 'loop')}: {self.stopped:,} stopped"
         text += f", {self.met:,} met the target." if self.met else "."
         return f"{text} After the stops: {_describe_amounts(after_stop)}." if self.stopped or self.met else text
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _describe_timeline(timeline: list[TimelineEvent], started_ns: int) -> Iterator[Line]:

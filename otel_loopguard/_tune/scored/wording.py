@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._replay.timeline import counted
+from ..._journal.words import counted
 from .search import Figures
 from .tuning import MIN_TELLING_RUNS, Tuning
 
