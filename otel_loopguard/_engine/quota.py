@@ -22,6 +22,9 @@ class Use(NamedTuple):
     def plus(self, other: Use) -> Use:
         return Use(self.steps + other.steps, self.tokens + other.tokens, self.cost_usd + other.cost_usd)
 
+    def negated(self) -> Use:
+        return Use(-self.steps, -self.tokens, -self.cost_usd)
+
 
 class Balance(NamedTuple):
     """Of one key in one window."""

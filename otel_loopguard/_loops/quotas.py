@@ -37,7 +37,7 @@ def charge_quotas(ledger: QuotaLedger, store: LoopStore, publish: Publish, event
 
     def judge(account: Account, balance: Balance) -> None:
         quota, loop, time_ns = account.quota, event.loop, event.time_ns
-        before = balance._replace(used=balance.used.plus(Use(-use.steps, -use.tokens, -use.cost_usd)))
+        before = balance._replace(used=balance.used.plus(use.negated()))
         standing, share_before = quota._standing(balance), quota._standing(before).share
         publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
         if standing.share >= 1 or share_before < quota.warn_at <= standing.share:

@@ -263,7 +263,7 @@ def _plus(total: Balance, *others: Balance) -> Balance:
 
 
 def _negated(balance: Balance) -> Balance:
-    return Balance(*(Use(-use.steps, -use.tokens, -use.cost_usd) for use in balance))
+    return Balance(*(use.negated() for use in balance))
 
 
 def _lasts(key: QuotaKey) -> bool:
