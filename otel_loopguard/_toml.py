@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import sys
 from pathlib import Path
 from typing import Any
+
+from ._encodings import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,9 +28,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise TomlError(f"cannot read the file ({error.strerror})") from None
     if len(data) > _MAX_BYTES:
         raise TomlError("the file is over 1 MiB, so it is not a settings file")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        return tomllib.loads(decode(data))
     except UnicodeDecodeError as error:
         raise TomlError(f"byte {error.start} is not valid text. Save the file as UTF-8") from None
     except RecursionError:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._encodings import decode
 from .format import JournalError
 
 ANSWERS = {
@@ -49,7 +49,7 @@ def read_feedback(data: bytes, name: str, usual: dict[str, bool]) -> list[Feedba
 
 def _rows(data: bytes, name: str) -> Iterator[tuple[int, list[str]]]:
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode(data)
         lines = ["\n" if line.lstrip().startswith(("#", "sep=")) else line for line in text.splitlines(keepends=True)]
         unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
         delimiter = max("\t;,", key=lambda each: sum(each in line for line in unquoted))

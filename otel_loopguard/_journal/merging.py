@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
 import json
@@ -11,6 +10,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from .._encodings import is_utf16
 from .format import LOOP_EVENTS, OTHER_EVENTS, JournalError
 from .reader import Reader
 from .sources import HeldLines
@@ -19,7 +19,6 @@ HEAD_BYTES = 1 << 16
 """How much of a file to give `looks_like_a_journal`."""
 
 _EVENT = re.compile(rb'^\s*\{"v":|"event"\s*:\s*"(?:%b)"' % "|".join(LOOP_EVENTS | OTHER_EVENTS).encode())
-_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NEW_IN_FILE = """
     SELECT line FROM lines AS this WHERE rowid BETWEEN ? AND ?
     AND NOT EXISTS (SELECT 1 FROM lines WHERE digest = this.digest AND rowid < ? AND line = this.line)"""
@@ -42,7 +41,7 @@ class Merger:
 
     def add(self, name: str, stream: io.BufferedReader) -> None:
         file: BinaryIO = stream
-        if stream.peek(2).startswith(_UTF_16_MARKS):
+        if is_utf16(stream.peek(2)):
             file = io.BytesIO(stream.read().decode("utf-16", "replace").encode())
         reader, first_row, first_time = Reader(), self._rows + 1, None
         with _room_for_a_temporary_file():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from .._encodings import is_utf16
 from .format import JournalError, NotARecordError, Record, to_record
 
 MAX_LINE_BYTES = 1 << 20
@@ -74,7 +74,7 @@ class Reader:
         `may_grow` leaves a half-written last line for the next call.
         """
         while line := file.readline(MAX_LINE_BYTES):
-            if self.offset == 0 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            if self.offset == 0 and is_utf16(line):
                 raise JournalError("The journal is in UTF-16 or UTF-32. Save it as UTF-8.")
             is_ended = line[-1] == _NEWLINE
             is_last = not is_ended and may_grow and len(line) < MAX_LINE_BYTES

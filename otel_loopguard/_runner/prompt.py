@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Mapping
 
+from .._encodings import decode
 from .loop_file import LoopError, LoopFile
 from .rules import missing_files
 
@@ -52,5 +52,4 @@ def _read(loop: LoopFile, name: str, *, is_ledger: bool = False) -> str:
         raise LoopError(f"cannot read {path} ({error.strerror})") from None
     if len(data) > _MAX_FILE_BYTES:
         raise LoopError(f"{path} is over 1 MiB, too much for a prompt. Shorten it")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").replace("\r\n", "\n")
+    return decode(data, errors="replace").replace("\r\n", "\n")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+from .._encodings import decode
 from .loop_file import LoopError
 
 _DELIMITERS = ",;\t|"
@@ -98,9 +98,8 @@ def _text_of(path: Path) -> str:
         raise LoopError(f"cannot read the file ({error.strerror})") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise LoopError("it is a workbook. Save it as CSV")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode(data)
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="backslashreplace")  # Excel's plain CSV on Windows
     if "\0" in text:

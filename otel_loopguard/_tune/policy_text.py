@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import shutil
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.items import InlineTable, SingleKey
 
+from .._encodings import decode
 from .._engine.policy import Policy
 from .._policy_file import FORMAT_VERSION, load_policy
 
@@ -37,9 +37,7 @@ def policy_for(name: str | None, policy: Policy) -> Policy:
 
 def read_text(path: Path) -> str:
     """Of a file that has loaded as a policy."""
-    data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+    return decode(path.read_bytes()).replace("\r\n", "\n")
 
 
 def policy_text(current: str, tuned: TunedPolicy) -> str:

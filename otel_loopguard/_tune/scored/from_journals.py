@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ..._encodings import is_utf16
 from ..._engine.convergence import Score
 from ..._journal.format import Record
 from ..._journal.merging import HEAD_BYTES, looks_like_a_journal
@@ -22,8 +22,7 @@ def is_journal(data: bytes) -> bool:
 
 
 def _as_utf8(data: bytes) -> bytes:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16", "replace").encode() if is_utf16 else data
+    return data.decode("utf-16", "replace").encode() if is_utf16(data) else data
 
 
 @dataclass(slots=True)
