@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _MAX_WAIT_SECONDS = 0.1
+_NO_WORK: tuple[Callable[[], Any], None] = (lambda: None, None)
 _forks = 0
 _collecting_thread: int | None = None
 
@@ -34,26 +35,24 @@ class Serialiser:
         if self._forks != _forks:
             # The thread that held the lock does not exist in a forked child.
             self._lock, self._forks, self._holder = Lock(), _forks, None
-        left, thread = self._left, get_ident()
-        if not left and self._holder != thread and self._lock.acquire(True, _MAX_WAIT_SECONDS):
-            self._work_and_release(thread, work, then)
-        else:
+        left, lock, thread = self._left, self._lock, get_ident()
+        # Waiting reads the clock, so it is tried without first.
+        has_turn = (
+            not left and self._holder != thread and (lock.acquire(False) or lock.acquire(True, _MAX_WAIT_SECONDS))
+        )
+        if not has_turn:
             left.append((work, then))
-        while left and self._lock.acquire(False):
-            if left:
-                self._work_and_release(thread, *left.popleft())
-            else:
-                self._lock.release()
-
-    def _work_and_release(self, thread: int, work: Callable[[], Any], then: Callable[[Any], object] | None) -> None:
-        try:
-            self._holder = thread
-            result = work()
-        finally:
-            self._holder = None
-            self._lock.release()
-        if then is not None:
-            then(result)
+        while has_turn or (left and lock.acquire(False)):
+            try:
+                self._holder = thread
+                if not has_turn:
+                    work, then = left.popleft() if left else _NO_WORK
+                result = work()
+            finally:
+                self._holder, has_turn = None, False
+                lock.release()
+            if then is not None:
+                then(result)
 
 
 def is_in_finaliser() -> bool:

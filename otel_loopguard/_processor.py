@@ -86,19 +86,16 @@ class LoopGuardProcessor(SpanProcessor):
         process_store.expiry_seconds = expiry_seconds or process_store.expiry_seconds
         metrics = metrics_for(meter_provider)
         metrics.watch(self._publisher, process_store.open_loops)
-        self._publisher.add_listener("telemetry", metrics.listen)
+        self._publisher.add_listeners("telemetry", metrics.listeners())
         span_writer = SpanWriter(tracer_provider, process_spans.find_span, self._problems)
-        self._publisher.add_listener("telemetry", span_writer.listen)
+        self._publisher.add_listeners("telemetry", span_writer.listeners())
         if on_decision is not None:
             self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
         self._webhook = WebhookSender(self._problems.report)
         self._publisher.add_output("webhook", self._webhook, Decided, Resumed)
-        self._publisher.add_listener(
-            "quotas", functools.partial(charge_quotas, quotas, store, self._publisher), UsageAdded
-        )
-        self._tracker = Tracker(
-            resolved, store, self._publisher, process_spans, quotas=quotas, is_configured=is_configured
-        )
+        publish = self._publisher.publish
+        self._publisher.add_listener("quotas", functools.partial(charge_quotas, quotas, store, publish), UsageAdded)
+        self._tracker = Tracker(resolved, store, publish, process_spans, quotas=quotas, is_configured=is_configured)
         self._watcher = PolicyWatcher(self._use_policy, self._problems)
         self._watcher.follow(policy, resolved)
         self._control = Control(self._tracker)
@@ -198,7 +195,7 @@ class LoopGuardProcessor(SpanProcessor):
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
                 from ._stores.redis.store import RedisStore
 
-                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher)
+                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
                 self._publisher.add_output("redis", shared)
                 quotas = shared.quotas
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):

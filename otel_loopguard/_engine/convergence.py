@@ -15,6 +15,8 @@ from .line_fit import LineFit
 _ZERO_CROSSING_DECADES = 1.0
 _MAX_DECADES = 300.0
 _ROUNDING = 1e-9
+_FALLING = {False: State.CONVERGING, True: State.FAST_CONVERGE}
+"""By whether the error has fallen far."""
 _SAVED = (
     *("value", "higher_is_better", "target", "gain", "best_value", "best_iteration", "best_output_ref", "progressed"),
     *("_level", "_progress_level", "_smoothed", "_peak_smoothed"),
@@ -128,8 +130,7 @@ class ScoreTrend:
                 if not self.progressed:
                     self._mark_progress()
                 self._progress_level = level
-                falling = State.FAST_CONVERGE if level <= self._fast_level else State.CONVERGING
-                self.state = State.TARGET_MET if self._meets_target() else falling
+                self.state = State.TARGET_MET if self._meets_target() else _FALLING[level <= self._fast_level]
                 return
         self.state = self._add_setback(step)
 

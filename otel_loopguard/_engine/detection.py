@@ -25,9 +25,10 @@ class Detection:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._faults: list[Exception] = []
+        self.faults: list[Exception] = []
+        """What the user's detectors, embedder or `normalize` have raised. Take them out to report them."""
         self.features: Mapping[str, float] = {}
-        """The latest step's, which are final once it is settled."""
+        """The latest step's, which are final once it is settled. They are replaced, and never changed."""
         self.restart()
 
     def restart(self) -> None:
@@ -99,11 +100,6 @@ class Detection:
         del rounds[: -self._meter.length]
         self._run_detectors(may_clear=True)
 
-    def take_faults(self) -> list[Exception]:
-        """What the user's detectors, embedder or `normalize` have raised since the last call."""
-        faults, self._faults = self._faults, []
-        return faults
-
     def to_dict(self) -> dict[str, Any]:
         """The whole state, as plain values that `json.dumps` accepts. It holds excerpts of the steps' text."""
         return {
@@ -134,11 +130,12 @@ class Detection:
     def _set_call(self, index: int, call: ToolCall, waited_seconds: float) -> None:
         step = self._history.steps[-1]
         if call._fault is not None:
-            self._faults.append(call._fault)
+            self.faults.append(call._fault)
         # Of a tool that is exempt or unseen nothing is known, so its time may well be a wait.
         if call._content.is_wait if call._content else not call.is_error:
             waited_seconds += (call.ended_ns - call.started_ns) / 1e9
-        step.waited_seconds = max(step.waited_seconds, waited_seconds)
+        if waited_seconds > step.waited_seconds:
+            step.waited_seconds = waited_seconds
         step.is_reply = False
         self._meter.set_call(index, call)
 
@@ -161,7 +158,7 @@ class Detection:
                 if not isinstance(finding, Finding):
                     raise TypeError(f"a detector must return a Finding or None, and {detector!r} did not")
             except Exception as error:
-                self._faults.append(error)
+                self.faults.append(error)
                 continue
             since = self._active[finding.reason][0] if finding.reason in self._active else self._moment
             if finding.may_stop and since != self._moment:

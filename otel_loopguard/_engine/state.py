@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
 
 
 GO_ON = Verdict()
+_NO_TREND = Trend()
 
 
 class LoopState:
@@ -59,15 +60,15 @@ class LoopState:
         self.iterations += 1
         self._is_last_scored = score is not None
         if score is not None:
-            if self.trend is None:
-                self.trend = ScoreTrend(self.policy.convergence, score, self.iterations)
+            if (trend := self.trend) is None:
+                trend = self.trend = ScoreTrend(self.policy.convergence, score, self.iterations)
             else:
-                self.trend.add(score, self.iterations)
-            if self._limit_reached_ns == now_ns and self.trend.state is State.TARGET_MET:
+                trend.add(score, self.iterations)
+            is_met = trend.state is State.TARGET_MET
+            if is_met and self._limit_reached_ns == now_ns:
                 self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
-            is_uneventful = self.trend.progressed and self.verdict is GO_ON and self.trend.state is not State.TARGET_MET
-            if judges and not is_uneventful:
-                self._judge(self.trend)
+            if judges and (is_met or not trend.progressed or self.verdict is not GO_ON):
+                self._judge(trend)
         self.check_budget(now_ns, judges)
 
     def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
@@ -93,7 +94,8 @@ class LoopState:
     def warn(self, finding: Finding | None) -> None:
         """Set what the detectors suspect, or with None that they suspect nothing."""
         self._detector_warning = finding
-        self._show_warning()
+        if finding is not None or self.verdict is not GO_ON:
+            self._show_warning()
 
     def stop(self, finding: Finding, *, is_forced: bool = False) -> None:
         """The first stop holds. A forced one is enforced in observe mode too."""
@@ -139,7 +141,17 @@ class LoopState:
 
     def decision(self, verdict: Verdict | None = None, **about_the_loop: Any) -> Decision:
         trend, (action, finding, is_stopped) = self.trend, verdict or self.verdict
-        counts = {name: getattr(self, name) for name in _SAVED}
+        totals = Totals(
+            iterations=self.iterations,
+            steps=self.steps,
+            tool_calls=self.tool_calls,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            cached_tokens=self.cached_tokens,
+            cost_usd=self.cost_usd,
+            seconds=(self.latest_ns - self.started_ns) / 1e9,
+            refused_calls=self.refused_calls,
+        )
         return Decision(
             action=action,
             state=self.state,
@@ -149,8 +161,8 @@ class LoopState:
             message=finding.message if finding else "",
             advice=ADVICE_PREFIX + finding.advice if finding and finding.advice else "",
             evidence=dict(finding.evidence) if finding else {},
-            totals=Totals(**counts, seconds=(self.latest_ns - self.started_ns) / 1e9, refused_calls=self.refused_calls),
-            trend=trend.trend() if trend else Trend(),
+            totals=totals,
+            trend=trend.trend() if trend else _NO_TREND,
             best_iteration=trend.best_iteration if trend else None,
             best_value=trend.best_value if trend else None,
             best_output_ref=trend.best_output_ref if trend else None,

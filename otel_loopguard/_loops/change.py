@@ -56,9 +56,9 @@ class Change:
     def enter(self, ref: LoopRef, has_work: bool = False) -> Loop | None:
         """Open a loop and those around it. Returns it, if it is this tree's."""
         tree = self.tree
-        if ref.outer is not None:
-            self.enter(ref.outer, ref.outer.kind != "trace")
-            if ref.shares_budget and ref.outer.kind == "trace":
+        if (outer := ref.outer) is not None:
+            self.enter(outer, outer.kind != "trace")
+            if ref.shares_budget and outer.kind == "trace":
                 # Agents that run one after another, each within its limits, can still be one runaway trace.
                 tree.root.limits_apply = True
         if ref.key != tree.key:
@@ -68,8 +68,9 @@ class Change:
         loop = tree.loops.get(ref.id) or tree.loops.setdefault(ref.id, Loop(ref))
         if ref is not loop.described_by:
             loop.describe(ref)
-        loop.has_work |= has_work
-        if not loop.is_open and _starts(loop, has_work=has_work):
+        if has_work:
+            loop.has_work = True
+        if not loop.is_open and (has_work or ref.kind != "trace") and _starts(loop):
             self.start(loop, self.fact.time_ns if loop.is_started else loop.state.started_ns)
         return loop
 
@@ -104,19 +105,21 @@ class Change:
 
     def charge(self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int) -> None:
         """Add usage to a loop and to those around it."""
-        fact, inner = self.fact, None
-        if innermost.key == self.tree.key:
-            accounts = own.identity.accounts if (own := self.tree.own(innermost)) else ()
-            self.events.append(UsageAdded(innermost, fact.time_ns, fact.span_id, usage, steps, tool_calls, accounts))
-        for ref in innermost.outwards():
-            if ref.kind == "trace" and inner is not None and not inner.shares_budget:
-                steps = 0  # it has a step limit of its own, which the trace's must not undercut
-            if loop := self.tree.own(ref):
+        tree, time_ns = self.tree, self.fact.time_ns
+        ref: LoopRef | None = innermost
+        while ref is not None:
+            loop = tree.loops.get(ref.id) if ref.key == tree.key else None
+            if ref is innermost and ref.key == tree.key:
+                accounts = loop.identity.accounts if loop else ()
+                self.events.append(UsageAdded(ref, time_ns, self.fact.span_id, usage, steps, tool_calls, accounts))
+            if loop is not None:
                 loop.state.add_usage(usage, steps, tool_calls)
                 if loop.limits_apply:
-                    loop.state.check_budget(fact.time_ns, self.may_judge(loop))
+                    loop.state.check_budget(time_ns, self.may_judge(loop))
                     self.changed.append(loop)
-            inner = ref
+            if not ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
+                steps = 0  # it has a step limit of its own, which the trace's must not undercut
+            ref = ref.outer
 
     def announce_changes(self) -> None:
         tree, changed, self.changed = self.tree, self.changed, []
@@ -157,11 +160,11 @@ class Change:
         return sum(ref.kind != "trace" or is_in_a_loop for ref in loop.ref.outer.outwards())
 
 
-def _starts(loop: Loop, *, has_work: bool) -> bool:
-    """Whether a loop that is not open opens when a fact names it."""
+def _starts(loop: Loop) -> bool:
+    """Whether a loop that is not open opens when a fact names it. A trace waits for work of its own."""
     is_stopped = loop.state.verdict.is_stopped
     if loop.ref.kind == "joined":
         return not is_stopped
     if loop.ref.kind == "trace":
-        return has_work and (not loop.is_started or (loop.has_span and not is_stopped))
+        return not loop.is_started or (loop.has_span and not is_stopped)
     return loop.has_span and not loop.is_started

@@ -90,7 +90,7 @@ class Delegation:
             for number, call in enumerate(calls, 1):
                 detection.add_call(call, waited_seconds, is_last=number == len(calls))
             detection.settle_step()
-        detection.take_faults()  # the agent's own loop has reported them
+        detection.faults.clear()  # the agent's own loop has reported them
         was_warned, self.finding = self.finding is not None, detection.finding
         self.is_final = detection.is_final and was_warned
         if self.finding is not None and last is not None:

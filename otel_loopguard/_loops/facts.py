@@ -17,7 +17,7 @@ from .blind_spots import BlindSpot
 from .identity import Identity
 from .reference import LoopRef
 
-_Fact = TypeVar("_Fact", bound="Fact")
+_Class = TypeVar("_Class")
 Status = Literal["success", "failed", "timeout"]
 Ending = Literal["completed", "failed", "abandoned"]
 
@@ -53,21 +53,23 @@ class ModelReply(NamedTuple):
     """Its span held its tool spans, and so ended after them."""
 
 
-@dataclass(frozen=True)
+# Only the type checker freezes facts. A frozen dataclass takes ten times as long to make, and every span makes one.
+@dataclass_transform(frozen_default=True)
+def _positional_fact(kind: type[_Class]) -> type[_Class]:
+    return dataclass(slots=True)(kind)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def _fact(kind: type[_Class]) -> type[_Class]:
+    return dataclass(slots=True, kw_only=True)(kind)
+
+
+@_positional_fact
 class Fact:
     loop: LoopRef
     time_ns: int
     span_id: int | None = None
     """The span that it was read from."""
-
-    def __init__(self, loop: LoopRef, time_ns: int, span_id: int | None = None, **fields: Any) -> None:
-        # The generated constructor of a frozen dataclass takes five times as long, and every span pays for it.
-        vars(self).update(fields, loop=loop, time_ns=time_ns, span_id=span_id)
-
-
-@dataclass_transform(frozen_default=True, kw_only_default=True)
-def _fact(kind: type[_Fact]) -> type[_Fact]:
-    return dataclass(frozen=True, kw_only=True, init=False)(kind)
 
 
 @_fact
@@ -78,7 +80,7 @@ class LoopOpened(Fact):
     """Its name and policy replace the loop's, even after work has begun."""
 
 
-@_fact
+@_positional_fact
 class CallsMade(Fact):
     """What one span did: a model call, tool calls, or both."""
 
@@ -142,9 +144,9 @@ class UsageReported(Fact):
     tool_calls: int
 
 
-@_fact
+@_positional_fact
 class IterationMade(Fact):
-    started_ns: int
+    started_ns: int = 0
     score: Score | None = None
     status: Status = "success"
     turn: str | None = None

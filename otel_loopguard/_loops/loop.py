@@ -81,18 +81,19 @@ class Loop:
                 root_ns=own.root_ns or ref.root_ns,
             )
         self.ref, self.has_span = ref, self.has_span or ref.span_id is not None
+        if self.assembler is not None:
+            self.assembler.loop = ref
 
     def assemble(self) -> StepAssembler:
         if self.assembler is None:
             self.assembler = StepAssembler(self.ref, self.state.policy, self.own_steps)
-        self.assembler.loop = self.ref
         return self.assembler
 
     def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
         """Returns how many steps and tool calls they were. They count, whatever goes wrong in judging them."""
         assembler = self.assemble()
         steps, calls = assembler.steps, assembler.calls
-        if fact.model is not None and self.quota.action is Action.WARN:
+        if self.quota.finding and self.quota.action is Action.WARN and fact.model is not None:
             self.quota = GO_ON  # a quota warns once
         try:
             assembler.add(fact)
@@ -102,19 +103,19 @@ class Loop:
         return assembler.steps - steps, assembler.calls - calls
 
     def add_iteration(self, fact: IterationMade, events: list[Event], judges: bool) -> IterationEnded:
-        state, score = self.state, fact.score
-        if score is not None and state.trend is not None and score.higher_is_better != state.trend.higher_is_better:
+        state, score, trend = self.state, fact.score, self.state.trend
+        if score is not None and trend is not None and score.higher_is_better != trend.higher_is_better:
             self.note(blind_spots.MIXED_SIGNALS, fact.time_ns, events)
             score = None
-        if score is not None and score.target is None and self.ref.target is not None:
+        if self.ref.target is not None and score is not None and score.target is None:
             score = score._replace(target=self.ref.target)
         if self.assembler is not None:
             self.assembler.close_if_answered()
             self.assembler.set_turn(fact.turn)
             self.take_steps(fact.time_ns, events)
-        state_before = state.trend.state if state.trend else None
+        state_before = None if trend is None else trend.state
         state.add_iteration(score, fact.time_ns, judges)
-        trend = state.trend if score else None
+        trend = None if score is None else state.trend
         progressed = trend is not None and trend.progressed
         if progressed and (self.assembler or self.delegation):
             self.restart_detectors()
@@ -175,16 +176,17 @@ class Loop:
 
     def take_steps(self, time_ns: int, events: list[Event]) -> None:
         """Take what the assembler has to tell."""
-        assembler = self.assemble()
+        assembler = self.assembler or self.assemble()
         self.own_steps = assembler.steps
         if assembler.turn is not None and assembler.turn != self.turn:
             self.turn, self.delegation = assembler.turn, None
             self._refusals_in_turn, self._refusal_warning = 0.0, None
-        events += assembler.ended
-        events += [FaultContained("detector", error) for error in assembler.detection.take_faults()]
-        for spot in assembler.blind_spots:
-            self.note(spot, time_ns, events)
-        assembler.ended, assembler.blind_spots = [], []
+        while assembler.ended:
+            events.append(assembler.ended.pop(0))
+        while assembler.detection.faults:
+            events.append(FaultContained("detector", assembler.detection.faults.pop(0)))
+        while assembler.blind_spots:
+            self.note(assembler.blind_spots.pop(0), time_ns, events)
         self._weigh_findings()
 
     def close_step(self, time_ns: int, events: list[Event], *, may_resume: bool) -> None:

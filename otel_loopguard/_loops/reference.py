@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 
-from .._engine.budget import Budget
 from .._engine.policy import Policy
-from .._engine.quota import Quota
 
 Key = int | str
 """Names a tree: a trace id, or a `loopguard.id`."""
@@ -17,6 +16,8 @@ Address = tuple[Key, str]
 """A tree, and the id of a loop in it."""
 
 LoopKind = Literal["trace", "named", "agent", "joined"]
+
+_max_cost, _max_tokens = attrgetter("max_cost_usd"), attrgetter("max_tokens")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,15 +46,24 @@ class LoopRef:
     """Of a trace: the span in another process that this work is under, and when the work began."""
     key: Key = field(init=False)
     """Its tree. A joined loop has one of its own, since it outlives each trace that it is in."""
+    address: Address = field(init=False)
     is_in_a_joined_loop: bool = field(init=False)
     """Or is one. Its facts are then for several trees."""
+    limits_cost: bool = field(init=False)
+    """A budget or a quota does, of this loop or of one around it."""
+    limits_usage: bool = field(init=False)
+    """The same, for cost or tokens."""
 
     def __post_init__(self) -> None:
-        is_joined = self.kind == "joined"
-        object.__setattr__(self, "key", self.id if is_joined else self.trace_id)
-        object.__setattr__(
-            self, "is_in_a_joined_loop", is_joined or bool(self.outer and self.outer.is_in_a_joined_loop)
-        )
+        is_joined, outer, limits = self.kind == "joined", self.outer, (self.policy.budget, *self.policy.quotas)
+        key = self.id if is_joined else self.trace_id
+        limits_cost = bool(outer and outer.limits_cost) or any(map(_max_cost, limits))
+        limits_usage = limits_cost or bool(outer and outer.limits_usage) or any(map(_max_tokens, limits))
+        object.__setattr__(self, "key", key)
+        object.__setattr__(self, "address", (key, self.id))
+        object.__setattr__(self, "is_in_a_joined_loop", is_joined or bool(outer and outer.is_in_a_joined_loop))
+        object.__setattr__(self, "limits_cost", limits_cost)
+        object.__setattr__(self, "limits_usage", limits_usage)
 
     @classmethod
     def of_tree(cls, key: Key, policy: Policy, now_ns: int) -> LoopRef:
@@ -62,22 +72,12 @@ class LoopRef:
             return cls("joined", key, 0, policy, now_ns, title=key)
         return cls("trace", f"{key:032x}", key, policy, now_ns, title="trace")
 
-    @property
-    def address(self) -> Address:
-        return self.key, self.id
-
     def outwards(self) -> Iterator[LoopRef]:
         """This loop, and then each one around it."""
         loop: LoopRef | None = self
         while loop is not None:
             yield loop
             loop = loop.outer
-
-    def limits(self) -> Iterator[Budget | Quota]:
-        """All that the loop's usage counts against."""
-        for loop in self.outwards():
-            yield loop.policy.budget
-            yield from loop.policy.quotas
 
     @property
     def outermost(self) -> LoopRef:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from .._engine.detection import Detection
@@ -22,6 +23,7 @@ from .turns import TurnWatcher
 MAX_CALLS_IN_A_STEP = 64
 _REMEMBERED_STEPS = 16
 _STUCK_STEPS = 3
+_is_error, _name = attrgetter("is_error"), attrgetter("name")
 
 
 @dataclass(slots=True)
@@ -178,12 +180,12 @@ class StepAssembler:
                 step.ended_ns,
                 step.started_ns,
                 self.steps,
-                "failed" if any(call.is_error for call in step.calls) else "success",
-                tuple(call.name for call in step.calls),
+                "failed" if any(map(_is_error, step.calls)) else "success",
+                tuple(map(_name, step.calls)),
                 self._worker,
                 usage.tokens if usage else 0,
                 usage.cost_usd if usage else None,
-                dict(self.detection.features),
+                self.detection.features,
             )
         )
 
@@ -253,8 +255,10 @@ class StepAssembler:
         step = self._step
         if not step.calls:
             step.lacks_content = None  # the tool's span may show what the model's did not
-        step.waited_seconds += max(0, call.started_ns - step.ended_ns) / 1e9
-        step.ended_ns = max(step.ended_ns, call.ended_ns)
+        if call.started_ns > step.ended_ns:
+            step.waited_seconds += (call.started_ns - step.ended_ns) / 1e9
+        if call.ended_ns > step.ended_ns:
+            step.ended_ns = call.ended_ns
         step.calls.append(call)
         self._remember(call)
         self.calls += 1
@@ -274,7 +278,7 @@ class StepAssembler:
 
     def _begin(self, started_ns: int, ended_ns: int, model: ModelReply | None, *, is_reply: bool) -> None:
         before = self._step
-        waited_seconds = max(0, started_ns - before.ended_ns) / 1e9 if before.ended_ns else 0.0
+        waited_seconds = (started_ns - before.ended_ns) / 1e9 if 0 < before.ended_ns < started_ns else 0.0
         expected_calls = (model.requested_calls if model else 0) or before.answered_calls
         self._step = _Step(started_ns, ended_ns, waited_seconds, model, [], expected_calls)
         self.steps += 1
@@ -298,7 +302,7 @@ class StepAssembler:
         if not step.is_open or len(step.calls) >= MAX_CALLS_IN_A_STEP:
             return True
         requested = step.model.requested_calls if step.model else 0
-        if step.answered_calls < max(1, requested) or call.started_ns < step.ended_ns:
+        if step.answered_calls < (requested or 1) or call.started_ns < step.ended_ns:
             return False
         # With no model span to part them, calls that follow one another are steps of their own.
         is_repeat = not _lacks_content(call) and any(call.call_key == each.call_key for each in step.calls)

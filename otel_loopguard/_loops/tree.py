@@ -16,13 +16,12 @@ from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refu
 from .facts import Fact
 from .identity import NOBODY
 from .loop import Loop, graver
-from .reference import LoopRef
 
 
 class LoopTree(Loops):
     """One thread at a time may call `apply`. Any may read."""
 
-    def apply(self, *batch: Fact, judges: Judges | None = None) -> list[Event]:
+    def apply(self, batch: Sequence[Fact], judges: Judges | None = None) -> list[Event]:
         """The facts of one span go in together, so that only the verdict after all of them is announced."""
         if not batch:
             return []
@@ -53,10 +52,6 @@ def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact
     return [*passed_on, *batch]
 
 
-def limits_usage(loop: LoopRef) -> bool:
-    return any(each.max_tokens or each.max_cost_usd for each in loop.limits())
-
-
 # A rule that returns a loop may have changed its verdict.
 
 
@@ -75,7 +70,7 @@ def _add_calls(change: Change, fact: facts.CallsMade) -> None:
         if steps or calls or fact.usage:
             change.charge(loop.ref, fact.usage, steps, calls)
         lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
-        if lacks_usage and limits_usage(loop.ref):
+        if lacks_usage and loop.ref.limits_usage:
             loop.note(blind_spots.NO_USAGE, fact.time_ns, change.events)
 
 

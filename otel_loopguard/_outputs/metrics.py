@@ -10,7 +10,6 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation, get_meter_provider
@@ -18,10 +17,20 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from .. import _names as names
 from .._engine.decision import Action
-from .._loops.events import BlindSpotFound, Decided, Event, IterationEnded, LoopEnded, LoopStarted, Refused, UsageAdded
+from .._loops.events import (
+    BlindSpotFound,
+    Decided,
+    IterationEnded,
+    LoopEnded,
+    LoopStarted,
+    Publish,
+    Refused,
+    UsageAdded,
+)
 from .._loops.loop import Loop
+from .publisher import Listeners, Publisher
 
-OpenLoops = Callable[[Any], Iterable[Loop]]
+OpenLoops = Callable[[Publish], Iterable[Loop]]
 
 MAX_LOOP_NAMES = 100
 # The span that is current when the SDK collects is not that of the loops.
@@ -56,7 +65,7 @@ class Metrics:
         self._sums: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(int) for name in _COUNTERS}
         self._sums[names.FAULTS_METRIC]["span hook",] = 0  # so that "none" can be told from "no data"
         self._unrecorded: dict[tuple[Histogram, str, float], int] = defaultdict(int)
-        self._sources: weakref.WeakKeyDictionary[object, OpenLoops] = weakref.WeakKeyDictionary()
+        self._sources: weakref.WeakKeyDictionary[Publisher, OpenLoops] = weakref.WeakKeyDictionary()
         self._active: set[tuple[str, str]] = set()
         self._names: set[str] = set()
         self._reasons: set[str] = set()
@@ -79,62 +88,81 @@ class Metrics:
             explicit_bucket_boundaries_advisory=_GAIN_BUCKETS,
         )
 
-    def watch(self, publisher: object, open_loops: OpenLoops) -> None:
-        """Count `open_loops(publisher)` as active, for as long as the publisher lives."""
+    def watch(self, publisher: Publisher, open_loops: OpenLoops) -> None:
+        """Count the open loops that report to a publisher as active, for as long as the publisher lives."""
         self._sources[publisher] = open_loops
 
     def count_fault(self, component: str) -> None:
-        self._add(names.FAULTS_METRIC, component)
+        self._count(names.FAULTS_METRIC, component)
 
-    def listen(self, event: Event) -> None:
-        match event:
-            case IterationEnded():
-                self._sums[names.ITERATIONS_METRIC][self._label(event.loop.name), str(event.state)] += 1
-            case UsageAdded():
-                name, usage = self._label(event.loop.name), event.usage
-                self._add(names.STEPS_METRIC, name, amount=event.steps)
-                if usage is not None:
-                    self._add(names.TOKENS_METRIC, name, "input", amount=usage.input_tokens)
-                    self._add(names.TOKENS_METRIC, name, "output", amount=usage.output_tokens)
-                    self._add(names.COST_METRIC, name, amount=usage.cost_usd or 0)
-            case LoopStarted():
-                self._active.add((self._label(event.loop.name), "INIT"))
-            case LoopEnded(was_only_work=False):
-                self._count_end(event)
-            case Decided(decision=decision) if decision.action is not Action.CONTINUE:
-                reason = _bounded(str(decision.reason), self._reasons, _MAX_REASONS)
-                mode = "enforce" if decision.enforced else "observe"
-                self._add(names.DECISIONS_METRIC, self._label(event.loop.name), decision.action.value, reason, mode)
-            case Refused():
-                mode = "enforce" if event.is_enforced else "observe"
-                self._add(names.REFUSALS_METRIC, self._label(event.loop.name), event.reason, mode)
-            case BlindSpotFound():
-                self._add(names.BLIND_SPOTS_METRIC, self._label(event.loop.name if event.loop else None), event.code)
+    def listeners(self) -> Listeners:
+        return {
+            IterationEnded: self._count_iteration,
+            UsageAdded: self._count_usage,
+            LoopStarted: self._count_start,
+            LoopEnded: self._count_end,
+            Decided: self._count_decision,
+            Refused: self._count_refusal,
+            BlindSpotFound: self._count_blind_spot,
+        }
+
+    def _count_iteration(self, event: IterationEnded) -> None:
+        self._sums[names.ITERATIONS_METRIC][self._label(event.loop.name), event.state] += 1
+
+    def _count_usage(self, event: UsageAdded) -> None:
+        if event.steps:
+            self._sums[names.STEPS_METRIC][self._label(event.loop.name),] += event.steps
+        if usage := event.usage:
+            name, tokens = self._label(event.loop.name), self._sums[names.TOKENS_METRIC]
+            if usage.input_tokens:
+                tokens[name, "input"] += usage.input_tokens
+            if usage.output_tokens:
+                tokens[name, "output"] += usage.output_tokens
+            if usage.cost_usd:
+                self._sums[names.COST_METRIC][name,] += usage.cost_usd
+
+    def _count_start(self, event: LoopStarted) -> None:
+        self._active.add((self._label(event.loop.name), "INIT"))
+
+    def _count_decision(self, event: Decided) -> None:
+        if (decision := event.decision).action is not Action.CONTINUE:
+            reason = _bounded(str(decision.reason), self._reasons, _MAX_REASONS)
+            mode = "enforce" if decision.enforced else "observe"
+            self._count(names.DECISIONS_METRIC, self._label(event.loop.name), decision.action.value, reason, mode)
+
+    def _count_refusal(self, event: Refused) -> None:
+        mode = "enforce" if event.is_enforced else "observe"
+        self._count(names.REFUSALS_METRIC, self._label(event.loop.name), event.reason, mode)
+
+    def _count_blind_spot(self, event: BlindSpotFound) -> None:
+        self._count(names.BLIND_SPOTS_METRIC, self._label(event.loop.name if event.loop else None), event.code)
 
     def _count_end(self, event: LoopEnded) -> None:
+        if event.was_only_work:
+            return
         name, decision = self._label(event.loop.name), event.decision
-        self._add(names.ENDED_LOOPS_METRIC, name, str(decision.state))
+        self._count(names.ENDED_LOOPS_METRIC, name, decision.state)
         if length := decision.totals.iterations or decision.totals.steps:
             self._unrecorded[self._length, name, length] += 1
         if (gain := decision.trend.fitted_gain) is not None:
             # Rounded, so that there are few different values to keep until the SDK collects.
-            self._unrecorded[self._gain, name, float(f"{min(round(gain, 3), 1e6):.3g}")] += 1
+            rounded = round(gain * 1000) / 1000 if gain < 1 else float(f"{min(gain, 1e6):.3g}")
+            self._unrecorded[self._gain, name, rounded] += 1
 
-    def _add(self, metric: str, *labels: str, amount: float = 1) -> None:
-        if amount:
-            self._sums[metric][labels] += amount
+    def _count(self, metric: str, *labels: str) -> None:
+        self._sums[metric][labels] += 1
 
     def _label(self, name: str | None) -> str:
         return _UNNAMED if name is None else _bounded(name, self._names, MAX_LOOP_NAMES)
 
     def _read_counter(self, metric: str, labels: tuple[str, ...], options: CallbackOptions) -> Iterable[Observation]:
         sums = self._sums[metric].copy()
-        return [Observation(total, dict(zip(labels, key, strict=True))) for key, total in sums.items()]
+        return [Observation(total, dict(zip(labels, map(str, key), strict=True))) for key, total in sums.items()]
 
     def _read_active(self, options: CallbackOptions) -> Iterable[Observation]:
         # The SDK runs its callbacks first, so what is recorded here is in this collection.
         self._record_histograms()
-        loops = [loop for publisher, open_loops in list(self._sources.items()) for loop in open_loops(publisher)]
+        loops = [loop for each, open_loops in list(self._sources.items()) for loop in open_loops(each.publish)]
         counts = Counter((self._label(loop.ref.name), loop.state.state.value) for loop in loops)
         self._active.update(counts)  # a series that empties goes to 0, where it would otherwise linger
         return [

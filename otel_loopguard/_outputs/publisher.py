@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, get_args
 
 from .._faults import Problems
 from .._loops.events import BlindSpotFound, Event, FaultContained, Listener, Output
+
+Listeners = Mapping[type, Callable[[Any], None]]
+"""A listener for each kind of event."""
 
 observers: list[Listener] = []
 """Told of every publisher's events. The pytest fixture listens here."""
 
 
 class Publisher:
-    """A `Publish`. A listener is given the kinds of event that it names, or else all."""
+    """A listener is given the kinds of event that it names, or else all."""
 
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
         self._listeners: dict[type, list[tuple[str, Listener]]] = {kind: [] for kind in get_args(Event)}
         self._outputs: list[Output] = []
+        self.add_listeners("log", {BlindSpotFound: lambda event: problems.warn(event.message)})
 
     def add_listener(self, component: str, listener: Listener, *kinds: type) -> None:
         for kind in kinds or self._listeners:
             self._listeners[kind].append((component, listener))
 
+    def add_listeners(self, component: str, listeners: Listeners) -> None:
+        for kind, listener in listeners.items():
+            self.add_listener(component, listener, kind)
+
     def add_output(self, component: str, output: Output, *kinds: type) -> None:
         self.add_listener(component, output.listen, *kinds)
         self._outputs.append(output)
 
-    def __call__(self, events: Sequence[Event]) -> None:
+    def publish(self, events: Sequence[Event]) -> None:
         for event in events:
             for observer in observers:
                 observer(event)
@@ -38,9 +46,7 @@ class Publisher:
                     listener(event)
                 except Exception as error:
                     self._problems.fault(component, error)
-            if type(event) is BlindSpotFound:
-                self._problems.warn(event.message)
-            elif type(event) is FaultContained:
+            if type(event) is FaultContained:
                 self._problems.fault(event.component, event.error)
 
     def flush(self, timeout_seconds: float) -> bool:

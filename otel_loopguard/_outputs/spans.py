@@ -14,10 +14,11 @@ from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags, TracerProvider, set_span_in_context
 
 from .. import _names as names
-from .._engine.decision import Action
+from .._engine.decision import Action, State
 from .._faults import Problems
 from .._locks import is_in_finaliser
-from .._loops.events import Decided, Event, IterationEnded, LoopEnded, Refused
+from .._loops.events import Decided, IterationEnded, LoopEnded, Refused
+from .publisher import Listeners
 
 _NO_PROVIDER = (
     "Warnings and stops get no span of their own, because there is no global tracer provider. "
@@ -27,6 +28,7 @@ _NO_PROVIDER = (
 _AGENT_NAME = "gen_ai.agent.name"
 _TOOL_NAME = "gen_ai.tool.name"
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+_STATE_NAMES = {state: state.value for state in State}
 _MAX_EVIDENCE = 32
 _MAX_HANDED_OFF = 64
 
@@ -42,17 +44,13 @@ class SpanWriter:
         self._provider, self._find_span, self._problems = tracer_provider, find_span, problems
         self._hand_off_slots = threading.BoundedSemaphore(_MAX_HANDED_OFF)
 
-    def listen(self, event: Event) -> None:
-        if type(event) is IterationEnded and event.score is not None:
-            self._write_state(event, event.score.value)
-        elif type(event) is Decided and event.decision.action is not Action.CONTINUE:
-            self._write_decision(event)
-        elif type(event) is LoopEnded and _takes_outcome(event) and (own := self._writable(event, event.span_id)):
-            own.set_attributes(_outcome(event))
-        elif type(event) is Refused and (own := self._writable(event, event.span_id)):
-            mode = "enforce" if event.is_enforced else "observe"
-            attributes = {_TOOL_NAME: event.tool, names.REASON: event.reason, names.MODE: mode}
-            own.add_event(names.REFUSAL_EVENT, attributes, event.time_ns)
+    def listeners(self) -> Listeners:
+        return {
+            IterationEnded: self._write_state,
+            Decided: self._write_decision,
+            LoopEnded: self._write_outcome,
+            Refused: self._write_refusal,
+        }
 
     def _writable(self, event: IterationEnded | Decided | LoopEnded | Refused, span_id: int | None) -> Span | None:
         if span_id != event.span_id and is_in_finaliser():
@@ -60,9 +58,11 @@ class SpanWriter:
         span: Any = self._find_span(event.loop.trace_id, span_id)
         return span if hasattr(span, "is_recording") and span.is_recording() else None
 
-    def _write_state(self, event: IterationEnded, value: float) -> None:
+    def _write_state(self, event: IterationEnded) -> None:
         """Each attribute costs 5% of a span, so steady progress gets the state alone."""
-        state, gain, has_changed = str(event.state), event.gain, event.state is not event.state_before
+        if event.score is None:
+            return
+        state, gain, has_changed = _STATE_NAMES[event.state], event.gain, event.state is not event.state_before
         attributes: dict[str, Any] = {names.STATE: state}
         if gain is not None and (gain >= 1 or has_changed):
             attributes[names.GAIN] = gain
@@ -72,12 +72,24 @@ class SpanWriter:
                     {names.ACTION: event.verdict.action.value, names.REASON: str(event.verdict.reason)}
                 )
         elif has_changed and (holder := self._writable(event, event.loop.span_id)):
-            attributes |= {names.ITERATION: event.number, names.VALUE: value}
+            attributes |= {names.ITERATION: event.number, names.VALUE: event.score.value}
         if holder is not None:
             holder.add_event(names.STATE_EVENT, attributes, event.time_ns)
             holder.set_attribute(names.STATE, state)
 
+    def _write_outcome(self, event: LoopEnded) -> None:
+        if _takes_outcome(event) and (own := self._writable(event, event.span_id)):
+            own.set_attributes(_outcome(event))
+
+    def _write_refusal(self, event: Refused) -> None:
+        if own := self._writable(event, event.span_id):
+            mode = "enforce" if event.is_enforced else "observe"
+            attributes = {_TOOL_NAME: event.tool, names.REASON: event.reason, names.MODE: mode}
+            own.add_event(names.REFUSAL_EVENT, attributes, event.time_ns)
+
     def _write_decision(self, event: Decided) -> None:
+        if event.decision.action is Action.CONTINUE:
+            return
         loop, decision, attributes = event.loop, event.decision, _decision_attributes(event)
         own, loop_span = self._writable(event, event.span_id), self._writable(event, loop.span_id)
         if own is not None:

@@ -52,7 +52,7 @@ def receiver_app(
         sharing = Sharing(redis_url, bounds.expiry_seconds, problems.report)
         publisher.add_output("redis", sharing)
     quotas = sharing.quotas if sharing else MemoryQuotas(problems.report)
-    ingester = SpanIngester(policy, publisher, quotas, bounds, sharing)
+    ingester = SpanIngester(policy, publisher.publish, quotas, bounds, sharing)
 
     def use_policy(new: Policy) -> None:
         ingester.policy = new

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -13,7 +14,6 @@ from .._loops.blind_spots import BlindSpot
 from .._loops.facts import BlindSpotSeen, CallsMade, Fact, ModelCallMoved, ModelReply, Request, RoundMade
 from .._loops.reference import LoopRef
 from .._loops.steps import MAX_CALLS_IN_A_STEP
-from .._loops.tree import limits_usage
 from . import blind_spots, duplicates
 from .calls import ModelCall
 from .duplicates import SeenCall, has_content
@@ -34,26 +34,27 @@ class CallFacts:
         self._span, self._ended, self._reading = span, ended, reading
         self._resolver, self._catalogue = resolver, catalogue
         self._scope = scope.name if (scope := ended.instrumentation_scope) else ""
-        self._started_ns, self._ended_ns = ended.start_time or ended.end_time or 0, ended.end_time or 0
+        self._ended_ns = ended.end_time or 0
+        self._started_ns = ended.start_time or self._ended_ns
         self._inside = span.contains
         self._turn = reading.turn
         self._facts: list[Fact] = []
         self._spots: list[BlindSpot] = []
 
-    def __iter__(self) -> Iterator[Fact]:
-        reading = self._reading
+    def make(self) -> list[Fact]:
+        reading, facts = self._reading, self._facts
         if reading.model is None:
             (self._add_retrieval if reading.kind == "retrieval" else self._add_tool)(reading.tools[0])
         elif reading.kind == "usage":
             self._add_usage(reading.model)
         else:
             self._add_model(reading.model)
-        yield from self._facts
-        if self._facts:
-            about = self._facts[-1].loop, self._ended_ns, self._span.id
+        if facts and (reading.round or self._spots):
+            about = facts[-1].loop, self._ended_ns, self._span.id
             if reading.round is not None and not reading.is_iteration:
-                yield RoundMade(*about, round=reading.round)
-            yield from (BlindSpotSeen(*about, spot=spot) for spot in self._spots)
+                facts.append(RoundMade(*about, round=reading.round))
+            facts += [BlindSpotSeen(*about, spot=spot) for spot in self._spots]
+        return facts
 
     # Tool calls.
 
@@ -173,7 +174,7 @@ class CallFacts:
             model.wants_tools,
             model.hit_token_cap,
             self._read_request(model, loop),
-            encloses_tools=bool(self._inside & duplicates.TOOL),
+            bool(self._inside & duplicates.TOOL),
         )
         is_blind = not model.has_content and self._ended.status.is_ok
         self._emit(loop, model=reply, usage=new_usage, is_blind=is_blind, is_fuller_report=is_fuller_report)
@@ -226,12 +227,12 @@ class CallFacts:
         if usage is None or not usage.output_tokens:
             if self._ended.dropped_attributes:
                 self._spots.append(blind_spots.ATTRIBUTES_DROPPED)
-            elif usage is None and self._ended.status.is_ok and limits_usage(loop):
+            elif usage is None and self._ended.status.is_ok and loop.limits_usage:
                 self._spots.append(blind_spots.no_usage(self._scope))
         if usage is None or usage.cost_usd is not None:
             return usage
         cost = cost_of(model.model, usage, loop.policy.prices, self._catalogue, model.provider) if model.model else None
-        if cost is None and any(each.max_cost_usd for each in loop.limits()):
+        if cost is None and loop.limits_cost:
             self._spots.append(blind_spots.no_price(model.model))
         return usage if cost is None else replace(usage, cost_usd=cost)
 
@@ -271,14 +272,14 @@ class CallFacts:
                 loop,
                 self._ended_ns,
                 self._span.id,
-                model=model,
-                tools=tuple([measure_call(call, loop.policy) for call in tools]),
-                usage=usage,
-                is_fuller_report=is_fuller_report,
-                are_unrequested=are_unrequested,
-                lacks_content=lacks_content,
-                turn=self._turn,
-                worker=reading.worker,
+                model,
+                tuple(map(measure_call, tools, repeat(loop.policy))) if tools else (),
+                usage,
+                is_fuller_report,
+                are_unrequested,
+                lacks_content,
+                self._turn,
+                reading.worker,
             )
         )
 

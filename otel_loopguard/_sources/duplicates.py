@@ -63,13 +63,10 @@ def merged(call: ToolCall, other: ToolCall) -> ToolCall:
 def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> SeenCall | None:
     """The earlier report of the same call, if there is one. Otherwise this one is remembered."""
     recent: list[SeenCall] = span.trace.recent_calls
-    overlapping = []
-    for earlier in recent[::-1]:
-        if earlier.ended_ns < call.started_ns or (earlier.ended_ns == call.started_ns < call.ended_ns):
-            break
-        overlapping.append(earlier)
-    found = [each for each in overlapping if wraps_a_call and _wraps(span, call, each)]
-    found = found or [each for each in overlapping if _is_other_witness(call, each)]
+    found = []
+    if overlapping := _overlapping(recent, call):
+        found = [each for each in overlapping if wraps_a_call and _wraps(span, call, each)]
+        found = found or [each for each in overlapping if _is_other_witness(call, each)]
     if not found:
         call.parent = span.parent
         recent.append(call)
@@ -96,6 +93,15 @@ def mark_loop_inside(span: OpenSpan | None) -> None:
     while span is not None and not span.contains & LOOP:
         span.contains |= LOOP
         span = span.parent
+
+
+def _overlapping(recent: list[SeenCall], call: SeenCall) -> list[SeenCall]:
+    found = []
+    for earlier in recent[::-1]:
+        if earlier.ended_ns < call.started_ns or (earlier.ended_ns == call.started_ns < call.ended_ns):
+            break
+        found.append(earlier)
+    return found
 
 
 def _holds(span: OpenSpan, call: SeenCall) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import time_ns
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from .. import _names as names
 from .._engine.policy import Policy
@@ -18,7 +18,8 @@ from .values import to_label, to_loop_id
 Purpose = Literal["call", "iteration", "question"]
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     loop: LoopRef
     target: float | None = None
     """The nearest `loopguard.target` between the span and its loop; likewise the turn."""
@@ -45,7 +46,7 @@ class LoopResolver:
         is_unnamed = place.loop.name is None and not span.contains & duplicates.WORK_OF_ITS_OWN
         if marks.name is not None and is_unnamed:
             policy = _policy(span, marks.name, span.owner.policy)
-            return place._replace(loop=replace(place.loop, name=marks.name, title=marks.name, policy=policy))
+            return replace(place, loop=replace(place.loop, name=marks.name, title=marks.name, policy=policy))
         return place
 
     def place_inside(self, innermost: OpenSpan, purpose: Purpose) -> Place:
@@ -53,14 +54,16 @@ class LoopResolver:
         marked, nearest, top = _marked_spans(innermost)
         loop, target, turn = trace_loop(top), None, None
         agents: tuple[LoopRef, ...] = ()
-        for span, marks in reversed(marked):
+        while marked:
+            span, marks = marked.pop()
             inner = self._loop_at(span, marks, loop, purpose if span is nearest else None)
-            if inner is not loop and inner.span_id in (span.id, None) and purpose != "question":
-                _note_loop(span, inner)
-            if inner is not loop and inner.kind == "agent" and purpose == "iteration":
-                agents += (inner,)
-            elif inner is not loop:
-                target, turn, agents = None, None, ()
+            if inner is not loop:
+                if inner is not span.loop and inner.span_id in (span.id, None) and purpose != "question":
+                    _note_loop(span, inner)
+                if inner.kind == "agent" and purpose == "iteration":
+                    agents += (inner,)
+                else:
+                    target, turn, agents = None, None, ()
             loop, target, turn = inner, target if marks.target is None else marks.target, marks.turn or turn
         return Place((agents and agents[0].outer) or loop, target, turn, agents)
 
@@ -155,7 +158,7 @@ def trace_loop(top: OpenSpan) -> LoopRef:
 def _loop_of_span(kind: LoopKind, span: OpenSpan, name: str, outer: LoopRef) -> LoopRef:
     known, span_id, target = span.loop, None if span.is_ended else span.id, span.marks.target
     if known is not None and known.kind == kind:
-        is_current = (known.outer, known.span_id, known.target) == (outer, span_id, target)
+        is_current = known.outer is outer and known.span_id == span_id and known.target == target
         return known if is_current else replace(known, outer=outer, span_id=span_id, target=target)
     base = outer.policy if kind == "agent" else span.owner.policy
     policy = _policy(span, name, base)

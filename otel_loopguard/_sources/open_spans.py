@@ -129,7 +129,7 @@ class SpanTable:
         """Roots and loops' spans that were collected without being ended."""
 
     def find(self, ids: SpanContext) -> OpenSpan | None:
-        return self.spans.get((ids.trace_id, ids.span_id))
+        return self.spans.get(ids[:2])
 
     def find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
         known = self.spans.get((trace_id, span_id or 0))
@@ -139,7 +139,7 @@ class SpanTable:
         self, span: ReadableSpan, key: tuple[int, int], context: Context | None, baggage: Any, owner: Owner
     ) -> OpenSpan:
         ids = span.parent
-        parent = ids and (self.spans.get((key[0], ids.span_id)) or self._find_parent(ids, context, baggage, owner))
+        parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, baggage, owner))
         # Skipping what has ended keeps a chain of spans, each the child of the last, from growing.
         while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
             parent = parent.parent
@@ -165,7 +165,7 @@ class SpanTable:
             return None
         span = get_current_span(context)
         if isinstance(span, ReadableSpan) and span.context.span_id == ids.span_id and span.end_time is None:
-            return self.add(span, (ids.trace_id, ids.span_id), Context(), baggage, owner)
+            return self.add(span, ids[:2], Context(), baggage, owner)
         trace = self.traces.get(ids.trace_id)
         return trace.root if trace else None
 

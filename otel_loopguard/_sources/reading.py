@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from opentelemetry.sdk.trace import ReadableSpan
 
 from .. import _names as names
@@ -35,7 +33,7 @@ _LOOP_KEYS = frozenset({names.NAME, names.ID, names.TARGET})
 _MARK_KEYS = _DIALECT_KEYS | _LOOP_KEYS | {names.TURN}
 ITERATION_KEYS = frozenset({names.ERROR_SIGNAL, names.SCORE, names.ATTEMPT})
 RELEVANT_KEYS = _MARK_KEYS | _ROUND_KEYS | ITERATION_KEYS
-_OWN_KEYS = ITERATION_KEYS | _ROUND_KEYS | _LOOP_KEYS | {names.WORKER}
+_OWN_KEYS = _ROUND_KEYS | _LOOP_KEYS | {names.TURN, names.WORKER}
 _MAX_REFERENCE = 2048
 _USER_KEYS = (
     "user.id",
@@ -57,8 +55,9 @@ _CONVERSATION_KEYS = (
 IDENTITY_KEYS = frozenset({*_USER_KEYS, *_CONVERSATION_KEYS})
 
 
-@dataclass(slots=True)
 class Reading:
+    """Most spans fill in few of its fields, so the class holds the defaults."""
+
     is_iteration: bool = False
     score: Score | None = None
     round: Round | None = None
@@ -77,7 +76,7 @@ def attributes_of(span: ReadableSpan) -> Attributes:
 
 
 def read_marks(span_name: str, attributes: Attributes) -> Marks | None:
-    if attributes.keys().isdisjoint(_MARK_KEYS):
+    if _MARK_KEYS.isdisjoint(attributes):
         return None
     dialect, kind = _classify(span_name, attributes)
     return _marks(span_name, attributes, dialect if kind == "agent" else None)
@@ -95,9 +94,10 @@ def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
 
 def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None, reading: Reading) -> None:
     """Fill in `reading`, the counts first, so that limits still hold if a later part fails."""
+    if not ITERATION_KEYS.isdisjoint(attributes):
+        reading.is_iteration = True
+        _read_score(attributes, reading)
     dialect, kind = (None, None) if _DIALECT_KEYS.isdisjoint(attributes) else _classify(span.name, attributes)
-    if names.TURN in attributes:
-        reading.turn = to_label(attributes[names.TURN])
     if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
         _read_own_attributes(span, attributes, dialect, kind, reading)
     if dialect is not None and kind is not None and kind != "agent":
@@ -120,9 +120,8 @@ def status_of(span: ReadableSpan, attributes: Attributes) -> Status:
 def _read_own_attributes(
     span: ReadableSpan, attributes: Attributes, dialect: Dialect | None, kind: Kind | None, reading: Reading
 ) -> None:
-    if not ITERATION_KEYS.isdisjoint(attributes):
-        reading.is_iteration = True
-        _read_score(attributes, reading)
+    if names.TURN in attributes:
+        reading.turn = to_label(attributes[names.TURN])
     if names.WORKER in attributes:
         reading.worker = to_label(attributes[names.WORKER])
     if kind == "agent" or not _LOOP_KEYS.isdisjoint(attributes):
@@ -186,8 +185,8 @@ def _read_score(attributes: Attributes, reading: Reading) -> None:
     if value is None or (value < 0 and not is_score):
         reading.blind_spots += (blind_spots.bad_value(key),)
         return
-    target = to_number(attributes[names.TARGET]) if names.TARGET in attributes else None
-    if target is None and names.TARGET in attributes:
+    target = None
+    if names.TARGET in attributes and (target := to_number(attributes[names.TARGET])) is None:
         reading.blind_spots += (blind_spots.bad_value(names.TARGET),)
     output_ref = to_label(attributes[names.OUTPUT_REF], _MAX_REFERENCE) if names.OUTPUT_REF in attributes else None
     reading.score = Score(value, is_score, target, output_ref)

@@ -66,15 +66,14 @@ class Tracker:
 
     def start(self, span: ReadableSpan, context: Context | None = None) -> None:
         try:
-            ids = span.context
-            key = ids.trace_id, ids.span_id
+            key = span.context[:2]  # the ids of the trace and the span
             known = self.spans.spans.get(key)
             if known is not None and known.span() is span:
                 self._take_over(known)
                 return
             if self.spans.lost:
                 self._abandon_lost_spans()
-            if span.parent is None and key[0] not in self.spans.traces:
+            if key[0] not in self.spans.traces and span.parent is None:
                 self.store.forget(key[0])  # a seeded random generator gives a new trace the id of an old one
             opened = self.spans.add(span, key, context, get_baggage(context) or None, self)
             attributes = attributes_of(span)
@@ -85,8 +84,7 @@ class Tracker:
 
     def end(self, span: ReadableSpan) -> None:
         try:
-            ids = span.context
-            key = ids.trace_id, ids.span_id
+            key = span.context[:2]
             opened = self.spans.spans.get(key)
             if opened is not None and opened.is_ended:
                 return
@@ -119,7 +117,7 @@ class Tracker:
         facts: list[Fact] = []
         try:
             if reading.model or reading.tools:
-                facts += CallFacts(span, ended, reading, self.resolver, self._catalogue)
+                facts += CallFacts(span, ended, reading, self.resolver, self._catalogue).make()
             if reading.is_iteration:
                 facts += iteration_facts(span, ended, attributes, reading, self.resolver)
             elif reading.turn and not is_work and not span.contains and span.trace.last_call_loop:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from operator import attrgetter
 from time import monotonic
 from types import SimpleNamespace
 
@@ -29,7 +28,6 @@ OPEN_EXPIRY_FACTOR = 24
 """An open loop may be waiting for a person, so it is kept this many times as long as a finished one."""
 _FINISHED_SHARE = 0.2
 _STOPS_PASSED_OVER = 8
-_is_in_a_joined_loop = attrgetter("loop.is_in_a_joined_loop")
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +57,10 @@ class MemoryStore:
         loop = facts[0].loop
         if type(facts[0]) is ResetRequested and loop.key not in self._entries and loop.span_id is None:
             return
-        then = partial(self._pass_on, facts, publish, judges) if any(map(_is_in_a_joined_loop, facts)) else publish
+        then = publish
+        for fact in facts:
+            if fact.loop.is_in_a_joined_loop:
+                then = partial(self._pass_on, facts, publish, judges)
         self._change(loop, facts, publish, then, judges)
 
     def find(self, key: Key) -> LoopTree | None:
@@ -80,7 +81,7 @@ class MemoryStore:
     def update(self, key: Key, make_facts: Callable[[LoopTree], Sequence[Fact]], then: Publish) -> None:
         """Apply facts that depend on the tree as it is, to that tree alone, if there is one."""
         if entry := self._entries.get(key):
-            entry.changes.run(lambda: entry.tree.apply(*make_facts(entry.tree)), then)
+            entry.changes.run(lambda: entry.tree.apply(make_facts(entry.tree)), then)
             self._filing.run(partial(self._file, entry), _abandon_all)
 
     def publisher_of(self, key: Key) -> Publish | None:
@@ -106,9 +107,10 @@ class MemoryStore:
         key = loop.key
         entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, loop), publish))
         entry.publish = publish
-        entry.changes.run(partial(entry.tree.apply, *facts, judges=judges), then)
+        tree = entry.tree
+        entry.changes.run(lambda: tree.apply(facts, judges), then)
         # A running tree is the last to go in any case, so its place need not be exact.
-        is_filed = entry.group is self._running and entry.tree.root.has_span and monotonic() - entry.touched < 1
+        is_filed = entry.group is self._running and tree.root.has_span and monotonic() - entry.touched < 1
         if not is_filed:
             self._filing.run(partial(self._file, entry), _abandon_all)
 
@@ -128,9 +130,10 @@ class MemoryStore:
         dropped = []
         for group in (self._finished, self._idle, self._running):
             lifetime = self.expiry_seconds * (1 if group is self._finished else OPEN_EXPIRY_FACTOR)
-            for entry in list(islice(group.values(), 2)):  # two for each that comes, so the old ones drain
-                if now - entry.touched > lifetime:
-                    dropped.append((self._drop(entry), False))
+            for _ in range(2):  # two for each that comes, so the old ones drain
+                if not group or now - (oldest := next(iter(group.values()))).touched <= lifetime:
+                    break
+                dropped.append((self._drop(oldest), False))
         while len(self._finished) + len(self._idle) + len(self._running) >= self.max_loops:
             dropped.append((self._drop(self._least_needed()), True))
         return dropped
@@ -177,7 +180,7 @@ def _abandon(entry: _Entry, *, is_early: bool) -> None:
             facts += [BlindSpotSeen(loop.ref, loop.state.latest_ns, spot=EVICTED)] if is_early else []
             facts.append(LoopClosed(loop.ref, loop.state.latest_ns, ending="abandoned"))
     if facts:
-        entry.changes.run(lambda: entry.tree.apply(*facts), entry.publish)
+        entry.changes.run(lambda: entry.tree.apply(facts), entry.publish)
 
 
 process_store = MemoryStore()

@@ -128,7 +128,7 @@ def play(steps, *, saves):
             detection = reloaded()
         detection.settle_step()
         seen.append((detection.finding, detection.is_final, dict(detection.features)))
-        assert detection.take_faults() == []
+        assert detection.faults == []
     return seen
 
 

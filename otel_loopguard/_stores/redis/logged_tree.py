@@ -297,7 +297,7 @@ class LoggedTree:
             self._apply(LoopOpened(self.ref(chain[0]), entry.time_ns))  # back in its place in the trace
 
     def _apply(self, *facts: Fact) -> None:
-        for event in self.tree.apply(*facts):
+        for event in self.tree.apply(facts):
             if isinstance(event, FaultContained):
                 raise event.error
 
