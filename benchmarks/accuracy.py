@@ -1,30 +1,38 @@
-"""Measures how well the detectors tell loops from healthy runs, through the real SDK.
+"""Measures how well the guard tells loops from healthy runs, through the real SDK.
 
     python benchmarks/accuracy.py cases [FILE ...] [--cipher]
-    python benchmarks/accuracy.py runs DIR
+    python benchmarks/accuracy.py runs DIR [--guards NAME ...]
+    python benchmarks/accuracy.py scored DIR
+    python benchmarks/accuracy.py generated
 
-`cases` plays model-labelled cases, by default those in benchmarks/cases. `runs` plays recorded runs, from one
-.jsonl.gz file for each source. Both print a row for each preset. benchmarks/cases/README.md gives the formats.
+`cases` plays model-labelled cases, by default those in benchmarks/cases. `runs` plays recorded agents, from one
+.jsonl.gz file for each source. `scored` plays the loops in DIR/error_trajectories.jsonl, and `generated` plays noisy
+ones of a known trend. All but `cases` compare with the dependency group `peers`. benchmarks/cases/README.md gives the
+formats.
 """
 
 import argparse
 import codecs
-import gzip
-import json
 import logging
+import math
+import random
 import re
 import statistics
+import sys
 import time
 from pathlib import Path
 
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.trace import StatusCode
+from tune import figures, read_loops, run_loop, tracer_with, under_loopgain, until_zero
+from tune_agents import read, spans_of
 
-from otel_loopguard import LoopGuardProcessor, Policy
+from otel_loopguard import LoopGuardProcessor, Policy, should_stop
 from otel_loopguard.detectors import DEFAULT_DETECTORS, LENIENT_DETECTORS, STRICT_DETECTORS
 
 PRESETS = {"strict": STRICT_DETECTORS, "default": DEFAULT_DETECTORS, "lenient": LENIENT_DETECTORS}
 SECOND = 10**9
+# The gain, the noise, and the last of 15 iterations at which a stop counts.
+TRENDS = [(0.85, 0.1, 14), (0.85, 0.2, 14), (0.9, 0.1, 14), (1.3, 0.1, 5), (1.0, 0.1, 12)]
 # Escapes, JSON's literals and anything with a digit stay as they are.
 WORD = re.compile(r"\\u[0-9a-f]{4}|\\.|\b(?:true|false|null)\b|\w*\d\w*|([A-Za-z]{3,})")
 
@@ -51,37 +59,45 @@ class Player:
         return None
 
     def play(self, step):
-        if not step.get("same_reply"):
-            parts = [{"type": "text", "content": step["thought"]}] if step["thought"] else []
-            model = {
-                "gen_ai.operation.name": "chat",
-                "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": parts}]),
-                "gen_ai.usage.input_tokens": step["input_tokens"],
-                "gen_ai.usage.output_tokens": step["output_tokens"],
-                "loopguard.turn": step["turn"],
-            }
-            self.emit(model, seconds=1)
-        if step["tool"] is not None:
-            tool = {
-                "gen_ai.operation.name": "execute_tool",
-                "gen_ai.tool.name": step["tool"],
-                "gen_ai.tool.call.arguments": step["args"],
-                "gen_ai.tool.call.result": step["observation"],
-            }
-            self.emit(tool, seconds=step.get("seconds", 0.1), is_error=step["is_error"])
-
-    def emit(self, attributes, seconds, is_error=False):
-        known = {key: value for key, value in attributes.items() if value is not None}
-        span = self.tracer.start_span(known["gen_ai.operation.name"], attributes=known, start_time=self.clock)
-        if is_error:
-            span.set_status(StatusCode.ERROR)
-        self.clock += int(seconds * SECOND)
-        span.end(self.clock)
+        for attributes, seconds, status in spans_of(step):
+            name = attributes["gen_ai.operation.name"]
+            span = self.tracer.start_span(name, attributes=attributes, start_time=self.clock)
+            span.set_status(status)
+            self.clock += int(seconds * SECOND)
+            span.end(self.clock)
 
 
-def read(path):
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
+def stopped_by_openhands(steps):
+    """The rules for tool calls of the stuck detector in OpenHands SDK 1.58.2. Each looks at one turn."""
+
+    def has_period(period, length, done, *keys):
+        window = steps[max(0, done - length) : done]
+        marks = [[step[key] for key in ("thought", "tool", "args", *keys)] for step in window]
+        return (
+            len(window) == length and len({step["turn"] for step in window}) == 1 and marks[period:] == marks[:-period]
+        )
+
+    for done in range(1, len(steps) + 1):
+        fails_alike = has_period(1, 4, done) and all(step["is_error"] for step in steps[done - 4 : done])
+        if fails_alike or has_period(1, 4, done, "observation") or has_period(2, 6, done, "observation"):
+            return done
+    return None
+
+
+def stopped_by_longguard(steps):
+    """With its detectors alone, and neither of its budgets."""
+    from longguard import AgentStep, CircuitBreaker, GuardConfig
+
+    breaker = CircuitBreaker(GuardConfig(max_steps=sys.maxsize, max_tokens_per_run=sys.maxsize))
+    for number, step in enumerate(steps, 1):
+        texts = [step[key] for key in ("thought", "tool", "args", "observation")]
+        tokens = sum(step[key] or 0 for key in ("input_tokens", "output_tokens"))
+        if breaker.check(AgentStep(number, *texts, tokens_used=tokens)).action == "kill":
+            return number
+    return None
+
+
+PEERS = {"openhands": stopped_by_openhands, "longguard": stopped_by_longguard}
 
 
 def in_cipher(step):
@@ -111,25 +127,59 @@ def score_cases(paths, cipher):
             print(f"| {path.name.removesuffix('.jsonl.gz')} | {preset} | {shares} |", flush=True)
 
 
-def score_runs(folder):
+def score_runs(folder, guards):
     """False stops are pooled. Savings are the mean over sources, so that no big source decides."""
     sources = [read(path) for path in sorted(folder.glob("*.jsonl.gz"))]
     if not sources:
         raise SystemExit(f"{folder} holds no .jsonl.gz file of recorded runs")
-    print("| Preset | Successful runs stopped | Failed runs' steps saved |\n|---|---|---|")
-    for preset, detectors in PRESETS.items():
-        player, false_stops, savings = Player(detectors), [], []
+    print("| Guard | Successful runs stopped | Failed runs' steps saved |\n|---|---|---|")
+    for guard in guards:
+        stopped_at, false_stops, savings = PEERS.get(guard) or Player(PRESETS[guard]).stopped_at, [], []
         for runs in sources:
             saved = total = 0
             for run in runs:
                 steps = len(run["steps"])
-                cut = steps - (player.stopped_at(run["steps"]) or steps)
+                cut = steps - (stopped_at(run["steps"]) or steps)
                 if run["success"]:
                     false_stops.append(cut > 0)
                 else:
                     saved, total = saved + cut, total + steps
             savings += [saved / total] if total else []
-        print(f"| {preset} | {statistics.fmean(false_stops):.2%} | {statistics.fmean(savings):.2%} |", flush=True)
+        print(f"| {guard} | {statistics.fmean(false_stops):.2%} | {statistics.fmean(savings):.2%} |", flush=True)
+
+
+def stop_rules():
+    """Each takes a scored loop, and returns how many of its iterations run."""
+    tracer = tracer_with(LoopGuardProcessor(Policy()))
+    return {
+        "otel-loopguard": lambda loop: run_loop(tracer, loop, should_stop),
+        "LoopGain": under_loopgain,
+        "Until zero": until_zero,
+        "Until zero, at most 5": lambda loop: min(5, until_zero(loop)),
+        "Run to the end": lambda loop: len(loop["errors"]),
+    }
+
+
+def score_recorded_loops(folder):
+    sets = {kind: read_loops(folder, kind) for kind in ("inner", "outer")}
+    headings = (f"Iterations of {len(loops):,} {kind} loops | Abandoned" for kind, loops in sets.items())
+    print(f"| Rule | {' | '.join(headings)} |\n|---|---|---|---|---|")
+    for name, rule in stop_rules().items():
+        cells = (f"{figure:,}" for loops in sets.values() for figure in figures(loops, list(map(rule, loops))))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def score_generated_loops():
+    rules = stop_rules()
+    print("| Gain, noise | By iteration | otel-loopguard stops | LoopGain stops |\n|---|---|---|---|")
+    for gain, noise, last in TRENDS:
+        chance = random.Random(f"data {gain} {noise}")
+        series = ([100 * gain**index * math.exp(chance.gauss(0, noise)) for index in range(15)] for _ in range(400))
+        loops = [{"name": "generated", "errors": errors} for errors in series]
+        shares = (
+            statistics.fmean(rules[name](loop) <= last for loop in loops) for name in ("otel-loopguard", "LoopGain")
+        )
+        print(f"| {gain}, {noise} | {last} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -138,10 +188,18 @@ if __name__ == "__main__":
     cases = commands.add_parser("cases")
     cases.add_argument("files", nargs="*", type=Path, default=sorted(Path(__file__).parent.glob("cases/*.jsonl.gz")))
     cases.add_argument("--cipher", action="store_true", help="put every word into ROT13 first")
-    commands.add_parser("runs").add_argument("folder", type=Path)
+    runs = commands.add_parser("runs")
+    runs.add_argument("folder", type=Path)
+    runs.add_argument("--guards", nargs="+", choices=[*PRESETS, *PEERS], default=[*PRESETS, *PEERS])
+    commands.add_parser("scored").add_argument("folder", type=Path)
+    commands.add_parser("generated")
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL)
     if arguments.command == "cases":
         score_cases(arguments.files, arguments.cipher)
+    elif arguments.command == "runs":
+        score_runs(arguments.folder, arguments.guards)
+    elif arguments.command == "scored":
+        score_recorded_loops(arguments.folder)
     else:
-        score_runs(arguments.folder)
+        score_generated_loops()

@@ -87,18 +87,30 @@ def held_out(loops, folder):
     return figures(tested, counts)
 
 
-def loopgain(loops):
+def under_loopgain(loop):
+    """Returns how many iterations ran."""
+    os.environ["DO_NOT_TRACK"] = "1"  # read by LoopGain
     from loopgain import LoopGain
 
-    def iterations(errors):
-        peer = LoopGain(target_error=0)
-        for number, error in enumerate(errors, 1):
-            peer.observe(error)
-            if not peer.should_continue():
-                return number
-        return len(errors)
+    peer = LoopGain(target_error=0)
+    for number, error in enumerate(loop["errors"], 1):
+        peer.observe(error)
+        if not peer.should_continue():
+            return number
+    return len(loop["errors"])
 
-    return figures(loops, [iterations(loop["errors"]) for loop in loops])
+
+def loopgain(loops):
+    return figures(loops, list(map(under_loopgain, loops)))
+
+
+def until_zero(loop):
+    return [*loop["errors"][:-1], 0].index(0) + 1
+
+
+def read_loops(folder, kind):
+    lines = (folder / "error_trajectories.jsonl").read_text(encoding="utf-8").splitlines()
+    return [loop for loop in map(json.loads, lines) if loop["set"] == kind]
 
 
 def holds(ours, peer):
@@ -121,17 +133,15 @@ def main():
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--halves", type=int, default=0, metavar="N", help="also tune on N random halves of the data")
     options = parser.parse_args()
-    os.environ["DO_NOT_TRACK"] = "1"  # read by LoopGain
     for name in [name for name in os.environ if name.startswith("LOOPGUARD_")]:
         del os.environ[name]
     logging.disable(logging.WARNING)
-    lines = (options.data / "error_trajectories.jsonl").read_text(encoding="utf-8").splitlines()
-    loops = [loop for loop in map(json.loads, lines) if loop["set"] == "inner"]
+    loops = read_loops(options.data, "inner")
     record(loops)
     with tempfile.TemporaryDirectory() as folder:
         report, _ = tune(loops, Path(folder))
         table = {
-            "until zero": figures(loops, [[*loop["errors"][:-1], 0].index(0) + 1 for loop in loops]),
+            "until zero": figures(loops, list(map(until_zero, loops))),
             "LoopGain": loopgain(loops),
             "default policy": reported(report, "current"),
             "best fixed cap of each name": reported(report, "fixed_cap"),

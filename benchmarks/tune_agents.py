@@ -48,16 +48,18 @@ def maze_run(number, size=6, limit=60):
     return {"task": str(number), "success": place == goal, "steps": steps}
 
 
-def emit_step(tracer, step):
-    parts = [{"type": "text", "content": step["thought"]}] if step["thought"] else []
-    chat = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": parts}]),
-        "gen_ai.usage.input_tokens": step.get("input_tokens"),
-        "gen_ai.usage.output_tokens": step.get("output_tokens"),
-        "loopguard.turn": step.get("turn"),
-    }
-    tracer.start_span("chat", attributes={key: value for key, value in chat.items() if value is not None}).end()
+def spans_of(step):
+    """The attributes of its model span and its tool span, each with its seconds and its status."""
+    if not step.get("same_reply"):
+        parts = [{"type": "text", "content": step["thought"]}] if step["thought"] else []
+        chat = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": parts}]),
+            "gen_ai.usage.input_tokens": step.get("input_tokens"),
+            "gen_ai.usage.output_tokens": step.get("output_tokens"),
+            "loopguard.turn": step.get("turn"),
+        }
+        yield {key: value for key, value in chat.items() if value is not None}, 1, StatusCode.UNSET
     if step["tool"] is not None:
         tool = {
             "gen_ai.operation.name": "execute_tool",
@@ -65,10 +67,12 @@ def emit_step(tracer, step):
             "gen_ai.tool.call.arguments": step["args"],
             "gen_ai.tool.call.result": step["observation"],
         }
-        span = tracer.start_span("execute_tool", attributes=tool)
-        if step.get("is_error"):
-            span.set_status(StatusCode.ERROR)
-        span.end()
+        yield tool, step.get("seconds", 0.1), StatusCode.ERROR if step.get("is_error") else StatusCode.UNSET
+
+
+def read(path):
+    with gzip.open(path, "rt", encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
 
 
 def play(runs, policy, journal=None):
@@ -80,7 +84,10 @@ def play(runs, policy, journal=None):
         with tracer.start_as_current_span("invoke_agent", attributes=AGENT) as span:
             count = 0
             while count < len(run["steps"]) and not guard.should_stop():
-                emit_step(tracer, run["steps"][count])
+                for attributes, _, status in spans_of(run["steps"][count]):
+                    call = tracer.start_span(attributes["gen_ai.operation.name"], attributes=attributes)
+                    call.set_status(status)
+                    call.end()
                 count += 1
             span.set_attribute("loopguard.success", run["success"] and count == len(run["steps"]))
         counts.append(count)
@@ -131,8 +138,7 @@ def show_accuracy(sources):
 
 def recorded(data):
     for path in sorted(data.glob("agent_runs/*.jsonl.gz")):
-        with gzip.open(path, "rt", encoding="utf-8") as lines:
-            runs = [json.loads(line) for line in lines]
+        runs = read(path)
         if sum(run["success"] for run in runs) >= 100:
             yield path.name.removesuffix(".jsonl.gz"), runs
 

@@ -279,9 +279,8 @@ def test_a_recording_without_scores_writes_nothing(tmp_path):
 def test_on_recorded_loops_it_spends_no_more_than_loopgain_and_abandons_far_fewer(monkeypatch):
     monkeypatch.setenv("DO_NOT_TRACK", "1")
     pytest.importorskip("loopgain")
-    from benchmarks.tune import holds, loopgain, reported
+    from benchmarks.tune import holds, loopgain, read_loops, reported
 
-    lines = (SHARED_DATA / "error_trajectories.jsonl").read_text().splitlines()
-    loops = [each for each in map(json.loads, lines) if each["set"] == "inner"]
+    loops = read_loops(SHARED_DATA, "inner")
     report = tuned(recording(*((each["name"], [each["errors"]]) for each in loops)))
     assert holds(reported(report.values(), "tuned"), loopgain(loops))
