@@ -9,31 +9,36 @@ from typing import Any
 
 from .. import _names as names
 from .._journal.runs import FinishedRun
+from .._loops.reference import LoopRef
 from .._recordings.span import RecordedSpan
 from .._replay.results import ReplayedTrace
+
+STOP_DELAY = 2
+"""A stop that goes by way of an exporter or Redis can reach its loop this many steps or iterations late."""
 
 
 class LiveVerdicts:
     """What a guard wrote on the spans while they were made."""
 
-    def __init__(self, spans: Sequence[RecordedSpan]) -> None:
+    def __init__(self) -> None:
         self.judged: set[str] = set()
         self._when_made: dict[str, list[int]] = defaultdict(list)
         self._when_ended: dict[str, list[int]] = defaultdict(list)
+
+    def add(self, spans: Sequence[RecordedSpan]) -> None:
         for span in spans:
             self._note(span.attributes, span.end_ns, self._when_made if span.is_decision else self._when_ended)
             for event in span.events:
                 if event.name == names.DECISION_EVENT:
                     self._note(event.attributes, event.timestamp, self._when_made)
 
-    @property
-    def stopped(self) -> set[str]:
-        """The ids of the loops with an enforced stop."""
-        return {*self._when_made, *self._when_ended}
+    def stops_us(self, loop: LoopRef) -> list[int]:
+        """The enforced ones of the loop, of those around it, and of its trace, which is what a person's brake stops.
 
-    def stops_us(self, loop_id: str) -> list[int]:
-        """Enforced ones. Without its event or span, a stop is known only from the loop's span, and so at its end."""
-        return self._when_made.get(loop_id) or self._when_ended.get(loop_id, [])
+        Without its event or span, a stop is known only from the loop's span, and so at its end.
+        """
+        ids = {*(each.id for each in loop.outwards()), f"{loop.trace_id:032x}"}
+        return [time_us for each in ids for time_us in self._when_made.get(each) or self._when_ended.get(each, [])]
 
     def _note(self, attributes: Mapping[str, Any] | None, time_ns: int, stops: dict[str, list[int]]) -> None:
         if attributes and isinstance(loop_id := attributes.get(names.LOOP_ID), str):
@@ -47,15 +52,15 @@ class RecordedStops:
 
     def __init__(self) -> None:
         self._replayed: set[str] = set()
-        self._stopped: set[str] = set()
+        self._live = LiveVerdicts()
         self._cut_short: set[str] = set()
         self._enforced_names: set[str | None] = set()
 
     def note(self, trace: ReplayedTrace) -> None:
-        self._stopped |= LiveVerdicts(trace.spans).stopped
+        self._live.add(trace.spans)
         for loop in (each.loop for each in trace.finished):
             self._replayed.add(loop.id)
-            if not self._stopped.isdisjoint([f"{loop.trace_id:032x}", *(each.id for each in loop.outwards())]):
+            if self._live.stops_us(loop):
                 self._cut_short.add(loop.id)
                 self._enforced_names.add(loop.name)
 

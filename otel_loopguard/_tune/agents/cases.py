@@ -14,11 +14,10 @@ from ..._engine.risk import Averages
 from ..._journal.loop_summary import RecordedVerdict
 from ..._journal.runs import FinishedRun
 from ..._report.drift import Shape, risk_steps, shape_of
+from ..live_verdicts import STOP_DELAY
 from . import loosening
 from .loosening import Thresholds
 
-# A stop that goes by way of an exporter or Redis can reach the agent this many steps late.
-_STOP_DELAY = 2
 _BUDGETS = (Reason.MAX_STEPS, Reason.MAX_TOKENS, Reason.MAX_COST_USD, Reason.MAX_SECONDS)
 
 
@@ -69,7 +68,7 @@ class Sample:
         stop, risk = run.first_stop, self.policy.risk
         if stop is not None and stop.reason == Reason.RISK and not (risk.weights or risk.stop_after):
             self.has_other_policy = True
-        was_ignored = stop is not None and stop.enforced and len(run.steps) > stop.step + _STOP_DELAY
+        was_ignored = stop is not None and stop.enforced and len(run.steps) > stop.step + STOP_DELAY
         is_cut_short = run.was_cut_short and not was_ignored
         self.cut_short += is_cut_short
         # A run that was cut short is usually labelled a failure, which says nothing of how it would have ended.

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import io
+import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..._encodings import is_utf16
 from ..._engine.convergence import Score
 from ..._journal.format import Record
-from ..._journal.merging import HEAD_BYTES, looks_like_a_journal
-from ..._journal.reader import Problems, Reader
-from ..._recordings.protobuf_stream import is_protobuf
+from ..._journal.merging import Merger
+from ..._journal.reader import Reader
+from ..._journal.sources import HeldLines
 from .runs import RecordedRun
 
-_KEPT_EVENTS = ("loop_start", "iteration", "decision", "loop_end")
 
+def runs_in_journals(journals: Merger) -> tuple[list[RecordedRun], int]:
+    """The runs, and how many more were left out because some of their iterations are missing.
 
-def is_journal(data: bytes) -> bool:
-    return bool(data.strip()) and looks_like_a_journal(data[:HEAD_BYTES]) and not is_protobuf(data)
-
-
-def _as_utf8(data: bytes) -> bytes:
-    return data.decode("utf-16", "replace").encode() if is_utf16(data) else data
+    The index will not do here: it sums up each loop, and one loop is many runs if it was reset.
+    """
+    builder = _RunBuilder()
+    with contextlib.closing(HeldLines(None)) as lines:
+        journals.write_to(lines)
+        with lines.opened() as opened:
+            for record in Reader(offset=opened.file.seek(0)).records(opened.file):
+                if record.event in ("loop_start", "iteration", "decision", "loop_end"):
+                    builder.follow(record)
+    scored = [each for each in builder.followed if any(each.run.scores)]
+    return [builder.finish(each) for each in scored if each.is_whole], sum(not each.is_whole for each in scored)
 
 
 @dataclass(slots=True)
@@ -34,39 +39,6 @@ class _Followed:
     latest_number: int = 0
     ended_us: int | None = None
     has_end: bool = False
-
-
-class Journals:
-    """Takes several files, because a loop can go on from one into the next."""
-
-    def __init__(self) -> None:
-        self._files: list[list[Record]] = []
-        self.incomplete = 0
-        """Runs that were left out, because some of their iterations are missing."""
-
-    def add(self, source: str, data: bytes) -> list[str]:
-        """Returns warnings. Raises `JournalError`."""
-        reader, records = Reader(Problems()), []
-        for record in reader.records(io.BytesIO(_as_utf8(data))):
-            if record.event in _KEPT_EVENTS:
-                record.fields = {}  # most of a record's size
-                records.append(record)
-        reader.check_is_journal(source)
-        if records:
-            self._files.append(records)
-        return [f"{source}: {message}" for message in reader.problems.messages()]
-
-    def runs(self) -> list[RecordedRun]:
-        builder, seen = _RunBuilder(), set()
-        for records in sorted(self._files, key=lambda records: records[0].time):
-            for record in records:
-                key = record.loop_id, record.event, record.time, record.number, record.action, record.enforced
-                if key not in seen:  # files can overlap
-                    seen.add(key)
-                    builder.follow(record)
-        scored = [each for each in builder.followed if any(each.run.scores)]
-        self.incomplete = sum(not each.is_whole for each in scored)
-        return [builder.finish(each) for each in scored if each.is_whole]
 
 
 class _RunBuilder:

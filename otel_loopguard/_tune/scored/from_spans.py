@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
 from ..._loops.events import IterationEnded
-from ..._recordings.span import ROUNDING_NS, RecordedSpan
-from ..._replay.results import ReplayedLoop
+from ..._recordings.span import ROUNDING_NS
+from ..._replay.results import ReplayedLoop, ReplayedTrace
 from ..live_verdicts import LiveVerdicts
 from .runs import RecordedRun
 
 
-def runs_in(loops: Sequence[ReplayedLoop], spans: Sequence[RecordedSpan]) -> Iterator[RecordedRun]:
-    live = LiveVerdicts(spans)
-    for replayed in loops:
-        loop = replayed.loop
-        run = RecordedRun(loop.id, loop.name)
-        for event in replayed.timeline:
-            if isinstance(event, IterationEnded):
-                run.add(event.score, event.time_ns // 1000)
-        if not run.scores or (replayed.ending == "unknown" and loop.kind == "named"):  # its name is lost
-            continue
-        # The trace's id is listed too, because a person's brake stops all of a trace's loops.
-        ids = {*(each.id for each in loop.outwards()), f"{loop.trace_id:032x}"}
-        stops_us = [time_us for loop_id in ids for time_us in live.stops_us(loop_id)]
-        run.is_cut_short = (
-            replayed.ending == "unknown"
-            or run.was_ended_by(stops_us, replayed.ended_ns and (replayed.ended_ns + ROUNDING_NS) // 1000)
-            or (loop.id not in live.judged and _ends_where_it_is_stopped(replayed))
-        )
-        yield run
+def runs_in_replay(traces: Iterable[ReplayedTrace]) -> tuple[list[RecordedRun], list[str]]:
+    """The runs, and the warnings of the loops that had a score which could not be used."""
+    live, loops, warnings = LiveVerdicts(), [], []
+    for trace in traces:
+        live.add(trace.spans)
+        for each in trace.finished:
+            warnings += each.warnings if "bad_value" in each.decision.blind_spots else []
+            has_lost_its_name = each.ending == "unknown" and each.loop.kind == "named"
+            if not has_lost_its_name and any(isinstance(event, IterationEnded) for event in each.timeline):
+                loops.append(each)
+    # Only now, since the stop of an outer loop may be marked in another trace.
+    return [_run_of(each, live) for each in loops], warnings
+
+
+def _run_of(replayed: ReplayedLoop, live: LiveVerdicts) -> RecordedRun:
+    loop = replayed.loop
+    run = RecordedRun(loop.id, loop.name)
+    for event in replayed.timeline:
+        if isinstance(event, IterationEnded):
+            run.add(event.score, event.time_ns // 1000)
+    run.is_cut_short = (
+        replayed.ending == "unknown"
+        or run.was_ended_by(live.stops_us(loop), replayed.ended_ns and (replayed.ended_ns + ROUNDING_NS) // 1000)
+        or (loop.id not in live.judged and _ends_where_it_is_stopped(replayed))
+    )
+    return run
 
 
 def _ends_where_it_is_stopped(replayed: ReplayedLoop) -> bool:

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..._engine.convergence import Score
-
-# A stop that goes by way of an exporter or Redis can reach the loop this many iterations late.
-_STOP_DELAY = 2
+from ..live_verdicts import STOP_DELAY
 
 
 @dataclass(slots=True)
@@ -28,7 +26,7 @@ class RecordedRun:
 
     def was_ended_by(self, stops_us: Iterable[int], ended_us: int | None) -> bool:
         """Whether one of these enforced stops ended it, as opposed to going unheeded or coming afterwards."""
-        earliest = self.times_us[-1 - _STOP_DELAY] if len(self.times_us) > _STOP_DELAY else 0
+        earliest = self.times_us[-1 - STOP_DELAY] if len(self.times_us) > STOP_DELAY else 0
         return any(earliest <= stop and (ended_us is None or stop <= ended_us) for stop in stops_us)
 
 
