@@ -134,6 +134,14 @@ def some_retry(count):
     return [run_of(True, 3, repeats=0 if seed % 4 else 7, seed=seed) for seed in range(count)]
 
 
+@pytest.mark.parametrize("damaged", ['"other":', '"repeated_calls":-'])
+def test_a_run_with_a_missing_or_negative_feature_is_left_out(tmp_path, damaged):
+    play([run_of(True, 2, repeats=6)], OBSERVE, journal := tmp_path / "runs.jsonl")
+    text = journal.read_text().replace('"repeated_calls":', damaged)
+    (line,) = json_of(command("tune", "-", "--false-stop-rate", 0.05, "--json", stdin=text))
+    assert line["left_out"] == {"incomplete": 1}
+
+
 def test_runs_that_outlived_an_enforcing_guard_are_no_fair_sample(tuned):
     line, _ = tuned(some_retry(40), recorded_under=Policy())
     assert (line["outcome"], line["cut_short"], line["left_out"]) == ("too_little_data", 10, {"enforced": 40})

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ..._engine.decision import Reason
+from ..._engine.features import FEATURES
 from ..._engine.policy import Policy
 from ..._engine.risk import Averages
 from ..._journal.loop_summary import RecordedVerdict
@@ -74,7 +75,7 @@ class Sample:
         # A run that was cut short is usually labelled a failure, which says nothing of how it would have ended.
         is_in_doubt = is_cut_short and not run.stop_was_right
         success = run.success if run.stop_was_right is None else not run.stop_was_right or bool(run.success)
-        if not run.is_whole or not all(step.features for step in run.steps):
+        if not run.is_whole or not all(step.features.get(name, -1) >= 0 for step in run.steps for name in FEATURES):
             self.left_out["incomplete"] += 1
         elif success is None and not is_in_doubt:
             self.left_out["no_outcome"] += 1

@@ -10,7 +10,10 @@ from .tuning import AgentTuning
 
 _LEFT_OUT = {
     "no_outcome": "have no outcome. Set loopguard.success on each run's span, or use `loopguard feedback`",
-    "incomplete": "lack steps or their features, as in a journal from before version 0.2",
+    "incomplete": (
+        "lack steps or their features, as in a journal from before version 0.2, or have each step twice, as when "
+        "they are in both a journal and a recording"
+    ),
     "enforced": (
         "were recorded while stops were enforced, so those that finished are no fair sample. Record with "
         "LOOPGUARD_MODE=observe, or set unenforced_share"
