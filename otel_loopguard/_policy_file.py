@@ -48,12 +48,17 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
         raise PolicyError(f"{os.fspath(path)}: {error}") from None
 
 
+def policy_path(source: PolicySource) -> str | os.PathLike[str] | None:
+    """The file that the policy comes from, if any."""
+    return None if isinstance(source, Policy) else source or os.environ.get("LOOPGUARD_POLICY")
+
+
 def resolve_policy(source: PolicySource, *, is_from_environment: bool = False) -> Policy:
     """The argument, else `LOOPGUARD_POLICY`, else the defaults; with `LOOPGUARD_MODE` applied."""
     if source is not None and not isinstance(source, Policy | str | os.PathLike):
         raise PolicyError(f"policy must be a Policy or the path of a TOML file, not {source!r}")
-    path = source or os.environ.get("LOOPGUARD_POLICY")
-    policy = path if isinstance(path, Policy) else load_policy(path) if path else Policy()
+    path = policy_path(source)
+    policy = source if isinstance(source, Policy) else load_policy(path) if path else Policy()
     policy = _with_webhook_variables(policy)
     mode: Any = os.environ.get("LOOPGUARD_MODE", "").strip().lower()
     if not mode:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ._engine.checks import PolicyError
 from ._engine.policy import Policy
 from ._faults import Problems
-from ._policy_file import PolicySource, resolve_policy
+from ._policy_file import PolicySource, policy_path, resolve_policy
 
 _POLL_SECONDS = 0.5
 
@@ -31,8 +31,8 @@ class PolicyWatcher:
         """Use `policy`, which is what `source` holds now, and watch `source` if it is a file."""
         self.close()
         self._use(policy)
-        path = source or os.environ.get("LOOPGUARD_POLICY")
-        if path and not isinstance(path, Policy):
+        # A pipe would be empty the second time, which reads as the default policy.
+        if (path := policy_path(source)) and not Path(path).is_fifo():
             self._path, self._is_from_environment = Path(path).absolute(), source is None
             self._seen = self._read = None  # it may have changed since `policy` was read
             _watchers.add(self)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,7 @@ from typing import Annotated
 import typer
 
 from .._engine.checks import PolicyError
-from .._policy_file import resolve_policy
+from .._policy_file import policy_path, resolve_policy
 from .._toml import TomlError, read_toml
 from .output import fail, plain, stderr
 
@@ -60,9 +59,11 @@ def tune(
         fail("--false-stop-rate is for agents and --miss-cost for scored loops. Run tune once with each.")
     if output is not None:
         _check_output(output, files, may_replace=force)
-    source = policy or os.environ.get("LOOPGUARD_POLICY")
     try:
         settings = resolve_policy(policy)
+        source = policy_path(policy) if output else None
+        if source and Path(source).is_fifo():
+            fail(f"{source} is a pipe, and --output needs to read the current policy again. Save it in a file.")
         current, text = (read_toml(Path(source)), read_text(Path(source))) if source else ({}, "")
         if false_stop_rate is None:
             tuned = tune_scored(files, settings, current, miss_cost, as_json=as_json)

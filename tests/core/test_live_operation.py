@@ -1,6 +1,8 @@
 """A policy that changes while the process runs, and an asynchronous `on_decision`."""
 
 import asyncio
+import os
+import threading
 import time
 
 import pytest
@@ -25,6 +27,17 @@ def test_a_file_is_read_again_and_a_broken_one_changes_nothing(make_rig, tmp_pat
     path.write_text("budget.max_iterations = 4")
     wait_for(lambda: rig.guard.policy.budget.max_iterations == 4)
     assert caplog.text.count("Did you mean 'max_iterations'") == 1
+
+
+def test_a_policy_from_a_pipe_is_not_read_again(make_rig):
+    reading, writing = os.pipe()
+    os.write(writing, b"budget.max_steps = 7")
+    os.close(writing)
+    before = set(threading.enumerate())
+    rig = make_rig(f"/dev/fd/{reading}")
+    os.close(reading)
+    assert rig.guard.policy.budget.max_steps == 7
+    assert "loopguard-policy" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 def test_running_loops_keep_their_policy_and_new_ones_under_the_same_root_do_not(make_rig):

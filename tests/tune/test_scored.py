@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import random
 
 import pytest
@@ -213,6 +214,16 @@ def test_the_rest_of_the_current_policy_is_kept(tmp_path):
     tuned(recording(("never", [FLAT] * 20)), "--policy", path, "--output", path, "--force")
     (expected := tmp_path / "expected.toml").write_text(CURRENT.replace("max_iterations = false", "max_iterations = 1"))
     assert load_policy(path) == load_policy(expected) != before
+
+
+def test_a_policy_from_a_pipe_is_not_silently_left_out_of_the_new_file(tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, CURRENT.encode())
+    os.close(writing)
+    options = "--policy", f"/dev/fd/{reading}", "--output", tmp_path / "new.toml"
+    result = command("tune", "-", *options, stdin=recording(("work", [FLAT])))
+    os.close(reading)
+    assert (result.exit_code, "is a pipe" in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_what_loops_without_a_name_learn_does_not_reach_the_named_ones(tmp_path):
