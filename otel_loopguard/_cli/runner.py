@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 from rich.text import Text
 
+from .._journal.words import counted
 from . import schedule
 from .evaluate import evaluate
 from .loop_input import LoopArgument, as_bad_input
@@ -203,7 +204,7 @@ def _tell(line: str, stream: TextIO) -> None:
 
 
 def _print_findings(loop: LoopFile, findings: list[LintFinding], grade: str) -> None:
-    count = f"{len(findings) or 'no'} finding{'' if len(findings) == 1 else 's'}"
+    count = counted(len(findings), "finding") if findings else "no findings"
     stdout.print(Text.assemble(plain(loop.path, "bold"), f": {count}{grade}"), soft_wrap=True)
     for finding in findings:
         severity = (f"{finding.severity:<9}", _SEVERITY_STYLES[finding.severity])
@@ -221,7 +222,7 @@ def _print_plan(plan: dict[str, str], as_json: bool) -> None:
 
 
 def _print_outcome(outcome: Outcome) -> None:
-    count = f"{outcome.iterations} iteration{'' if outcome.iterations == 1 else 's'}"
+    count = counted(outcome.iterations, "iteration")
     if outcome.reason == "goal-reached":
         lines = [f"{outcome.loop}: goal reached after {count}."]
     else:

@@ -13,7 +13,7 @@ from .survey import Survey
 
 def survey_recordings(paths: Sequence[str], policy: Policy, survey: Survey) -> list[str]:
     """Returns warnings about the files, and raises `RecordingError`."""
-    with open_recording(lambda line: None) as recording:
+    with open_recording() as recording:
         for path in paths:
             recording.add(path)
         for trace in Replay(recording, policy, survey.listen):
