@@ -103,6 +103,7 @@ def write_recording(path, count):
 def measure(arguments, output):
     """CPU seconds, and peak resident MB. A child's peak starts at its parent's, so this process loads little."""
     settings = {name: value for name, value in os.environ.items() if not name.startswith("LOOPGUARD_")}
+    settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(output.with_name("bytecode"))}
     with output.open("wb") as file:
         child = subprocess.Popen([sys.executable, "-m", "otel_loopguard", *arguments], stdout=file, env=settings)
         _, status, usage = os.wait4(child.pid, 0)
@@ -119,6 +120,9 @@ def last_line(path):
 
 def measure_recording(folder, count):
     recording, output = folder / "traces.jsonl", folder / "output"
+    # A small run first compiles the modules, as an install does. That takes more memory than any replay.
+    write_recording(recording, 100)
+    measure(["report", str(recording)], output)
     made = write_recording(recording, count)
     loops, stopped = made.total() - made["unrelated"], made["stuck"]
     print(f"{count:,} spans, {made.total():,} traces, {recording.stat().st_size / 1e6:.0f} MB", flush=True)
