@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from types import SimpleNamespace
+from typing import Any
 
 from .checks import check_count, check_number
 from .decision import Finding, Reason
+from .quota import Use
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +46,16 @@ class Grant:
             check_count(extras, name, least=0)
         for name in ("extra_cost_usd", "extra_seconds"):
             check_number(extras, name, least=0)
+
+    @classmethod
+    def of_extras(cls, extras: Mapping[str, Any]) -> Grant:
+        """From those keys that are named as the arguments of `resume` are."""
+        return cls(**{name.removeprefix("extra_"): each for name, each in extras.items() if name.startswith("extra_")})
+
+    @property
+    def use(self) -> Use:
+        """What it adds to a quota."""
+        return Use(self.steps, self.tokens, self.cost_usd)
 
     def plus(self, other: Grant) -> Grant:
         return Grant(**{name: value + getattr(other, name) for name, value in asdict(self).items()})

@@ -49,7 +49,7 @@ class Standing(NamedTuple):
 
     @property
     def share(self) -> float:
-        return round(self.used, 10) / round(self.limit, 10)
+        return round(self.used, 10) / (round(self.limit, 10) or self.limit)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from .._engine.budget import Grant
 from .._engine.convergence import Score
 from .._engine.decision import Decision, State
-from .._engine.quota import Standing
+from .._engine.quota import Standing, Use
 from .._engine.state import Verdict
 from .._engine.steps import Usage
 from .facts import Ending, Status
@@ -53,6 +53,11 @@ class UsageAdded(NamedTuple):
     steps: int
     tool_calls: int
     accounts: tuple[Account, ...] = ()
+
+    @property
+    def use(self) -> Use:
+        """As a quota counts it."""
+        return Use(self.steps, self.usage.tokens, self.usage.cost_usd or 0.0) if self.usage else Use(self.steps)
 
 
 class StepEnded(NamedTuple):

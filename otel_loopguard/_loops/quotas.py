@@ -33,7 +33,7 @@ def charge_quotas(ledger: QuotaLedger, store: LoopStore, publish: Publish, event
     """With its first three arguments given, a `Listener`."""
     if type(event) is not UsageAdded or not event.accounts or not (event.steps or event.usage):
         return
-    use = Use(event.steps, event.usage.tokens, event.usage.cost_usd or 0.0) if event.usage else Use(event.steps)
+    use = event.use
 
     def judge(account: Account, balance: Balance) -> None:
         quota, loop, time_ns = account.quota, event.loop, event.time_ns

@@ -7,8 +7,8 @@ from operator import attrgetter
 
 from .. import _names as names
 from .._engine.policy import Policy
-from .._sources.marks import Marks
-from .._sources.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, read_kind, read_marks
+from .._sources.marks import NO_MARKS
+from .._sources.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, read_outline
 from .._sources.values import to_number
 from .span import RecordedSpan
 
@@ -21,7 +21,6 @@ LAST: Position = (float("inf"),)
 _READ_KEYS = RELEVANT_KEYS | IDENTITY_KEYS | {names.SUCCESS}
 # JavaScript's SDK rounds a start down to the millisecond, so a child can seem to outlast its parent.
 _OUTLASTING_NS = 1_000_000
-_NO_MARKS = Marks()
 _place_of = attrgetter("span.parent_id", "span.end_ns", "is_played", "is_iteration", "is_call", "marks")
 
 
@@ -34,11 +33,10 @@ class SpanNode:
         self.is_played = not span.parent_id or span.has_remote_parent or _is_read(span, policy)
         """Any other span is only the way from its children to its parent."""
         self.is_iteration = not ITERATION_KEYS.isdisjoint(attributes)
-        kind, self.marks = None, _NO_MARKS
+        kind, self.marks = None, NO_MARKS
         if self.is_played:
             with suppress(Exception):  # the tracker reads it again, and reports the fault
-                kind = read_kind(span.name, attributes)
-                self.marks = read_marks(span.name, attributes) or _NO_MARKS
+                kind, self.marks = read_outline(span.name, attributes)
         self.is_call = kind not in (None, "agent")
         # For the same reason, a quick tool can seem to end before the model call that asked for it.
         end_ns = span.end_ns + (_OUTLASTING_NS if kind == "tool" and _is_rounded(span) else 0)
@@ -53,7 +51,7 @@ class SpanNode:
     def holds_a_loop(self) -> bool:
         """Such a span waits for all that is inside it. An iteration or a call cannot: its end is its turn."""
         span = self.span
-        return not self.is_work and (self.marks is not _NO_MARKS or not span.parent_id or span.has_remote_parent)
+        return not self.is_work and (self.marks is not NO_MARKS or not span.parent_id or span.has_remote_parent)
 
     def has_the_place_of(self, other: SpanNode) -> bool:
         """Whether two reports of one span differ only in what they say of a call or a score."""

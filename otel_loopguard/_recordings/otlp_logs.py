@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 
-from .._sources.log_events import content_event
+from .._sources.log_events import content_event, event_of
 from .._sources.outcomes import EVALUATION_EVENT
 from .errors import RecordingError
 from .json_fields import decode_object
@@ -43,7 +43,7 @@ def _events_in(message: LogsData) -> list[LogEvent]:
     ):
         trace_id, span_id = read_id(record.trace_id, 16, "trace_id"), read_id(record.span_id, 8, "span_id")
         attributes = read_attributes(record.attributes) if trace_id and span_id else None
-        name = getattr(record, "event_name", "") or (attributes or {}).get("event.name")
+        name = event_of(getattr(record, "event_name", None), attributes)
         if attributes is not None and (name == EVALUATION_EVENT or content_event(name, attributes)):
             time_ns = record.time_unix_nano or record.observed_time_unix_nano
             events.append(LogEvent(str(name), trace_id, span_id, time_ns, attributes, read_value(record.body, 0)))

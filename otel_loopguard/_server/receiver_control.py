@@ -51,7 +51,7 @@ class ControlRoutes:
     async def _command(self, verb: Verb, request: Request) -> object:
         given = await self._read(request, (*_IDS, *_EXTRAS, "quota", "key") if verb == "resume" else _IDS)
         try:
-            grant = Grant(**{name.removeprefix("extra_"): given[name] for name in _EXTRAS if name in given})
+            grant = Grant.of_extras(given)
         except PolicyError as error:
             raise RefusalError(400, f"{error}.") from None
         if "quota" in given:

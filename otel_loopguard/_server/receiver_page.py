@@ -19,7 +19,7 @@ class PageControl:
 
     def resume(self, loop_id: str, trace_id: str | None, **extra: Any) -> bool:
         target = Target(int(trace_id or "0", 16), loop_id)
-        grant = Grant(**{name.removeprefix("extra_"): amount for name, amount in extra.items()})
+        grant = Grant.of_extras(extra)
         is_reached = self._command("resume", target, grant)
         if is_reached and (decision := self._operations.decision(target))["should_stop"]:
             raise ControlError(f"It is still stopped. {decision['message']}")

@@ -8,7 +8,6 @@ from time import time_ns
 
 from .._engine.budget import Grant
 from .._engine.decision import Action, Decision, Finding
-from .._engine.quota import Use
 from .._loops import answers
 from .._loops.answers import FindTree, Question
 from .._loops.commands import commanded, resumed, whole_tree
@@ -81,7 +80,7 @@ class Control:
             accounts = {*question.accounts, *(account for loop in own for account in loop.identity.accounts)}
             if (quotas := self._owner(question).quotas) is not None:
                 for account in used_up(quotas, accounts, question.now_ns):
-                    quotas.grant(account, question.now_ns, Use(grant.steps, grant.tokens, grant.cost_usd))
+                    quotas.grant(account, question.now_ns, grant.use)
             for loop in loops:
                 self._command(ResumeRequested(loop, question.now_ns, grant=grant))
             return _is_known(find, question)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from .._engine.quota import Quota
 from .._loops.blind_spots import BlindSpot
@@ -28,8 +29,18 @@ def identity_of(span: OpenSpan) -> Identity:
         user, conversation = user or from_baggage[0], conversation or from_baggage[1]
     if not (user or conversation or quotas):
         return NOBODY
-    keys = ((quota, _key(quota, span, user, conversation)) for quota in {each.label: each for each in quotas}.values())
-    return Identity(user, conversation, tuple(Account(quota, key) for quota, key in keys if key is not None))
+    has_keys = any(quota.per for quota in quotas)
+    attributes = [*map(OpenSpan.read_attributes, span.outwards()), span.baggage or {}] if has_keys else []
+    return Identity(user, conversation, accounts_for(quotas, attributes, user, conversation))
+
+
+def accounts_for(
+    quotas: Iterable[Quota], attributes: Sequence[Mapping[str, Any]], user: str | None, conversation: str | None
+) -> tuple[Account, ...]:
+    """Those that a call is charged to. `attributes` has the nearest first."""
+    by_label = {quota.label: quota for quota in quotas}
+    keys = ((quota, _key(quota, attributes, user, conversation)) for quota in by_label.values())
+    return tuple(Account(quota, key) for quota, key in keys if key is not None)
 
 
 def identity_facts(span: OpenSpan, work: list[Fact], conversations: Conversations) -> list[Fact]:
@@ -59,10 +70,12 @@ def _missing_keys(span: OpenSpan, identity: Identity) -> Iterator[BlindSpot]:
             )
 
 
-def _key(quota: Quota, span: OpenSpan, user: str | None, conversation: str | None) -> str | None:
+def _key(
+    quota: Quota, attributes: Sequence[Mapping[str, Any]], user: str | None, conversation: str | None
+) -> str | None:
     if quota.per is None:
         return ""
-    for values in (*map(OpenSpan.read_attributes, span.outwards()), span.baggage or {}):
+    for values in attributes:
         if key := to_label(values.get(quota.per)):
             return key
     # One spelling of the user, or of the conversation, stands for them all.

@@ -20,6 +20,9 @@ class Marks:
     turn: str | None = None
 
 
+NO_MARKS = Marks()
+
+
 @dataclass(slots=True)
 class Report:
     """What the code that opened a span tells the guard directly. None of it depends on the SDK keeping it."""

@@ -11,8 +11,8 @@ from .._engine.policy import Policy
 from .._loops.answers import FindTree
 from .._loops.reference import LoopKind, LoopRef
 from . import duplicates
-from .marks import Marks
-from .open_spans import NO_MARKS, OpenSpan
+from .marks import NO_MARKS, Marks
+from .open_spans import OpenSpan
 from .values import to_label, to_loop_id
 
 Purpose = Literal["call", "iteration", "question"]

@@ -15,11 +15,9 @@ from opentelemetry.trace import SpanContext, get_current_span
 from .. import _names as names
 from .._engine.policy import Policy
 from .._loops.reference import Address, LoopRef
-from .marks import Marks, Report
-from .reading import IDENTITY_KEYS, attributes_of, read_identity, read_marks
+from .marks import NO_MARKS, Marks, Report
+from .reading import IDENTITY_KEYS, attributes_of, read_identity, read_outline
 from .values import Attributes
-
-NO_MARKS = Marks()
 
 
 class Owner(Protocol):
@@ -92,11 +90,11 @@ class OpenSpan:
             stamp = len(attributes), attributes.get(names.TARGET), attributes.get(names.TURN)
             if stamp != self._marks_stamp:
                 self._marks_stamp = stamp
-                self.set_marks(read_marks(span.name, attributes), attributes)
+                self.set_marks(read_outline(span.name, attributes)[1], attributes)
         return self.marks
 
-    def set_marks(self, marks: Marks | None, attributes: Attributes) -> None:
-        self.marks = marks or NO_MARKS
+    def set_marks(self, marks: Marks, attributes: Attributes) -> None:
+        self.marks = marks
         if not IDENTITY_KEYS.isdisjoint(attributes):
             self.identity, self.trace.has_identity = read_identity(attributes), True
 

@@ -12,7 +12,7 @@ from .._loops.facts import Status
 from . import blind_spots
 from .calls import Dialect, Kind, ModelCall
 from .dialects import claude_code, genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
-from .marks import Marks, Report
+from .marks import NO_MARKS, Marks, Report
 from .values import Attributes, first_value, to_content, to_label, to_loop_id, to_number
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
@@ -63,7 +63,7 @@ class Reading:
     round: Round | None = None
     turn: str | None = None
     worker: str | None = None
-    marks: Marks | None = None
+    marks: Marks = NO_MARKS
     model: ModelCall | None = None
     kind: Kind | None = None
     tools: tuple[ToolCall, ...] = ()
@@ -75,16 +75,12 @@ def attributes_of(span: ReadableSpan) -> Attributes:
     return span.attributes.copy()  # type: ignore[attr-defined,no-any-return]
 
 
-def read_marks(span_name: str, attributes: Attributes) -> Marks | None:
-    if _MARK_KEYS.isdisjoint(attributes):
-        return None
-    dialect, kind = _classify(span_name, attributes)
-    return _marks(span_name, attributes, dialect if kind == "agent" else None)
-
-
-def read_kind(span_name: str, attributes: Attributes) -> Kind | None:
+def read_outline(span_name: str, attributes: Attributes) -> tuple[Kind | None, Marks]:
     """What a span is, without parsing its content."""
-    return _classify(span_name, attributes)[1]
+    if _MARK_KEYS.isdisjoint(attributes):
+        return None, NO_MARKS
+    dialect, kind = _classify(span_name, attributes)
+    return kind, _marks(span_name, attributes, dialect if kind == "agent" else None)
 
 
 def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
@@ -161,11 +157,11 @@ def _classify(span_name: str, attributes: Attributes) -> tuple[Dialect | None, K
     return None, None
 
 
-def _marks(span_name: str, attributes: Attributes, agent_dialect: Dialect | None) -> Marks | None:
+def _marks(span_name: str, attributes: Attributes, agent_dialect: Dialect | None) -> Marks:
     name, loop_id, target = attributes.get(names.NAME), attributes.get(names.ID), attributes.get(names.TARGET)
     turn = attributes.get(names.TURN)
     if name is None and loop_id is None and target is None and turn is None and agent_dialect is None:
-        return None
+        return NO_MARKS
     agent = None if agent_dialect is None else to_label(agent_dialect.agent_name(span_name, attributes)) or "agent"
     return Marks(
         to_label(name),

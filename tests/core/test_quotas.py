@@ -37,6 +37,11 @@ def test_it_warns_once_and_then_stops_that_user_before_the_first_call(make_rig, 
     assert caplog.text.count("counted in this process alone") == 1
 
 
+def test_a_limit_finer_than_the_rounding_of_costs_holds(make_rig):
+    rig = with_quota(make_rig, max_cost_usd=1e-12)
+    assert [request(rig).should_stop for _ in range(2)] == [False, True]
+
+
 def test_only_the_limits_that_are_given_apply(make_rig):
     rig = with_quota(make_rig, max_cost_usd=50)
     assert not any(request(rig, cost=0.001).should_stop for _ in range(510))

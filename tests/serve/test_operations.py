@@ -150,6 +150,13 @@ def test_a_quota_counts_each_call_once_and_stops_the_next_request_before_it_begi
     assert may_begin("ann")
 
 
+def test_a_long_key_names_the_same_quota_in_a_question_as_on_a_span():
+    server, tenant = Server(Policy(quotas=[Quota(per="tenant", max_tokens=100)])), "t" * 300
+    server.one_by_one(request(1, 3, on_calls={"tenant": tenant}))
+    assert server.http.get("/v1/decisions/9", params={"tenant": tenant}).json()["should_stop"]
+    assert not server.http.get("/v1/decisions/9", params={"tenant": tenant + "u"}).json()["should_stop"]
+
+
 def test_a_quota_warns_and_stops_a_running_loop_until_it_is_resumed(journal):
     server, spans = Server(Policy(quotas=[Quota(max_tokens=500)]), journal=journal), request(1, 6)
     assert [each["action"] for each in server.one_by_one(spans[:5])] == [*["continue"] * 3, "warn", "stop"]

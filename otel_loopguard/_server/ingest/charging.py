@@ -39,9 +39,7 @@ class CountingPlayer(Player):
         super().keep(events)
         for event in events:
             if isinstance(event, UsageAdded) and event.accounts:
-                usage = event.usage or Usage()
-                use = Use(event.steps, usage.tokens, usage.cost_usd or 0.0)
-                self.used |= {account: self.used.get(account, _NOTHING).plus(use) for account in event.accounts}
+                self.used |= {each: self.used.get(each, _NOTHING).plus(event.use) for each in event.accounts}
 
 
 class Charges:

@@ -24,6 +24,7 @@ from ..._recordings.otlp_logs import LogEvent
 from ..._recordings.player import Player
 from ..._recordings.span import RecordedSpan
 from ..._sources.outcomes import EVALUATION_EVENT
+from ..._sources.pricing import load_catalogue
 from ..._sources.reading import IDENTITY_KEYS, read_identity
 from ..._sources.values import to_loop_id
 from .eviction import Bounds, EvictionQueues, Standing
@@ -61,6 +62,7 @@ class SpanIngester:
         self._queues = EvictionQueues(bounds)
         self._log_content = LogContent()
         self._writing = threading.Lock()
+        load_catalogue()  # or else the first request would wait for it
 
     def take(self, spans: Iterable[RecordedSpan]) -> tuple[int, str]:
         """Returns how many spans were rejected, and why. Verdicts are current afterwards, in Redis too."""

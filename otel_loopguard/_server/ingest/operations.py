@@ -7,13 +7,14 @@ from time import time_ns
 from typing import Any, Literal
 
 from ..._engine.budget import Grant
-from ..._engine.quota import Balance, Use
+from ..._engine.quota import Balance
 from ..._engine.state import LoopState
 from ..._loops.identity import Account
 from ..._loops.quotas import quota_stop
 from ..._recordings.player import Player
 from ..._sources.call_checks import CallCheck
 from ..._sources.control import Control
+from ..._sources.identity import accounts_for
 from ..._sources.reading import read_identity
 from .ingester import SpanIngester
 from .targets import Target
@@ -31,7 +32,8 @@ class Operations:
 
     def decision(self, target: Target, attributes: Mapping[str, str] | None = None) -> dict[str, Any]:
         """`attributes` say whom the next call is for, so that a quota can stop a request before its first span."""
-        ingester, accounts = self._ingester, self._accounts(attributes or {})
+        ingester, named = self._ingester, dict(attributes or {})
+        accounts = accounts_for(ingester.policy.quotas, [named], *read_identity(named))
         answer = ingester.decision(target, accounts)
         if answer["should_stop"] or (answer["loop_id"] and not attributes):
             return answer
@@ -77,18 +79,7 @@ class Operations:
         quotas = self._ingester.quotas
         accounts = [account for account, _ in self.balances() if (account.quota.label, account.key) == (label, key)]
         for account in accounts:
-            quotas.grant(account, time_ns(), Use(grant.steps, grant.tokens, grant.cost_usd))
+            quotas.grant(account, time_ns(), grant.use)
         if self._sharing:
             self._sharing.send([*accounts])
         return [(account, quotas.balance(account, time_ns())) for account in accounts]
-
-    def _accounts(self, attributes: Mapping[str, str]) -> list[Account]:
-        user, conversation = read_identity(dict(attributes))
-        accounts = []
-        for quota in self._ingester.policy.quotas:
-            # One spelling of the user, or of the conversation, stands for them all.
-            is_user, is_conversation = read_identity({quota.per or "": "set"})
-            key = attributes.get(quota.per or "") or (is_user and user) or (is_conversation and conversation)
-            if key or quota.per is None:
-                accounts.append(Account(quota, key or ""))
-        return accounts
