@@ -1,23 +1,7 @@
 """An OpenTelemetry span processor that stops AI-agent loops at the right moment."""
 
-from ._attempt import Attempt
-from ._engine.budget import Budget
-from ._engine.checks import PolicyError
-from ._engine.convergence import Convergence
-from ._engine.decision import Action, Decision, Reason, State
-from ._engine.policy import Policy, Price
-from ._engine.quota import Quota
-from ._engine.risk import Risk
-from ._engine.tool_policy import ToolPolicy
-from ._engine.webhook import Webhook
-from ._feedback import feedback
-from ._functions import check_call, decision, reset, resume, should_stop, stop
-from ._log_processor import LoopGuardLogProcessor
-from ._loop import Run, loop
-from ._policy_file import load_policy
-from ._processor import LoopGuardProcessor
-from ._sampler import LoopGuardSampler
-from ._sources.call_checks import CallCheck
+# ruff: noqa: F403, F405
+import typing as _typing
 
 __all__ = [
     "Action",
@@ -49,3 +33,20 @@ __all__ = [
     "should_stop",
     "stop",
 ]
+
+if _typing.TYPE_CHECKING:
+    from ._api import *
+else:
+    # Every command imports this package, and most have no use for the guard or the SDK.
+
+    def __getattr__(name):
+        """The first use of one name loads them all, so that none is left to be imported inside a span hook."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _api
+
+        globals().update({each: getattr(_api, each) for each in __all__})
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
 from importlib.metadata import version
@@ -36,4 +37,5 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a loop's name may not fit the terminal's encoding
+    gc.freeze()  # what has been imported is never garbage, and each collection would go through it
     app(prog_name="loopguard")

@@ -1,0 +1,25 @@
+"""The package loads its public names on first use, so that commands start sooner."""
+
+import subprocess
+import sys
+
+
+def output_of(program):
+    return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
+
+
+def test_the_commands_start_without_the_sdk():
+    program = "import sys, otel_loopguard._cli.app; print([each for each in sys.modules if 'opentelemetry' in each])"
+    assert output_of(program) == "[]"
+
+
+def test_one_name_loads_all_so_that_none_is_imported_inside_a_span_hook():
+    program = """
+import sys, otel_loopguard
+listed = [name for name in dir(otel_loopguard) if not name.startswith("_")]
+otel_loopguard.Budget
+before, starred = set(sys.modules), {}
+exec("from otel_loopguard import *", starred)
+print(set(sys.modules) - before, listed == sorted(starred.keys() - {"__builtins__"}), hasattr(otel_loopguard, "lop"))
+"""
+    assert output_of(program) == "set() True False"
