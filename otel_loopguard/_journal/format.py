@@ -14,7 +14,7 @@ from .._engine import checks
 VERSION = 1
 MAX_TEXT = 1000
 MAX_EVIDENCE = 32
-_MAX_AMOUNT = 10**18
+_MAX_AMOUNT, _MAX_COUNT = 1e18, 10**18
 _MAX_LIST = 64
 
 LOOP_EVENTS = frozenset({"loop_start", "iteration", "step", "decision", "refusal", "resume", "loop_end"})
@@ -123,9 +123,7 @@ def to_record(fields: object, complain: Callable[[str], None]) -> Record:
         raise NotARecordError("it has no event" if event is None else f"its event {event!r:.40} is unknown")
     record = Record(event, _seconds(fields.get("timestamp"), complain), fields)
     for key, value in fields.items():
-        if key in _TEXT_FIELDS and type(value) is str and len(value) <= MAX_TEXT and value.isascii():
-            setattr(record, _TEXT_FIELDS[key], value)  # half of all fields, so the call is worth saving
-        elif key in _FIELDS and value is not None:
+        if key in _FIELDS and value is not None:
             name, check = _FIELDS[key]
             try:
                 setattr(record, name, check(value))
@@ -173,7 +171,7 @@ def _seconds(text: object, complain: Callable[[str], None]) -> float:
         if moment.tzinfo is None:
             complain("its timestamp has no time zone, and was taken as UTC")
             moment = moment.replace(tzinfo=timezone.utc)
-        if not 0 <= (seconds := moment.timestamp()) <= _LATEST_TIME:
+        if not 0.0 <= (seconds := moment.timestamp()) <= _LATEST_TIME:
             raise ValueError
     except ValueError:
         raise NotARecordError(f"its timestamp must be like 2026-01-31T09:30:00Z, not {text!r:.40}") from None
@@ -191,20 +189,33 @@ def _for_python_3_10(text: str) -> str:
 
 def _text(value: object) -> str:
     if type(value) is str:
-        return value[:MAX_TEXT] if value.isascii() else storable(value[:MAX_TEXT])
+        return value if len(value) <= MAX_TEXT and value.isascii() else storable(value[:MAX_TEXT])
     if type(value) is int:
         return str(value)[:MAX_TEXT]
     raise checks.WrongValueError("text")
 
 
+def _amount(value: object) -> float:
+    """JSON gives exact types, so this and `_count` ask less than `checks` must, on fields that most lines have."""
+    if (type(value) is float or type(value) is int) and 0.0 <= value <= _MAX_AMOUNT:
+        return value + 0.0
+    raise checks.WrongValueError("a number of at least 0")
+
+
+def _count(value: object) -> int:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    if type(value) is int and 0 <= value <= _MAX_COUNT:
+        return value
+    raise checks.WrongValueError("a whole number of at least 0")
+
+
 _number = checks.number("a finite number")
-_amount = checks.number("a number of at least 0", least=0, most=_MAX_AMOUNT)
-_count = checks.whole_number("a whole number of at least 0", least=0, most=_MAX_AMOUNT, takes_floats=True)
 _object = checks.instance_of(dict, "an object")
 
 
 def _texts(value: object) -> tuple[str, ...]:
-    if type(value) is list or type(value) is tuple:
+    if type(value) is list:
         try:
             return tuple(map(_text, value[:_MAX_LIST]))
         except checks.WrongValueError:
@@ -277,4 +288,3 @@ _FIELDS: dict[str, tuple[str, checks.Check[object]]] = {
     "granted": ("granted", _evidence),
     "quota": ("quota", _quota),
 }
-_TEXT_FIELDS = {key: name for key, (name, check) in _FIELDS.items() if check is _text}

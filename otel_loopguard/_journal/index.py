@@ -24,7 +24,9 @@ from .sources import Opened, Source
 
 _T = TypeVar("_T")
 
-_BATCH_BYTES = 8 << 20
+# Each commit rewrites much of the indexes of ids, so batches are large. Their loops are held in memory.
+_BATCH_BYTES, _BATCH_LOOPS = 32 << 20, 4000
+_LINES_BETWEEN_CHECKS = 64
 _COMPARED_BYTES = 1024
 # A file's time changes a moment before its size does.
 _WRITE_SECONDS = 0.05
@@ -125,7 +127,10 @@ class Index:
             for place_in_line, record in enumerate(records):
                 batch.add(record, offset, place_in_line)
             offset = reader.offset
-            if offset >= end or time.monotonic() > deadline:
+            if offset >= end or (
+                reader.line_number % _LINES_BETWEEN_CHECKS == 0
+                and (len(batch.changed) >= _BATCH_LOOPS or time.monotonic() > deadline)
+            ):
                 place.size = opened.size if offset >= opened.size else -1
                 break
         reader.check_is_journal(self.source.path or "The input")

@@ -16,6 +16,8 @@ from .appending import append_lines
 from .format import JournalError
 from .reader import cannot_read
 
+_BUFFER_BYTES = 1 << 16
+
 
 class Opened(NamedTuple):
     file: BinaryIO
@@ -38,7 +40,7 @@ class NamedFile:
             if self._missing_ok and not self._path.exists():
                 yield Opened(io.BytesIO(), 0, 0)
                 return
-            with self._path.open("rb") as file:
+            with self._path.open("rb", _BUFFER_BYTES) as file:
                 status = os.fstat(file.fileno())
                 yield Opened(file, status.st_ino, status.st_size, status)
         except OSError as error:
