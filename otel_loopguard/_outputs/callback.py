@@ -36,9 +36,10 @@ class Callback:
         """It cannot wait for tasks on the host's event loop, which may be the caller's."""
         deadline = time.monotonic() + timeout_seconds
         for thread in list(self._threads):
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
-        return not self._threads
+        # A forked child has its parent's threads in the set, and none of them alive.
+        return not any(thread.is_alive() for thread in list(self._threads))
 
     def close(self) -> None:
         self.flush(_CLOSE_SECONDS)
@@ -81,8 +82,8 @@ class Callback:
 
 
 def _running_loop() -> Any:
-    """Without importing asyncio into a host that does not use it."""
+    """Without importing asyncio into a host that does not use it. The thread of a callback may be halfway there."""
     try:
         return sys.modules["asyncio"].get_running_loop()
-    except (KeyError, RuntimeError):
+    except (KeyError, AttributeError, RuntimeError):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hmac
 import json
 import os
@@ -89,7 +90,8 @@ class WebhookSender:
             if isinstance(item, threading.Event):
                 item.set()
             elif cause := self._deliver(*item):
-                self._report_problem("webhook", f"An alert did not reach the webhook: {cause}. Check its address.")
+                with contextlib.suppress(Exception):  # a host's log handler must not end this thread
+                    self._report_problem("webhook", f"An alert did not reach the webhook: {cause}. Check its address.")
 
     def _deliver(self, webhook: Webhook, payload: dict[str, Any]) -> str | None:
         """Returns why it failed. That never holds the address, which is often a secret."""

@@ -88,6 +88,34 @@ def test_an_async_callback_is_run(make_rig, where):
     assert actions == ["stop"]
 
 
+def test_an_async_callback_is_run_while_another_thread_is_still_importing_asyncio(make_rig, monkeypatch):
+    actions = []
+
+    async def on_decision(verdict):
+        actions.append(verdict.action)
+
+    rig = make_rig(on_decision=on_decision)
+    monkeypatch.delattr(asyncio, "get_running_loop")
+    rig.run_errors([0])
+    assert rig.guard.force_flush()
+    assert actions == ["stop"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_callback(make_rig):
+    forked = threading.Event()
+
+    async def on_decision(verdict):
+        forked.wait()
+
+    rig = make_rig(on_decision=on_decision)
+    rig.run_errors([0])
+    if (child := os.fork()) == 0:
+        os._exit(0 if rig.guard.force_flush() else 1)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_an_unenforced_share_is_stopped_only_by_budgets(make_rig):
     make_rig(Policy(unenforced_share=1, budget=Budget(max_iterations=9)))
     with loop("work") as run:

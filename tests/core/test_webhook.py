@@ -62,6 +62,14 @@ def test_a_failure_is_retried_under_one_id_and_a_refusal_is_not(make_rig, receiv
     assert "secret-path" not in caplog.text + repr(rig.guard.policy)
 
 
+def test_a_log_handler_that_raises_loses_no_later_alert(make_rig, receiver, caplog, monkeypatch):
+    receiver.statuses = [404]
+    monkeypatch.setattr(caplog.handler, "emit", lambda record: 1 / 0)
+    rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
+    rig.run_errors([3] * 9)
+    assert [each["type"] for each in payloads(rig, receiver)] == ["loop.warned", "loop.stopped"]
+
+
 def test_one_stuck_run_is_two_alerts_and_many_are_limited(make_rig, receiver):
     rig = make_rig(Policy(webhook=Webhook(url=receiver.url, max_per_minute=6)))
     with rig.span():
