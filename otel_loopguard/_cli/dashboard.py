@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .journal import JournalOption, journal_path
+from .journal_option import JournalOption, journal_path
 from .output import fail, printable, stderr, warn
 
 commands = typer.Typer()

@@ -17,8 +17,6 @@ from .output import fail, print_json, stdout, warn
 if TYPE_CHECKING:
     from .._journal.journal import Journal
 
-__all__ = ["JournalOption", "commands", "journal_path"]
-
 commands = typer.Typer()
 commands.add_typer(report.commands)
 commands.add_typer(feedback.commands)
@@ -43,8 +41,7 @@ def status(
             for loop in loops:
                 print_json(loop)
         else:
-            listed = list(loops)
-            print_status(listed, hidden=0 if show_all else opened.totals()["loops"] - len(listed))
+            print_status(loops, out_of=0 if show_all else opened.totals()["loops"])
 
 
 @commands.command()

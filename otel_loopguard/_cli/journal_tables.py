@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 
 from rich.cells import cell_len
@@ -16,32 +17,40 @@ from .._journal.words import counted, describe, dollars, number_words, percent, 
 from .output import ACTION_STYLES, plain, plain_table, stdout
 
 _STATUS_STYLES = {"running": "cyan", "abandoned": "magenta", "failed": "red", "timeout": "red"}
+_LOOPS_IN_A_TABLE = 500
 _SHOWN_POINTS = 30
 _TRACE_ID_LENGTH = 32
 _OTHER_COLUMNS_WIDTH = 56
 
 
-def print_status(loops: Sequence[View], *, hidden: int) -> None:
-    if not loops:
-        stdout.print("No loop is active." if hidden else "The journal has no loops yet.")
-    else:
-        # Several lines a loop, so that whole ids fit a terminal of 80 columns.
-        table = plain_table("Loop, id, trace", "Status", "Progress", ">Used")
-        widest = max(cell_len(loop[key] or "") for loop in loops for key in ("orchestratorId", "loopId", "traceId"))
-        table.columns[0].width = min(widest, max(_TRACE_ID_LENGTH, stdout.width - _OTHER_COLUMNS_WIDTH))
-        table.columns[1].no_wrap = table.columns[3].no_wrap = True
-        for loop in loops:
-            ids = dict.fromkeys(each for each in (loop["loopId"], loop["traceId"]) if each)
-            used = [counted(loop["totalTokens"], "token"), dollars(loop["costUsd"], "")]
-            table.add_row(
-                _lines(plain(loop["orchestratorId"], "bold"), *(plain(each, "dim") for each in ids)),
-                _lines(_status(loop), plain(_duration(loop["duration"]), "dim")),
-                _lines(plain(_work_done(loop)), plain(_how_it_goes(loop)), _verdict(loop)),
-                _lines(*map(plain, used)),
-            )
-        stdout.print(table)
-    if hidden:
-        stdout.print(f"--all also lists the {counted(hidden, 'loop')} that ended.", style="dim")
+def print_status(loops: Iterator[View], *, out_of: int) -> None:
+    """A long list is several tables, since a table is held in memory until its last row."""
+    listed = 0
+    while some := list(itertools.islice(loops, _LOOPS_IN_A_TABLE)):
+        stdout.print(_status_table(some))
+        listed += len(some)
+    if not listed:
+        stdout.print("No loop is active." if out_of else "The journal has no loops yet.")
+    if out_of > listed:
+        stdout.print(f"--all also lists the {counted(out_of - listed, 'loop')} that ended.", style="dim")
+
+
+def _status_table(loops: Sequence[View]) -> Table:
+    """Several lines a loop, so that whole ids fit a terminal of 80 columns."""
+    table = plain_table("Loop, id, trace", "Status", "Progress", ">Used")
+    widest = max(cell_len(loop[key] or "") for loop in loops for key in ("orchestratorId", "loopId", "traceId"))
+    table.columns[0].width = min(widest, max(_TRACE_ID_LENGTH, stdout.width - _OTHER_COLUMNS_WIDTH))
+    table.columns[1].no_wrap = table.columns[3].no_wrap = True
+    for loop in loops:
+        ids = dict.fromkeys(each for each in (loop["loopId"], loop["traceId"]) if each)
+        used = [counted(loop["totalTokens"], "token"), dollars(loop["costUsd"], "")]
+        table.add_row(
+            _lines(plain(loop["orchestratorId"], "bold"), *(plain(each, "dim") for each in ids)),
+            _lines(_status(loop), plain(_duration(loop["duration"]), "dim")),
+            _lines(plain(_work_done(loop)), plain(_how_it_goes(loop)), _verdict(loop)),
+            _lines(*map(plain, used)),
+        )
+    return table
 
 
 def print_metrics(loop: View) -> None:

@@ -15,20 +15,21 @@ from .details import detail_of, row_of
 from .format import JournalError, Record, feedback_fields, storable, to_line
 from .index import Index
 from .loop_views import View, event_view, rounded_cost
-from .snapshot import Snapshot, StoredLoop
+from .snapshot import NOT_RUNNING, Snapshot, StoredLoop
 from .sources import HeldLines, NamedFile, Source
 from .work_graph import read_graph
 
 _T = TypeVar("_T")
 
 _LARGEST_INTEGER = 2**62
+_SECONDS_BETWEEN_PROGRESS = 1.0
 
 # As subqueries, these use the small indexes of open and expired loops, whatever else is asked.
 _OPEN = "SELECT key FROM loops WHERE ending IS NULL"
 _EXPIRED = "SELECT key FROM loops WHERE ending = 'abandoned'"
 _RUNNING = f"key IN ({_OPEN} AND open_status(processes, updated) = 'running')"
 _ABANDONED = f"key IN ({_OPEN} AND open_status(processes, updated) = 'abandoned' UNION ALL {_EXPIRED})"
-_NOT_RUNNING = "coalesce(ending, open_status(processes, updated)) != 'running'"
+_WITH_STATUS = {None: "1", "running": _RUNNING, "abandoned": _ABANDONED}
 _HAS_TEXT = (
     "(instr(folded_name, ?) OR instr(lower(id), ?) OR instr(lower(trace_id), ?) "
     "OR instr(lower(reason), ?) OR instr(replace(lower(reason), '_', ' '), ?))"
@@ -68,16 +69,19 @@ class Journal:
     def append(self, fields: Mapping[str, Any]) -> None:
         self._source.append(to_line(fields))
 
-    def add_feedback(self, loop_or_trace_id: str, *, success: bool | None = None, right: bool | None = None) -> None:
-        self.add_much_feedback([(loop_or_trace_id, {"success": success, "right": right})])
-
-    def add_much_feedback(self, answers: Iterable[tuple[str, Mapping[str, bool | None]]]) -> None:
+    def add_feedback(self, answers: Iterable[tuple[str, Mapping[str, bool]]]) -> None:
+        """Each is the id of a loop or a trace, with its answers to "success" and "right"."""
         now = time.time_ns()
         self._source.append(b"".join(to_line(feedback_fields(about, now, **said)) for about, said in answers))
 
     def refresh(self, max_seconds: float = math.inf) -> float:
         """Take in what is new, or as much as there is time for. Returns the share that is done."""
         return self._index.refresh(max_seconds)
+
+    def catch_up(self, progress: Callable[[str], None]) -> None:
+        """Take in all that is new. While that takes long, `progress` is given a line for people now and then."""
+        while (done := self.refresh(_SECONDS_BETWEEN_PROGRESS)) < 1:
+            progress(f"Indexing the journal: {done:.0%}")
 
     @property
     def generation(self) -> int:
@@ -130,30 +134,16 @@ class Journal:
         return self.each_loop(lambda snapshot, loop: snapshot.overview(loop.summary), query)
 
     def search(
-        self,
-        text: str = "",
-        *,
-        status: str | None = None,
-        outcome: str | None = None,
-        name: str | None = None,
-        reason: str | None = None,
-        since: float | None = None,
-        offset: int = 0,
-        limit: int = 50,
+        self, text: str = "", *, status: str | None = None, outcome: str | None = None, offset: int = 0, limit: int = 50
     ) -> View:
         """A page of the loops that fit, and their number. Running loops come first, and then the latest."""
-        conditions = {"outcome = ?": outcome, "name = ?": name, "reason = ?": reason, "updated >= ?": since}
-        given = {each: value for each, value in conditions.items() if value is not None}
-        values = [storable(value) if isinstance(value, str) else value for value in given.values()]
-        clauses = ["1", *given]
+        clauses, values = [_WITH_STATUS[status]], []
+        if outcome:
+            clauses.append("outcome = ?")
+            values.append(outcome)
         if words := storable(text.strip().casefold()):
             clauses.append(_HAS_TEXT)
             values += [words] * _HAS_TEXT.count("?")
-        if status in ("running", "abandoned"):
-            clauses.append(_RUNNING if status == "running" else _ABANDONED)
-        elif status is not None:
-            clauses.append("ending = ?")
-            values.append(storable(status))
         fits, offset, limit = " AND ".join(clauses), _bounded(offset), _bounded(limit)
 
         def page(snapshot: Snapshot) -> View:
@@ -162,7 +152,7 @@ class Journal:
             query = f"{_RUNNING} AND {fits} ORDER BY started DESC LIMIT ? OFFSET ?"
             loops = snapshot.loops(query, [*values, limit, offset])
             if more := max(0, min(limit, total - offset) - len(loops)):
-                query = f"{fits} AND {_NOT_RUNNING} ORDER BY updated DESC, key DESC LIMIT ? OFFSET ?"
+                query = f"{fits} AND {NOT_RUNNING} ORDER BY updated DESC, key DESC LIMIT ? OFFSET ?"
                 loops += snapshot.loops(query, [*values, more, max(0, offset - running)])
             return {"loops": [row_of(snapshot, loop) for loop in loops], "total": total}
 

@@ -16,10 +16,14 @@ from .journal import Journal
 from .locking import is_current
 from .reader import Reader, cannot_read
 from .replacing import Replacement
-from .snapshot import Snapshot
+from .snapshot import NOT_RUNNING, Snapshot
 
 # The latest heartbeats are what keeps the loops of other machines running.
 _KEPT_HEARTBEAT_SECONDS = 3600
+# Each id that feedback names, with each loop that it stands for.
+_JUDGED = """
+    SELECT id, id FROM loops WHERE id IN (SELECT id FROM feedback)
+    UNION ALL SELECT trace_id, loop_id FROM traces WHERE trace_id IN (SELECT id FROM feedback)"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +56,12 @@ class _Pruning:
     def __init__(self, journal: Journal, path: Path, file: BinaryIO, cutoff: float) -> None:
         self._journal, self._path, self._file, self._cutoff = journal, path, file, cutoff
         self._old: set[str] = set()
-        self._kept: set[str] = set()
-        self._kept_traces: set[str] = set()
-        self._removed_events = 0
+        self._needs_feedback: set[str] = set()
+        self._loop_count = self._removed_events = 0
+
+    @property
+    def _kept_loops(self) -> int:
+        return self._loop_count - len(self._old)
 
     def run(self, *, dry_run: bool) -> Pruned | None:
         """None if another prune got there first."""
@@ -65,26 +72,26 @@ class _Pruning:
         journal.read(self._choose)
         if not is_current(self._file.fileno(), self._path):
             return None
-        problems, loops = journal.problems(), len(self._old) + len(self._kept)
+        problems = journal.problems()
         if self._old and dry_run:
             self._copy(None)
         elif self._old:
             if not self._rewrite():
                 return None
             journal.refresh()  # so that the index forgets them too, and the next reader finds it ready
-        return Pruned(len(self._old), self._removed_events, loops - len(self._old), problems)
+        return Pruned(len(self._old), self._removed_events, self._kept_loops, problems)
 
     def _choose(self, snapshot: Snapshot) -> None:
         """A loop stays while one around it does, whose totals would otherwise shrink."""
-        is_old = "updated < ? AND coalesce(ending, open_status(processes, updated)) != 'running'"
-        query = f"SELECT id, CASE WHEN NOT is_outermost THEN parent_id END, {is_old} FROM loops"
-        loops = snapshot.connection.execute(query, [self._cutoff]).fetchall()
-        old = {loop_id for loop_id, _, is_old in loops if is_old}
-        while needed := {loop_id for loop_id, outer, _ in loops if loop_id in old and outer and outer not in old}:
+        query = (
+            f"SELECT id, CASE WHEN NOT is_outermost THEN parent_id END FROM loops WHERE updated < ? AND {NOT_RUNNING}"
+        )
+        outer_ids = dict(snapshot.connection.execute(query, [self._cutoff]))
+        old = set(outer_ids)
+        while needed := {each for each in old if outer_ids[each] and outer_ids[each] not in old}:
             old -= needed
-        self._old, self._kept = old, {loop_id for loop_id, _, _ in loops if loop_id not in old}
-        judged = "SELECT trace_id, loop_id FROM traces WHERE trace_id IN (SELECT id FROM feedback)"
-        self._kept_traces = {trace for trace, loop_id in snapshot.connection.execute(judged) if loop_id not in old}
+        self._old, self._loop_count = old, snapshot.count("1")
+        self._needs_feedback = {about for about, loop_id in snapshot.connection.execute(_JUDGED) if loop_id not in old}
 
     def _rewrite(self) -> bool:
         file, end = self._file, self._journal.revision
@@ -96,7 +103,7 @@ class _Pruning:
                 late = Reader(offset=file.seek(end)).records(file)
                 if resumed := {each.loop_id for each in late if each.is_about_a_loop} & self._old:
                     self._old -= resumed
-                    self._kept |= resumed
+                    self._needs_feedback |= resumed
                     self._copy(replacement.copy)
                 replacement.finish(rest_from=end)
         return True
@@ -122,7 +129,7 @@ class _Pruning:
             if records and all(map(self._is_old, records)):
                 self._removed_events += sum(record.is_about_a_loop for record in records)
             else:
-                if not records and not has_marked and reader.has_foreign_lines and not self._kept:
+                if not records and not has_marked and reader.has_foreign_lines and not self._kept_loops:
                     # Unreadable lines alone would not be taken for a journal.
                     yield to_line(header("heartbeat", time.time_ns()))
                     has_marked = True
@@ -132,6 +139,6 @@ class _Pruning:
         if record.is_about_a_loop:
             return record.loop_id in self._old
         if record.event in ("feedback", "outcome"):
-            is_needed = record.loop_id in self._kept or record.loop_id in self._kept_traces
+            is_needed = record.loop_id in self._needs_feedback
             return not is_needed and (record.loop_id in self._old or record.time < self._cutoff)
         return record.time < min(self._cutoff, time.time() - _KEPT_HEARTBEAT_SECONDS)

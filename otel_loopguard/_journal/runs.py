@@ -51,7 +51,10 @@ class FinishedRun:
 def finished_runs(journal: Journal, *, name: str | None = None, latest: int | None = None) -> Iterator[FinishedRun]:
     """In the order in which they started. An abandoned loop has not finished."""
     query = "SELECT id, started, key FROM loops WHERE ending != 'abandoned'" + ("" if name is None else " AND name = ?")
-    query = f"SELECT id FROM ({query} ORDER BY started DESC LIMIT ?) ORDER BY started, key"
+    # Starts have an index only within a name. Keys follow the order of first records, which is nearly the same.
+    query = (
+        f"SELECT id FROM ({query} ORDER BY {'key' if name is None else 'started'} DESC LIMIT ?) ORDER BY started, key"
+    )
     return journal.each_loop(_run_of, query, [*([] if name is None else [name]), -1 if latest is None else latest])
 
 

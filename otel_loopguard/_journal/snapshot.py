@@ -19,6 +19,7 @@ from .loop_views import View, overview
 from .processes import Liveness
 from .reader import Reader
 
+NOT_RUNNING = "coalesce(ending, open_status(processes, updated)) != 'running'"
 _FIRST_LOOK_BACK_BYTES = 1 << 16
 
 
@@ -47,11 +48,8 @@ class Snapshot:
         rows = self.connection.execute(f"SELECT key, revision, summary FROM loops WHERE {rest_of_query}", values)
         return [StoredLoop(key, revision, tables.summary_from(text)) for key, revision, text in rows]
 
-    def status(self, loop: LoopSummary) -> str:
-        return loop.ending or self._liveness.status(loop.processes, loop.updated)
-
     def overview(self, loop: LoopSummary) -> View:
-        return overview(loop, self.status(loop), self._liveness.now)
+        return overview(loop, loop.ending or self._liveness.status(loop.processes, loop.updated), self._liveness.now)
 
     def points(self, key: int, kind: str, limit: int | None, before: int | None = None) -> list[tuple[int, Record]]:
         """A loop's latest iterations or steps with their numbers, oldest first."""

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from .combining import OnTrace
 
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{ *"|$)')
-_SECONDS_BETWEEN_REPORTS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +41,15 @@ def open_inputs(
     """
     paths = list(dict.fromkeys(paths))
     if len(paths) == 1 and _can_keep_an_index(paths[0]):
-        journal = _read_through(Journal(paths[0]), progress)
+        (journal := Journal(paths[0])).catch_up(progress)
         return Inputs(journal, journal.problems(with_last_line=True), has_recordings=False)
     # Imported only now, because the readers of recordings take longer to load than a report on an index does.
     from .combining import combine
 
     lines = HeldLines(None)
     warnings, has_recordings = combine(paths, policy, lines, progress, on_trace)
-    return Inputs(_read_through(Journal(lines), progress), warnings, has_recordings)
+    (journal := Journal(lines)).catch_up(progress)
+    return Inputs(journal, warnings, has_recordings)
 
 
 def _can_keep_an_index(path: str) -> bool:
@@ -60,10 +60,3 @@ def _can_keep_an_index(path: str) -> bool:
         head = file.read(HEAD_BYTES)
         return _START.match(head) is not None and looks_like_a_journal(head)
     return False
-
-
-def _read_through(journal: Journal, progress: Callable[[str], None]) -> Journal:
-    while (done := journal.refresh(_SECONDS_BETWEEN_REPORTS)) < 1:
-        progress(f"Indexing the journal: {done:.0%}")
-    journal.refresh()
-    return journal

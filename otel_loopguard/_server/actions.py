@@ -86,7 +86,7 @@ class Actions:
     def _mark(self, loop: View, mark: str) -> str:
         if self._journal.path is None:
             raise HTTPException(409, "A mark is kept in the journal. Start this server with --journal.")
-        self._journal.add_feedback(loop["loopId"], right=mark == "right")
+        self._journal.add_feedback([(loop["loopId"], {"right": mark == "right"})])
         return f"The stop is marked as {mark}."
 
 

@@ -21,6 +21,14 @@ def test_status_lists_active_loops_and_all_lists_the_rest(journal):
     assert "done-1" in run(journal, "status", "--all").stdout
 
 
+def test_a_long_list_has_each_loop_once(journal):
+    ids = [f"job-{number}" for number in range(501)]
+    journal.write_text(finished("done") + "".join(fresh("loop_start", each, orchestratorId="x") for each in ids))
+    table = run(journal, "status").stdout
+    assert re.findall(r"job-\d+", table) == ids
+    assert table.endswith("--all also lists the 1 loop that ended.\n")
+
+
 def test_the_file_comes_from_the_environment(journal):
     journal.write_text(finished("a"))
     result = CliRunner().invoke(app, ["history"], env={"LOOPGUARD_JOURNAL": str(journal)})
