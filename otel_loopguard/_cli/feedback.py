@@ -51,6 +51,8 @@ def feedback(
         fail("Give --success or --failure for the run, or --right or --wrong for its stop.")
     data = b"" if file is None else _contents(file)
     with reading(journal) as opened:
+        if opened.path is None:
+            fail("Feedback is added to the journal, so --journal must be a file, and not a pipe.")
         given = [Feedback(each, answers) for each in ids or ()] + read_feedback(data, file or "", answers)
         usable, problems = [], []
         for about, said in given:
@@ -60,7 +62,7 @@ def feedback(
                 problems.append(str(error))
         if not usable or (problems and file is None):
             fail(f"{problems[0] if problems else f'{file} has no ids.'} No feedback was added.")
-        opened.add_much_feedback(usable)
+        opened.add_feedback(usable)
     for problem in problems[:_MAX_WARNINGS]:
         warn(problem)
     if as_json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,7 +25,7 @@ _QUIET_SECONDS = 1.0
 def journal_path(given: Path | None) -> Path:
     if given is None:
         fail("No journal was given. Set LOOPGUARD_JOURNAL, here and for your program, or give --journal FILE.")
-    return given.expanduser() if given.parts[:1] == ("~",) else given
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
 
 @contextlib.contextmanager
@@ -46,8 +47,7 @@ def _catch_up(journal: Journal) -> None:
     """On a terminal, with a line of progress if it takes long."""
     if stderr.is_terminal and journal.refresh(_QUIET_SECONDS) < 1:
         with stderr.status("Indexing the journal") as line:
-            while (progress := journal.refresh(_QUIET_SECONDS)) < 1:
-                line.update(f"Indexing the journal: {progress:.0%}")
+            journal.catch_up(line.update)
     journal.refresh()
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .dashboard import AllowWritesOption, HostOption, PortOption, TokenOption, TraceUrlOption
-from .journal import JournalOption
+from .journal_option import JournalOption, journal_path
 from .output import fail, stderr, warn
 from .policy_option import PolicyOption
 
@@ -64,7 +64,7 @@ def serve(
             token=token,
             trace_url=trace_url,
             allow_writes=allow_writes,
-            journal=journal,
+            journal=journal and journal_path(journal),
             redis_url=redis_url,
         )
         listener = hosting.bind(host, port)

@@ -1,3 +1,5 @@
+import json
+import os
 import re
 import signal
 import socket
@@ -6,8 +8,9 @@ import sys
 
 import httpx
 import pytest
+from websockets.sync.client import connect
 
-from tests.journal.lines import run
+from tests.journal.lines import finished, run
 
 
 def test_it_serves_until_interrupted(tmp_path):
@@ -20,6 +23,19 @@ def test_it_serves_until_interrupted(tmp_path):
             assert "<title>loopguard</title>" in httpx.get(url, trust_env=False, timeout=60).text
             process.send_signal(signal.SIGINT)
             assert (process.stderr.read(), process.wait()) == ("", 0)
+        finally:
+            process.kill()
+
+
+def test_the_page_of_serve_reads_a_journal_in_the_home_folder(tmp_path):
+    (tmp_path / "loops.jsonl").write_text(finished("a"))
+    command = [sys.executable, "-m", "otel_loopguard", "serve", "--journal=~/loops.jsonl", "--port", "0"]
+    environment = os.environ | {"HOME": str(tmp_path)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            address = re.search(r"127\.0\.0\.1:\d+", process.stderr.readline())[0]
+            with connect(f"ws://{address}/ws", proxy=None, open_timeout=60) as page:
+                assert json.loads(page.recv())["totals"]["loops"] == 1
         finally:
             process.kill()
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from otel_loopguard import Budget, Policy, PolicyError, feedback
@@ -120,3 +123,10 @@ def test_a_run_that_was_let_go_on_is_not_an_enforced_one(make_rig, journal):
     rig.guard.force_flush()
     with Journal(journal) as opened:
         assert [each.was_enforced for each in finished_runs(opened)] == [False]
+
+
+def test_a_pipe_takes_no_feedback():
+    command = [sys.executable, "-m", "otel_loopguard", "feedback", "a", "--success", "--journal", "/dev/stdin"]
+    result = subprocess.run(command, input=finished("a"), capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "must be a file" in result.stderr
