@@ -147,7 +147,8 @@ class Journal:
         fits, offset, limit = " AND ".join(clauses), _bounded(offset), _bounded(limit)
 
         def page(snapshot: Snapshot) -> View:
-            total, running = snapshot.count(fits, values), snapshot.count(f"{_RUNNING} AND {fits}", values)
+            total = snapshot.count_all() if fits == "1" else snapshot.count(fits, values)
+            running = snapshot.count(f"{_RUNNING} AND {fits}", values)
             # Running loops keep an order that does not change with each of their steps.
             query = f"{_RUNNING} AND {fits} ORDER BY started DESC LIMIT ? OFFSET ?"
             loops = snapshot.loops(query, [*values, limit, offset])

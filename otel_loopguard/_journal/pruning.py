@@ -90,7 +90,7 @@ class _Pruning:
         old = set(outer_ids)
         while needed := {each for each in old if outer_ids[each] and outer_ids[each] not in old}:
             old -= needed
-        self._old, self._loop_count = old, snapshot.count("1")
+        self._old, self._loop_count = old, snapshot.count_all()
         self._needs_feedback = {about for about, loop_id in snapshot.connection.execute(_JUDGED) if loop_id not in old}
 
     def _rewrite(self) -> bool:

@@ -44,6 +44,10 @@ class Snapshot:
     def count(self, condition: str, values: Sequence[object] = ()) -> int:
         return int(self.connection.execute(f"SELECT count(*) FROM loops WHERE {condition}", values).fetchone()[0])
 
+    def count_all(self) -> int:
+        """From the running totals, since SQLite counts by going through the rows."""
+        return int(self.connection.execute("SELECT total(loops) FROM counts").fetchone()[0])
+
     def loops(self, rest_of_query: str, values: Sequence[object] = ()) -> list[StoredLoop]:
         rows = self.connection.execute(f"SELECT key, revision, summary FROM loops WHERE {rest_of_query}", values)
         return [StoredLoop(key, revision, tables.summary_from(text)) for key, revision, text in rows]
