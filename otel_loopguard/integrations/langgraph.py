@@ -6,10 +6,11 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.channels import LastValue
 from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
@@ -37,6 +38,7 @@ from ._verdict import METADATA_KEY, Ending, Verdict
 __all__ = ["add_loopguard_router", "stop_decision"]
 
 _Builder = StateGraph[Any, Any, Any, Any]
+_START = "_loopguard_start"
 
 
 def add_loopguard_router(
@@ -92,7 +94,7 @@ class _Router:
         for name, node in nodes.items():
             if isinstance(node.runnable, ToolNode):
                 nodes[name] = replace(node, runnable=_guarded(node.runnable))
-        if "_loopguard_start" not in self.builder.branches[START]:
+        if not any(name.startswith(_START) for name in self.builder.branches[START]):
             self._wire_start()
 
     def route(self, state: Any) -> Command[Any]:
@@ -124,18 +126,29 @@ class _Router:
         return Hook(None if self.on_stop == self._exit else cast("OnStop", self.on_stop), CURE, Pause.BEFORE_MODEL)
 
     def _wire_start(self) -> None:
-        """A run that is stopped from the start, as by a quota, does not get to its first nodes."""
-        firsts = sorted(end for start, end in self.builder.edges if start == START)
-        self.builder.edges -= {(START, first) for first in firsts}
+        """A run goes by way of a node of ours if it is stopped already, as by a quota, or has an old stop to clear."""
+        builder = self.builder
+        firsts = sorted(end for start, end in builder.edges if start == START)
+        builder.edges -= {(START, first) for first in firsts}
         start = replace(self, name=f"{self.name}.start", targets=tuple(firsts), is_at_start=True)
+        branches = builder.branches.pop(START)
+        # LangGraph cannot draw one edge both with a label and without.
+        is_drawn = any(self._exit in (branch.ends or {}).values() for branch in branches.values())
+        builder.add_node(start.name, start.route, destinations=() if is_drawn else (self._exit,))
+
+        def is_diverted(state: Any) -> object:
+            return current_stop() or stop_decision(state)
+
+        for name, branch in branches.items():
+            builder.branches[START][f"{_START} {name}"] = branch._replace(
+                path=_unless(is_diverted, [start.name], branch.path),
+                ends=branch.ends and {**branch.ends, start.name: start.name},
+            )
+            builder.branches[start.name][name] = branch._replace(
+                path=_unless(lambda _: current_stop(), [], branch.path)
+            )
         if firsts:
-            self.builder.add_node(start.name, start.route, destinations=(self._exit,))
-
-        def _loopguard_start(state: Any) -> list[str]:
-            with in_run(depth=1):  # which also claims the run before its first call
-                return [start.name] if firsts and current_stop() else firsts
-
-        self.builder.add_conditional_edges(START, _loopguard_start, [*firsts, start.name] if firsts else [])
+            builder.add_conditional_edges(START, _unless(is_diverted, [start.name], firsts), [*firsts, start.name])
 
     def _verdict(self, history: Sequence[Any]) -> Verdict:
         if pending_calls(history) and current_stop() is None:  # advice cannot come between a call and its result
@@ -148,8 +161,11 @@ class _Router:
         has_messages = MESSAGES in self.builder.channels
         target_answers = verdict.ending is Ending.ANSWER and self.model is None and ends_with_result(history)
         if verdict.ending is None or (target_answers and not pending_calls(history)):
-            if has_messages and verdict.note and not pending_calls(history):
-                update[MESSAGES] = self._note_update(history, verdict)
+            edited = [_unfollowed(message) for message in history] if self.is_at_start else history
+            if verdict.note and not pending_calls(history):
+                edited = _with_verdict(edited, verdict)
+            if has_messages and (edit := self._edit(history, edited)):
+                update[MESSAGES] = edit
             return Command(update=update, goto=self.targets)
         if has_messages:
             added = not_run(history)
@@ -170,21 +186,48 @@ class _Router:
                 return reply
         return None
 
-    def _note_update(self, history: Sequence[Any], verdict: Verdict) -> object:
-        """Put the note in the history in such a way that `stream_mode="messages"` sees no new message."""
-        *earlier, last = noted(history, verdict.note or "")
-        if verdict.ending:
-            last.response_metadata = {**last.response_metadata, **verdict.metadata, IS_FOLLOWED: True}
+    def _edit(self, history: Sequence[Any], edited: Sequence[Any]) -> object:
+        """An update that changes the history in such a way that `stream_mode="messages"` sees no new message."""
+        changed = [new for new, old in zip_longest(edited, history) if new is not old]
+        if not changed:
+            return None
         channel = self.builder.channels[MESSAGES]
         if isinstance(channel, LastValue):
-            # The stream goes by ids, which mean nothing without a reducer.
-            last.id = field_of(history[-1], "id") if history else None
-            return [*earlier, last]
+            if history and len(edited) > len(history):
+                edited[-1].id = field_of(history[-1], "id")  # the stream goes by ids, and nothing else does here
+            return edited
         trial = channel.copy()
-        trial.update([[last], [last]])
-        if last.id and len(trial.get()) == 1:  # the reducer replaces by id
-            return [last.model_dump()]
-        return Overwrite([*earlier, last])
+        trial.update([changed, changed])
+        if all(message.id for message in changed) and len(trial.get()) == len(changed):  # the reducer replaces by id
+            return [message.model_dump() for message in changed]
+        return Overwrite(edited)
+
+
+def _unless(is_held: Callable[[Any], object], instead: list[str], way_on: Any) -> Runnable[Any, Any]:
+    """The function of a conditional edge. `way_on` is a list of nodes, or the edge's own function."""
+
+    def choose(state: Any) -> Any:
+        with contained(), in_run(depth=1):  # which also claims the run before its first call
+            if is_held(state):
+                return instead
+        return way_on
+
+    return RunnableLambda(choose, name=_START)
+
+
+def _with_verdict(history: Sequence[Any], verdict: Verdict) -> list[Any]:
+    *earlier, last = noted(history, verdict.note or "")
+    if verdict.ending:
+        last.response_metadata = {**last.response_metadata, **verdict.metadata, IS_FOLLOWED: True}
+    return [*earlier, last]
+
+
+def _unfollowed(message: Any) -> Any:
+    """What a new run adds after an earlier run's stop is no part of that ending."""
+    metadata = getattr(message, "response_metadata", {})
+    if not metadata.get(IS_FOLLOWED):
+        return message
+    return message.model_copy(update={"response_metadata": {**metadata, IS_FOLLOWED: False}})
 
 
 def _guarded(node: ToolNode) -> ToolNode:

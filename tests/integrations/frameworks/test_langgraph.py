@@ -9,11 +9,11 @@ from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command
+from langgraph.types import Command, Send
 from openinference.instrumentation.langchain import LangChainInstrumentor, get_current_span
 from opentelemetry.trace import set_span_in_context
 
-from otel_loopguard import loop
+from otel_loopguard import Policy, Quota, loop, stop
 from otel_loopguard.integrations.langgraph import add_loopguard_router, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
@@ -25,6 +25,8 @@ from tests.integrations.frameworks.contract import (
     tracer,
 )
 
+MET = {"loopguard.error_signal": 0}
+
 
 @pytest.fixture(autouse=True, scope="module")
 def _instrumentor():
@@ -32,17 +34,16 @@ def _instrumentor():
         yield
 
 
-def model_and_tools():
+def model_and_tools(start=lambda builder: builder.add_edge(START, "model")):
     model = ChatOpenAI(model=MODEL).bind_tools(TOOLS)
     builder = StateGraph(MessagesState)
     builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
     builder.add_node("tools", ToolNode(TOOLS, handle_tool_errors=True))
-    builder.add_edge(START, "model")
-    return builder
+    return start(builder)
 
 
-def usual_graph(checkpointer=None, **options):
-    builder = model_and_tools()
+def usual_graph(checkpointer=None, builder=None, **options):
+    builder = builder or model_and_tools()
     builder.add_conditional_edges("model", tools_condition)
     add_loopguard_router(builder, "tools", "model", **options)
     return builder.compile(checkpointer)
@@ -70,6 +71,73 @@ class TestAinvokeWithoutAModel(Everything):
 
     def run(self, task, **options):
         return outcome_of(asyncio.run(usual_graph(**options).ainvoke({"messages": [task]})))
+
+
+async def to_model(_):
+    return "model"
+
+
+STARTS = {
+    "edge": lambda builder: builder.add_edge(START, "model"),
+    "function": lambda builder: builder.add_conditional_edges(START, lambda _: "model"),
+    "async": lambda builder: builder.add_conditional_edges(START, to_model, ["model"]),
+    "map": lambda builder: builder.set_conditional_entry_point(lambda _: True, {True: "model", False: END}),
+    "send": lambda builder: builder.add_conditional_edges(START, lambda state: [Send("model", state)], ["model"]),
+    "both": lambda builder: builder.add_edge(START, "model").add_conditional_edges(START, lambda _: "model"),
+}
+
+
+class TestAConditionalStart(Everything):
+    keeps_advice_in_history = True
+
+    def run(self, task, **options):
+        graph = usual_graph(builder=model_and_tools(STARTS["map"]), model=ChatOpenAI(model=MODEL), **options)
+        return outcome_of(graph.invoke({"messages": [task]}))
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_no_way_from_start_passes_a_quota(server, telemetry, start):
+    telemetry.use(Policy(quotas=[Quota(per="user.id", max_steps=2)]))
+    graph = usual_graph(builder=model_and_tools(STARTS[start]), on_stop="answer")
+    for calls in (3, 0):
+        talk = server.begin("long")
+        with tracer.start_as_current_span("request", attributes={"user.id": "ada"}):
+            state = asyncio.run(graph.ainvoke({"messages": [talk.task]}))
+        assert (stop_decision(state).reason, len(talk.requests)) == ("quota", calls)
+    assert [message.type for message in state["messages"]] == ["human", "ai"]
+
+
+def test_a_stopped_run_does_not_call_the_function_of_its_first_edge():
+    """It may ask a model which way to go."""
+    graph = usual_graph(builder=model_and_tools(lambda builder: builder.add_conditional_edges(START, lambda _: 1 / 0)))
+    with tracer.start_as_current_span("request"):
+        stop()
+        assert stop_decision(graph.invoke({"messages": ["Hello."]})).reason == "manual"
+
+
+@pytest.mark.parametrize("kind", [Annotated[list, add_messages], Annotated[list, operator.add], list], ids=str)
+@pytest.mark.parametrize("start", ["edge", "map"])
+@pytest.mark.parametrize("on_stop", ["apologise", "answer", END])
+def test_a_thread_that_goes_on_with_no_new_message_leaves_its_stop_behind(kind, start, on_stop):
+    def adding(state, *messages):
+        return {"messages": (state["messages"] if kind is list else []) + list(messages)}
+
+    def model(state):
+        if any("[loopguard]" in message.text and "topped" in message.text for message in state["messages"]):
+            return adding(state, AIMessage("Done."))
+        return adding(state, AIMessage("", tool_calls=[{"name": "search", "args": {}, "id": "1"}]))
+
+    def tools(state):
+        tracer.start_span("check", set_span_in_context(get_current_span()), attributes=MET).end()
+        return adding(state, ToolMessage("Nothing.", tool_call_id="1"))
+
+    builder = STARTS[start](StateGraph(TypedDict("State", {"messages": kind})).add_node(model).add_node(tools))
+    builder.add_node("apologise", lambda state: adding(state, AIMessage("Sorry."), AIMessage("Try later.")))
+    graph, thread = usual_graph(InMemorySaver(), builder, on_stop=on_stop), {"configurable": {"thread_id": "1"}}
+    stopped = graph.invoke({"messages": [HumanMessage("Search.")]}, thread)
+    state = graph.invoke({}, thread)
+    assert (stop_decision(stopped).reason, stop_decision(state)) == ("target_met", None)
+    assert [each.text for each in state["messages"]] == [*(each.text for each in stopped["messages"]), "Done."]
 
 
 @pytest.mark.parametrize("name", ["answer", "ask"])
@@ -122,9 +190,11 @@ def test_a_tool_nodes_own_wrapper_still_runs(server):
     assert (len(wrapped), stop_decision(state).reason) == (5, "tool_repeat")
 
 
-def test_the_drawing_shows_where_it_leads():
-    edges = {(edge.source, edge.target) for edge in usual_graph().get_graph().edges}
-    assert {("tools", "loopguard"), ("loopguard", "model"), ("loopguard", END)} <= edges
+@pytest.mark.parametrize("start", [name for name in STARTS if name != "function"])  # which names no nodes
+def test_the_drawing_shows_where_it_leads(start):
+    graph = usual_graph(builder=model_and_tools(STARTS[start])).get_graph()
+    edges = {(edge.source, edge.target) for edge in graph.edges}
+    assert {(START, "model"), ("tools", "loopguard"), ("loopguard", "model"), ("loopguard", END)} <= edges
 
 
 def test_before_the_tools_it_keeps_advice_back_and_answers_the_calls_that_it_stops(server):

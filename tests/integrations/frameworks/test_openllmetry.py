@@ -1,10 +1,10 @@
-"""The LangChain middleware under OpenLLMetry, alone and together with OpenInference."""
+"""The LangChain middleware and the LangGraph router under OpenLLMetry, alone and together with OpenInference."""
 
 import pytest
 from openinference.instrumentation.langchain import LangChainInstrumentor
 from opentelemetry.instrumentation.langchain import LangchainInstrumentor
 
-from tests.integrations.frameworks import test_langchain
+from tests.integrations.frameworks import test_langchain, test_langgraph
 from tests.integrations.frameworks.contract import Obeys, instrumented
 
 
@@ -23,3 +23,7 @@ class TestInvoke(Obeys):
 class TestAinvoke(Obeys):
     run = test_langchain.TestAinvoke.run
     run_together = test_langchain.TestAinvoke.run_together
+
+
+class TestGraphWithAConditionalStart(Obeys):
+    run = test_langgraph.TestAConditionalStart.run
