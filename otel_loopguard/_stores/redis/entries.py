@@ -29,6 +29,7 @@ LINK = "id:"
 Command = Literal["brake", "reset", "stop", "restart", "resume"]
 """The first two are for a whole log. "stop" and "restart" do the same to one loop and those inside it."""
 COMMANDS = get_args(Command)
+STOPS = ("brake", "stop")
 Kind = Literal[
     Command, "root", "open", "iteration", "usage", "refusal", "end", "verdict", "quota", "claim", "restore", "answer"
 ]
@@ -85,6 +86,8 @@ class Entry(NamedTuple):
     """Written again, after the server lost it."""
     is_passed_on: bool = False
     """Usage of an inner loop that has a log of its own."""
+    started_ns: int | None = None
+    """When the loop began, if its "open" entry has been put at a later time."""
 
     @classmethod
     def from_row(cls, row: list[Any]) -> Entry:

@@ -15,7 +15,7 @@ from ..._engine.decision import Action, Reason
 from ..._engine.state import GO_ON, LoopState, Verdict
 from ..._loops.reference import Key
 from .claims import LoggedClaims
-from .entries import LINK, ROOT, Entry, Opening, decode_verdict, encode_verdict, entry_id
+from .entries import LINK, ROOT, STOPS, Entry, Opening, decode_verdict, encode_verdict, entry_id
 from .logged_tree import MAX_LOOPS_IN_A_LOG, LoggedTree
 
 WINDOW = 64
@@ -150,8 +150,10 @@ class LoopLog:
 
     def _insert(self, entry: Entry) -> None:
         window = self.window
-        if entry.kind in ("brake", "stop") and window:
+        if entry.kind in STOPS and window:
             entry = entry._replace(time_ns=max(entry.time_ns, window[-1].time_ns))
+        elif entry.kind == "open" and not entry.loop.startswith(LINK):
+            entry = self._after_stops(entry)
         insort(window, entry, key=attrgetter("time_ns"))
         is_in_order = len(window) > 1 and window[-1] is entry
         if not is_in_order or (entry.kind == "open" and any(entry.loop in _needs(each) for each in window)):
@@ -161,6 +163,13 @@ class LoopLog:
         if len(window) >= 2 * WINDOW:
             cut = WINDOW + (window[WINDOW].kind == "iteration")  # which stays with the usage of its span
             self._retire(window[:cut], window[cut:])
+
+    def _after_stops(self, opening: Entry) -> Entry:
+        """An agent is first known by its first call. As in memory, a stop from before then is not its own."""
+        stopped_ns = next((each.time_ns for each in reversed(self.window) if each.kind in STOPS), 0)
+        if stopped_ns <= opening.time_ns or opening.loop in self.logged.loops:
+            return opening
+        return opening._replace(time_ns=stopped_ns, started_ns=opening.started_ns or opening.time_ns)
 
     def _lift(self, entry: Entry) -> None:
         """Like a reset, it takes effect where it arrives."""

@@ -33,6 +33,7 @@ from ..._loops.tree import LoopTree
 from .entries import (
     LINK,
     ROOT,
+    STOPS,
     Entry,
     Opening,
     RemoteParent,
@@ -120,7 +121,7 @@ class LoggedTree:
         """The fact of an entry that an operator made."""
         if (loop := self.loops.get(entry.loop)) is None:
             return None
-        if entry.kind in ("brake", "stop"):
+        if entry.kind in STOPS:
             finding = Finding._from_row(entry.data) if entry.data else MANUAL_STOP
             return StopRequested(self.ref(loop), entry.time_ns, finding=finding)
         if entry.kind == "resume":
@@ -262,7 +263,7 @@ class LoggedTree:
         if len(self.loops) >= MAX_LOOPS_IN_A_LOG:
             inner = (loop for loop in self.loops.values() if loop is not self.root)
             del self.loops[min(inner, key=self.is_open).id]
-        loop = self.loops[entry.loop] = LoggedLoop(entry.loop, opening.kind, entry.time_ns)
+        loop = self.loops[entry.loop] = LoggedLoop(entry.loop, opening.kind, entry.started_ns or entry.time_ns)
         loop.outer, loop.shares_budget = host.id if host else opening.outer, opening.shares_budget
         loop.remote_parent = entry.remote_parent and entry.remote_parent[0]
         return loop

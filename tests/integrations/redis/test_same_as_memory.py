@@ -11,6 +11,7 @@ from otel_loopguard import Budget, Policy
 from tests.support.rig import trace_id
 
 POLICY = Policy(budget=Budget(max_iterations=8, max_steps=12, max_tokens=2000))
+CHAT = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 150}
 ACTIONS = (
     ["iteration"] * 8 + ["step"] * 6 + ["tool"] * 3 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
 )
@@ -38,7 +39,7 @@ def play(rig, outsider, seed, length):
             if action == "iteration":
                 rig.iteration(choose.choice([0, *[3, 5, 5, 9] * 4]))
             elif action == "step":
-                with rig.span("chat", {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 150}):
+                with rig.span("chat", CHAT):
                     pass
             elif action == "tool":
                 rig.clock = time.time_ns()
@@ -75,3 +76,24 @@ def test_random_runs(make_rig, make_process, seed, length):
     in_memory = make_rig(POLICY)
     expected = play(in_memory, in_memory, seed, length)
     assert play(make_process(POLICY), make_process(), seed, length) == expected
+
+
+@pytest.mark.parametrize("has_worked", [False, True])
+def test_an_agent_has_a_stop_of_its_own_only_if_it_had_worked_by_then(make_rig, make_process, has_worked):
+    """Otherwise the guard did not know of it, and the trace's stop stands for it."""
+
+    def announced(rig):
+        with rig.span() as root:
+            rig.iteration(5)
+            with rig.agent("helper") as agent:
+                if has_worked:
+                    rig.tracer.start_span("chat", attributes=CHAT).end()
+                rig.guard.stop(trace_id(root))
+                (call := rig.tracer.start_span("chat", attributes=CHAT)).end()
+                stop = rig.guard.decision()
+        assert (stop.reason, stop.totals.seconds) == ("manual", (call.end_time - agent.start_time) / 1e9)
+        assert rig.guard.force_flush()
+        return sorted((each.loop_name or "", each.reason) for each in rig.decisions)
+
+    expected = [("", "manual"), ("helper", "manual")][: 1 + has_worked]
+    assert announced(make_rig()) == announced(make_process()) == expected
