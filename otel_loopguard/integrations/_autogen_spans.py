@@ -14,20 +14,15 @@ from opentelemetry.context import Context
 
 from .._own_span import OwnSpan
 from .._sources.dialects import genai
-from ._host import attached
 
 AgentItem = BaseAgentEvent | BaseChatMessage | Response
-
-_ARGUMENTS = "gen_ai.tool.call.arguments"
-_RESULT = "gen_ai.tool.call.result"
 
 
 class AgentRun:
     """One agent's loop, for a turn or for all its turns in a team. Content goes to the guard, not onto spans."""
 
     def __init__(self, name: str, model: str | None, parent: Context | None) -> None:
-        with attached(parent):
-            self.span = OwnSpan(f"loopguard.agent {name}")
+        self.span = OwnSpan(f"loopguard.agent {name}", parent=parent)
         self.span.report.attributes.update({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": name})
         self.span.report.speaks_for_tools = True
         self.has_called = False
@@ -51,13 +46,13 @@ class AgentRun:
             self._end_model_call(item, self._thought)
             for call in item.content:
                 span = self._child("loopguard.tool")
-                span.report.attributes.update({"gen_ai.tool.name": call.name, _ARGUMENTS: call.arguments})
+                span.report.attributes |= {"gen_ai.tool.name": call.name, "gen_ai.tool.call.arguments": call.arguments}
                 self._tool_spans.append(span)
         elif isinstance(item, ToolCallExecutionEvent):
             spans, self._tool_spans = self._tool_spans, []
             for span, result in zip(spans, item.content, strict=False):
                 status = "error" if result.is_error else "success"
-                span.report.attributes.update({_RESULT: result.content, "gen_ai.tool.status": status})
+                span.report.attributes.update({"gen_ai.tool.call.result": result.content, "gen_ai.tool.status": status})
                 span.end()
         elif isinstance(item, Response):
             self._end_model_call(item.chat_message, item.chat_message.to_text())
@@ -89,5 +84,4 @@ class AgentRun:
         span.end()
 
     def _child(self, name: str) -> OwnSpan:
-        with attached(self.span.context):
-            return OwnSpan(name)
+        return OwnSpan(name, parent=self.span.context)

@@ -33,6 +33,8 @@ _WAIT_SECONDS = 5.0
 _PRINTED_ID = re.compile(r"[0-9a-f]{8,32}")
 _KEYS_IN_A_CALL = 200
 _MAX_MATCHES = 8
+_UNUSABLE = "Redis at {} cannot be used ({}), so nothing was changed."
+_UNCONFIRMED = "Redis at {} did not confirm it ({}). See whether it took effect, and if not, try again."
 
 
 class CommandError(Exception):
@@ -78,7 +80,7 @@ def send_command(
                 client.record(StopRequested(loop, now_ns, finding=MANUAL_STOP))
             else:
                 client.record(ResetRequested(loop, now_ns))
-        _confirm(client, [question.key, *(loop.key for loop in loops), *accounts])
+        _sync(client, [question.key, *(loop.key for loop in loops), *accounts], _UNCONFIRMED)
         subject = own.id if own else question.key
         name = f"trace {subject:032x}" if isinstance(subject, int) else f"loop {subject}"
         return Outcome(name, is_known, was_running, client.decision(question.key, own))
@@ -102,7 +104,7 @@ def grant_to_quota(url: str, label: str, key: str, grant: Grant) -> tuple[Accoun
         raise CommandError(f"{key!r} has used nothing of a quota named {label!r}. `loopguard quotas` lists them.")
     with _client(url) as client:
         client.quotas.grant(account, time_ns(), _use_of(grant))
-        _confirm(client, [account])
+        _sync(client, [account], _UNCONFIRMED)
         return account, client.quotas.balance(account, time_ns())
 
 
@@ -111,19 +113,10 @@ def _client(url: str) -> closing[LogClient]:
     return closing(LogClient(url, lambda component, message: None, lambda: DEFAULT_EXPIRY_SECONDS, _WAIT_SECONDS))
 
 
-def _read(client: LogClient, keys: list[Key | Account]) -> None:
+def _sync(client: LogClient, keys: list[Key | Account], otherwise: str) -> None:
     if not client.sync(keys) or client.syncer.failure:
-        raise _abandoned(client, "cannot be used ({}), so nothing was changed.")
-
-
-def _confirm(client: LogClient, keys: list[Key | Account]) -> None:
-    if not client.sync(keys) or client.syncer.failure:
-        raise _abandoned(client, "did not confirm it ({}). See whether it took effect, and if not, try again.")
-
-
-def _abandoned(client: LogClient, what_happened: str) -> CommandError:
-    client.syncer.close()
-    return CommandError(f"Redis at {client.syncer.connection.address} {what_happened.format(client.syncer.failure)}")
+        client.syncer.close()
+        raise CommandError(otherwise.format(client.syncer.connection.address, client.syncer.failure))
 
 
 def _has_loops(client: LogClient, key: Key) -> bool:
@@ -134,7 +127,7 @@ def _has_loops(client: LogClient, key: Key) -> bool:
 
 def _question(client: LogClient, trace_id: int | None, loop_id: str | None) -> Question:
     key = (trace_id or 0) if loop_id is None else loop_id
-    _read(client, [key])
+    _sync(client, [key], _UNUSABLE)
     # As a number, the 16 digits of a loop's id have lost any zeros in front.
     text = key.lower() if isinstance(key, str) else f"{key:08x}" if key < 1 << 32 else f"{key:016x}"
     if _has_loops(client, key) or not _PRINTED_ID.fullmatch(text) or (isinstance(key, int) and len(text) > 16):
@@ -149,7 +142,7 @@ def _questions_by_printed_id(client: LogClient, text: str, trace_id: int | None)
     """Each trace, and each named or agent loop, whose id starts so."""
     traces: list[Key | Account] = [trace_id] if trace_id else [int(text, 16)] if len(text) == 32 else []
     traces = traces or _search(Connection(client.url), text)
-    _read(client, traces)
+    _sync(client, traces, _UNUSABLE)
     loops = [
         loop.ref
         for key in traces
@@ -191,10 +184,7 @@ def _failing_plainly(connection: Connection) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = connection.describe(error)
-        raise CommandError(
-            f"Redis at {connection.address} cannot be used ({cause}), so nothing was changed."
-        ) from error
+        raise CommandError(_UNUSABLE.format(connection.address, connection.describe(error))) from error
     finally:
         connection.disconnect()
 

@@ -156,13 +156,13 @@ class Syncer:
         while not self.is_closed:
             while not self._requests.empty():
                 requests.append(self._requests.get())
-            requests = list(filter(None, requests))
-            has_work = bool(requests) or any(work.has_unsent() for work in self.works)
-            pause = self._retry_at - monotonic() if has_work else _IDLE_SECONDS
-            if requests or pause <= 0:
-                return list(filter(None, requests))
+            if asked := list(filter(None, requests)):
+                return asked
+            has_work = any(work.has_unsent() for work in self.works)
+            if (pause := self._retry_at - monotonic() if has_work else _IDLE_SECONDS) <= 0:
+                return []
             try:
-                requests.append(self._requests.get(timeout=pause))
+                requests = [self._requests.get(timeout=pause)]
             except Empty:
                 if not has_work:
                     break
