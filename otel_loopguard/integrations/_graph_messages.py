@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import interrupt
+from pydantic import AfterValidator
 
 from .._engine.decision import Decision
 from ._graph_run import in_run
-from ._hook import check_tool
+from ._hook import check_tool, read_reply
 from ._verdict import METADATA_KEY, NOT_RUN, Permit, Verdict, stop_in, with_note
 
 MESSAGES = "messages"
@@ -34,6 +36,17 @@ def stop_decision(state: object) -> Decision | None:
             return None
         is_answered |= role in ("ai", "assistant")
     return None if history else stop_in({METADATA_KEY: field_of(state, METADATA_KEY)})
+
+
+def wait_for_reply(question: object) -> object:
+    """LangGraph keeps a reply for good once it has passed the schema, so a wrong one must be refused there."""
+
+    def check(reply: object) -> object:
+        read_reply(reply)
+        return reply
+
+    schema: Any = Annotated[Any, AfterValidator(check)]
+    return interrupt(question, response_schema=schema)
 
 
 def field_of(state: object, name: str) -> Any:

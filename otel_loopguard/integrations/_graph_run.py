@@ -47,10 +47,10 @@ def keep_token_counts() -> None:
     """Call it from the node that is about to call the model."""
     with contained():
         manager = get_config().get("callbacks") if _openinference() else None
-        if isinstance(manager, BaseCallbackManager) and _COUNTS_FIRST not in manager.inheritable_handlers:
+        if isinstance(manager, BaseCallbackManager) and COUNTS_FIRST not in manager.inheritable_handlers:
             # New lists, since the node's manager may share them with the graph's.
-            manager.handlers = [_COUNTS_FIRST, *manager.handlers]
-            manager.inheritable_handlers = [_COUNTS_FIRST, *manager.inheritable_handlers]
+            manager.handlers = [COUNTS_FIRST, *manager.handlers]
+            manager.inheritable_handlers = [COUNTS_FIRST, *manager.inheritable_handlers]
 
 
 class _CountsFirst(BaseCallbackHandler):
@@ -76,7 +76,7 @@ class _CountsFirst(BaseCallbackHandler):
             span.set_attributes({f"llm.token_count.{key}": count for key, count in counts.items() if count})
 
 
-_COUNTS_FIRST = _CountsFirst()
+COUNTS_FIRST = _CountsFirst()
 
 
 def _openinference() -> Any:

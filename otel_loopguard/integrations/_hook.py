@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, Literal
 
+from .._engine.budget import Grant
 from .._engine.decision import ADVICE_PREFIX, Action, Decision
 from .._processor import newest_processor
 from ._host import contained, warn
@@ -75,11 +76,8 @@ class Hook:
         return Verdict()
 
     def before_tool(self, name: str, arguments: object, *, is_approved: bool = False) -> Permit:
-        with contained():
-            if pause := self.pause_before_tool(is_approved=is_approved):
-                return Permit(pause=pause)
-            return check_tool(name, arguments)
-        return Permit()
+        pause = self.pause_before_tool(is_approved=is_approved)
+        return Permit(pause=pause) if pause else check_tool(name, arguments)
 
     def pause_before_tool(self, *, is_approved: bool = False) -> Verdict | None:
         """The question to put to a person before any further tool runs."""
@@ -99,7 +97,7 @@ class Hook:
 
         It raises for any other reply. A note that comes without an ending belongs in the history.
         """
-        guidance, grants = _read_reply(reply)
+        guidance, grants = read_reply(reply)
         with contained():
             if reply is False and (stop := stop_in(question)):
                 return _last_call(stop)
@@ -116,20 +114,8 @@ class Hook:
                 return Verdict(_paragraph(stop.advice) if stop.advice else None)
         if has_called and self.on_stop in ("answer", "ask") and _stopped.add(stop, "answered"):
             return _last_call(stop)
-        return Verdict(ending=Ending.CLOSE, decision=stop, closing=self._words_for(stop))
-
-    def _words_for(self, stop: Decision) -> str:
-        if not callable(self.on_stop):
-            return closing_message(stop)
-        try:
-            words = self.on_stop(stop)
-        except Exception as error:
-            warn(f"on_stop raised {type(error).__name__}, so the run ends with the closing message.")
-            return closing_message(stop)
-        if isinstance(words, str) and words:
-            return words
-        warn("on_stop returned no text, so the run ends with the closing message.")
-        return closing_message(stop)
+        words = _words_of(self.on_stop, stop) if callable(self.on_stop) else None
+        return Verdict(ending=Ending.CLOSE, decision=stop, closing=words or closing_message(stop))
 
 
 def check_tool(name: str, arguments: object) -> Permit:
@@ -172,6 +158,17 @@ def _resume(stop: Decision, **grants: Any) -> Decision:
     return _decision()
 
 
+def _words_of(on_stop: Callable[[Decision], str], stop: Decision) -> str | None:
+    try:
+        if isinstance(words := on_stop(stop), str) and words:
+            return words
+        failure = "returned no text"
+    except Exception as error:
+        failure = f"raised {type(error).__name__}"
+    warn(f"on_stop {failure}, so the run ends with the closing message.")
+    return None
+
+
 def _last_call(stop: Decision) -> Verdict:
     note = _paragraph(f"This run has been stopped. {stop.message} {_ANSWER_NOW}")
     return Verdict(note, Ending.ANSWER, stop, closing_message(stop))
@@ -182,9 +179,12 @@ def _paragraph(text: str) -> str:
     return ADVICE_PREFIX + " ".join(text.removeprefix(ADVICE_PREFIX).split())
 
 
-def _read_reply(reply: object) -> tuple[str, dict[str, Any]]:
+def read_reply(reply: object) -> tuple[str, dict[str, Any]]:
+    """The guidance and the grants. Raises `ValueError` for a reply that cannot be used."""
     if isinstance(reply, bool | str):
         return (reply.strip() if isinstance(reply, str) else ""), {}
     if isinstance(reply, Mapping) and reply.keys() <= {"guidance", *_GRANTS}:
-        return str(reply.get("guidance") or ""), {name: reply[name] for name in _GRANTS if name in reply}
+        grants = {name: reply[name] for name in _GRANTS if name in reply}
+        Grant(**{name.removeprefix("extra_"): amount for name, amount in grants.items()})  # refuses a wrong amount
+        return str(reply.get("guidance") or ""), grants
     raise ValueError(f"Reply to loopguard with True, False, text, or a dict of guidance, {', '.join(_GRANTS)}.")

@@ -10,10 +10,20 @@ from langchain.agents.middleware.types import ExtendedModelResponse, PrivateStat
 from langchain_core.messages import AIMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.runtime import Runtime
-from langgraph.types import Command, interrupt
+from langgraph.types import Command
 from typing_extensions import NotRequired
 
-from ._graph_messages import MESSAGES, acall_tool, call_tool, closing, ends_with_result, not_run, noted, stop_decision
+from ._graph_messages import (
+    MESSAGES,
+    acall_tool,
+    call_tool,
+    closing,
+    ends_with_result,
+    not_run,
+    noted,
+    stop_decision,
+    wait_for_reply,
+)
 from ._graph_run import CURE, in_run, keep_token_counts
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, may_fail
@@ -108,7 +118,7 @@ class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         update: dict[str, Any] = {}
         with in_run():
             if question := request.state.get(_QUESTION):
-                verdict, update[_QUESTION] = self._hook.after_reply(question, interrupt(question)), None
+                verdict, update[_QUESTION] = self._hook.after_reply(question, wait_for_reply(question)), None
                 if verdict.note and verdict.ending is None:
                     update[MESSAGES] = noted(request.state["messages"], verdict.note)[-1:]
             else:

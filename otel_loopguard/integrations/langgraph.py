@@ -14,7 +14,7 @@ from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.channels import LastValue
 from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command, Overwrite, Send, interrupt
+from langgraph.types import Command, Overwrite, Send
 
 from .._engine.decision import Decision
 from ._graph_messages import (
@@ -29,8 +29,9 @@ from ._graph_messages import (
     noted,
     pending_calls,
     stop_decision,
+    wait_for_reply,
 )
-from ._graph_run import CURE, in_run
+from ._graph_run import COUNTS_FIRST, CURE, in_run
 from ._hook import Hook, OnStop, Pause, current_stop
 from ._host import contained, may_fail
 from ._verdict import METADATA_KEY, Ending, Verdict
@@ -71,7 +72,7 @@ def add_loopguard_router(
     def wire_and_compile(*args: Any, **kwargs: Any) -> Any:
         """Not before now are all the nodes and edges there."""
         router.wire()
-        return compile_graph(*args, **kwargs)
+        return compile_graph(*args, **kwargs).with_config(callbacks=[COUNTS_FIRST])
 
     vars(builder)["compile"] = wire_and_compile
 
@@ -109,7 +110,7 @@ class _Router:
         return Command(goto=self.targets)
 
     def ask(self, state: Any) -> Command[Any]:
-        reply = interrupt(state["question"])
+        reply = wait_for_reply(state["question"])
         with in_run():
             verdict = self._hook.after_reply(state["question"], reply)
         if verdict.ending and self.model is None:  # nothing would keep the new loop from its tools

@@ -24,7 +24,7 @@ from tests.integrations.frameworks.contract import (
     assert_says_how_to_instrument,
     instrumented,
 )
-from tests.integrations.frameworks.model_server import ANSWER, LONG_RUN
+from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE, LONG_RUN
 
 THREAD = {"configurable": {"thread_id": "1"}}
 
@@ -132,9 +132,17 @@ def test_a_new_message_takes_the_place_of_a_reply(server, openinference):
     assert (after.answer, after.stop) == (ANSWER, None)
 
 
-def test_a_reply_of_another_kind_is_refused(server, openinference):
-    with pytest.raises(ValueError, match="True, False, text"):
-        ask(server.begin("stuck").task, {"approve": True})
+@pytest.mark.parametrize(
+    ("reply", "error"), [({"approve": True}, "True, False, text"), ({"extra_tokens": "many"}, "extra_tokens must be")]
+)
+def test_a_wrong_reply_is_refused_and_the_run_still_waits(server, openinference, reply, error):
+    agent, talk = make_agent(on_stop="ask", checkpointer=InMemorySaver()), server.begin("stuck")
+    assert run(talk.task, agent, THREAD).stop
+    for _ in range(2):
+        with pytest.raises(ValueError, match=error):
+            agent.invoke(Command(resume=reply), THREAD)
+    outcome = outcome_of(agent.invoke(Command(resume=GUIDANCE), THREAD))
+    assert (outcome.answer, outcome.stop, len(talk.requests)) == (ANSWER, None, 6)
 
 
 @pytest.mark.parametrize("words", [lambda _: 1 / 0, lambda _: None], ids=["raises", "gives nothing"])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -21,9 +22,11 @@ from tests.integrations.frameworks.contract import (
     Asks,
     Everything,
     Outcome,
+    assert_counts_past_the_attribute_limit,
     instrumented,
     tracer,
 )
+from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE
 
 MET = {"loopguard.error_signal": 0}
 
@@ -138,6 +141,29 @@ def test_a_thread_that_goes_on_with_no_new_message_leaves_its_stop_behind(kind, 
     state = graph.invoke({}, thread)
     assert (stop_decision(stopped).reason, stop_decision(state)) == ("target_met", None)
     assert [each.text for each in state["messages"]] == [*(each.text for each in stopped["messages"]), "Done."]
+
+
+@pytest.mark.parametrize("config", [None, {"callbacks": [BaseCallbackHandler()]}], ids=["alone", "with a callback"])
+def test_tokens_count_after_the_messages_have_filled_a_span(server, telemetry, config):
+    graph = usual_graph()
+    assert_counts_past_the_attribute_limit(
+        lambda task: outcome_of(graph.invoke({"messages": [task]}, config)), server, telemetry
+    )
+
+
+def test_inside_another_graph_it_keeps_that_graphs_callbacks(server):
+    outer = StateGraph(MessagesState).add_node("inner", usual_graph()).add_edge(START, "inner").compile()
+    usage = UsageMetadataCallbackHandler()
+    state = outer.invoke({"messages": [server.begin("stuck").task]}, {"callbacks": [usage]})
+    assert [each["total_tokens"] for each in usage.usage_metadata.values()] == [stop_decision(state).totals.tokens]
+
+
+def test_after_a_wrong_reply_the_run_still_waits(server):
+    graph, thread = usual_graph(InMemorySaver(), on_stop="ask"), {"configurable": {"thread_id": "1"}}
+    graph.invoke({"messages": [server.begin("stuck").task]}, thread)
+    with pytest.raises(ValueError, match="extra_steps must be"):
+        graph.invoke(Command(resume={"extra_steps": -1}), thread)
+    assert outcome_of(graph.invoke(Command(resume=GUIDANCE), thread)).answer == ANSWER
 
 
 @pytest.mark.parametrize("name", ["answer", "ask"])

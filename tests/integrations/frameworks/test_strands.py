@@ -6,7 +6,7 @@ from strands.storage import LocalFileStorage
 
 from otel_loopguard.integrations.strands import LoopGuardHooks, stop_decision
 from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, GivesStructure, Outcome, Terms
-from tests.integrations.frameworks.model_server import ANSWER
+from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE
 
 
 def make_agent(on_stop=None, **options):
@@ -38,6 +38,15 @@ class TestAgent(Everything, GivesStructure, Asks):
 
 def stored_agent(folder, **options):
     return make_agent(session_manager=SnapshotSessionManager("1", storage=LocalFileStorage(str(folder))), **options)
+
+
+def test_after_a_wrong_reply_the_run_asks_again(server):
+    agent = make_agent("ask")
+    [question] = agent(server.begin("stuck").task).interrupts
+    with pytest.raises(Exception, match="extra_steps must be"):
+        agent([{"interruptResponse": {"interruptId": question.id, "response": {"extra_steps": -1}}}])
+    [question] = agent().interrupts
+    assert run([{"interruptResponse": {"interruptId": question.id, "response": GUIDANCE}}], agent).answer == ANSWER
 
 
 def test_a_stored_session_can_go_on(server, tmp_path):
