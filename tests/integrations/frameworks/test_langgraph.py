@@ -144,8 +144,11 @@ def test_a_thread_that_goes_on_with_no_new_message_leaves_its_stop_behind(kind, 
 
 
 @pytest.mark.parametrize("config", [None, {"callbacks": [BaseCallbackHandler()]}], ids=["alone", "with a callback"])
-def test_tokens_count_after_the_messages_have_filled_a_span(server, telemetry, config):
+@pytest.mark.parametrize("is_subgraph", [False, True])
+def test_tokens_count_after_the_messages_have_filled_a_span(server, telemetry, config, is_subgraph):
     graph = usual_graph()
+    if is_subgraph:
+        graph = StateGraph(MessagesState).add_node("inner", graph).add_edge(START, "inner").compile()
     assert_counts_past_the_attribute_limit(
         lambda task: outcome_of(graph.invoke({"messages": [task]}, config)), server, telemetry
     )
