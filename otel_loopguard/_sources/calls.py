@@ -54,9 +54,14 @@ class ModelCall:
             self.hit_token_cap = "length" in text or "max_tokens" in text or "max_output_tokens" in text
 
     def set_reply(self, messages: list[Message]) -> ModelCall:
-        self.thought = "\n".join([message.text for message in messages if message.text]) or None
-        self.requested = [call for message in messages for call in message.calls]
-        if served := [call for message in messages for call in message.server_calls]:
+        texts, requested, served = [], [], []
+        for message in messages:
+            if message.text:
+                texts.append(message.text)
+            requested += message.calls
+            served += message.server_calls
+        self.thought, self.requested = "\n".join(texts) or None, requested
+        if served:
             results = results_of(served, messages)
             self.server_calls = [ToolCall(c.name, c.arguments, r) for c, r in zip(served, results, strict=True)]
         self.has_content = bool(self.thought or self.requested or self.server_calls)

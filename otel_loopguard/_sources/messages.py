@@ -8,6 +8,8 @@ from typing import Any
 
 from .values import Attributes, checksum, first_value, parse_json, to_arguments, to_content, to_label, to_text
 
+_LISTS = (list, tuple)
+_MAPPINGS = (dict, Mapping)  # a check against Mapping alone takes eight times as long
 _MAX_MESSAGES = 128
 MAX_REPLY = 16_777_216
 _MAX_PARTS = 128
@@ -50,7 +52,7 @@ class Message:
 
 def read_messages(value: object) -> list[Message]:
     """The messages of a reply."""
-    return [_message(item) for item in _items(value)[-_MAX_MESSAGES:] if isinstance(item, Mapping)]
+    return [_message(item) for item in _items(value)[-_MAX_MESSAGES:] if isinstance(item, _MAPPINGS)]
 
 
 def read_since_last_reply(value: object) -> list[Message]:
@@ -71,7 +73,7 @@ def read_flattened_request(attributes: Attributes, prefix: str) -> list[Message]
 
 def block_text(value: object) -> str | None:
     """A result as text, without the `[{"text": ...}]` blocks that some providers put around it."""
-    blocks = value if isinstance(value, list | tuple) else ()
+    blocks = value if isinstance(value, _LISTS) else ()
     if blocks and all(map(_is_text_block, blocks)):
         return to_content("\n".join(block["text"] for block in blocks))
     return to_content(value)
@@ -90,8 +92,8 @@ def _items(value: object) -> Sequence[object]:
     """The list of messages, out of whatever is around it."""
     parsed = parse_json(value, MAX_REPLY)
     for _ in range(_MAX_NESTING):
-        if isinstance(parsed, list | tuple):
-            if len(parsed) != 1 or not isinstance(parsed[0], list | tuple):
+        if isinstance(parsed, _LISTS):
+            if len(parsed) != 1 or not isinstance(parsed[0], _LISTS):
                 return parsed
             parsed = parsed[0]
         elif isinstance(parsed, Mapping):
@@ -146,12 +148,12 @@ def _message(item: Mapping[str, Any]) -> Message:
     elif role == "tool" and "parts" not in item and not _holds_results(content):
         message.results.append((to_text(item.get("tool_call_id")), block_text(content)))
     else:
-        parts = content[:_MAX_PARTS] if isinstance(content, list | tuple) else [content]
+        parts = content[:_MAX_PARTS] if isinstance(content, _LISTS) else [content]
         for part in parts:
             _add_part(message, part)
         message.is_empty = not message.text and all(map(_is_empty_text, parts))
     calls = item.get("tool_calls")
-    for call in calls if isinstance(calls, list | tuple) and not message.calls else ():
+    for call in calls if isinstance(calls, _LISTS) and not message.calls else ():
         if isinstance(call, Mapping):
             message.calls.append(_requested_call(call))
     return message
@@ -163,12 +165,12 @@ def _is_empty_text(part: object) -> bool:
 
 def _holds_results(content: object) -> bool:
     """Whether a tool's message is a list of results, and not itself one."""
-    first = content[0] if isinstance(content, list | tuple) and content else None
+    first = content[0] if isinstance(content, _LISTS) and content else None
     return isinstance(first, Mapping) and (first.get("type") in _RESULT_TYPES or "tool_call_result" in first)
 
 
 def _add_part(message: Message, part: object) -> None:
-    if type(part) is not dict and not isinstance(part, Mapping):
+    if not isinstance(part, _MAPPINGS):
         _add_text(message, part)
         return
     kind = part.get("type")
