@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from .._engine.policy import Policy
@@ -22,10 +22,9 @@ from .._replay.results import ReplayedTrace
 OnTrace = Callable[[ReplayedTrace], None]
 
 
-def combine(
-    paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress, on_trace: OnTrace
-) -> tuple[list[str], bool]:
-    """Returns warnings, and whether there were any spans."""
+@contextlib.contextmanager
+def open_inputs(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Merger, Recording]]:
+    """The journals among the files, and the spans of the others."""
     with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
         for path in paths:
             with open_input(path) as stream:
@@ -34,6 +33,14 @@ def combine(
                     journals.add(name_of(path), stream)
                 else:
                     recording.add_stream(name_of(path), stream)
+        yield journals, recording
+
+
+def combine(
+    paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress, on_trace: OnTrace
+) -> tuple[list[str], bool]:
+    """Returns warnings, and whether there were any spans."""
+    with open_inputs(paths, progress) as (journals, recording):
         warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if recording.span_count else []
         journals.write_to(lines)
         return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0

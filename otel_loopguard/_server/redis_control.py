@@ -21,7 +21,7 @@ class RedisControl:
         return self._send("stop", loop_id, trace_id).is_known
 
     def resume(self, loop_id: str, trace_id: str | None, **extra: Any) -> bool:
-        grant = Grant(**{name.removeprefix("extra_"): amount for name, amount in extra.items()})
+        grant = Grant.of_extras(extra)
         outcome = self._send("resume", loop_id, trace_id, grant)
         if outcome.decision.should_stop:
             raise ControlError(f"It is still stopped. {outcome.decision.message}")

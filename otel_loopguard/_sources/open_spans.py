@@ -134,9 +134,15 @@ class SpanTable:
         return known.span() if known else None
 
     def add(
-        self, span: ReadableSpan, key: tuple[int, int], context: Context | None, baggage: Any, owner: Owner
+        self,
+        span: ReadableSpan,
+        key: tuple[int, int],
+        ids: SpanContext | None,
+        context: Context,
+        baggage: Any,
+        owner: Owner,
     ) -> OpenSpan:
-        ids = span.parent
+        """`ids` are those of the span's parent."""
         parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, baggage, owner))
         # Skipping what has ended keeps a chain of spans, each the child of the last, from growing.
         while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
@@ -157,13 +163,13 @@ class SpanTable:
             self.traces.pop(trace.id, None)
         return not trace.roots
 
-    def _find_parent(self, ids: SpanContext, context: Context | None, baggage: Any, owner: Owner) -> OpenSpan | None:
+    def _find_parent(self, ids: SpanContext, context: Context, baggage: Any, owner: Owner) -> OpenSpan | None:
         """A parent that started before the processor was added, or that the host has let go."""
         if ids.is_remote:
             return None
         span = get_current_span(context)
         if isinstance(span, ReadableSpan) and span.context.span_id == ids.span_id and span.end_time is None:
-            return self.add(span, ids[:2], Context(), baggage, owner)
+            return self.add(span, ids[:2], span.parent, Context(), baggage, owner)
         trace = self.traces.get(ids.trace_id)
         return trace.root if trace else None
 

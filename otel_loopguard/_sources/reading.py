@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from opentelemetry.sdk.trace import ReadableSpan
 
 from .. import _names as names
@@ -55,9 +57,8 @@ _CONVERSATION_KEYS = (
 IDENTITY_KEYS = frozenset({*_USER_KEYS, *_CONVERSATION_KEYS})
 
 
+@dataclass(slots=True)
 class Reading:
-    """Most spans fill in few of its fields, so the class holds the defaults."""
-
     is_iteration: bool = False
     score: Score | None = None
     round: Round | None = None

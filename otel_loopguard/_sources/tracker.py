@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import time_ns
 
 from opentelemetry.baggage import get_all as get_baggage
-from opentelemetry.context import Context
+from opentelemetry.context import Context, get_current
 from opentelemetry.sdk.trace import ReadableSpan
 
 from .. import _names as names
@@ -73,9 +73,12 @@ class Tracker:
                 return
             if self.spans.lost:
                 self._abandon_lost_spans()
-            if key[0] not in self.spans.traces and span.parent is None:
+            parent, context = span.parent, get_current() if context is None else context
+            if parent is None and key[0] not in self.spans.traces:
                 self.store.forget(key[0])  # a seeded random generator gives a new trace the id of an old one
-            opened = self.spans.add(span, key, context, get_baggage(context) or None, self)
+            holds_only_the_parent = parent is not None and len(context) == 1
+            baggage = None if holds_only_the_parent else get_baggage(context) or None
+            opened = self.spans.add(span, key, parent, context, baggage, self)
             attributes = attributes_of(span)
             if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
                 self.open_loop(opened)
@@ -94,7 +97,7 @@ class Tracker:
                 if not is_relevant:
                     return
                 # It started before the processor was added.
-                opened = self.spans.add(span, key, Context(), None, self)
+                opened = self.spans.add(span, key, span.parent, Context(), None, self)
             opened.is_ended = True
             if is_relevant or opened.report or opened.loop or opened.parent is None:
                 opened.owner.judge(opened, span, attributes)

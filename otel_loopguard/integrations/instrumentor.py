@@ -9,9 +9,8 @@ from opentelemetry import trace as trace_api
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from .._engine.checks import PolicyError
+from .. import LoopGuardProcessor, PolicyError
 from .._faults import logger
-from .._processor import LoopGuardProcessor
 
 __all__ = ["LoopGuardInstrumentor"]
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from ..._engine.budget import Grant
 from ..._engine.decision import Decision
 from ..._engine.policy import Policy
-from ..._engine.quota import Balance, Use
+from ..._engine.quota import Balance
 from ..._loops.answers import Question, find_loop
 from ..._loops.commands import commanded, resumed
 from ..._loops.facts import MANUAL_STOP, ResetRequested, ResumeRequested, StopRequested
@@ -103,7 +103,7 @@ def grant_to_quota(url: str, label: str, key: str, grant: Grant) -> tuple[Accoun
     if (account := next(accounts, None)) is None:
         raise CommandError(f"{key!r} has used nothing of a quota named {label!r}. `loopguard quotas` lists them.")
     with _client(url) as client:
-        client.quotas.grant(account, time_ns(), _use_of(grant))
+        client.quotas.grant(account, time_ns(), grant.use)
         _sync(client, [account], _UNCONFIRMED)
         return account, client.quotas.balance(account, time_ns())
 
@@ -194,9 +194,5 @@ def _grant_to_quotas(client: LogClient, loops: list[LoopRef], grant: Grant) -> l
     stopped = filter(None, (find_loop(client.find, loop) for loop in loops))
     accounts = used_up(client.quotas, {each for loop in stopped for each in loop.identity.accounts}, time_ns())
     for account in accounts:
-        client.quotas.grant(account, time_ns(), _use_of(grant))
+        client.quotas.grant(account, time_ns(), grant.use)
     return accounts
-
-
-def _use_of(grant: Grant) -> Use:
-    return Use(grant.steps, grant.tokens, grant.cost_usd)
