@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
 
 GO_ON = Verdict()
 _NO_TREND = Trend()
+_TARGET_MET = State.TARGET_MET  # Python 3.11 is slow to look a member up
 
 
 class LoopState:
@@ -64,7 +65,7 @@ class LoopState:
                 trend = self.trend = ScoreTrend(self.policy.convergence, score, self.iterations)
             else:
                 trend.add(score, self.iterations)
-            is_met = trend.state is State.TARGET_MET
+            is_met = trend.state is _TARGET_MET
             if is_met and self._limit_reached_ns == now_ns:
                 self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
             if judges and (is_met or not trend.progressed or self.verdict is not GO_ON):

@@ -74,7 +74,7 @@ def subject_of(find: FindTree, question: Question) -> LoopRef | None:
 
     def gravity(candidate: tuple[LoopRef, Loop]) -> tuple[bool, int, bool]:
         ref, loop = candidate
-        return _stop_over(find, ref, question) is not None, GRAVITY[loop.verdict.action], ref.kind != "agent"
+        return _stop_over(find, ref, question) is not None, GRAVITY[loop.verdict().action], ref.kind != "agent"
 
     return max(reversed(candidates), key=gravity)[0]
 

@@ -124,7 +124,7 @@ class Change:
     def announce_changes(self) -> None:
         tree, changed, self.changed = self.tree, self.changed, []
         for loop in changed:
-            verdict = loop.verdict
+            verdict = loop.verdict()
             if verdict is loop.announced:
                 continue
             is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
@@ -135,7 +135,7 @@ class Change:
 
     def _announce(self, loop: Loop) -> bool:
         """Tell the outputs, if the loop's verdict has changed."""
-        verdict, fact = loop.verdict, self.fact
+        verdict, fact = loop.verdict(), self.fact
         if verdict is loop.announced or verdict.says_the_same_as(loop.announced):
             return False
         loop.announced = verdict

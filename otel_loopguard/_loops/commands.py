@@ -40,4 +40,4 @@ def resumed(find: FindTree, question: Question, *, is_whole: bool, is_by_id: boo
 def _is_held_up(loop: Loop | None, now_ns: int) -> bool:
     if loop is None:
         return False
-    return loop.verdict.action is Action.STOP or (loop.has_span and loop.state.overtime(now_ns) is not None)
+    return loop.verdict().action is Action.STOP or (loop.has_span and loop.state.overtime(now_ns) is not None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from .._engine.budget import Grant
 from .._engine.convergence import Score
@@ -13,17 +13,20 @@ from .._engine.state import Verdict
 from .._engine.steps import Usage
 from .facts import Ending, Status
 from .identity import Account
+from .records import record
 from .reference import LoopRef
 
 
-class LoopStarted(NamedTuple):
+@record
+class LoopStarted:
     """Comes again after `LoopEnded` when a loop that spans several requests takes up work again."""
 
     loop: LoopRef
     time_ns: int
 
 
-class IterationEnded(NamedTuple):
+@record
+class IterationEnded:
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -43,7 +46,8 @@ class IterationEnded(NamedTuple):
     cost_usd: float | None
 
 
-class UsageAdded(NamedTuple):
+@record
+class UsageAdded:
     """What one span added to a loop, and so to the loops around it. Negative when a call has moved to an inner loop."""
 
     loop: LoopRef
@@ -60,7 +64,8 @@ class UsageAdded(NamedTuple):
         return Use(self.steps, self.usage.tokens, self.usage.cost_usd or 0.0) if self.usage else Use(self.steps)
 
 
-class StepEnded(NamedTuple):
+@record
+class StepEnded:
     """Known only when the next step begins, or when its iteration or loop ends."""
 
     loop: LoopRef
@@ -75,7 +80,8 @@ class StepEnded(NamedTuple):
     features: Mapping[str, float]
 
 
-class Decided(NamedTuple):
+@record
+class Decided:
     """The action or its reason changed. "continue" is a warning that cleared, or a stop that was lifted."""
 
     loop: LoopRef
@@ -88,7 +94,8 @@ class Decided(NamedTuple):
     """How many steps of its own the loop had begun."""
 
 
-class LoopEnded(NamedTuple):
+@record
+class LoopEnded:
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -103,7 +110,8 @@ class LoopEnded(NamedTuple):
     """Drawn by `unenforced_share`."""
 
 
-class OutcomeReported(NamedTuple):
+@record
+class OutcomeReported:
     """For a loop that is not open. That of an open one comes with `LoopEnded`."""
 
     loop: LoopRef
@@ -111,7 +119,8 @@ class OutcomeReported(NamedTuple):
     success: bool
 
 
-class Refused(NamedTuple):
+@record
+class Refused:
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -120,13 +129,15 @@ class Refused(NamedTuple):
     is_enforced: bool
 
 
-class Resumed(NamedTuple):
+@record
+class Resumed:
     loop: LoopRef
     time_ns: int
     grant: Grant
 
 
-class QuotaCharged(NamedTuple):
+@record
+class QuotaCharged:
     """For each call and quota. The account's key may be personal."""
 
     loop: LoopRef
@@ -136,7 +147,8 @@ class QuotaCharged(NamedTuple):
     share_before: float
 
 
-class BlindSpotFound(NamedTuple):
+@record
+class BlindSpotFound:
     """Once for each loop and code. There is no loop when the guard was asked about a trace it cannot see."""
 
     loop: LoopRef | None
@@ -145,7 +157,8 @@ class BlindSpotFound(NamedTuple):
     message: str
 
 
-class FaultContained(NamedTuple):
+@record
+class FaultContained:
     component: str
     error: Exception
 

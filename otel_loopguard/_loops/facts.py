@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
-
-from typing_extensions import dataclass_transform
+from typing import Any, Literal
 
 from .._engine.budget import Grant
 from .._engine.convergence import Score
@@ -15,9 +12,9 @@ from .._engine.state import Verdict
 from .._engine.steps import Round, ToolCall, Usage
 from .blind_spots import BlindSpot
 from .identity import Identity
+from .records import keyword_record, record
 from .reference import LoopRef
 
-_Class = TypeVar("_Class")
 Status = Literal["success", "failed", "timeout"]
 Ending = Literal["completed", "failed", "abandoned"]
 
@@ -28,7 +25,8 @@ MANUAL_STOP = Finding(
 )
 
 
-class Request(NamedTuple):
+@record
+class Request:
     """The end of what a model was sent."""
 
     messages: int
@@ -38,7 +36,8 @@ class Request(NamedTuple):
     """Calls of the step before that had no span of their own, with the results that this request shows."""
 
 
-class ModelReply(NamedTuple):
+@record
+class ModelReply:
     thought: str | None
     usage: Usage | None
     started_ns: int
@@ -53,18 +52,7 @@ class ModelReply(NamedTuple):
     """Its span held its tool spans, and so ended after them."""
 
 
-# Only the type checker freezes facts. A frozen dataclass takes ten times as long to make, and every span makes one.
-@dataclass_transform(frozen_default=True)
-def _positional_fact(kind: type[_Class]) -> type[_Class]:
-    return dataclass(slots=True)(kind)
-
-
-@dataclass_transform(frozen_default=True, kw_only_default=True)
-def _fact(kind: type[_Class]) -> type[_Class]:
-    return dataclass(slots=True, kw_only=True)(kind)
-
-
-@_positional_fact
+@record
 class Fact:
     loop: LoopRef
     time_ns: int
@@ -72,7 +60,7 @@ class Fact:
     """The span that it was read from."""
 
 
-@_fact
+@keyword_record
 class LoopOpened(Fact):
     """Any fact opens the loops that it names. This one says no more than that."""
 
@@ -80,7 +68,7 @@ class LoopOpened(Fact):
     """Its name and policy replace the loop's, even after work has begun."""
 
 
-@_positional_fact
+@record
 class CallsMade(Fact):
     """What one span did: a model call, tool calls, or both."""
 
@@ -98,44 +86,44 @@ class CallsMade(Fact):
     worker: str | None = None
 
 
-@_fact
+@keyword_record
 class CallRefused(Fact):
     tool: str
     reason: str
 
 
-@_fact
+@keyword_record
 class IdentitySeen(Fact):
     """Whom the work that follows is for."""
 
     identity: Identity
 
 
-@_fact
+@keyword_record
 class HistoryInherited(Fact):
     """The detectors' history of a loop that paused in the middle of the turn which this one may go on with."""
 
     saved: Mapping[str, Any]
 
 
-@_fact
+@keyword_record
 class QuotaChecked(Fact):
     verdict: Verdict
 
 
-@_fact
+@keyword_record
 class OutcomeSeen(Fact):
     success: bool
 
 
-@_fact
+@keyword_record
 class ModelCallMoved(Fact):
     """The loop's last model call turns out to be that of a loop inside it, which will count it."""
 
     usage: Usage | None
 
 
-@_fact
+@keyword_record
 class UsageReported(Fact):
     """Usage whose steps were put together elsewhere: in another tree, or another process."""
 
@@ -144,7 +132,7 @@ class UsageReported(Fact):
     tool_calls: int
 
 
-@_positional_fact
+@record
 class IterationMade(Fact):
     started_ns: int = 0
     score: Score | None = None
@@ -155,7 +143,7 @@ class IterationMade(Fact):
     """Those whose spans hold the iteration. It is not theirs, but its progress is."""
 
 
-@_fact
+@keyword_record
 class AgentsScored(Fact):
     """An iteration of `loop` has ended inside these agents' spans."""
 
@@ -163,17 +151,17 @@ class AgentsScored(Fact):
     progressed: bool
 
 
-@_fact
+@keyword_record
 class RoundMade(Fact):
     round: Round
 
 
-@_fact
+@keyword_record
 class BlindSpotSeen(Fact):
     spot: BlindSpot
 
 
-@_fact
+@keyword_record
 class LoopClosed(Fact):
     """The span that held the loop open has ended."""
 
@@ -184,33 +172,33 @@ class LoopClosed(Fact):
     """The span was itself an iteration or a call, which says nothing about when a loop is over."""
 
 
-@_fact
+@keyword_record
 class StopRequested(Fact):
     """Holds in observe mode too. For a tree's outermost loop, it stops every open loop of the tree."""
 
     finding: Finding
 
 
-@_fact
+@keyword_record
 class ResetRequested(Fact):
     """The loop and those inside it start afresh."""
 
 
-@_fact
+@keyword_record
 class ResumeRequested(Fact):
     """Lifts the stop of this one loop, and starts its detectors again. Its totals and its best iteration stay."""
 
     grant: Grant
 
 
-@_fact
+@keyword_record
 class VerdictReported(Fact):
     """What another process has decided. Only that one saw the content of its steps."""
 
     verdict: Verdict
 
 
-@_fact
+@keyword_record
 class LoopRestored(Fact):
     """The loop as a checkpoint has it, or as the facts of all processes add up."""
 

@@ -46,14 +46,14 @@ class Loop:
         self._refusal_warning: Finding | None = None
         self._refusals_in_turn = self._cost_at_iteration = 0.0
 
-    @property
     def verdict(self) -> Verdict:
+        """Its own, or a quota's if that is graver."""
         return self.state.verdict if self.quota is GO_ON else graver(self.state.verdict, self.quota)
 
     def decision(self, verdict: Verdict | None = None) -> Decision:
         ref = self.ref
         return self.state.decision(
-            verdict or self.verdict,
+            verdict or self.verdict(),
             loop_name=ref.name,
             loop_id=ref.id,
             trace_id=f"{ref.trace_id:032x}" if ref.trace_id else None,

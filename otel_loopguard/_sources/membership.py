@@ -36,8 +36,8 @@ class LoopResolver:
 
     def place_of_work(self, span: OpenSpan, purpose: Purpose) -> Place:
         """For a call or an iteration that has just ended."""
-        marks = span.marks
-        place = self.place_inside(span.parent, purpose) if span.parent else Place(trace_loop(span))
+        marks, parent = span.marks, span.parent
+        place = Place(trace_loop(span)) if parent is None else self.place_inside(parent, purpose)
         if marks is NO_MARKS and not span.baggage:
             return place
         if loop_id := _joined_id(span, marks):
@@ -53,6 +53,8 @@ class LoopResolver:
         """For whatever happens inside a span. A question leaves no mark."""
         marked, nearest, top = _marked_spans(innermost)
         loop, target, turn = trace_loop(top), None, None
+        if not marked:
+            return Place(loop)
         agents: tuple[LoopRef, ...] = ()
         while marked:
             span, marks = marked.pop()
@@ -131,6 +133,8 @@ def _marked_spans(innermost: OpenSpan) -> tuple[list[tuple[OpenSpan, Marks]], Op
 def trace_loop(top: OpenSpan) -> LoopRef:
     """The trace as a loop, as seen from under one of its root spans."""
     trace, known = top.trace, top.trace_loop
+    if known is not None and not top.is_ended and known.policy is top.owner.policy:
+        return known
     root = trace.root if top.is_ended and top.id not in trace.roots else top
     span_id = root.id if root else None
     if known is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import StatusCode
 
 from .. import _names as names
 from .._engine.convergence import Score
@@ -36,6 +37,7 @@ _MARK_KEYS = _DIALECT_KEYS | _LOOP_KEYS | {names.TURN}
 ITERATION_KEYS = frozenset({names.ERROR_SIGNAL, names.SCORE, names.ATTEMPT})
 RELEVANT_KEYS = _MARK_KEYS | _ROUND_KEYS | ITERATION_KEYS
 _OWN_KEYS = _ROUND_KEYS | _LOOP_KEYS | {names.TURN, names.WORKER}
+_ERROR = StatusCode.ERROR
 _MAX_REFERENCE = 2048
 _USER_KEYS = (
     "user.id",
@@ -108,7 +110,7 @@ def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None,
 
 def status_of(span: ReadableSpan, attributes: Attributes) -> Status:
     status = span.status
-    if status.is_ok:
+    if status.status_code is not _ERROR:
         return "success"
     cause = f"{attributes.get('error.type')} {(status.description or '')[:200]}".lower()
     return "timeout" if "timeout" in cause or "timed out" in cause else "failed"

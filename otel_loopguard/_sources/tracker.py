@@ -180,7 +180,7 @@ class Tracker:
                 self._length_limit.forget_cut_text(attributes, reading)
         except Exception as error:
             self.publish([FaultContained("span reader", error)])
-        if parent and parent.report and parent.report.speaks_for_tools and span.report is None:
+        if reading.tools and span.report is None and parent and parent.report and parent.report.speaks_for_tools:
             reading.tools = ()
         if span.loop is not None and span.loop.kind == "named" and ended.parent is None:
             reading.is_iteration = False  # the loop's final result: there is no outer loop for it to belong to

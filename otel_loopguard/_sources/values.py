@@ -15,6 +15,7 @@ from .._usage import first_amount as first_amount
 Attributes = dict[str, Any]
 
 MAX_PARSED = 262_144
+_NUMBERS = (float, int)
 _MAX_LABEL = 200
 _KEPT_END = 1900
 _DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
@@ -31,7 +32,7 @@ _MAX_REDACTION = 64
 def to_number(value: object) -> float | None:
     """A finite number. Numeric text, bools and numpy scalars count, and a collection counts as its length."""
     try:
-        if isinstance(value, (float, int)):
+        if isinstance(value, _NUMBERS):
             number = float(value)
         elif isinstance(value, str):
             text = value[:400].strip().lower()

@@ -54,10 +54,9 @@ class MemoryStore:
         self._running: OrderedDict[Key, _Entry] = OrderedDict()
 
     def apply(self, facts: Sequence[Fact], publish: Publish, judges: Judges | None = None) -> None:
-        loop = facts[0].loop
+        loop, then = facts[0].loop, publish
         if type(facts[0]) is ResetRequested and loop.key not in self._entries and loop.span_id is None:
             return
-        then = publish
         for fact in facts:
             if fact.loop.is_in_a_joined_loop:
                 then = partial(self._pass_on, facts, publish, judges)

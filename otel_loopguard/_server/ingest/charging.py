@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..._engine.policy import Policy
 from ..._engine.quota import Use
@@ -60,7 +61,7 @@ class Charges:
             if more.steps or more.tokens or round(more.cost_usd, 10):
                 self._charged[account] = charged.plus(more)
                 usage = Usage(more.tokens, cost_usd=more.cost_usd)
-                self._due.append(event._replace(usage=usage, steps=more.steps, accounts=(account,)))
+                self._due.append(replace(event, usage=usage, steps=more.steps, accounts=(account,)))
 
     def take_due(self) -> list[UsageAdded]:
         due, self._due = self._due, []

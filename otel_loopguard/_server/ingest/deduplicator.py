@@ -141,7 +141,7 @@ class EventDeduplicator:
             if isinstance(event, OutcomeReported | Refused | Resumed) and (
                 known := self._loops.get(event.loop.address)
             ):
-                event = event._replace(loop=known.ref)
+                event = replace(event, loop=known.ref)
             self._fresh.append(event)
             return
         published = self._loops.get(event.loop.address)
@@ -151,7 +151,7 @@ class EventDeduplicator:
         if isinstance(event, IterationEnded | StepEnded | UsageAdded):
             self._work[_name_of_work(event)] = event.time_ns, published
             ref = published.ref if published else event.loop
-            self._fresh.append(event if ref is event.loop else event._replace(loop=ref))
+            self._fresh.append(event if ref is event.loop else replace(event, loop=ref))
         elif published is None:
             return
         elif isinstance(event, LoopStarted):
@@ -209,7 +209,7 @@ class EventDeduplicator:
         if not verdict.says_the_same_as(published.verdict):
             published.verdict = verdict
             event = event or Decided(published.ref, time_ns, None, decision, verdict, 0, decision.totals.steps)
-            self._fresh.append(event._replace(loop=published.ref))
+            self._fresh.append(replace(event, loop=published.ref))
 
     def _end(self, published: PublishedLoop, time_ns: int, ending: Ending, success: bool | None = None) -> None:
         if published.is_open:

@@ -43,7 +43,7 @@ class Sharing:
 
     def listen(self, event: Event) -> None:
         if isinstance(event, LoopStarted | IterationEnded | UsageAdded | Refused | Decided | LoopEnded):
-            self._client.record(event._replace(loop=_without_root_time(event.loop)))
+            self._client.record(replace(event, loop=_without_root_time(event.loop)))
 
     def add_detail(self, events: Sequence[Event], group: TraceGroup) -> None:
         """What the log needs besides the events that the other outputs get."""
@@ -51,7 +51,7 @@ class Sharing:
             self.listen(group.published.joined_again.pop(0))
         for event in events:
             if isinstance(event, Decided) and event.verdict.reason == Reason.QUOTA and event.verdict.is_stopped:
-                decided = event._replace(loop=_without_root_time(event.loop))
+                decided = replace(event, loop=_without_root_time(event.loop))
                 self._client.record(QuotaStopped(decided, tuple(group.accounts)))
 
     def send(self, keys: list[Key | Account]) -> None:
