@@ -35,10 +35,10 @@ def number(wanted: str, *, least: float = -sys.float_info.max, most: float = sys
     return check
 
 
-def whole_number(wanted: str, *, least: int, most: float = math.inf, takes_floats: bool = False) -> Check[int]:
+def whole_number(wanted: str, *, least: int, takes_floats: bool = False) -> Check[int]:
     def check(value: Any) -> int:
         is_int = isinstance(value, int) and type(value) is not bool
-        if (is_int or (takes_floats and type(value) is float and value.is_integer())) and least <= value <= most:
+        if (is_int or (takes_floats and type(value) is float and value.is_integer())) and value >= least:
             return int(value)
         raise WrongValueError(wanted)
 

@@ -23,7 +23,7 @@ OnTrace = Callable[[ReplayedTrace], None]
 
 
 @contextlib.contextmanager
-def open_inputs(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Merger, Recording]]:
+def open_by_kind(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Merger, Recording]]:
     """The journals among the files, and the spans of the others."""
     with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
         for path in paths:
@@ -40,7 +40,7 @@ def combine(
     paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress, on_trace: OnTrace
 ) -> tuple[list[str], bool]:
     """Returns warnings, and whether there were any spans."""
-    with open_inputs(paths, progress) as (journals, recording):
+    with open_by_kind(paths, progress) as (journals, recording):
         warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if recording.span_count else []
         journals.write_to(lines)
         return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0

@@ -185,6 +185,6 @@ def read_reply(reply: object) -> tuple[str, dict[str, Any]]:
         return (reply.strip() if isinstance(reply, str) else ""), {}
     if isinstance(reply, Mapping) and reply.keys() <= {"guidance", *_GRANTS}:
         grants = {name: reply[name] for name in _GRANTS if name in reply}
-        Grant(**{name.removeprefix("extra_"): amount for name, amount in grants.items()})  # refuses a wrong amount
+        Grant.of_extras(grants)  # refuses a wrong amount
         return str(reply.get("guidance") or ""), grants
     raise ValueError(f"Reply to loopguard with True, False, text, or a dict of guidance, {', '.join(_GRANTS)}.")
