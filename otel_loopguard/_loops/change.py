@@ -108,7 +108,7 @@ class Change:
         tree, time_ns = self.tree, self.fact.time_ns
         ref: LoopRef | None = innermost
         while ref is not None:
-            loop = tree.loops.get(ref.id) if ref.key == tree.key else None
+            loop = tree.own(ref)
             if ref is innermost and ref.key == tree.key:
                 accounts = loop.identity.accounts if loop else ()
                 self.events.append(UsageAdded(ref, time_ns, self.fact.span_id, usage, steps, tool_calls, accounts))

@@ -176,7 +176,7 @@ class Loop:
 
     def take_steps(self, time_ns: int, events: list[Event]) -> None:
         """Take what the assembler has to tell."""
-        assembler = self.assembler or self.assemble()
+        assembler = self.assemble()
         self.own_steps = assembler.steps
         if assembler.turn is not None and assembler.turn != self.turn:
             self.turn, self.delegation = assembler.turn, None

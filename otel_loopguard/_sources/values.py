@@ -59,8 +59,6 @@ def to_label(value: object, length: int = _MAX_LABEL) -> str | None:
     """A short name, which any encoder accepts. Long names stay distinct."""
     if value is None or value == "":
         return None
-    if type(value) is str and len(value) <= length and value.isascii():
-        return value
     if type(value) is int and abs(value) < MAX_COUNT:
         return str(value)
     # Slicing gives a plain string of an enum too, whose str() would be "Role.USER".

@@ -60,6 +60,7 @@ class MemoryStore:
         for fact in facts:
             if fact.loop.is_in_a_joined_loop:
                 then = partial(self._pass_on, facts, publish, judges)
+                break
         self._change(loop, facts, publish, then, judges)
 
     def find(self, key: Key) -> LoopTree | None:
