@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.outputs import LLMResult
-from langgraph.config import get_config
 from opentelemetry.trace import Span, get_current_span, set_span_in_context
 
 from ._host import attached, contained, mark_as_agent
@@ -20,6 +19,7 @@ _OPENLLMETRY = "opentelemetry.instrumentation.langchain"
 
 def in_run(depth: int = 0) -> AbstractContextManager[None]:
     """Make the span of the graph's run the current one. Call it from a node."""
+    _keep_token_counts()
     span = _claim_run(depth)
     return attached(None if span is None else set_span_in_context(span))
 
@@ -43,40 +43,36 @@ def _claim_run(depth: int) -> Span | None:
     return None
 
 
-def keep_token_counts() -> None:
-    """Call it from the node that is about to call the model."""
+def _keep_token_counts() -> None:
+    """Have OpenInference write the counts before its messages fill the span. From SDK 1.46 a full span refuses them.
+
+    A callback handler of ours could not do that, since LangChain reorders the handlers when one graph runs in another.
+    """
     with contained():
-        manager = get_config().get("callbacks") if _openinference() else None
-        if isinstance(manager, BaseCallbackManager) and COUNTS_FIRST not in manager.inheritable_handlers:
-            # New lists, since the node's manager may share them with the graph's.
-            manager.handlers = [COUNTS_FIRST, *manager.handlers]
-            manager.inheritable_handlers = [COUNTS_FIRST, *manager.inheritable_handlers]
+        if openinference := _openinference():
+            tracer = openinference.LangChainInstrumentor()._tracer
+            vars(tracer).setdefault("on_llm_end", partial(_end_with_counts_first, tracer))
 
 
-class _CountsFirst(BaseCallbackHandler):
-    """Writes the token counts before OpenInference's messages fill the span. From SDK 1.46 a full span refuses them."""
-
-    run_inline = True
-
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        with contained():
-            openinference = _openinference()
-            span = openinference.LangChainInstrumentor().get_span(run_id) if openinference else None
-            reply = next((getattr(each, "message", None) for batch in response.generations for each in batch), None)
-            if span is None or not (usage := getattr(reply, "usage_metadata", None)):
-                return
-            details = usage.get("input_token_details") or {}
-            counts = {
-                "prompt": usage.get("input_tokens"),
-                "completion": usage.get("output_tokens"),
-                "total": usage.get("total_tokens"),
-                "prompt_details.cache_read": details.get("cache_read"),
-                "prompt_details.cache_write": details.get("cache_creation"),
-            }
-            span.set_attributes({f"llm.token_count.{key}": count for key, count in counts.items() if count})
+def _end_with_counts_first(tracer: Any, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> Any:
+    with contained():
+        if span := tracer.get_span(run_id):
+            span.set_attributes(_token_counts(response))
+    return type(tracer).on_llm_end(tracer, response, run_id=run_id, **kwargs)
 
 
-COUNTS_FIRST = _CountsFirst()
+def _token_counts(response: LLMResult) -> dict[str, int]:
+    reply = next((getattr(each, "message", None) for batch in response.generations for each in batch), None)
+    usage = getattr(reply, "usage_metadata", None) or {}
+    details = usage.get("input_token_details") or {}
+    counts = {
+        "prompt": usage.get("input_tokens"),
+        "completion": usage.get("output_tokens"),
+        "total": usage.get("total_tokens"),
+        "prompt_details.cache_read": details.get("cache_read"),
+        "prompt_details.cache_write": details.get("cache_creation"),
+    }
+    return {f"llm.token_count.{key}": count for key, count in counts.items() if count}
 
 
 def _openinference() -> Any:

@@ -24,7 +24,7 @@ from ._graph_messages import (
     stop_decision,
     wait_for_reply,
 )
-from ._graph_run import CURE, in_run, keep_token_counts
+from ._graph_run import CURE, in_run
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, may_fail
 from ._verdict import Ending, Verdict
@@ -114,7 +114,6 @@ class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
 
     def _prepare(self, request: ModelRequest[Any]) -> tuple[Verdict, ModelRequest[Any], dict[str, Any]]:
         """The verdict, the request to make, and what to change in the state."""
-        keep_token_counts()
         update: dict[str, Any] = {}
         with in_run():
             if question := request.state.get(_QUESTION):

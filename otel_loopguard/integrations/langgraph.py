@@ -31,7 +31,7 @@ from ._graph_messages import (
     stop_decision,
     wait_for_reply,
 )
-from ._graph_run import COUNTS_FIRST, CURE, in_run
+from ._graph_run import CURE, in_run
 from ._hook import Hook, OnStop, Pause, current_stop
 from ._host import contained, may_fail
 from ._verdict import METADATA_KEY, Ending, Verdict
@@ -72,7 +72,7 @@ def add_loopguard_router(
     def wire_and_compile(*args: Any, **kwargs: Any) -> Any:
         """Not before now are all the nodes and edges there."""
         router.wire()
-        return compile_graph(*args, **kwargs).with_config(callbacks=[COUNTS_FIRST])
+        return compile_graph(*args, **kwargs)
 
     vars(builder)["compile"] = wire_and_compile
 

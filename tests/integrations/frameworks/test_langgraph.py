@@ -143,19 +143,39 @@ def test_a_thread_that_goes_on_with_no_new_message_leaves_its_stop_behind(kind, 
     assert [each.text for each in state["messages"]] == [*(each.text for each in stopped["messages"]), "Done."]
 
 
+def with_one_node(node):
+    return StateGraph(MessagesState).add_node("inner", node).add_edge(START, "inner").compile()
+
+
+def around_a_subgraph():
+    builder = StateGraph(MessagesState).add_edge(START, "model")
+    nodes = model_and_tools().nodes
+    builder.add_node("model", with_one_node(nodes["model"].runnable)).add_node("tools", nodes["tools"].runnable)
+    return usual_graph(builder=builder)
+
+
+NESTINGS = {
+    "none": usual_graph,
+    "as a node": lambda: with_one_node(usual_graph()),
+    "invoked by a node": lambda: with_one_node(lambda state: usual_graph().invoke(state)),
+    "invoked with the node's config": lambda: with_one_node(lambda state, config: usual_graph().invoke(state, config)),
+    "around the model's graph": around_a_subgraph,
+}
+
+
 @pytest.mark.parametrize("config", [None, {"callbacks": [BaseCallbackHandler()]}], ids=["alone", "with a callback"])
-@pytest.mark.parametrize("is_subgraph", [False, True])
-def test_tokens_count_after_the_messages_have_filled_a_span(server, telemetry, config, is_subgraph):
-    graph = usual_graph()
-    if is_subgraph:
-        graph = StateGraph(MessagesState).add_node("inner", graph).add_edge(START, "inner").compile()
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_tokens_count_after_the_messages_have_filled_a_span(server, telemetry, config, nesting):
+    LangChainInstrumentor().uninstrument()  # so that no earlier run has prepared the tracer
+    LangChainInstrumentor().instrument()
+    graph = NESTINGS[nesting]()
     assert_counts_past_the_attribute_limit(
         lambda task: outcome_of(graph.invoke({"messages": [task]}, config)), server, telemetry
     )
 
 
 def test_inside_another_graph_it_keeps_that_graphs_callbacks(server):
-    outer = StateGraph(MessagesState).add_node("inner", usual_graph()).add_edge(START, "inner").compile()
+    outer = with_one_node(usual_graph())
     usage = UsageMetadataCallbackHandler()
     state = outer.invoke({"messages": [server.begin("stuck").task]}, {"callbacks": [usage]})
     assert [each["total_tokens"] for each in usage.usage_metadata.values()] == [stop_decision(state).totals.tokens]
