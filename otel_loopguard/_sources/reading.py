@@ -37,7 +37,7 @@ _MARK_KEYS = _DIALECT_KEYS | _LOOP_KEYS | {names.TURN}
 ITERATION_KEYS = frozenset({names.ERROR_SIGNAL, names.SCORE, names.ATTEMPT})
 RELEVANT_KEYS = _MARK_KEYS | _ROUND_KEYS | ITERATION_KEYS
 _OWN_KEYS = _ROUND_KEYS | _LOOP_KEYS | {names.TURN, names.WORKER}
-_ERROR = StatusCode.ERROR
+_ERROR = StatusCode.ERROR  # `Status.is_ok` looks it up at each call, which Python 3.11 is slow at
 _MAX_REFERENCE = 2048
 _USER_KEYS = (
     "user.id",

@@ -11,6 +11,8 @@ from uuid import UUID
 from langchain_core.outputs import LLMResult
 from opentelemetry.trace import Span, get_current_span, set_span_in_context
 
+from .._engine.steps import Usage
+from .._usage import provider_usage
 from ._host import attached, contained, mark_as_agent
 
 CURE = "Call LangChainInstrumentor().instrument(), from openinference.instrumentation.langchain."
@@ -63,14 +65,13 @@ def _end_with_counts_first(tracer: Any, response: LLMResult, *, run_id: UUID, **
 
 def _token_counts(response: LLMResult) -> dict[str, int]:
     reply = next((getattr(each, "message", None) for batch in response.generations for each in batch), None)
-    usage = getattr(reply, "usage_metadata", None) or {}
-    details = usage.get("input_token_details") or {}
+    usage = provider_usage(getattr(reply, "usage_metadata", None)) or Usage()
     counts = {
-        "prompt": usage.get("input_tokens"),
-        "completion": usage.get("output_tokens"),
-        "total": usage.get("total_tokens"),
-        "prompt_details.cache_read": details.get("cache_read"),
-        "prompt_details.cache_write": details.get("cache_creation"),
+        "prompt": usage.input_tokens,
+        "completion": usage.output_tokens,
+        "total": usage.tokens,
+        "prompt_details.cache_read": usage.cached_tokens,
+        "prompt_details.cache_write": usage.cache_write_tokens,
     }
     return {f"llm.token_count.{key}": count for key, count in counts.items() if count}
 
