@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from pathlib import Path
 
 from ._engine.checks import PolicyError
 from ._journal.appending import append_lines
 from ._journal.format import feedback_fields, to_line
-from ._outputs.journal import newest_journal
+from ._outputs.journal import newest_journal, writable_journal
 
 
 def feedback(
@@ -47,5 +46,5 @@ def feedback(
     if not path:
         raise PolicyError("feedback goes to the journal, and there is none. Give journal=, or set LOOPGUARD_JOURNAL.")
     line = to_line(feedback_fields(about, time.time_ns(), success=success, right=right))
-    if error := append_lines(Path(path).expanduser(), [line])[1]:
+    if error := append_lines(writable_journal(path), [line])[1]:
         raise PolicyError(f"Cannot write the journal {path}: {error.strerror or error}.")

@@ -48,14 +48,7 @@ class JournalWriter:
         self._max_bytes = _max_bytes(max_mb)
         self._made = time.monotonic_ns()
         self._next_trim = 0.0
-        try:
-            self._path = Path(path).expanduser().absolute()
-            os.close(os.open(self._path, OPEN_FLAGS, 0o666))
-        except (OSError, TypeError, ValueError, RuntimeError) as error:
-            raise PolicyError(
-                f"Cannot write the journal {path}: {getattr(error, 'strerror', None) or error}. "
-                "Give journal= or LOOPGUARD_JOURNAL a file in a folder that exists and that this user can write to."
-            ) from None
+        self._path = writable_journal(path)
         self._report_problem = report_problem
         self._is_closed = False
         self._start_afresh()
@@ -201,6 +194,19 @@ def _max_bytes(max_mb: object) -> int | None:
 
 
 _writers: weakref.WeakSet[JournalWriter] = weakref.WeakSet()
+
+
+def writable_journal(path: str | os.PathLike[str]) -> Path:
+    """The absolute path. The file is made if it is missing."""
+    try:
+        absolute = Path(path).expanduser().absolute()
+        os.close(os.open(absolute, OPEN_FLAGS, 0o666))
+    except (OSError, TypeError, ValueError, RuntimeError) as error:
+        raise PolicyError(
+            f"Cannot write the journal {path}: {getattr(error, 'strerror', None) or error}. "
+            "Give journal= or LOOPGUARD_JOURNAL a file in a folder that exists and that this user can write to."
+        ) from None
+    return absolute
 
 
 def newest_journal() -> Path | None:

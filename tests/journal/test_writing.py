@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from otel_loopguard import LoopGuardProcessor, Policy, PolicyError
+from otel_loopguard import LoopGuardProcessor, Policy, PolicyError, feedback
 from otel_loopguard._outputs import journal as writer
 from tests.journal.lines import metrics, objects, program, run, written
 
@@ -50,10 +50,13 @@ def test_no_content_is_written(rig, journal):
     assert "SECRET" not in journal.read_text()
 
 
-@pytest.mark.parametrize("name", ["missing/loops.jsonl", ".", "nul\0"])
-def test_a_path_that_cannot_be_written_raises_at_construction(tmp_path, name):
-    with pytest.raises(PolicyError, match="Cannot write the journal"):
-        LoopGuardProcessor(journal=f"{tmp_path}/{name}")
+@pytest.mark.parametrize("path", ["missing/loops.jsonl", ".", "nul\0", "~no-such-user/loops.jsonl", 7])
+def test_a_path_that_cannot_be_written_raises_at_once(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(PolicyError, match=r"Cannot write the journal .* a folder that exists"):
+        LoopGuardProcessor(journal=path)
+    with pytest.raises(PolicyError, match=r"Cannot write the journal .* a folder that exists"):
+        feedback("loop", success=True, journal=path)
 
 
 def test_a_relative_path_survives_a_change_of_folder(make_rig, journal, monkeypatch, tmp_path_factory):
