@@ -10,6 +10,7 @@ __all__ = [
     "CallCheck",
     "Convergence",
     "Decision",
+    "Guard",
     "LoopGuardLogProcessor",
     "LoopGuardProcessor",
     "LoopGuardSampler",
@@ -36,16 +37,22 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from ._api import *
+    from ._guard.api import *
 else:
     # Every command imports this package, and most have no use for the guard or the SDK.
 
     def __getattr__(name):
-        """The first use of one name loads them all, so that none is left to be imported inside a span hook."""
+        """The first use of one name loads all of its kind, so that none is left to be imported inside a span hook."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _api
+        from ._guard import api
 
-        globals().update({each: getattr(_api, each) for each in __all__})
+        loaded = vars(api)
+        if name not in loaded:
+            from . import _api
+
+            loaded = loaded | vars(_api)
+        globals().update({each: loaded[each] for each in __all__ if each in loaded})
         return globals()[name]
 
     def __dir__():

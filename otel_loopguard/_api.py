@@ -1,19 +1,6 @@
-"""The public names, which the package loads when one of them is first used."""
+"""The public names that need the OpenTelemetry SDK. The package loads them when one is first used."""
 
 from ._attempt import Attempt as Attempt
-from ._engine.budget import Budget as Budget
-from ._engine.checks import PolicyError as PolicyError
-from ._engine.convergence import Convergence as Convergence
-from ._engine.decision import Action as Action
-from ._engine.decision import Decision as Decision
-from ._engine.decision import Reason as Reason
-from ._engine.decision import State as State
-from ._engine.policy import Policy as Policy
-from ._engine.policy import Price as Price
-from ._engine.quota import Quota as Quota
-from ._engine.risk import Risk as Risk
-from ._engine.tool_policy import ToolPolicy as ToolPolicy
-from ._engine.webhook import Webhook as Webhook
 from ._feedback import feedback as feedback
 from ._functions import check_call as check_call
 from ._functions import decision as decision
@@ -24,7 +11,5 @@ from ._functions import stop as stop
 from ._log_processor import LoopGuardLogProcessor as LoopGuardLogProcessor
 from ._loop import Run as Run
 from ._loop import loop as loop
-from ._policy_file import load_policy as load_policy
 from ._processor import LoopGuardProcessor as LoopGuardProcessor
 from ._sampler import LoopGuardSampler as LoopGuardSampler
-from ._sources.call_checks import CallCheck as CallCheck

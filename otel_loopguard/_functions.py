@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ._engine.decision import Decision
+from ._guard.call_checks import CallCheck
+from ._guard.ids import TraceId
 from ._processor import default_processor
-from ._sources.call_checks import CallCheck
-from ._sources.questions import TraceId
 
 
 def should_stop(trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from time import time_ns
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
@@ -18,11 +18,12 @@ from ._engine.budget import limit_reached
 from ._engine.checks import PolicyError
 from ._engine.decision import Decision, Finding, Reason, State
 from ._engine.policy import Policy
+from ._guard.core import GuardCore
+from ._guard.policy_file import PolicySource, load_policy
 from ._loops.reference import LoopRef
 from ._own_span import OwnSpan
-from ._policy_file import PolicySource, load_policy
 from ._sources.open_spans import process_spans
-from ._sources.questions import current_span
+from ._sources.questions import current_span, question_inside
 from ._sources.values import to_number
 
 _attached: ContextVar[bool] = ContextVar("loopguard-attached")
@@ -108,7 +109,7 @@ class Run:
         if not isinstance(reason, str) or not reason:
             raise ValueError(f'a stop needs a reason, such as "needs_human", not {reason!r}')
         finding = Finding(reason=reason, message=message or f"The loop was stopped: {reason}.")
-        self._span.processor._control.stop_loop(self._loop, finding)
+        self._guard.stop_loop(self._loop, finding, time_ns())
 
     def __enter__(self) -> Run:
         if self._span is not None:
@@ -148,6 +149,11 @@ class Run:
         return _Attempts(self)
 
     @property
+    def _guard(self) -> GuardCore:
+        assert self._span is not None
+        return cast(GuardCore, self._span.known.owner.recorder)
+
+    @property
     def _loop(self) -> LoopRef:
         assert self._span is not None
         assert self._span.known.loop is not None
@@ -156,7 +162,8 @@ class Run:
     def _read_decision(self, *, refreshes: bool = True) -> Decision:
         """The store's, or the last that it gave if it has since forgotten the loop."""
         if self._span is not None:
-            decision = self._span.processor._control.decision_inside(self._span.known, refreshes=refreshes)
+            question = question_inside(self._span.processor._tracker, self._span.known)
+            decision = self._guard.decision(question) if refreshes else self._guard.known_decision(question)
             if decision.loop_id is not None or decision.should_stop:
                 self._decision = decision
         return self._decision
@@ -180,15 +187,14 @@ class Run:
 
     def _count_attempt(self, decision: Decision) -> int | None:
         """The next attempt's number, or None past the limit. The run's own count holds if the store loses the loop."""
-        assert self._span is not None
-        loop = self._span.processor._control.find_loop(self._loop)
+        loop = self._guard.find_loop(self._loop)
         if loop is not None and loop.resets > self._resets:
             self._resets, self._attempts = loop.resets, 0
         limit = (loop.state.budget if loop else self._loop.policy.budget).max_iterations
         made = max(self._attempts, decision.totals.iterations)
         if limit is not None and made >= limit:
             if loop is None or loop.state.iterations < limit:
-                self._span.processor._control.stop_loop(self._loop, limit_reached(Reason.MAX_ITERATIONS, made, limit))
+                self._guard.stop_loop(self._loop, limit_reached(Reason.MAX_ITERATIONS, made, limit), time_ns())
             return None
         self._attempts = made + 1
         return self._attempts

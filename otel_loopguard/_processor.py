@@ -1,4 +1,4 @@
-"""The span processor, which wires a source, a store and the outputs together."""
+"""The span processor, which gives a guard the facts of live spans."""
 
 from __future__ import annotations
 
@@ -7,54 +7,28 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from typing import cast
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import TracerProvider
 
-from ._engine.budget import Grant
-from ._engine.checks import PolicyError
 from ._engine.decision import Decision
-from ._engine.policy import Policy
-from ._faults import Problems
-from ._loops.events import Decided, Resumed, UsageAdded
-from ._loops.quotas import QuotaLedger, charge_quotas
-from ._loops.store import LoopStore
-from ._outputs.callback import Callback
-from ._outputs.metrics import metrics_for
-from ._outputs.publisher import Publisher
-from ._outputs.spans import SpanWriter
-from ._outputs.webhook import WebhookSender
-from ._policy_file import PolicySource, resolve_policy
-from ._policy_watcher import PolicyWatcher
-from ._sources.call_checks import CallCheck
-from ._sources.control import Control
+from ._guard.core import GuardCore
+from ._guard.guard import Guard, Purpose
+from ._guard.ids import TraceId, question_about
+from ._guard.policy_file import PolicySource
+from ._loops.answers import Question
 from ._sources.open_spans import process_spans
-from ._sources.questions import TraceId
+from ._sources.questions import located, open_root
 from ._sources.tracker import Tracker
-from ._stores.memory import check_bounds, process_store
-from ._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 
 
-class LoopGuardProcessor(SpanProcessor):
+class LoopGuardProcessor(Guard, SpanProcessor):
     """Judges loops from their spans. Add it to your tracer provider; then ask `should_stop`.
 
-    Args:
-        policy: A `Policy`, or the path of a TOML file, which is read again when it changes. Defaults to
-            `LOOPGUARD_POLICY`, then `Policy()`.
-        tracer_provider: Makes the span of each warning and stop, and those of `loop()`. Defaults to the global one.
-        meter_provider: Defaults to the global one.
-        on_decision: Called with each warning and stop, on the thread that ended the span. It must not block. An
-            `async def` is run as a task.
-        journal: A file to append loop events to. Defaults to `LOOPGUARD_JOURNAL`.
-        journal_max_mb: Bounds the journal's size. Defaults to `LOOPGUARD_JOURNAL_MAX_MB`, then no bound.
-        redis_url: Shares loops with other processes. Defaults to `LOOPGUARD_REDIS_URL`.
-        max_loops: How many traces with loops the process remembers, 10,000 unless set.
-        expiry_seconds: How long a finished loop stays readable, an hour unless set.
-
-    Raises:
-        PolicyError: A setting is wrong.
+    It is a `Guard`, with the same arguments, whose questions and commands default to the current span's loop.
     """
 
     def __init__(
@@ -70,92 +44,27 @@ class LoopGuardProcessor(SpanProcessor):
         max_loops: int | None = None,
         expiry_seconds: float | None = None,
     ) -> None:
-        if on_decision is not None and not callable(on_decision):
-            raise PolicyError(f"on_decision must be a function that takes a Decision, not {on_decision!r}")
+        super().__init__(
+            policy,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+            on_decision=on_decision,
+            journal=journal,
+            journal_max_mb=journal_max_mb,
+            redis_url=redis_url,
+            max_loops=max_loops,
+            expiry_seconds=expiry_seconds,
+        )
         is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
-        resolved = resolve_policy(policy)
-        check_bounds(max_loops, expiry_seconds)
-        self._tracer_provider = tracer_provider
+        self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
         self._ends_early = False
-        self._problems = Problems(lambda component: metrics.count_fault(component))
-        self._publisher = Publisher(self._problems)
-        store, quotas = self._open_outputs(journal, journal_max_mb, redis_url)
-
-        # Nothing can be refused from here on, so what the process shares may change.
-        process_store.max_loops = max_loops or process_store.max_loops
-        process_store.expiry_seconds = expiry_seconds or process_store.expiry_seconds
-        metrics = metrics_for(meter_provider)
-        metrics.watch(self._publisher, process_store.open_loops)
-        self._publisher.add_listeners("telemetry", metrics.listeners())
-        span_writer = SpanWriter(tracer_provider, process_spans.find_span, self._problems)
-        self._publisher.add_listeners("telemetry", span_writer.listeners())
-        if on_decision is not None:
-            self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
-        self._webhook = WebhookSender(self._problems.report)
-        self._publisher.add_output("webhook", self._webhook, Decided, Resumed)
-        publish = self._publisher.publish
-        self._publisher.add_listener("quotas", functools.partial(charge_quotas, quotas, store, publish), UsageAdded)
-        self._tracker = Tracker(resolved, store, publish, process_spans, quotas=quotas, is_configured=is_configured)
-        self._watcher = PolicyWatcher(self._use_policy, self._problems)
-        self._watcher.follow(policy, resolved)
-        self._control = Control(self._tracker)
+        self._span_writer.find_span = process_spans.find_span
         _processors.append(weakref.ref(self, _forget))
 
     @property
-    def policy(self) -> Policy:
-        """The policy in force, with the environment's settings applied."""
-        return self._tracker.policy
-
-    def should_stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:
-        """See `otel_loopguard.should_stop`."""
-        return self._control.should_stop(trace_id, loop_id)
-
-    def decision(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> Decision:
-        """See `otel_loopguard.decision`."""
-        return self._control.decision(trace_id, loop_id)
-
-    def stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
-        """See `otel_loopguard.stop`."""
-        self._control.stop(trace_id, loop_id)
-
-    def reset(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
-        """See `otel_loopguard.reset`."""
-        self._control.reset(trace_id, loop_id)
-
-    def resume(
-        self,
-        trace_id: TraceId = None,
-        *,
-        loop_id: str | None = None,
-        extra_cost_usd: float = 0,
-        extra_tokens: int = 0,
-        extra_steps: int = 0,
-        extra_iterations: int = 0,
-        extra_seconds: float = 0,
-    ) -> Decision:
-        """See `otel_loopguard.resume`."""
-        grant = Grant(
-            cost_usd=extra_cost_usd,
-            tokens=extra_tokens,
-            steps=extra_steps,
-            iterations=extra_iterations,
-            seconds=extra_seconds,
-        )
-        self._control.resume(grant, trace_id, loop_id)
-        return self._control.decision(trace_id, loop_id)
-
-    def check_call(
-        self, tool: str, arguments: object = None, trace_id: TraceId = None, *, loop_id: str | None = None
-    ) -> CallCheck:
-        """See `otel_loopguard.check_call`."""
-        return self._control.check_call(tool, arguments, trace_id, loop_id)
-
-    def set_policy(self, policy: PolicySource) -> None:
-        """Judge new loops by this policy. Running loops keep theirs, but quotas and the webhook change at once.
-
-        A file is read again whenever it changes. Raises `PolicyError`, and changes nothing, if it is wrong.
-        """
-        self._watcher.follow(policy, resolve_policy(policy))
+    def guard(self) -> Guard:
+        """For whatever takes a `Guard`."""
+        return self
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         self._tracker.start(span, parent_context)
@@ -172,42 +81,18 @@ class LoopGuardProcessor(SpanProcessor):
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Write out what the journal and Redis have not got yet."""
-        return self._publisher.flush(timeout_millis / 1000)
+        return self.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
         """Verdicts stay readable afterwards."""
         _forget(weakref.ref(self))
-        self._watcher.close()
-        self._publisher.close()
+        self.close()
 
-    def _use_policy(self, policy: Policy) -> None:
-        self._tracker.policy = policy
-        self._webhook.configure(policy.webhook)
-        if policy.quotas and isinstance(self._tracker.quotas, MemoryQuotas):
-            self._problems.warn(QUOTAS_ARE_LOCAL)
-
-    def _open_outputs(
-        self, journal: str | os.PathLike[str] | None, journal_max_mb: float | None, redis_url: str | None
-    ) -> tuple[LoopStore, QuotaLedger]:
-        store: LoopStore = process_store
-        quotas: QuotaLedger = MemoryQuotas(self._problems.report)
-        try:
-            if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
-                from ._stores.redis.store import RedisStore
-
-                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
-                self._publisher.add_output("redis", shared)
-                quotas = shared.quotas
-            if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
-                from ._outputs.journal import JournalWriter
-
-                self._publisher.add_output(
-                    "journal", JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
-                )
-        except PolicyError:
-            self._publisher.close()
-            raise
-        return store, quotas
+    def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
+        """With several processors in one process, the one that counts a trace answers for it."""
+        question = located(self._tracker, question_about(self._core.store, trace_id, loop_id), purpose)
+        root = open_root(process_spans, question.key)
+        return cast(GuardCore, root.owner.recorder) if root else self._core, question
 
 
 _processors: list[weakref.ref[LoopGuardProcessor]] = []

@@ -213,7 +213,7 @@ def _extras(grant: Grant) -> dict[str, float]:
 
 
 def _key(trace_id: str | None, loop_id: str | None) -> int | str:
-    from .._sources.questions import parse_trace_id
+    from .._guard.ids import parse_trace_id
     from .._sources.values import to_loop_id
 
     if (trace_id is None) == (loop_id is None):

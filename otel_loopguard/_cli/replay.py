@@ -11,7 +11,7 @@ import typer
 from rich.text import Text
 
 from .._engine.checks import PolicyError
-from .._policy_file import resolve_policy
+from .._guard.policy_file import resolve_policy
 from .output import ACTION_STYLES, fail, plain, print_json, stderr, stdout, warn
 from .policy_option import PolicyOption
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._engine.checks import PolicyError
-from .._policy_file import resolve_policy
+from .._guard.policy_file import resolve_policy
 from .journal_option import JournalOption, journal_path
 from .output import fail, plain, plain_table, print_json, stderr, stdout, warn
 from .replay import showing_progress

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from .._engine.checks import PolicyError
-from .._policy_file import policy_path, resolve_policy
+from .._guard.policy_file import policy_path, resolve_policy
 from .._toml import TomlError, read_toml
 from .output import fail, plain, stderr
 

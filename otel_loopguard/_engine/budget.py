@@ -30,6 +30,9 @@ class Budget:
             check_number(self, name, above=0, optional=True)
 
 
+DEFAULT_BUDGET = Budget()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Grant:
     """What `resume` has added to a budget. A limit that is off stays off."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from .checks import check_count, check_number
 from .decision import Finding, Reason, State, Trend
@@ -17,11 +18,6 @@ _MAX_DECADES = 300.0
 _ROUNDING = 1e-9
 _FALLING = {False: State.CONVERGING, True: State.FAST_CONVERGE}
 """By whether the error has fallen far."""
-_SAVED = (
-    *("value", "higher_is_better", "target", "gain", "best_value", "best_iteration", "best_output_ref", "progressed"),
-    *("_level", "_progress_level", "_smoothed", "_peak_smoothed"),
-    *("_idle", "_falls_in_a_row", "_reversals", "_has_fallen", "_rising"),
-)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +66,9 @@ class Convergence:
             check_number(self, name, above=0, most=1)
 
 
+DEFAULT_CONVERGENCE = Convergence()
+
+
 class Score(NamedTuple):
     """How good one iteration was."""
 
@@ -79,33 +78,48 @@ class Score(NamedTuple):
     output_ref: str | None = None
 
 
-class ScoreTrend:
+class ScoreTrend(Struct, omit_defaults=True):
     """One loop's scores, in constant memory.
 
     A *level* is log10 of the error over the first error. It is summed from the gain of each step, which lets
     scores, zeros and negative numbers share one method.
     """
 
-    def __init__(self, settings: Convergence, first: Score, iteration: int) -> None:
-        self._settings = settings
-        self.higher_is_better = first.higher_is_better
-        self.target = 0.0 if settings.target is None and not first.higher_is_better else settings.target
-        if first.target is not None:
-            self.target = first.target
-        self.value = self.best_value = first.value
-        self.best_iteration, self.best_output_ref = iteration, first.output_ref
-        self.gain: float | None = None
-        self._level = self._progress_level = 0.0
-        self._fast_level = math.log10(settings.fast_reduction) + _ROUNDING
-        self._smoothed: float | None = None
-        self._peak_smoothed = -math.inf
-        self._overall = LineFit()
-        self._overall.add(0.0)
-        self._mark_progress()
-        self.state = State.TARGET_MET if self._meets_target() else State.INIT
+    value: float
+    best_value: float
+    best_iteration: int
+    best_output_ref: str | None = None
+    higher_is_better: bool = False
+    target: float | None = None
+    settings: Convergence = DEFAULT_CONVERGENCE
+    state: State = State.INIT
+    gain: float | None = None
+    progressed: bool = True
+    """Whether the latest score was the first, or a real improvement on the best."""
+    _level: float = 0.0
+    _progress_level: float = 0.0
+    _smoothed: float | None = None
+    _peak_smoothed: float = -math.inf
+    _overall: LineFit = field(default_factory=lambda: LineFit(count=1))
+    # The rest are of the iterations since the last progress.
+    _since_progress: LineFit | None = None
+    _idle: int = 0
+    _reversals: int = 0
+    _falls_in_a_row: int = 0
+    _has_fallen: bool = False
+    _rising: bool = False
+
+    @classmethod
+    def begin(cls, settings: Convergence, first: Score, iteration: int) -> ScoreTrend:
+        value, higher_is_better, target, output_ref = first
+        if target is None:
+            target = 0.0 if settings.target is None and not higher_is_better else settings.target
+        trend = cls(value, value, iteration, output_ref, higher_is_better, target, settings)
+        trend.state = State.TARGET_MET if trend._meets_target() else State.INIT
+        return trend
 
     def add(self, score: Score, iteration: int) -> None:
-        value, settings = score.value, self._settings
+        value, settings = score.value, self.settings
         if score.target is not None:
             self.target = score.target
         before = self.value
@@ -130,7 +144,8 @@ class ScoreTrend:
                 if not self.progressed:
                     self._mark_progress()
                 self._progress_level = level
-                self.state = State.TARGET_MET if self._meets_target() else _FALLING[level <= self._fast_level]
+                is_fast = level <= math.log10(settings.fast_reduction) + _ROUNDING
+                self.state = State.TARGET_MET if self._meets_target() else _FALLING[is_fast]
                 return
         self.state = self._add_setback(step)
 
@@ -141,7 +156,7 @@ class ScoreTrend:
 
     def finding(self) -> Finding | None:
         """What is to be said about the loop, if anything. `may_stop` means that it is over."""
-        settings, state, idle = self._settings, self.state, self._idle
+        settings, state, idle = self.settings, self.state, self._idle
         if state is State.TARGET_MET:
             evidence = {"value": self.value, "target": self.target or 0.0}
             message = f"The {self._noun} is {self.value:g}, which meets the target of {self.target:g}."
@@ -179,20 +194,6 @@ class ScoreTrend:
             gain_margin=_power(-self._peak_smoothed),
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        saved = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
-        recent = self._since_progress and self._since_progress.to_dict()
-        return {**saved, "overall": self._overall.to_dict(), "since_progress": recent, "state": self.state.value}
-
-    @classmethod
-    def from_dict(cls, settings: Convergence, saved: Mapping[str, Any]) -> ScoreTrend:
-        trend = cls(settings, Score(saved["value"]), 0)
-        for name in _SAVED:
-            setattr(trend, name, saved[name.lstrip("_")])
-        trend.state, trend._overall = State(saved["state"]), LineFit.from_dict(saved["overall"])
-        trend._since_progress = saved["since_progress"] and LineFit.from_dict(saved["since_progress"])
-        return trend
-
     def _decades(self, before: float, after: float) -> float:
         """How much worse `after` is, as a log10 ratio."""
         if before > 0 < after or before < 0 > after:
@@ -204,10 +205,9 @@ class ScoreTrend:
 
     def _mark_progress(self) -> None:
         self.progressed = True
-        """Whether the latest score was the first, or a real improvement on the best."""
         self._idle = self._reversals = self._falls_in_a_row = 0
         self._has_fallen = self._rising = False
-        self._since_progress: LineFit | None = None
+        self._since_progress = None
 
     def _add_setback(self, step: float) -> State:
         if self._since_progress is None:
@@ -228,7 +228,7 @@ class ScoreTrend:
         return target is not None and (self.value >= target if self.higher_is_better else self.value <= target)
 
     def _classify_setback(self, recent: LineFit) -> State:
-        settings = self._settings
+        settings = self.settings
         if self._overall.count < 3:
             return State.INIT
         if self._is_diverging(recent):
@@ -248,11 +248,11 @@ class ScoreTrend:
         if not self._has_fallen and self._level > _ROUNDING:
             return True
         rises = recent.slope > _ROUNDING and self._overall.slope > _ROUNDING
-        return rises and recent.p_value < self._settings.significance
+        return rises and recent.p_value < self.settings.significance
 
     def _trend_excuses(self) -> bool:
         """Whether the lack of a new best may be noise around a trend that is really falling."""
-        settings, recent = self._settings, self._since_progress
+        settings, recent = self.settings, self._since_progress
         return (
             recent is not None
             and self._has_fallen
@@ -264,7 +264,7 @@ class ScoreTrend:
 
     def _is_flat(self) -> bool:
         """Whether there is enough data to rule out a useful trend, so that any new best is luck."""
-        settings, fit = self._settings, self._overall
+        settings, fit = self.settings, self._overall
         return (
             fit.count >= 2 * self._patience
             and not self.higher_is_better  # a score near its ceiling can only gain a little at a time
@@ -301,7 +301,7 @@ class ScoreTrend:
 
     @property
     def _patience(self) -> float:
-        return self._settings.patience or math.inf
+        return self.settings.patience or math.inf
 
     @property
     def _worsening(self) -> float:
@@ -310,7 +310,7 @@ class ScoreTrend:
 
     @property
     def _is_far_worse(self) -> bool:
-        return self._worsening * (1 + _ROUNDING) >= self._settings.divergence_ratio
+        return self._worsening * (1 + _ROUNDING) >= self.settings.divergence_ratio
 
     @property
     def _noun(self) -> str:

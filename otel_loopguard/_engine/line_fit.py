@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+
+from msgspec import Struct
 
 _TINY = 1e-300
 _MAX_TERMS = 200
 
 
-class LineFit:
+class LineFit(Struct, array_like=True):
     """Fits y against 0, 1, 2, ... with Welford's updates, which stay accurate in long loops."""
 
-    __slots__ = ("_mean", "_sum_xy", "_sum_yy", "count")
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._mean = self._sum_xy = self._sum_yy = 0.0
+    count: int = 0
+    _mean: float = 0.0
+    _sum_xy: float = 0.0
+    _sum_yy: float = 0.0
 
     def add(self, y: float) -> None:
         count = self.count = self.count + 1
@@ -26,15 +25,6 @@ class LineFit:
         self._mean = y - after
         self._sum_xy += 0.5 * count * after
         self._sum_yy += before * after
-
-    def to_dict(self) -> dict[str, float]:
-        return {"count": self.count, "mean": self._mean, "sum_xy": self._sum_xy, "sum_yy": self._sum_yy}
-
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> LineFit:
-        fit = cls()
-        fit.count, fit._mean, fit._sum_xy, fit._sum_yy = saved["count"], saved["mean"], saved["sum_xy"], saved["sum_yy"]
-        return fit
 
     @property
     def slope(self) -> float:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal
 
-from .budget import Budget
+from .budget import DEFAULT_BUDGET, Budget
 from .checks import PolicyError, check_count, check_number, check_type, checked, flag, one_of
-from .convergence import Convergence
+from .convergence import DEFAULT_CONVERGENCE, Convergence
 from .detectors.defaults import DEFAULT_DETECTORS, LENIENT_DETECTORS, STRICT_DETECTORS
 from .detectors.protocol import Detector
 from .quota import Quota
@@ -64,8 +64,8 @@ class _DefaultInt(int):
 # To be inherited, a new setting takes its default from here. It must be an object that no caller can pass by chance.
 _LEFT_OUT: dict[str, Any] = {
     "mode": _DefaultMode("enforce"),
-    "budget": Budget(),
-    "convergence": Convergence(),
+    "budget": DEFAULT_BUDGET,
+    "convergence": DEFAULT_CONVERGENCE,
     "detectors": DEFAULT_DETECTORS,
     "long_wait_seconds": _DefaultFloat(10),
     "refuse_warned_calls": _DefaultInt(False),

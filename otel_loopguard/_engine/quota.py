@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
+from functools import cache
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -69,7 +70,6 @@ class Quota:
     """Where days and months begin, such as "Europe/Berlin"."""
     name: str = ""
     """What was used is counted under this name. Defaults to `per` and `window`, as in "user.id/day"."""
-    _zone: tzinfo = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("per", "timezone", "name"):
@@ -83,7 +83,7 @@ class Quota:
         check_number(self, "warn_at", above=0, most=1)
         if not (self.max_cost_usd or self.max_tokens or self.max_steps):
             raise PolicyError("a quota needs a limit: give max_cost_usd, max_tokens or max_steps")
-        object.__setattr__(self, "_zone", _zone(self.timezone))
+        _zone(self.timezone)  # which reads its file now, and not in a span hook
 
     @property
     def label(self) -> str:
@@ -93,7 +93,7 @@ class Quota:
         if self.window is None:
             return Window(0, None)
         seconds = now_ns // 1_000_000_000
-        now = datetime.fromtimestamp(seconds, self._zone)
+        now = datetime.fromtimestamp(seconds, _zone(self.timezone))
         if length := _SECONDS.get(self.window):
             start = seconds - (now.minute * 60 + now.second) % length
             return Window(start, start + length)
@@ -113,7 +113,7 @@ class Quota:
     def _finding(self, standing: Standing, now_ns: int) -> Finding:
         unit, used, limit = standing
         end, is_used_up = self._window(now_ns).end, standing.share >= 1
-        renews_at = None if end is None else datetime.fromtimestamp(end, self._zone).isoformat()
+        renews_at = None if end is None else datetime.fromtimestamp(end, _zone(self.timezone)).isoformat()
         renewal = "It does not renew." if renews_at is None else f"It renews at {renews_at}."
         evidence: dict[str, float | str] = {"quota": self.label, "used": round(used, 10), "limit": limit, "unit": unit}
         return Finding(
@@ -128,6 +128,7 @@ class Quota:
         )
 
 
+@cache
 def _zone(name: str) -> tzinfo:
     try:
         return timezone.utc if name == "UTC" else ZoneInfo(name)

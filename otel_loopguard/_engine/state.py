@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .budget import Grant, limit_reached
-from .convergence import Score, ScoreTrend
+from msgspec import Struct
+
+from .budget import DEFAULT_BUDGET, Budget, Grant, limit_reached
+from .convergence import DEFAULT_CONVERGENCE, Convergence, Score, ScoreTrend
 from .decision import ADVICE_PREFIX, Action, Decision, Finding, Reason, State, Totals, Trend
 from .policy import Policy
 from .steps import Usage
-
-_SAVED = ("iterations", "steps", "tool_calls", "input_tokens", "output_tokens", "cached_tokens", "cost_usd")
 
 
 class Verdict(NamedTuple):
@@ -31,46 +30,68 @@ class Verdict(NamedTuple):
 
 GO_ON = Verdict()
 _NO_TREND = Trend()
+_REASONS: dict[str, Reason] = {reason.value: reason for reason in Reason}
 _TARGET_MET = State.TARGET_MET  # Python 3.11 is slow to look a member up
 
 
-class LoopState:
-    """One writer at a time, and any number of readers. Times are nanoseconds on the caller's clock."""
+class LoopState(Struct, omit_defaults=True):
+    """One writer at a time, and any number of readers. Times are nanoseconds on the caller's clock.
 
-    def __init__(self, policy: Policy, started_ns: int, *, is_unenforced: bool = False) -> None:
-        self.policy, self.budget = policy, policy.budget
-        self.is_unenforced = is_unenforced
-        """Drawn to keep measuring: only its budgets and its target stop it."""
-        self._granted: Grant | None = None
-        self.started_ns = self.latest_ns = started_ns
-        self.iterations = self.steps = self.tool_calls = self.refused_calls = 0
-        self.input_tokens = self.output_tokens = self.cached_tokens = 0
-        self.cost_usd: float | None = None
-        self.trend: ScoreTrend | None = None
-        self.verdict = GO_ON
-        self._is_last_scored = False
-        self._trend_warning: Finding | None = None
-        self._detector_warning: Finding | None = None
-        self._limit_reached_ns: int | None = None
+    It keeps the settings that give a verdict, so that every process which loads it gives the same one.
+    """
+
+    started_ns: int
+    latest_ns: int
+    is_enforced: bool = True
+    is_unenforced: bool = False
+    """Drawn by `unenforced_share`: only its budgets and its target stop it."""
+    budget: Budget = DEFAULT_BUDGET
+    """With what has been granted."""
+    convergence: Convergence = DEFAULT_CONVERGENCE
+    granted: Grant | None = None
+    _budget_before_grants: Budget | None = None
+    iterations: int = 0
+    steps: int = 0
+    tool_calls: int = 0
+    refused_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cost_usd: float | None = None
+    trend: ScoreTrend | None = None
+    verdict: Verdict = GO_ON
+    _is_last_scored: bool = False
+    _trend_warning: Finding | None = None
+    _detector_warning: Finding | None = None
+    _limit_reached_ns: int | None = None
+
+    @classmethod
+    def begin(cls, policy: Policy, started_ns: int, *, is_unenforced: bool = False) -> LoopState:
+        return cls(started_ns, started_ns, policy.mode == "enforce", is_unenforced, policy.budget, policy.convergence)
+
+    def restarted(self, now_ns: int) -> LoopState:
+        """With the same settings, and nothing used or granted."""
+        budget = self._budget_before_grants or self.budget
+        return LoopState(now_ns, now_ns, self.is_enforced, self.is_unenforced, budget, self.convergence)
 
     @property
     def state(self) -> State:
         return self.trend.state if self.trend else State.INIT
 
-    def add_iteration(self, score: Score | None, now_ns: int, judges: bool = True) -> None:
+    def add_iteration(self, score: Score | None, now_ns: int) -> None:
         self.iterations += 1
         self._is_last_scored = score is not None
         if score is not None:
             if (trend := self.trend) is None:
-                trend = self.trend = ScoreTrend(self.policy.convergence, score, self.iterations)
+                trend = self.trend = ScoreTrend.begin(self.convergence, score, self.iterations)
             else:
                 trend.add(score, self.iterations)
             is_met = trend.state is _TARGET_MET
             if is_met and self._limit_reached_ns == now_ns:
                 self.verdict = GO_ON  # the same span's usage reached a limit, and a met target outranks that
-            if judges and (is_met or not trend.progressed or self.verdict is not GO_ON):
+            if is_met or not trend.progressed or self.verdict.finding is not None:
                 self._judge(trend)
-        self.check_budget(now_ns, judges)
+        self.check_budget(now_ns)
 
     def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
         self.steps += steps
@@ -85,17 +106,17 @@ class LoopState:
     def add_refusal(self) -> None:
         self.refused_calls += 1
 
-    def check_budget(self, now_ns: int, judges: bool = True) -> None:
+    def check_budget(self, now_ns: int) -> None:
         if now_ns > self.latest_ns:
             self.latest_ns = now_ns
-        if judges and (finding := self.reached_limit()) and not self.verdict.is_stopped:
+        if (finding := self.reached_limit()) and not self.verdict.is_stopped:
             self._limit_reached_ns = None if self.verdict.action is Action.STOP else now_ns
-            self.stop(finding, is_forced=self.policy.mode == "enforce")
+            self.stop(finding, is_forced=self.is_enforced)
 
     def warn(self, finding: Finding | None) -> None:
         """Set what the detectors suspect, or with None that they suspect nothing."""
         self._detector_warning = finding
-        if finding is not None or self.verdict is not GO_ON:
+        if finding is not None or self.verdict.finding is not None:
             self._show_warning()
 
     def stop(self, finding: Finding, *, is_forced: bool = False) -> None:
@@ -109,18 +130,19 @@ class LoopState:
             # Extra time counts from now: the wait for a person has used up the rest.
             overdue = (now_ns - self.started_ns) / 1e9 - self.budget.max_seconds
             grant = replace(grant, seconds=grant.seconds + max(0.0, overdue))
-        self._granted = grant.plus(self._granted or Grant())
-        self.budget = self._granted.added_to(self.policy.budget)
+        self.granted = grant.plus(self.granted or Grant())
+        self._set_budget(self._budget_before_grants or self.budget)
         self.verdict, self._trend_warning, self._detector_warning = GO_ON, None, None
         if self.trend is not None:
             self.trend.renew_patience()
         self.check_budget(self.latest_ns)
 
     def set_policy(self, policy: Policy, *, is_unenforced: bool = False) -> None:
-        self.policy, self.is_unenforced = policy, is_unenforced
-        self.budget = self._granted.added_to(policy.budget) if self._granted else policy.budget
+        self.is_enforced, self.is_unenforced = policy.mode == "enforce", is_unenforced
+        self._set_budget(policy.budget)
+        self.convergence = policy.convergence
         if self.trend is not None:
-            self.trend = ScoreTrend.from_dict(policy.convergence, self.trend.to_dict())
+            self.trend.settings = policy.convergence
 
     def reached_limit(self) -> Finding | None:
         budget = self.budget
@@ -156,7 +178,7 @@ class LoopState:
         return Decision(
             action=action,
             state=self.state,
-            reason=finding.reason if finding else None,
+            reason=_REASONS.get(finding.reason, finding.reason) if finding else None,
             observed=True,
             enforced=is_stopped or self._enforces(finding),
             message=finding.message if finding else "",
@@ -171,46 +193,19 @@ class LoopState:
             **about_the_loop,
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        """As plain values. Redis stores these, so keys may be added, but not changed."""
-        action, finding, is_stopped = self.verdict
-        return {
-            **{name: getattr(self, name) for name in (*_SAVED, "started_ns", "latest_ns")},
-            "is_last_scored": self._is_last_scored,
-            "action": action.value,
-            "finding": finding and finding._to_row(),
-            "is_stopped": is_stopped,
-            "warning": self._trend_warning and self._trend_warning._to_row(),
-            "trajectory": self.trend and self.trend.to_dict(),
-            "refused_calls": self.refused_calls,
-            "granted": self._granted and asdict(self._granted),
-        }
-
-    @classmethod
-    def from_dict(cls, policy: Policy, saved: Mapping[str, Any], *, is_unenforced: bool = False) -> LoopState:
-        state = cls(policy, saved["started_ns"], is_unenforced=is_unenforced)
-        state.refused_calls = saved.get("refused_calls", 0)
-        if saved.get("granted"):
-            state._granted = Grant(**saved["granted"])
-            state.budget = state._granted.added_to(policy.budget)
-        for name in (*_SAVED, "latest_ns"):
-            setattr(state, name, saved[name])
-        finding, warning = (saved[key] and Finding._from_row(saved[key]) for key in ("finding", "warning"))
-        state.verdict = Verdict(Action(saved["action"]), finding, saved["is_stopped"]) if finding else GO_ON
-        state._is_last_scored, state._trend_warning = saved["is_last_scored"], warning
-        state._detector_warning = finding if state.verdict.action is Action.WARN and warning is None else None
-        state.trend = saved["trajectory"] and ScoreTrend.from_dict(policy.convergence, saved["trajectory"])
-        return state
+    def _set_budget(self, budget: Budget) -> None:
+        self.budget = self.granted.added_to(budget) if self.granted else budget
+        self._budget_before_grants = self.granted and budget
 
     def _enforces(self, finding: Finding | None) -> bool:
         is_excused = self.is_unenforced and finding is not None and finding.reason != Reason.TARGET_MET
-        return self.policy.mode == "enforce" and not is_excused
+        return self.is_enforced and not is_excused
 
     def _judge(self, trend: ScoreTrend) -> None:
         if self.verdict.action is Action.STOP:
             return
         finding = trend.finding()
-        was_warned = self._trend_warning is not None or self.policy.convergence.patience == 1
+        was_warned = self._trend_warning is not None or self.convergence.patience == 1
         if finding and finding.may_stop and (was_warned or trend.state is State.TARGET_MET):
             self.stop(finding)
             return

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._engine.decision import Action, Decision, Finding
 from .._engine.state import GO_ON, LoopState, Verdict
+from .blind_spots import BlindSpot
+from .claims import LimitedCall, turn_holders
 from .identity import Account
 from .loop import GRAVITY, Loop, graver
 from .reference import Key, LoopRef
@@ -21,12 +23,19 @@ class Question(NamedTuple):
     loop: LoopRef | None = None
     """The caller's loop, which may not have opened yet. From outside, the trace, while its root span is open."""
     is_inside: bool = False
-    remote_parent: int | None = None
-    """The span in another process that the caller is right under."""
     accounts: tuple[Account, ...] = ()
     """The quotas that the caller's next call would be charged to."""
+    span_id: int | None = None
+    """The caller's span, and the turn that it is in."""
+    turn: str | None = None
+    named: Literal["trace", "loop"] | None = None
+    """What the caller gave the id of."""
+    remote_parent: int | None = None
+    """The span in another process that the caller is right under."""
     quota: Verdict | None = None
     """What the quotas say now, if they were read."""
+    if_unknown: BlindSpot | None = None
+    """Why the guard cannot have seen the loop, if it turns out that it has not."""
 
 
 def should_stop(find: FindTree, question: Question) -> bool:
@@ -50,13 +59,20 @@ def decision(find: FindTree, question: Question) -> Decision:
     verdict = graver(verdict, quota)
     if loop is not None:
         return loop.decision(verdict)
-    unopened = LoopState(subject.policy, subject.started_ns)
+    unopened = LoopState.begin(subject.policy, subject.started_ns)
     return unopened.decision(verdict, trace_id=f"{subject.trace_id:032x}")
 
 
 def find_loop(find: FindTree, ref: LoopRef) -> Loop | None:
     tree = find(ref.key)
     return tree.loops.get(ref.id) if tree else None
+
+
+def limited_call(find: FindTree, ref: LoopRef, call_key: int) -> tuple[LoopRef, LimitedCall]:
+    """The loop that keeps the claims on a call that is made in `ref`, and the call as that loop knows it."""
+    holder, *inner = turn_holders(ref)
+    turns = (loop.turn for each in inner if (loop := find_loop(find, each)))
+    return holder, LimitedCall(call_key, next(filter(None, turns), None))
 
 
 def subject_of(find: FindTree, question: Question) -> LoopRef | None:
@@ -98,10 +114,9 @@ def _stop_over(find: FindTree, subject: LoopRef, question: Question) -> Finding 
             runs = inner_runs and inner_shares_budget
         else:
             runs = ref.span_id is not None and (loop is None or loop.has_span)
-        policy = loop.state.policy if loop else ref.policy
-        if runs and policy.mode == "enforce" and policy.budget.max_seconds is not None:
-            state = loop.state if loop else LoopState(policy, ref.started_ns)
-            if overtime := state.overtime(question.now_ns):
+        if runs and (loop.state.budget if loop else ref.policy.budget).max_seconds is not None:
+            state = loop.state if loop else LoopState.begin(ref.policy, ref.started_ns)
+            if state.is_enforced and (overtime := state.overtime(question.now_ns)):
                 return overtime
         inner_runs, inner_shares_budget = runs, ref.shares_budget
     return None

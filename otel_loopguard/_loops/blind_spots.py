@@ -10,6 +10,11 @@ class BlindSpot(NamedTuple):
     message: str
 
 
+NO_TRACE = BlindSpot(
+    "no_trace",
+    "The guard was asked outside any trace, so it cannot stop anything. Open a span around the loop, on a "
+    "provider that has a LoopGuardProcessor, or use otel_loopguard.loop().",
+)
 NO_USAGE = BlindSpot(
     "no_usage",
     "A token or cost limit is set, but a step has no token counts, so the limit is unreliable. Instrument the "

@@ -1,8 +1,8 @@
-"""The moves that rules are made of: opening a loop, charging it, announcing its verdict, and ending it."""
+"""What the rules for facts share: opening a loop, charging it, announcing its verdict, and ending it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from msgspec import Struct
 
 from .._engine.steps import Usage
 from .events import Decided, Event, LoopEnded, LoopStarted, UsageAdded
@@ -10,28 +10,32 @@ from .facts import Ending, Fact, StopRequested
 from .loop import Loop
 from .reference import Address, Key, LoopRef
 
-Judges = Callable[[Loop], bool]
-"""False for a loop of which other processes may have facts. It counts, but its trend and limits give no verdict."""
-
 MAX_ENDED_LOOPS = 128
 _MAX_LISTED = 10_000
 
 
-class Loops:
+class Loops(Struct, omit_defaults=True, eq=False):
     """What a tree holds."""
 
-    def __init__(self, key: Key, first: LoopRef) -> None:
-        while first.outer is not None and not (first.kind == "joined" and first.key == key):
-            first = first.outer
-        self.key, self.root = key, Loop(first)
-        self.loops = {first.id: self.root}
-        self.listed: dict[Address, LoopRef] = {}
-        """The open loops, with the joined ones that have had work in this trace."""
-        self.last_ended: LoopRef | None = None
-        self.ended: list[str] = []
+    loops: dict[str, Loop]
+    root_id: str
+    listed: dict[Address, LoopRef] = {}
+    """The open loops, with the joined ones that have had work in this trace."""
+    last_ended: LoopRef | None = None
+    ended: list[str] = []
+    is_loaded: bool = False
+
+    @property
+    def root(self) -> Loop:
+        return self.loops[self.root_id]
+
+    @property
+    def key(self) -> Key:
+        return self.loops[self.root_id].ref.key
 
     def own(self, ref: LoopRef) -> Loop | None:
-        return self.loops.get(ref.id) if ref.key == self.key else None
+        loop = self.loops.get(ref.id)
+        return loop if loop is not None and loop.ref.key == ref.key else None
 
     def within(self, ref: LoopRef) -> list[Loop]:
         """This tree's part of a loop and of those inside it, innermost first."""
@@ -42,16 +46,13 @@ class Loops:
 class Change:
     """What the facts of one span do to a tree, and the events that they leave."""
 
-    __slots__ = ("changed", "events", "fact", "judges", "tree")
+    __slots__ = ("changed", "events", "fact", "key", "tree")
 
-    def __init__(self, tree: Loops, first: Fact, judges: Judges | None) -> None:
-        self.tree, self.fact, self.judges = tree, first, judges
+    def __init__(self, tree: Loops, first: Fact) -> None:
+        self.tree, self.key, self.fact = tree, tree.key, first
         self.events: list[Event] = []
         self.changed: list[Loop] = []
         """Those whose verdict may be new."""
-
-    def may_judge(self, loop: Loop) -> bool:
-        return self.judges is None or self.judges(loop)
 
     def enter(self, ref: LoopRef, has_work: bool = False) -> Loop | None:
         """Open a loop and those around it. Returns it, if it is this tree's."""
@@ -61,11 +62,11 @@ class Change:
             if ref.shares_budget and outer.kind == "trace":
                 # Agents that run one after another, each within its limits, can still be one runaway trace.
                 tree.root.limits_apply = True
-        if ref.key != tree.key:
-            if ref.kind == "joined" and isinstance(tree.key, int):
+        if ref.key != self.key:
+            if ref.kind == "joined" and isinstance(self.key, int):
                 self._list(ref)
             return None
-        loop = tree.loops.get(ref.id) or tree.loops.setdefault(ref.id, Loop(ref))
+        loop = tree.loops.get(ref.id) or tree.loops.setdefault(ref.id, Loop.begin(ref))
         if ref is not loop.described_by:
             loop.describe(ref)
         if has_work:
@@ -89,7 +90,7 @@ class Change:
             tree.last_ended = loop.ref
         loop.close_step(fact.time_ns, self.events, may_resume=may_resume)
         if ending != "abandoned":
-            loop.state.check_budget(fact.time_ns, self.may_judge(loop))
+            loop.state.check_budget(fact.time_ns)
         self._announce(loop)
         about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
         self.events.append(LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced))
@@ -109,13 +110,13 @@ class Change:
         ref: LoopRef | None = innermost
         while ref is not None:
             loop = tree.own(ref)
-            if ref is innermost and ref.key == tree.key:
+            if ref is innermost and ref.key == self.key:
                 accounts = loop.identity.accounts if loop else ()
                 self.events.append(UsageAdded(ref, time_ns, self.fact.span_id, usage, steps, tool_calls, accounts))
             if loop is not None:
                 loop.state.add_usage(usage, steps, tool_calls)
                 if loop.limits_apply:
-                    loop.state.check_budget(time_ns, self.may_judge(loop))
+                    loop.state.check_budget(time_ns)
                     self.changed.append(loop)
             if not ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
                 steps = 0  # it has a step limit of its own, which the trace's must not undercut
@@ -125,18 +126,18 @@ class Change:
         tree, changed, self.changed = self.tree, self.changed, []
         for loop in changed:
             verdict = loop.verdict()
-            if verdict is loop.announced:
+            if verdict == loop.announced:
                 continue
             is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
             if not loop.is_started and (is_repeat or (isinstance(self.fact, StopRequested) and tree.listed)):
-                loop.announced = verdict  # the trace only wraps loops whose own stops say the same
+                loop.announced = verdict  # an inner loop announces it, and the trace has no work of its own
             if self._announce(loop) and loop.state.verdict.is_stopped and not loop.has_span and loop is tree.root:
                 self.end(loop, "completed")  # no span's end will do it
 
     def _announce(self, loop: Loop) -> bool:
         """Tell the outputs, if the loop's verdict has changed."""
         verdict, fact = loop.verdict(), self.fact
-        if verdict is loop.announced or verdict.says_the_same_as(loop.announced):
+        if verdict.says_the_same_as(loop.announced):
             return False
         loop.announced = verdict
         if not loop.is_started:
@@ -156,7 +157,7 @@ class Change:
     def _depth(self, loop: Loop) -> int:
         if loop.ref.outer is None:
             return 0
-        is_in_a_loop = isinstance(self.tree.key, int) and self.tree.root.is_started
+        is_in_a_loop = isinstance(self.key, int) and self.tree.root.is_started
         return sum(ref.kind != "trace" or is_in_a_loop for ref in loop.ref.outer.outwards())
 
 

@@ -2,63 +2,73 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from .._engine.text import stable_key
-from .answers import FindTree, find_loop
-from .reference import Address, LoopRef
+from .reference import LoopRef
 
-ClaimEvent = Literal["succeeded", "failed", "released"]
-
-
-class ClaimKey(NamedTuple):
-    address: Address
-    """The loop whose turn it is."""
-    call: str
-    """A hash of the turn and the call, which is the same in every process."""
-    resets: int
+MAX_CALLS_IN_A_TURN = 10_000
+_REMEMBERED_TURNS = 16
+_REMEMBERED_IDS = 64
 
 
-class Claims(NamedTuple):
-    """A failure may be told twice, by the tool's span and by `release()`, and gives back one claim."""
+class LimitedCall(NamedTuple):
+    key: int
+    """A hash of the tool's name and the arguments."""
+    inner_turn: str | None
+    """That of the sub-agent which makes it. It counts when the loop that keeps the claims knows of no turn."""
+
+
+class Claims(Struct, array_like=True):
+    """Of one call. A failure may be told twice, by the tool's span and by `release()`, and gives back one claim."""
 
     claimed: int = 0
     succeeded: int = 0
     failed: int = 0
     released: int = 0
+    ids: tuple[int, ...] = ()
+    """Those of the latest claims that were granted."""
 
-    @property
-    def in_use(self) -> int:
-        return self.claimed - max(self.failed, self.released)
+    def take(self, claim_id: int, limit: int) -> None:
+        if self.claimed - max(self.failed, self.released) < limit:
+            self.claimed, self.ids = self.claimed + 1, (*self.ids, claim_id)[-_REMEMBERED_IDS:]
 
-    def after(self, event: ClaimEvent) -> Claims:
-        if event == "released":
-            return self._replace(released=self.released + 1)
+    def end(self, *, has_failed: bool) -> None:
         was_claimed = self.claimed > self.succeeded + self.failed
-        if event == "failed":
-            return self._replace(failed=self.failed + was_claimed)
-        # A call that ran without asking counts too.
-        return self._replace(claimed=self.claimed + (not was_claimed), succeeded=self.succeeded + 1)
+        if has_failed:
+            self.failed += was_claimed
+        else:
+            self.claimed += not was_claimed  # a call that ran without asking counts too
+            self.succeeded += 1
 
 
-class ClaimLedger(Protocol):
-    def claim(self, key: ClaimKey, limit: int) -> bool:
-        """Take one of the `limit` claims, if one is free. It may wait for a server: no span hook calls it."""
+class LimitedCalls(Struct, omit_defaults=True):
+    """The claims of one loop's latest turns, which may overlap in time."""
 
-    def note(self, key: ClaimKey, event: ClaimEvent) -> None:
-        """Span hooks call this, so it must not block or do I/O."""
+    turns: dict[str, dict[int, Claims]] = {}
+
+    def claims_on(self, loop: LoopRef, turn: str | None, call_key: int) -> Claims:
+        calls = self.turns.setdefault(turn or "", {})
+        claims = calls.setdefault(stable_key(repr(((loop.key, loop.id), turn, call_key))), Claims())
+        if len(self.turns) > _REMEMBERED_TURNS:
+            del self.turns[next(iter(self.turns))]
+        if len(calls) > MAX_CALLS_IN_A_TURN:
+            del calls[next(iter(calls))]
+        return claims
+
+    def holding(self, claim_id: int) -> Claims | None:
+        newest_first = (each for calls in reversed([*self.turns.values()]) for each in reversed([*calls.values()]))
+        return next((claims for claims in newest_first if claim_id in claims.ids), None)
 
 
-def claim_key(find: FindTree, loop: LoopRef, call_key: int) -> ClaimKey:
-    """Sub-agents share their supervisor's turn."""
-    scope = [loop]
-    while scope[0].kind == "agent" and (outer := scope[0].outer) and _holds_the_turn(outer):
-        scope.insert(0, outer)
-    loops = [each for ref in scope if (each := find_loop(find, ref))]
-    turn = next((each.turn for each in loops if each.turn is not None), None)
-    resets = sum(each.resets for each in loops[:1])
-    call = stable_key(repr((scope[0].address, turn, call_key)))
-    return ClaimKey(scope[0].address, f"{call % (1 << 64):016x}", resets)
+def turn_holders(loop: LoopRef) -> list[LoopRef]:
+    """From the loop that keeps this one's claims, inwards to this one. Sub-agents share their supervisor's turn."""
+    loops = [loop]
+    while loops[0].kind == "agent" and (outer := loops[0].outer) and _holds_the_turn(outer):
+        loops.insert(0, outer)
+    return loops
 
 
 def _holds_the_turn(outer: LoopRef) -> bool:

@@ -13,19 +13,20 @@ def whole_tree(question: Question, policy: Policy) -> LoopRef:
     return question.loop.outermost if question.loop else LoopRef.of_tree(question.key, policy, question.now_ns)
 
 
-def commanded(find: FindTree, question: Question, policy: Policy, *, is_by_id: bool) -> list[LoopRef]:
+def commanded(find: FindTree, question: Question, policy: Policy) -> list[LoopRef]:
     """For a stop or a reset: the one loop that an id names; or a trace, after the joined loops in it."""
-    if is_by_id and question.loop is not None and question.loop.kind != "trace":
+    if question.named == "loop" and question.loop is not None and question.loop.kind != "trace":
         return [question.loop]
     tree = find(question.key)
     joined = [ref.key for ref in list(tree.listed.values()) if ref.key != tree.key and find(ref.key)] if tree else []
     return [*(LoopRef.of_tree(key, policy, question.now_ns) for key in joined), whole_tree(question, policy)]
 
 
-def resumed(find: FindTree, question: Question, *, is_whole: bool, is_by_id: bool) -> list[LoopRef]:
+def resumed(find: FindTree, question: Question) -> list[LoopRef]:
     """Every loop of a trace that is open or stopped; or else one loop, and those around it that hold it up."""
     tree, own, now_ns = find(question.key), question.loop, question.now_ns
-    if own is not None and own.kind != "trace" and not is_whole:
+    if own is not None and own.kind != "trace" and question.named != "trace":
+        is_by_id = question.named == "loop"
         # An id reaches no further than the budget that its agent shares.
         around = [ref for ref in own.outwards() if not is_by_id or (own.shares_budget and ref.kind != "named")]
         held_up = [ref for ref in around if ref is not own and _is_held_up(find_loop(find, ref), now_ns)]

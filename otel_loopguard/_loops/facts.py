@@ -11,6 +11,7 @@ from .._engine.decision import Finding, Reason
 from .._engine.state import Verdict
 from .._engine.steps import Round, ToolCall, Usage
 from .blind_spots import BlindSpot
+from .claims import LimitedCall
 from .identity import Identity
 from .records import keyword_record, record
 from .reference import LoopRef
@@ -125,7 +126,7 @@ class ModelCallMoved(Fact):
 
 @keyword_record
 class UsageReported(Fact):
-    """Usage whose steps were put together elsewhere: in another tree, or another process."""
+    """Usage whose steps were put together elsewhere: in another tree."""
 
     usage: Usage | None
     steps: int
@@ -192,20 +193,20 @@ class ResumeRequested(Fact):
 
 
 @keyword_record
-class VerdictReported(Fact):
-    """What another process has decided. Only that one saw the content of its steps."""
+class CallClaimed(Fact):
+    """A call of a tool with `max_identical_calls` is about to be made, if the loop's turn has a claim left for it."""
 
-    verdict: Verdict
+    call: LimitedCall
+    claim_id: int
+    limit: int
 
 
 @keyword_record
-class LoopRestored(Fact):
-    """The loop as a checkpoint has it, or as the facts of all processes add up."""
+class LimitedCallEnded(Fact):
+    call: LimitedCall
+    has_failed: bool
 
-    saved: Mapping[str, Any]
-    """From `LoopState.to_dict`."""
-    is_open: bool
-    """It has begun, in some process."""
-    limits_apply: bool
-    is_restart: bool = False
-    """It has been reset since this tree last saw it."""
+
+@keyword_record
+class ClaimReleased(Fact):
+    claim_id: int

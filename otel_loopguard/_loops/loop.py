@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec import Struct, field
 
 from .._engine.budget import Grant
 from .._engine.decision import Action, Decision, Finding, Reason
@@ -10,10 +10,11 @@ from .._engine.state import GO_ON, LoopState, Verdict
 from .._engine.text import stable_key
 from . import blind_spots
 from .blind_spots import BlindSpot
+from .claims import Claims, LimitedCall, LimitedCalls
 from .delegation import AgentRun, Delegation
 from .events import BlindSpotFound, Event, FaultContained, IterationEnded
-from .facts import CallsMade, IterationMade, LoopRestored
-from .identity import NOBODY
+from .facts import CallsMade, IterationMade
+from .identity import NOBODY, Identity
 from .reference import LoopRef
 from .steps import StepAssembler
 
@@ -22,33 +23,48 @@ _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
 _SAMPLE_SIZE = 10_000
 
 
-class Loop:
-    def __init__(self, ref: LoopRef) -> None:
-        self.ref = self.described_by = ref
-        self.state = LoopState(ref.policy, ref.started_ns, is_unenforced=_is_unenforced(ref))
-        self.assembler: StepAssembler | None = None
-        self.delegation: Delegation | None = None
-        self.is_open = self.is_started = self.has_work = False
-        self.has_span = ref.span_id is not None
-        # A trace is a loop only once something belongs to it. Until then it just sums usage.
-        self.limits_apply = ref.kind != "trace"
-        self.is_scored_outside = False
-        """An agent whose span holds the iterations of the outer loop."""
-        self.announced = GO_ON
-        self.quota = GO_ON
-        """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
-        self.identity = NOBODY
-        self.success: bool | None = None
-        self.turn: str | None = None
-        """Changes with each new turn."""
-        self.blind_spots: tuple[str, ...] = ()
-        self.resets = self.own_steps = self._tokens_at_iteration = 0
-        self._refusal_warning: Finding | None = None
-        self._refusals_in_turn = self._cost_at_iteration = 0.0
+class Loop(Struct, omit_defaults=True, eq=False):
+    ref: LoopRef
+    described_by: LoopRef
+    """The one that the latest fact had. `ref` may keep an earlier name and policy."""
+    state: LoopState
+    has_span: bool = False
+    limits_apply: bool = False
+    """A trace is a loop only once something belongs to it. Until then it just sums usage."""
+    is_open: bool = False
+    is_started: bool = False
+    has_work: bool = False
+    is_scored_outside: bool = False
+    """An agent whose span holds the iterations of the outer loop."""
+    assembler: StepAssembler | None = None
+    delegation: Delegation | None = None
+    limited_calls: LimitedCalls = field(default_factory=LimitedCalls)
+    announced: Verdict = GO_ON
+    quota: Verdict = GO_ON
+    """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
+    identity: Identity = NOBODY
+    success: bool | None = None
+    turn: str | None = None
+    """Changes with each new turn."""
+    blind_spots: tuple[str, ...] = ()
+    resets: int = 0
+    own_steps: int = 0
+    _tokens_at_iteration: int = 0
+    _cost_at_iteration: float = 0.0
+    _refusals_in_turn: float = 0.0
+    _refusal_warning: Finding | None = None
+
+    @classmethod
+    def begin(cls, ref: LoopRef) -> Loop:
+        state = LoopState.begin(ref.policy, ref.started_ns, is_unenforced=_is_unenforced(ref))
+        return cls(ref, ref, state, ref.span_id is not None, ref.kind != "trace")
+
+    def claims_on(self, call: LimitedCall) -> Claims:
+        return self.limited_calls.claims_on(self.ref, self.turn or call.inner_turn, call.key)
 
     def verdict(self) -> Verdict:
         """Its own, or a quota's if that is graver."""
-        return self.state.verdict if self.quota is GO_ON else graver(self.state.verdict, self.quota)
+        return self.state.verdict if self.quota.finding is None else graver(self.state.verdict, self.quota)
 
     def decision(self, verdict: Verdict | None = None) -> Decision:
         ref = self.ref
@@ -71,22 +87,15 @@ class Loop:
         target = own.target if ref.target is None else ref.target
         span_id = self.ref.span_id if ref.kind == "joined" and self.has_span else ref.span_id
         if own is not ref or span_id != ref.span_id:
-            ref = replace(
-                ref,
-                name=own.name,
-                title=own.title,
-                policy=own.policy,
-                target=target,
-                span_id=span_id,
-                root_ns=own.root_ns or ref.root_ns,
-            )
+            ref = ref.replace(name=own.name, title=own.title, policy=own.policy, target=target, span_id=span_id)
+            ref.is_loaded = own.is_loaded
         self.ref, self.has_span = ref, self.has_span or ref.span_id is not None
         if self.assembler is not None:
             self.assembler.loop = ref
 
     def assemble(self) -> StepAssembler:
         if self.assembler is None:
-            self.assembler = StepAssembler(self.ref, self.state.policy, self.own_steps)
+            self.assembler = StepAssembler(self.ref, self.ref.policy, self.own_steps)
         return self.assembler
 
     def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
@@ -102,7 +111,7 @@ class Loop:
         self.take_steps(fact.time_ns, events)
         return assembler.steps - steps, assembler.calls - calls
 
-    def add_iteration(self, fact: IterationMade, events: list[Event], judges: bool) -> IterationEnded:
+    def add_iteration(self, fact: IterationMade, events: list[Event]) -> IterationEnded:
         state, score, trend = self.state, fact.score, self.state.trend
         if score is not None and trend is not None and score.higher_is_better != trend.higher_is_better:
             self.note(blind_spots.MIXED_SIGNALS, fact.time_ns, events)
@@ -114,7 +123,7 @@ class Loop:
             self.assembler.set_turn(fact.turn)
             self.take_steps(fact.time_ns, events)
         state_before = None if trend is None else trend.state
-        state.add_iteration(score, fact.time_ns, judges)
+        state.add_iteration(score, fact.time_ns)
         trend = None if score is None else state.trend
         progressed = trend is not None and trend.progressed
         if progressed and (self.assembler or self.delegation):
@@ -145,7 +154,7 @@ class Loop:
         # The duplicates in one reply are one mistake.
         self._refusals_in_turn += 1 / max(1, self.assemble().requested_calls)
         self.state.add_refusal()
-        times, limit = int(self._refusals_in_turn + 1e-9), self.state.policy.max_refusals
+        times, limit = int(self._refusals_in_turn + 1e-9), self.ref.policy.max_refusals
         if limit is None or times < max(1, limit - 2):
             return
         was_warned = self._refusal_warning is not None or limit == 1
@@ -160,7 +169,7 @@ class Loop:
         self._weigh_findings()
 
     def add_inner_run(self, run: AgentRun) -> None:
-        self.delegation = self.delegation or Delegation(self.state.policy)
+        self.delegation = self.delegation or Delegation(self.ref.policy)
         self.delegation.add(run)
         self._weigh_findings()
 
@@ -208,30 +217,11 @@ class Loop:
             self.blind_spots += (spot.code,)
             events.append(BlindSpotFound(self.ref, time_ns, *spot))
 
-    def restore(self, fact: LoopRestored) -> None:
-        if fact.is_restart:
-            self.reset(fact.time_ns)
-        before = self.state
-        state = LoopState.from_dict(fact.loop.policy, fact.saved, is_unenforced=_is_unenforced(fact.loop))
-        has_progressed = state.trend and (not before.trend or state.trend.best_iteration > before.trend.best_iteration)
-        is_lifted = before.verdict.action is Action.STOP and state.verdict.action is not Action.STOP
-        if has_progressed or is_lifted:
-            self.restart_detectors()
-        if is_lifted and self.assembler is not None and self.assembler.risk is not None:
-            self.assembler.risk.renew()
-        self.state, self.limits_apply = state, self.limits_apply or fact.limits_apply
-        self.has_work |= bool(state.iterations or state.steps)
-        # What others have used is not the next iteration's.
-        self._tokens_at_iteration += (
-            state.input_tokens + state.output_tokens - before.input_tokens - before.output_tokens
-        )
-        self._cost_at_iteration += (state.cost_usd or 0.0) - (before.cost_usd or 0.0)
-
     def reset(self, now_ns: int) -> None:
         self.restart_detectors()
-        self.state = LoopState(self.state.policy, now_ns, is_unenforced=self.state.is_unenforced)
+        self.state = self.state.restarted(now_ns)
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0
-        self.resets += 1
+        self.limited_calls, self.resets = LimitedCalls(), self.resets + 1
 
     def resume(self, grant: Grant, now_ns: int) -> None:
         self.restart_detectors()

@@ -10,10 +10,10 @@ from .._engine.decision import Action
 from .._engine.policy import Policy
 from .._engine.quota import Balance, Use
 from .._engine.state import GO_ON, Verdict
-from .events import Event, Publish, QuotaCharged, UsageAdded
+from .events import Event, QuotaCharged, UsageAdded
 from .facts import QuotaChecked
 from .identity import Account
-from .store import LoopStore
+from .store import Recorder
 
 
 class QuotaLedger(Protocol):
@@ -29,8 +29,8 @@ class QuotaLedger(Protocol):
     def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]: ...
 
 
-def charge_quotas(ledger: QuotaLedger, store: LoopStore, publish: Publish, event: Event) -> None:
-    """With its first three arguments given, a `Listener`."""
+def charge_quotas(ledger: QuotaLedger, recorder: Recorder, event: Event) -> None:
+    """With its first two arguments given, a `Listener`."""
     if type(event) is not UsageAdded or not event.accounts or not (event.steps or event.usage):
         return
     use = event.use
@@ -39,10 +39,10 @@ def charge_quotas(ledger: QuotaLedger, store: LoopStore, publish: Publish, event
         quota, loop, time_ns = account.quota, event.loop, event.time_ns
         before = balance._replace(used=balance.used.plus(use.negated()))
         standing, share_before = quota._standing(balance), quota._standing(before).share
-        publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
+        recorder.publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
         if standing.share >= 1 or share_before < quota.warn_at <= standing.share:
             verdict = _verdict(account, balance, loop.policy, time_ns)
-            store.apply([QuotaChecked(loop, time_ns, event.span_id, verdict=verdict)], publish)
+            recorder.record([QuotaChecked(loop, time_ns, event.span_id, verdict=verdict)])
 
     for account in event.accounts:
         ledger.charge(account, event.time_ns, use, partial(judge, account))

@@ -1,32 +1,38 @@
-"""What a source needs of the place where trees are kept."""
+"""Where trees are kept, and how a source reaches them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from .answers import FindTree, Question
-from .claims import ClaimLedger
+from .._engine.policy import Policy
 from .events import Publish
 from .facts import Fact
+from .identity import Account
 from .reference import Key, LoopRef
 from .tree import LoopTree
 
 
-class LoopStore(Protocol):
-    """All but `refresh` are called from span hooks, so they must not raise, block or do I/O."""
+class Store(Protocol):
+    """Keeps trees, and knows no rule. Span hooks call all but `catch_up`, so those must not raise, block or do I/O."""
 
-    @property
-    def claims(self) -> ClaimLedger: ...
+    is_shared: bool
+    """Other processes change the same trees."""
 
-    def apply(self, facts: Sequence[Fact], publish: Publish) -> None:
-        """Give the facts of one span, or one command, to each tree that they name."""
-
-    def find(self, key: Key) -> LoopTree | None:
+    def get(self, key: Key) -> LoopTree | None:
         """The tree as this process knows it, for reading."""
 
+    def update(self, key: Key, facts: Sequence[Fact], publish: Publish, applied: Publish | None = None) -> None:
+        """Apply the facts of one span, or one command, to one tree.
+
+        `applied` gets their events as soon as this process's copy has changed, and `publish` once they are certain.
+        """
+
+    def catch_up(self, keys: Collection[Key | Account]) -> bool:
+        """Send what is waiting, and read these trees and quotas afresh. False if that could not be done in time."""
+
     def find_inner(self, loop_id: str) -> LoopRef | None:
-        """The named or agent loop with this id, in whichever trace."""
+        """The named or agent loop with this id, in whichever trace this process knows."""
 
     def publisher_of(self, key: Key) -> Publish | None:
         """Where the tree's latest events went."""
@@ -34,5 +40,13 @@ class LoopStore(Protocol):
     def forget(self, trace_id: int) -> None:
         """A new trace has taken the id of an old one."""
 
-    def refresh(self, question: Question) -> tuple[FindTree, Question]:
-        """Catch up with other processes. Returns the trees to answer from, and the question as it is put to them."""
+
+class Recorder(Protocol):
+    """What a source needs of a guard."""
+
+    policy: Policy
+    store: Store
+    publish: Publish
+
+    def record(self, facts: Sequence[Fact]) -> None:
+        """Give the facts of one span to each tree that they name."""

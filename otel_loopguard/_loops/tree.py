@@ -8,24 +8,33 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._engine.decision import Action
 from .._engine.steps import Usage
 from . import blind_spots, facts
-from .change import Change, Judges, Loops
+from .change import Change, Loops
 from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, UsageAdded
 from .facts import Fact
 from .identity import NOBODY
 from .loop import Loop, graver
+from .reference import Key
 
 
 class LoopTree(Loops):
-    """One thread at a time may call `apply`. Any may read."""
+    """One value, which `encoding` saves and loads whole. One thread at a time may call `apply`. Any may read."""
 
-    def apply(self, batch: Sequence[Fact], judges: Judges | None = None) -> list[Event]:
+    @classmethod
+    def for_facts(cls, key: Key, batch: Sequence[Fact]) -> LoopTree:
+        """An empty tree, whose outermost loop is as these facts describe it."""
+        around = (ref for fact in batch for ref in fact.loop.outwards())
+        root = next(ref for ref in around if ref.key == key and (ref.kind == "joined" or ref.outer is None))
+        return cls({root.id: Loop.begin(root)}, root.id)
+
+    def apply(self, batch: Sequence[Fact]) -> list[Event]:
         """The facts of one span go in together, so that only the verdict after all of them is announced."""
         if not batch:
             return []
-        change = Change(self, batch[0], judges)
+        if self.is_loaded:
+            self._take_policies(batch)
+        change = Change(self, batch[0])
         for fact in batch:
             change.fact = fact
             try:
@@ -35,6 +44,12 @@ class LoopTree(Loops):
                 change.events.append(FaultContained("engine", error))
         change.announce_changes()
         return change.events
+
+    def _take_policies(self, batch: Sequence[Fact]) -> None:
+        """A policy is not saved, since detectors are code. Facts bring the one that this process has for a loop."""
+        for ref in (ref for fact in batch for ref in fact.loop.outwards() if not ref.is_loaded):
+            if (loop := self.own(ref)) and loop.ref.is_loaded and loop.ref.name == ref.name:
+                loop.ref = loop.ref.replace(policy=ref.policy)
 
 
 def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact]:
@@ -89,7 +104,7 @@ def _add_usage(change: Change, fact: facts.UsageReported) -> None:
 
 def _add_iteration(change: Change, fact: facts.IterationMade) -> Loop | None:
     if loop := change.enter(fact.loop, has_work=True):
-        ended = loop.add_iteration(fact, change.events, change.may_judge(loop))
+        ended = loop.add_iteration(fact, change.events)
         change.events.append(ended)
         if fact.agents:
             _score_agents(
@@ -115,7 +130,7 @@ def _add_round(change: Change, fact: facts.RoundMade) -> Loop | None:
 
 def _add_refusal(change: Change, fact: facts.CallRefused) -> Loop | None:
     if loop := change.enter(fact.loop, has_work=True):
-        is_enforced = loop.state.policy.mode == "enforce"
+        is_enforced = loop.state.is_enforced
         change.events.append(Refused(loop.ref, fact.time_ns, fact.span_id, fact.tool, fact.reason, is_enforced))
         loop.add_refusal(fact.tool)
     return loop
@@ -129,7 +144,7 @@ def _add_blind_spot(change: Change, fact: facts.BlindSpotSeen) -> None:
 def _identify(change: Change, fact: facts.IdentitySeen) -> None:
     innermost = change.enter(fact.loop)
     for loop in filter(None, map(change.tree.own, fact.loop.outwards())):
-        if loop is innermost or loop.identity is NOBODY:
+        if loop is innermost or loop.identity == NOBODY:
             loop.identity = fact.identity
 
 
@@ -184,22 +199,19 @@ def _resume(change: Change, fact: facts.ResumeRequested) -> Loop | None:
     return loop
 
 
-def _take_verdict(change: Change, fact: facts.VerdictReported) -> Loop | None:
+def _claim(change: Change, fact: facts.CallClaimed) -> None:
+    if loop := change.enter(fact.loop):
+        loop.claims_on(fact.call).take(fact.claim_id, fact.limit)
+
+
+def _end_limited_call(change: Change, fact: facts.LimitedCallEnded) -> None:
     if loop := change.tree.own(fact.loop):
-        action, finding, _ = fact.verdict
-        if finding is not None and action is Action.STOP:
-            loop.state.stop(finding)
-        else:
-            loop.state.warn(finding)
-    return loop
+        loop.claims_on(fact.call).end(has_failed=fact.has_failed)
 
 
-def _restore(change: Change, fact: facts.LoopRestored) -> Loop:
-    loop = change.tree.own(fact.loop) or change.tree.loops.setdefault(fact.loop.id, Loop(fact.loop))
-    loop.restore(fact)
-    if fact.is_open and loop.has_span and not loop.is_started:
-        change.start(loop, loop.state.started_ns)
-    return loop
+def _release(change: Change, fact: facts.ClaimReleased) -> None:
+    if (loop := change.tree.own(fact.loop)) and (claims := loop.limited_calls.holding(fact.claim_id)):
+        claims.released += 1
 
 
 def _negated(usage: Usage) -> Usage:
@@ -225,6 +237,7 @@ _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
     facts.StopRequested: _stop,
     facts.ResetRequested: _reset,
     facts.ResumeRequested: _resume,
-    facts.VerdictReported: _take_verdict,
-    facts.LoopRestored: _restore,
+    facts.CallClaimed: _claim,
+    facts.LimitedCallEnded: _end_limited_call,
+    facts.ClaimReleased: _release,
 }

@@ -40,8 +40,10 @@ FindSpan = Callable[[int, int | None], ReadableSpan | None]
 class SpanWriter:
     """From SDK 1.46.1 a span is still writable while it ends. Before that, its loop's span is written to."""
 
-    def __init__(self, tracer_provider: TracerProvider | None, find_span: FindSpan, problems: Problems) -> None:
-        self._provider, self._find_span, self._problems = tracer_provider, find_span, problems
+    def __init__(self, tracer_provider: TracerProvider | None, problems: Problems) -> None:
+        self._provider, self._problems = tracer_provider, problems
+        self.find_span: FindSpan = lambda trace_id, span_id: None
+        """A span processor sets this."""
         self._hand_off_slots = threading.BoundedSemaphore(_MAX_HANDED_OFF)
 
     def listeners(self) -> Listeners:
@@ -55,7 +57,7 @@ class SpanWriter:
     def _writable(self, event: IterationEnded | Decided | LoopEnded | Refused, span_id: int | None) -> Span | None:
         if span_id != event.span_id and is_in_finaliser():
             return None  # the thread may have been interrupted while it held that span's lock
-        span: Any = self._find_span(event.loop.trace_id, span_id)
+        span: Any = self.find_span(event.loop.trace_id, span_id)
         return span if hasattr(span, "is_recording") and span.is_recording() else None
 
     def _write_state(self, event: IterationEnded) -> None:
@@ -98,7 +100,7 @@ class SpanWriter:
             holder.add_event(names.DECISION_EVENT, attributes, event.time_ns)
         if loop_span is not None and decision.action is Action.STOP:
             loop_span.set_attributes(_outcome(event))
-        parent = self._find_span(loop.trace_id, event.span_id) or loop_span
+        parent = self.find_span(loop.trace_id, event.span_id) or loop_span
         # A verdict that is made on Redis's reply comes after its span is gone.
         ids = parent.context if parent else SpanContext(loop.trace_id, event.span_id or 0, False, _SAMPLED)
         if ids.is_valid and ids.trace_flags.sampled:

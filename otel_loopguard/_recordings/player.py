@@ -2,18 +2,10 @@
 
 from __future__ import annotations
 
-import math
-import sys
-from collections.abc import Sequence
-
 from opentelemetry.context import Context
 
-from .._engine.policy import Policy
-from .._loops.events import Event, Publish
-from .._loops.facts import Fact
-from .._loops.reference import Key
+from .._loops.store import Recorder
 from .._sources.tracker import Tracker
-from .._stores.memory import MemoryStore
 from .nodes import SpanNode
 from .ordering import RecordedTrace
 from .orphans import PlaceholderSpan
@@ -22,32 +14,16 @@ from .span import RecordedSpan
 _NO_CONTEXT = Context()
 
 
-class _Trees(MemoryStore):
-    """Keeps each tree until it is dropped."""
-
-    def __init__(self) -> None:
-        super().__init__(sys.maxsize, math.inf)
-
-    def forget(self, trace_id: int) -> None:
-        """A span without a parent begins no new run here: it may be the placeholder for one that has ended."""
-
-    def drop(self, key: Key) -> None:
-        super().forget(key)  # type: ignore[arg-type]
-
-
 class Player:
     """Give it spans in the order of their positions. Each is started when it, or the first span in it, ends."""
 
-    def __init__(self, policy: Policy, publish: Publish | None = None) -> None:
-        """Without `publish`, events wait for `take_events`."""
-        self.store = _Trees()
-        self._events: list[Event] = []
-        self.tracker = Tracker(policy, self.store, publish or self.keep)
+    def __init__(self, recorder: Recorder) -> None:
+        self.tracker = Tracker(recorder)
         self._open: dict[int, dict[int, RecordedSpan]] = {}
         """By trace id and span id. The tracker holds them weakly."""
 
     def play(self, trace: RecordedTrace, node: SpanNode) -> None:
-        self.tracker.policy = trace.policy
+        self.tracker.recorder.policy = trace.policy
         opened = self._open.setdefault(trace.id, {})
         if node.span.span_id not in opened:
             self._start(trace, node, opened)
@@ -56,21 +32,6 @@ class Player:
         self.tracker.spans.spans.pop((trace.id, span.span_id), None)
         if not opened:
             del self._open[trace.id]
-
-    def apply(self, fact: Fact) -> None:
-        self.store.apply([fact], self.tracker.publish)
-
-    def keep(self, events: Sequence[Event]) -> None:
-        self._events += events
-
-    def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
-        return events
-
-    def drop(self, key: Key) -> None:
-        if isinstance(key, int):
-            self.abandon(key)
-        self.store.drop(key)
 
     def awaits_spans(self, trace_id: int) -> bool:
         return trace_id in self._open

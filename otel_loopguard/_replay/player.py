@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import heapq
+import math
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from itertools import count
 
 from .._engine.policy import Policy
 from .._faults import Problems
+from .._guard.core import GuardCore
 from .._loops.events import Event, FaultContained, Listener
 from .._loops.quotas import charge_quotas
 from .._loops.reference import Key
@@ -18,11 +21,22 @@ from .._recordings.ordering import RecordedTrace, check_depth
 from .._recordings.player import Player
 from .._recordings.recording import PROGRESS_EVERY, Recording
 from .._recordings.span import RecordedSpan
+from .._stores.memory import MemoryStore
 from .._stores.memory_quotas import MemoryQuotas
 from .collector import Collector
 from .results import ReplayedTrace
 
 _MAX_PAUSED = 1000
+
+
+class _Trees(MemoryStore):
+    """Keeps each tree until it is dropped."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.maxsize, math.inf)
+
+    def forget(self, trace_id: int) -> None:
+        """A span without a parent begins no new run here: it may be the placeholder for one that has ended."""
 
 
 @dataclass(slots=True)
@@ -38,8 +52,10 @@ class Replay:
 
     def __init__(self, recording: Recording, policy: Policy, listen: Listener | None = None) -> None:
         self._recording, self._policy, self._listen = recording, policy, listen
-        self._player = Player(policy, self._publish)
-        self._collector = Collector(self._player.store.find)
+        self._store = _Trees()
+        self._guard = GuardCore(policy, self._store, self._publish)
+        self._player = Player(self._guard)
+        self._collector = Collector(self._store.get)
         self._problems = Problems()
         self._quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
         self._paused: deque[Key] = deque()
@@ -88,8 +104,8 @@ class Replay:
                 self._finish(loop_id)
 
     def _finish(self, key: Key, *, may_pause: bool = False) -> None:
-        store = self._player.store
-        loops = list(tree.loops.values()) if may_pause and (tree := store.find(key)) else []
+        store = self._store
+        loops = list(tree.loops.values()) if may_pause and (tree := store.get(key)) else []
         # A turn that paused for a person goes on in a later trace of its conversation, which wants its history.
         is_paused = any(loop.assembler and loop.identity.conversation_id for loop in loops)
         with self._collector.finishing(key):
@@ -107,7 +123,7 @@ class Replay:
             self._collector.listen(event)
             if self._listen is not None:
                 self._listen(event)
-            charge_quotas(self._quotas, self._player.store, self._publish, event)
+            charge_quotas(self._quotas, self._guard, event)
 
 
 def _open(spans: list[RecordedSpan], number: int, policy: Policy) -> _OpenTrace:

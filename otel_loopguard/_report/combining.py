@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from .._engine.policy import Policy
+from .._guard.policy_file import PolicySource, resolve_policy
 from .._journal.format import to_line
 from .._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
 from .._journal.sources import HeldLines
 from .._loops.events import Event
 from .._outputs.journal_lines import fields_of
-from .._policy_file import PolicySource, resolve_policy
 from .._recordings.files import name_of, open_input
 from .._recordings.protobuf_stream import is_protobuf
 from .._recordings.recording import Progress, Recording, open_recording

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._guard.policy_file import PolicySource
 from .._journal.journal import Journal
 from .._journal.merging import HEAD_BYTES, looks_like_a_journal
 from .._journal.sources import HeldLines
-from .._policy_file import PolicySource
 
 if TYPE_CHECKING:
     from .combining import OnTrace

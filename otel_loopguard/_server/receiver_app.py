@@ -10,12 +10,12 @@ from starlette.applications import Starlette
 
 from .._engine.policy import Policy
 from .._faults import Problems
+from .._guard.policy_file import PolicySource, resolve_policy
+from .._guard.policy_watcher import PolicyWatcher
 from .._loops.events import Decided, Resumed
 from .._outputs.journal import JournalWriter
 from .._outputs.publisher import Publisher
 from .._outputs.webhook import WebhookSender
-from .._policy_file import PolicySource, resolve_policy
-from .._policy_watcher import PolicyWatcher
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 from .app import create_app
 from .feeds import Feed

@@ -17,9 +17,9 @@ from starlette.routing import Route
 
 from .._engine.budget import Grant
 from .._engine.checks import PolicyError
+from .._guard.ids import parse_trace_id
 from .._recordings.errors import RecordingError
 from .._recordings.json_fields import decode_object
-from .._sources.questions import parse_trace_id
 from .._sources.values import to_loop_id
 from .._stores.quota_rows import quota_rows
 from .ingest.operations import Operations, Verb

@@ -13,11 +13,6 @@ NOT_SAMPLED = BlindSpot(
     "The guard was asked about a trace that is not recorded, so it cannot stop it. If you sample, wrap your "
     "sampler in otel_loopguard.LoopGuardSampler. Otherwise check that the SDK is set up and not disabled.",
 )
-NO_TRACE = BlindSpot(
-    "no_trace",
-    "The guard was asked outside any trace, so it cannot stop anything. Open a span around the loop, on a "
-    "provider that has a LoopGuardProcessor, or use otel_loopguard.loop().",
-)
 NO_PROCESSOR = BlindSpot(
     "no_processor",
     "The guard was asked about a span that no LoopGuardProcessor has seen. Call "

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from .._engine.decision import REFUSAL_PREFIX
-from .._loops.claims import claim_key
-from .._loops.facts import CallsMade, Fact
-from .._loops.store import LoopStore
+from .._loops.answers import limited_call
+from .._loops.facts import CallsMade, Fact, LimitedCallEnded
+from .._loops.store import Recorder
 
 _REFUSAL_WITHIN = 200
 
 
-def note_claims(store: LoopStore, facts: list[Fact]) -> None:
+def note_claims(recorder: Recorder, facts: list[Fact]) -> None:
     for fact in facts:
         for call in fact.tools if isinstance(fact, CallsMade) else ():
             tool = fact.loop.policy.tools.get(call.name)
             if tool is None or tool.max_identical_calls is None or call.call_key is None:
                 continue
             if REFUSAL_PREFIX not in (call.result or "")[:_REFUSAL_WITHIN]:
-                key = claim_key(store.find, fact.loop, call.call_key)
-                store.claims.note(key, "failed" if call.is_error else "succeeded")
+                holder, limited = limited_call(recorder.store.get, fact.loop, call.call_key)
+                recorder.record([LimitedCallEnded(holder, fact.time_ns, call=limited, has_failed=call.is_error)])

@@ -18,7 +18,7 @@ from .values import to_label
 def identity_of(span: OpenSpan) -> Identity:
     """The nearest value of each wins."""
     user = conversation = None
-    quotas = span.owner.policy.quotas
+    quotas = span.owner.recorder.policy.quotas
     for each in span.outwards():
         if each.identity is not None:
             user, conversation = user or each.identity[0], conversation or each.identity[1]
@@ -61,7 +61,7 @@ def identity_facts(span: OpenSpan, work: list[Fact], conversations: Conversation
 
 def _missing_keys(span: OpenSpan, identity: Identity) -> Iterator[BlindSpot]:
     labels = {account.quota.label for account in identity.accounts}
-    for quota in span.owner.policy.quotas:
+    for quota in span.owner.recorder.policy.quotas:
         if quota.label not in labels:
             yield BlindSpot(
                 "no_quota_key",

@@ -45,8 +45,8 @@ class LoopResolver:
         # A name on the iterations themselves names their loop, which helps when its span is not to be had.
         is_unnamed = place.loop.name is None and not span.contains & duplicates.WORK_OF_ITS_OWN
         if marks.name is not None and is_unnamed:
-            policy = _policy(span, marks.name, span.owner.policy)
-            return replace(place, loop=replace(place.loop, name=marks.name, title=marks.name, policy=policy))
+            policy = _policy(span, marks.name, span.owner.recorder.policy)
+            return replace(place, loop=place.loop.replace(name=marks.name, title=marks.name, policy=policy))
         return place
 
     def place_inside(self, innermost: OpenSpan, purpose: Purpose) -> Place:
@@ -107,9 +107,9 @@ class LoopResolver:
             return known
         tree = self._find(loop_id)
         if tree is not None and name is None:
-            name, policy = tree.root.ref.name, tree.root.state.policy
+            name, policy = tree.root.ref.name, tree.root.ref.policy
         else:
-            policy = _policy(span, name, span.owner.policy)
+            policy = _policy(span, name, span.owner.recorder.policy)
         started_ns, target = _started_ns(span), span.marks.target if holds_it_open else None
         return LoopRef(
             "joined", loop_id, outer.trace_id, policy, started_ns, name, name or loop_id, outer, span_id, target
@@ -133,7 +133,7 @@ def _marked_spans(innermost: OpenSpan) -> tuple[list[tuple[OpenSpan, Marks]], Op
 def trace_loop(top: OpenSpan) -> LoopRef:
     """The trace as a loop, as seen from under one of its root spans."""
     trace, known = top.trace, top.trace_loop
-    if known is not None and not top.is_ended and known.policy is top.owner.policy:
+    if known is not None and not top.is_ended and known.policy is top.owner.recorder.policy:
         return known
     root = trace.root if top.is_ended and top.id not in trace.roots else top
     span_id = root.id if root else None
@@ -145,16 +145,15 @@ def trace_loop(top: OpenSpan) -> LoopRef:
             "trace",
             f"{trace.id:032x}",
             trace.id,
-            top.owner.policy,
+            top.owner.recorder.policy,
             started_ns,
             title=title,
             span_id=span_id,
             target=top.read_marks().target,
-            root_ns=started_ns if span and parent is None else None,
             remote_parent=parent and (parent.span_id, started_ns),
         )
-    elif known.span_id != span_id or known.policy is not top.owner.policy:
-        known = replace(known, span_id=span_id, policy=top.owner.policy)
+    elif known.span_id != span_id or known.policy is not top.owner.recorder.policy:
+        known = known.replace(span_id=span_id, policy=top.owner.recorder.policy)
     top.trace_loop = known
     return known
 
@@ -163,8 +162,8 @@ def _loop_of_span(kind: LoopKind, span: OpenSpan, name: str, outer: LoopRef) -> 
     known, span_id, target = span.loop, None if span.is_ended else span.id, span.marks.target
     if known is not None and known.kind == kind:
         is_current = known.outer is outer and known.span_id == span_id and known.target == target
-        return known if is_current else replace(known, outer=outer, span_id=span_id, target=target)
-    base = outer.policy if kind == "agent" else span.owner.policy
+        return known if is_current else known.replace(outer=outer, span_id=span_id, target=target)
+    base = outer.policy if kind == "agent" else span.owner.recorder.policy
     policy = _policy(span, name, base)
     shares_budget = kind == "agent" and policy is base
     loop_id = f"{span.id:016x}"
@@ -180,7 +179,7 @@ def _note_loop(span: OpenSpan, loop: LoopRef) -> None:
 
 
 def _policy(span: OpenSpan, name: str | None, base: Policy) -> Policy:
-    if name is not None and (override := base.loops.get(name) or span.owner.policy.loops.get(name)):
+    if name is not None and (override := base.loops.get(name) or span.owner.recorder.policy.loops.get(name)):
         base = override._over(base)
     own = span.report.policy if span.report else None
     if own is not None:

@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, get_current_span
 
 from .. import _names as names
-from .._engine.policy import Policy
 from .._loops.reference import Address, LoopRef
+from .._loops.store import Recorder
 from .marks import NO_MARKS, Marks, Report
 from .reading import IDENTITY_KEYS, attributes_of, read_identity, read_outline
 from .values import Attributes
@@ -23,7 +23,7 @@ from .values import Attributes
 class Owner(Protocol):
     """The tracker whose settings and outputs apply to a span."""
 
-    policy: Policy
+    recorder: Recorder
     is_configured: bool
 
     def judge(self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes) -> None: ...

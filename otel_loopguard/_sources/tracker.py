@@ -1,4 +1,4 @@
-"""Follows spans from start to end, and gives their facts to a store. Live and recorded spans both come through here."""
+"""Follows spans from start to end, and gives their facts to a guard. Live and recorded spans both come through here."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from opentelemetry.context import Context, get_current
 from opentelemetry.sdk.trace import ReadableSpan
 
 from .. import _names as names
-from .._engine.policy import Policy
-from .._loops.events import FaultContained, Publish
+from .._loops.events import FaultContained
 from .._loops.facts import (
     CallsMade,
     Ending,
@@ -20,8 +19,7 @@ from .._loops.facts import (
     LoopOpened,
     OutcomeSeen,
 )
-from .._loops.quotas import QuotaLedger
-from .._loops.store import LoopStore
+from .._loops.store import Recorder
 from . import duplicates
 from .call_facts import CallFacts
 from .claim_notes import note_claims
@@ -42,25 +40,13 @@ _READ_KEYS = RELEVANT_KEYS | {names.SUCCESS}
 class Tracker:
     """`start` and `end` never raise. Several trackers can share a table of spans, and each span is counted by one."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        store: LoopStore,
-        publish: Publish,
-        spans: SpanTable | None = None,
-        *,
-        quotas: QuotaLedger | None = None,
-        conversations: Conversations | None = None,
-        is_configured: bool = True,
-    ) -> None:
-        self.policy, self.store, self.publish = policy, store, publish
+    def __init__(self, recorder: Recorder, spans: SpanTable | None = None, *, is_configured: bool = True) -> None:
+        self.recorder, self.store = recorder, recorder.store
         self.spans = spans or SpanTable()
         self.is_configured = is_configured
         """Of two trackers on one provider, one with settings of its own wins over one with the defaults."""
-        self.quotas = quotas
-        """What questions read. `charge_quotas`, as a listener, writes to it."""
-        self.resolver = LoopResolver(store.find)
-        self._conversations = conversations or Conversations(store.find)
+        self.resolver = LoopResolver(self.store.get)
+        self._conversations = Conversations(self.store.get)
         self._catalogue = load_catalogue()
         self._length_limit = LengthLimit()
 
@@ -83,7 +69,7 @@ class Tracker:
             if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
                 self.open_loop(opened)
         except Exception as error:
-            self.publish([FaultContained("span hook", error)])
+            self.recorder.publish([FaultContained("span hook", error)])
 
     def end(self, span: ReadableSpan) -> None:
         try:
@@ -92,7 +78,7 @@ class Tracker:
             if opened is not None and opened.is_ended:
                 return
             attributes = attributes_of(span)
-            is_relevant = not _READ_KEYS.isdisjoint(attributes) or self.policy.success_evaluation
+            is_relevant = not _READ_KEYS.isdisjoint(attributes) or self.recorder.policy.success_evaluation
             if opened is None:
                 if not is_relevant:
                     return
@@ -104,12 +90,12 @@ class Tracker:
             if opened.contains:
                 duplicates.pass_to_parent(opened)
         except Exception as error:
-            self.publish([FaultContained("span hook", error)])
+            self.recorder.publish([FaultContained("span hook", error)])
 
     def open_loop(self, span: OpenSpan, *, overrules: bool = False) -> None:
-        """Tell the store of the loop that a span with `loopguard.name` is."""
+        """Tell the guard of the loop that a span with `loopguard.name` is."""
         loop = self.resolver.place_inside(span, "call").loop
-        self.store.apply([LoopOpened(loop, loop.started_ns, span.id, overrules=overrules)], self.publish)
+        self.recorder.record([LoopOpened(loop, loop.started_ns, span.id, overrules=overrules)])
 
     def judge(self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes) -> None:
         if span.report is not None:
@@ -126,38 +112,38 @@ class Tracker:
             elif reading.turn and not is_work and not span.contains and span.trace.last_call_loop:
                 # A span that only marks a new turn, such as the user's message.
                 facts.append(CallsMade(span.trace.last_call_loop, ended.end_time or 0, span.id, turn=reading.turn))
-            if facts and (span.trace.has_identity or span.baggage or self.policy.quotas or span.report):
+            if facts and (span.trace.has_identity or span.baggage or self.recorder.policy.quotas or span.report):
                 facts[:0] = identity_facts(span, facts, self._conversations)
-            if names.SUCCESS in attributes or self.policy.success_evaluation:
-                success = success_of(ended, attributes, self.policy.success_evaluation)
+            if names.SUCCESS in attributes or self.recorder.policy.success_evaluation:
+                success = success_of(ended, attributes, self.recorder.policy.success_evaluation)
                 facts += [] if success is None else [self._outcome(span, success, ended.end_time or 0)]
         finally:
             if span.loop is not None or span.parent is None:
                 ending: Ending = "completed" if ended.status.is_ok else "failed"
                 facts += self._closing_facts(span, ended.end_time or time_ns(), ending, facts, was_work=is_work)
             if facts:
-                self.store.apply(facts, self.publish)
+                self.recorder.record(facts)
         if reading.tools:
-            note_claims(self.store, facts)
+            note_claims(self.recorder, facts)
 
     def evaluate(self, trace_id: int, span_id: int, result: Attributes, time_ns: int) -> None:
         """Take a `gen_ai.evaluation.result` that came as a log event, perhaps after its span ended."""
-        evaluation = self.policy.success_evaluation
+        evaluation = self.recorder.policy.success_evaluation
         if evaluation is None or (success := evaluated_success(result, evaluation)) is None:
             return
         if span := self.spans.spans.get((trace_id, span_id)):
-            self.store.apply([self._outcome(span, success, time_ns)], self.publish)
-        elif tree := self.store.find(trace_id):
+            self.recorder.record([self._outcome(span, success, time_ns)])
+        elif tree := self.store.get(trace_id):
             loop = tree.loops.get(f"{span_id:016x}", tree.root)
-            self.store.apply([OutcomeSeen(loop.ref, time_ns, success=success)], self.publish)
+            self.recorder.record([OutcomeSeen(loop.ref, time_ns, success=success)])
 
     def abandon(self, span: OpenSpan) -> None:
         """End the loops of a span that was collected without being ended."""
         span.is_ended = True
-        tree = self.store.find(span.trace.id)
+        tree = self.store.get(span.trace.id)
         latest_ns = tree.root.state.latest_ns if tree else 0
         if facts := self._closing_facts(span, latest_ns, "abandoned", [], was_work=False):
-            self.store.apply(facts, self.publish)
+            self.recorder.record(facts)
 
     def _abandon_lost_spans(self) -> None:
         with suppress(IndexError):  # another thread may take the last one
@@ -179,7 +165,7 @@ class Tracker:
             if reading.tools or (reading.model and not reading.model.has_content):
                 self._length_limit.forget_cut_text(attributes, reading)
         except Exception as error:
-            self.publish([FaultContained("span reader", error)])
+            self.recorder.publish([FaultContained("span reader", error)])
         if reading.tools and span.report is None and parent and parent.report and parent.report.speaks_for_tools:
             reading.tools = ()
         if span.loop is not None and span.loop.kind == "named" and ended.parent is None:
@@ -202,7 +188,7 @@ class Tracker:
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
         if span.parent is not None:
             return facts
-        loop = trace_loop(span) if earlier or self.store.find(span.trace.id) else None
+        loop = trace_loop(span) if earlier or self.store.get(span.trace.id) else None
         if self.spans.close_root(span) and loop is not None:
             may_resume = loop.remote_parent is not None
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))

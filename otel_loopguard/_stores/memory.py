@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -12,15 +12,13 @@ from types import SimpleNamespace
 
 from .._engine.checks import check_count, check_number
 from .._locks import Serialiser
-from .._loops.answers import FindTree, Question
 from .._loops.blind_spots import EVICTED
-from .._loops.change import Judges
 from .._loops.events import Event, Publish
-from .._loops.facts import BlindSpotSeen, Fact, LoopClosed, ResetRequested
+from .._loops.facts import BlindSpotSeen, Fact, LoopClosed
+from .._loops.identity import Account
 from .._loops.loop import Loop
 from .._loops.reference import Key, LoopRef
-from .._loops.tree import LoopTree, for_outer_trees
-from .memory_claims import MemoryClaims
+from .._loops.tree import LoopTree
 
 DEFAULT_MAX_LOOPS = 10_000
 DEFAULT_EXPIRY_SECONDS = 3600.0
@@ -41,48 +39,47 @@ class _Entry:
 
 
 class MemoryStore:
-    """A `LoopStore`. Each tree has its own lock, so no trace waits for the detectors of another."""
+    """A `Store`. Each tree has its own lock, so no trace waits for the detectors of another."""
+
+    is_shared = False
 
     def __init__(self, max_loops: int = DEFAULT_MAX_LOOPS, expiry_seconds: float = DEFAULT_EXPIRY_SECONDS) -> None:
         self.max_loops, self.expiry_seconds = max_loops, expiry_seconds
         self._entries: dict[Key, _Entry] = {}
-        self.claims = MemoryClaims()
         self._filing = Serialiser()
         # Each from the least recently used. An idle tree has an open loop, but no open span: it awaits a request.
         self._finished: OrderedDict[Key, _Entry] = OrderedDict()
         self._idle: OrderedDict[Key, _Entry] = OrderedDict()
         self._running: OrderedDict[Key, _Entry] = OrderedDict()
 
-    def apply(self, facts: Sequence[Fact], publish: Publish, judges: Judges | None = None) -> None:
-        loop, then = facts[0].loop, publish
-        if type(facts[0]) is ResetRequested and loop.key not in self._entries and loop.span_id is None:
-            return
-        for fact in facts:
-            if fact.loop.is_in_a_joined_loop:
-                then = partial(self._pass_on, facts, publish, judges)
-                break
-        self._change(loop, facts, publish, then, judges)
-
-    def find(self, key: Key) -> LoopTree | None:
+    def get(self, key: Key) -> LoopTree | None:
         entry = self._entries.get(key)
         return entry.tree if entry else None
+
+    def update(self, key: Key, facts: Sequence[Fact], publish: Publish, applied: Publish | None = None) -> None:
+        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree.for_facts(key, facts), publish))
+        entry.publish = publish
+        tree = entry.tree
+        entry.changes.run(lambda: tree.apply(facts), publish if applied is None else partial(_both, applied, publish))
+        # A running tree is the last to go in any case, so its place need not be exact.
+        is_filed = entry.group is self._running and tree.root.has_span and monotonic() - entry.touched < 1
+        if not is_filed:
+            self._filing.run(partial(self._file, entry), _abandon_all)
+
+    def catch_up(self, keys: Collection[Key | Account]) -> bool:
+        return True
 
     def find_inner(self, loop_id: str) -> LoopRef | None:
         loops = (entry.tree.loops.get(loop_id) for entry in reversed(list(self._entries.values())))
         return next((loop.ref for loop in loops if loop is not None), None)
 
     def forget(self, trace_id: int) -> None:
-        if entry := self._entries.get(trace_id):
-            self._filing.run(lambda: self._drop(entry), lambda _: _abandon(entry, is_early=False))
+        self.drop(trace_id)
 
-    def refresh(self, question: Question) -> tuple[FindTree, Question]:
-        return self.find, question
-
-    def update(self, key: Key, make_facts: Callable[[LoopTree], Sequence[Fact]], then: Publish) -> None:
-        """Apply facts that depend on the tree as it is, to that tree alone, if there is one."""
+    def drop(self, key: Key) -> None:
+        """Its open loops end as abandoned."""
         if entry := self._entries.get(key):
-            entry.changes.run(lambda: entry.tree.apply(make_facts(entry.tree)), then)
-            self._filing.run(partial(self._file, entry), _abandon_all)
+            self._filing.run(lambda: self._drop(entry), lambda _: _abandon(entry, is_early=False))
 
     def publisher_of(self, key: Key) -> Publish | None:
         entry = self._entries.get(key)
@@ -93,26 +90,6 @@ class MemoryStore:
         for entry in list(self._entries.values()):
             if entry.publish == publish and entry.group is not self._finished:
                 yield from (loop for loop in list(entry.tree.loops.values()) if loop.is_open)
-
-    def _pass_on(self, facts: Sequence[Fact], publish: Publish, judges: Judges | None, events: Sequence[Event]) -> None:
-        loops = {loop.key: loop for fact in facts for loop in fact.loop.outwards()}
-        del loops[facts[0].loop.key]
-        for loop in loops.values():
-            self._change(loop, for_outer_trees(facts, events), publish, publish, judges)
-        publish(events)
-
-    def _change(
-        self, loop: LoopRef, facts: Sequence[Fact], publish: Publish, then: Publish, judges: Judges | None
-    ) -> None:
-        key = loop.key
-        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree(key, loop), publish))
-        entry.publish = publish
-        tree = entry.tree
-        entry.changes.run(lambda: tree.apply(facts, judges), then)
-        # A running tree is the last to go in any case, so its place need not be exact.
-        is_filed = entry.group is self._running and tree.root.has_span and monotonic() - entry.touched < 1
-        if not is_filed:
-            self._filing.run(partial(self._file, entry), _abandon_all)
 
     def _file(self, entry: _Entry) -> list[tuple[_Entry, bool]]:
         """Note that a tree was used. Returns those that made room for it, and whether each went before its time."""
@@ -152,8 +129,6 @@ class MemoryStore:
             del self._entries[key]
             if entry.group is not None:
                 del entry.group[key]
-            if entry.group is self._finished:
-                self.claims.forget(key)
         return entry
 
 
@@ -161,6 +136,11 @@ def check_bounds(max_loops: int | None, expiry_seconds: float | None) -> None:
     wanted = SimpleNamespace(max_loops=max_loops, expiry_seconds=expiry_seconds)
     check_count(wanted, "max_loops", least=2, optional=True)
     check_number(wanted, "expiry_seconds", above=0, optional=True)
+
+
+def _both(first: Publish, second: Publish, events: Sequence[Event]) -> None:
+    first(events)
+    second(events)
 
 
 def _loops(entry: _Entry) -> list[Loop]:

@@ -15,7 +15,7 @@ from tomlkit.items import InlineTable, SingleKey
 
 from .._encodings import decode
 from .._engine.policy import Policy
-from .._policy_file import FORMAT_VERSION, load_policy
+from .._guard.policy_file import FORMAT_VERSION, load_policy
 
 Table = dict[str, Any]
 

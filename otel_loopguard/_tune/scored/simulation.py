@@ -48,7 +48,7 @@ class Case:
 
 
 def to_case(run: RecordedRun, convergence: Convergence) -> Case:
-    loop = LoopState(Policy(mode="observe", convergence=convergence, budget=_NO_LIMIT), 0)
+    loop = LoopState.begin(Policy(mode="observe", convergence=convergence, budget=_NO_LIMIT), 0)
     for score in run.scores:
         loop.add_iteration(score, 0)
         if loop.state is State.TARGET_MET:
@@ -64,7 +64,7 @@ def policy_without_limit(convergence: Convergence, patience: int, divergence_pat
 
 
 def iterations_run(case: Case, policy: Policy) -> int:
-    loop = LoopState(policy, 0)
+    loop = LoopState.begin(policy, 0)
     for score in case.scores:
         loop.add_iteration(score, 0)
         if loop.verdict.is_stopped:

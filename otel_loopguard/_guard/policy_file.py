@@ -8,16 +8,16 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ._engine import checks
-from ._engine.checks import PolicyError, checked
-from ._engine.detectors.defaults import DETECTORS_BY_NAME
-from ._engine.detectors.protocol import Detector
-from ._engine.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
-from ._engine.quota import Quota
-from ._engine.risk import Risk
-from ._engine.tool_policy import ToolPolicy
-from ._engine.webhook import Webhook
-from ._toml import TomlError, read_toml
+from .._engine import checks
+from .._engine.checks import PolicyError, checked
+from .._engine.detectors.defaults import DETECTORS_BY_NAME
+from .._engine.detectors.protocol import Detector
+from .._engine.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
+from .._engine.quota import Quota
+from .._engine.risk import Risk
+from .._engine.tool_policy import ToolPolicy
+from .._engine.webhook import Webhook
+from .._toml import TomlError, read_toml
 
 FORMAT_VERSION = 1
 

@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from ._engine.checks import PolicyError
-from ._engine.policy import Policy
-from ._faults import Problems
-from ._policy_file import PolicySource, policy_path, resolve_policy
+from .._engine.checks import PolicyError
+from .._engine.policy import Policy
+from .._faults import Problems
+from .policy_file import PolicySource, policy_path, resolve_policy
 
 _POLL_SECONDS = 0.5
 

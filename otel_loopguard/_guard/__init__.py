@@ -1,0 +1,1 @@
+"""The guard: a policy, a store and the outputs, joined. It needs no span."""

@@ -1,0 +1,144 @@
+"""What a guard does, given its parts. Commands that choose their own store and outputs use it directly."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from .._engine.budget import Grant
+from .._engine.decision import Action, Decision, Finding
+from .._engine.policy import Policy
+from .._loops import answers
+from .._loops.answers import Question
+from .._loops.commands import commanded, resumed
+from .._loops.events import BlindSpotFound, Event, Publish
+from .._loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
+from .._loops.identity import Account
+from .._loops.loop import Loop
+from .._loops.quotas import QuotaLedger, quota_stop, used_up
+from .._loops.reference import Key, LoopRef
+from .._loops.store import Store
+from .._loops.tree import for_outer_trees
+
+_MAX_LOOPS_READ = 16
+
+
+class GuardCore:
+    """A `Recorder`. Questions only read. Commands are facts like any other, and return whether the loop was known."""
+
+    def __init__(self, policy: Policy, store: Store, publish: Publish, quotas: QuotaLedger | None = None) -> None:
+        self.policy, self.store, self.publish = policy, store, publish
+        self.quotas = quotas
+        """What questions read. `charge_quotas`, as a listener, writes to it."""
+
+    def record(self, facts: Sequence[Fact], applied: Publish | None = None) -> None:
+        """`applied` is given their events, as soon as this process has them."""
+        self._update(facts, self.publish, applied)
+
+    def find_loop(self, loop: LoopRef) -> Loop | None:
+        return answers.find_loop(self.store.get, loop)
+
+    def should_stop(self, question: Question) -> bool:
+        return answers.should_stop(self.store.get, self._with_quotas(self._prepared(question)))
+
+    def decision(self, question: Question) -> Decision:
+        return self.known_decision(self._prepared(question))
+
+    def known_decision(self, question: Question) -> Decision:
+        """Without asking a shared store for news."""
+        return answers.decision(self.store.get, self._with_quotas(question))
+
+    def stop(self, question: Question) -> bool:
+        question = self.caught_up(question)
+        is_known = self.knows(question)
+        for loop in commanded(self.store.get, question, self.policy):
+            self.stop_loop(loop, MANUAL_STOP, question.now_ns)
+        self.caught_up(question)
+        return is_known
+
+    def stop_loop(self, loop: LoopRef, finding: Finding, now_ns: int) -> None:
+        self._command(StopRequested(loop, now_ns, finding=finding))
+
+    def reset(self, question: Question) -> bool:
+        question = self.caught_up(question)
+        for loop in commanded(self.store.get, question, self.policy):
+            if loop.span_id is not None or self.store.get(loop.key):
+                self._command(ResetRequested(loop, question.now_ns))
+        return self.knows(self.caught_up(question))
+
+    def resume(self, question: Question, grant: Grant) -> bool:
+        question = self.caught_up(question)
+        loops = resumed(self.store.get, question)
+        if self.quotas is not None:
+            known = filter(None, map(self.find_loop, loops))
+            accounts = {*question.accounts, *(account for loop in known for account in loop.identity.accounts)}
+            for account in used_up(self.quotas, accounts, question.now_ns):
+                self.quotas.grant(account, question.now_ns, grant.use)
+        for loop in loops:
+            self._command(ResumeRequested(loop, question.now_ns, grant=grant))
+        return self.knows(self.caught_up(question))
+
+    def knows(self, question: Question) -> bool:
+        return question.loop is not None or self.store.get(question.key) is not None
+
+    def say_if_unknown(self, question: Question) -> None:
+        if question.if_unknown is not None and not self.knows(question):
+            self.publish([BlindSpotFound(None, question.now_ns, *question.if_unknown)])
+
+    def caught_up(self, question: Question) -> Question:
+        """Exchange news with the other processes about all that the answer depends on."""
+        if self.store.is_shared and question.key:
+            keys = self._keys_behind(question)
+            # What was read can name further trees and quotas.
+            if self.store.catch_up(keys) and (further := self._keys_behind(question) - keys):
+                self.store.catch_up(further)
+        return question
+
+    def _prepared(self, question: Question) -> Question:
+        question = self.caught_up(question)
+        self.say_if_unknown(question)
+        return question
+
+    def _keys_behind(self, question: Question) -> set[Key | Account]:
+        tree, refs = self.store.get(question.key), [*(question.loop.outwards() if question.loop else ())]
+        if tree is not None and isinstance(question.key, str):
+            refs += tree.root.ref.outwards()
+        elif tree is not None and len(refs) <= 1:
+            refs += filter(None, (*list(tree.listed.values())[-_MAX_LOOPS_READ:], tree.last_ended))
+        loops = filter(None, map(self.find_loop, refs))
+        accounts = [account for loop in loops if loop.is_open for account in loop.identity.accounts]
+        return {question.key, *(ref.key for ref in refs), *question.accounts, *accounts}
+
+    def _with_quotas(self, question: Question) -> Question:
+        if not (question.accounts or self.policy.quotas or self.store.is_shared):
+            return question
+        if (subject := answers.subject_of(self.store.get, question)) is None:
+            return question
+        loop = self.find_loop(subject)
+        # A loop that has ended keeps what it was told.
+        accounts = question.accounts or (loop.identity.accounts if loop and loop.is_open else ())
+        if self.quotas is None or not accounts:
+            return question
+        verdict = quota_stop(self.quotas, accounts, subject.policy, question.now_ns)
+        is_warned = verdict.finding is None and loop is not None and loop.quota.action is Action.WARN
+        return question if is_warned else question._replace(quota=verdict)
+
+    def _command(self, fact: Fact) -> None:
+        """With several guards in one process, it is announced by the one that has counted the loop."""
+        self._update([fact], self.store.publisher_of(fact.loop.key) or self.publish, None)
+
+    def _update(self, facts: Sequence[Fact], publish: Publish, applied: Publish | None) -> None:
+        for fact in facts:
+            if fact.loop.is_in_a_joined_loop:
+                applied = partial(self._update_outer_trees, facts, publish, applied)
+                break
+        self.store.update(facts[0].loop.key, facts, publish, applied)
+
+    def _update_outer_trees(
+        self, facts: Sequence[Fact], publish: Publish, applied: Publish | None, events: Sequence[Event]
+    ) -> None:
+        _, *keys = dict.fromkeys(loop.key for fact in facts for loop in fact.loop.outwards())
+        for key in keys:
+            self.store.update(key, for_outer_trees(facts, events), publish)
+        if applied is not None:
+            applied(events)

@@ -1,0 +1,208 @@
+"""`Guard`, which makes its store and its outputs from the user's settings."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from .._engine.budget import Grant
+from .._engine.checks import PolicyError
+from .._engine.decision import Decision
+from .._engine.policy import Policy
+from .._faults import Problems
+from .._loops.answers import Question
+from .._loops.events import Decided, Resumed, UsageAdded
+from .._loops.quotas import QuotaLedger, charge_quotas
+from .._loops.store import Store
+from .._outputs.callback import Callback
+from .._outputs.publisher import Publisher
+from .._stores.memory import check_bounds, process_store
+from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
+from .call_checks import CallCheck, check_call
+from .core import GuardCore
+from .ids import TraceId, question_about
+from .policy_file import PolicySource, resolve_policy
+from .policy_watcher import PolicyWatcher
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+Purpose = Literal["call", "question"]
+
+
+class Guard:
+    """Judges loops, and answers questions about them. It needs no span and no OpenTelemetry set-up.
+
+    Args:
+        policy: A `Policy`, or the path of a TOML file, which is read again when it changes. Defaults to
+            `LOOPGUARD_POLICY`, then `Policy()`.
+        tracer_provider: Makes the span of each warning and stop, and those of `loop()`. Defaults to the global one.
+        meter_provider: Defaults to the global one.
+        on_decision: Called with each warning and stop, on the thread that ended the span. It must not block. An
+            `async def` is run as a task.
+        journal: A file to append loop events to. Defaults to `LOOPGUARD_JOURNAL`.
+        journal_max_mb: Bounds the journal's size. Defaults to `LOOPGUARD_JOURNAL_MAX_MB`, then no bound.
+        redis_url: Shares loops with other processes. Defaults to `LOOPGUARD_REDIS_URL`.
+        max_loops: How many traces with loops the process remembers, 10,000 unless set.
+        expiry_seconds: How long a finished loop stays readable, an hour unless set.
+
+    Raises:
+        PolicyError: A setting is wrong.
+    """
+
+    def __init__(
+        self,
+        policy: PolicySource = None,
+        *,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+        on_decision: Callable[[Decision], object] | None = None,
+        journal: str | os.PathLike[str] | None = None,
+        journal_max_mb: float | None = None,
+        redis_url: str | None = None,
+        max_loops: int | None = None,
+        expiry_seconds: float | None = None,
+    ) -> None:
+        # These import OpenTelemetry, which a program that only imports this module must not pay for.
+        from .._outputs.metrics import metrics_for
+        from .._outputs.spans import SpanWriter
+        from .._outputs.webhook import WebhookSender
+
+        if on_decision is not None and not callable(on_decision):
+            raise PolicyError(f"on_decision must be a function that takes a Decision, not {on_decision!r}")
+        resolved = resolve_policy(policy)
+        check_bounds(max_loops, expiry_seconds)
+        self._tracer_provider = tracer_provider
+        self._problems = Problems(lambda component: metrics.count_fault(component))
+        self._publisher = Publisher(self._problems)
+        store, quotas = self._open_outputs(journal, journal_max_mb, redis_url)
+        self._core = GuardCore(resolved, store, self._publisher.publish, quotas)
+
+        # Nothing can be refused from here on, so what the process shares may change.
+        process_store.max_loops = max_loops or process_store.max_loops
+        process_store.expiry_seconds = expiry_seconds or process_store.expiry_seconds
+        metrics = metrics_for(meter_provider)
+        metrics.watch(self._publisher, process_store.open_loops)
+        self._publisher.add_listeners("telemetry", metrics.listeners())
+        self._span_writer = SpanWriter(tracer_provider, self._problems)
+        self._publisher.add_listeners("telemetry", self._span_writer.listeners())
+        if on_decision is not None:
+            self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
+        self._webhook = WebhookSender(self._problems.report)
+        self._publisher.add_output("webhook", self._webhook, Decided, Resumed)
+        self._publisher.add_listener("quotas", functools.partial(charge_quotas, quotas, self._core), UsageAdded)
+        self._watcher = PolicyWatcher(self._use_policy, self._problems)
+        self._watcher.follow(policy, resolved)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy in force, with the environment's settings applied."""
+        return self._core.policy
+
+    def set_policy(self, policy: PolicySource) -> None:
+        """Judge new loops by this policy. Running loops keep theirs, but quotas and the webhook change at once.
+
+        A file is read again whenever it changes. Raises `PolicyError`, and changes nothing, if it is wrong.
+        """
+        self._watcher.follow(policy, resolve_policy(policy))
+
+    def should_stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:
+        """See `otel_loopguard.should_stop`."""
+        core, question = self._ask(trace_id, loop_id)
+        return core.should_stop(question)
+
+    def decision(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> Decision:
+        """See `otel_loopguard.decision`."""
+        core, question = self._ask(trace_id, loop_id)
+        return core.decision(question)
+
+    def check_call(
+        self, tool: str, arguments: object = None, trace_id: TraceId = None, *, loop_id: str | None = None
+    ) -> CallCheck:
+        """See `otel_loopguard.check_call`."""
+        return check_call(*self._ask(trace_id, loop_id, "call"), tool, arguments)
+
+    def stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
+        """See `otel_loopguard.stop`."""
+        core, question = self._address("stop", trace_id, loop_id)
+        core.stop(question)
+
+    def reset(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
+        """See `otel_loopguard.reset`."""
+        core, question = self._address("reset", trace_id, loop_id)
+        core.reset(question)
+
+    def resume(
+        self,
+        trace_id: TraceId = None,
+        *,
+        loop_id: str | None = None,
+        extra_cost_usd: float = 0,
+        extra_tokens: int = 0,
+        extra_steps: int = 0,
+        extra_iterations: int = 0,
+        extra_seconds: float = 0,
+    ) -> Decision:
+        """See `otel_loopguard.resume`."""
+        grant = Grant(
+            cost_usd=extra_cost_usd,
+            tokens=extra_tokens,
+            steps=extra_steps,
+            iterations=extra_iterations,
+            seconds=extra_seconds,
+        )
+        core, question = self._address("resume", trace_id, loop_id)
+        core.resume(question, grant)
+        return self.decision(trace_id, loop_id=loop_id)
+
+    def flush(self, timeout_seconds: float = 30) -> bool:
+        """Write out what the journal and Redis have not got yet."""
+        return self._publisher.flush(timeout_seconds)
+
+    def close(self) -> None:
+        """Verdicts stay readable afterwards."""
+        self._watcher.close()
+        self._publisher.close()
+
+    def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
+        return self._core, question_about(self._core.store, trace_id, loop_id)
+
+    def _address(self, verb: str, trace_id: TraceId, loop_id: str | None) -> tuple[GuardCore, Question]:
+        if trace_id is not None and loop_id is not None:
+            raise TypeError(f"{verb}() takes a trace id or loop_id=..., not both")
+        core, question = self._ask(trace_id, loop_id)
+        if not question.key:
+            raise ValueError(f"{verb}() has no trace to act on. Pass a trace id, or call it inside a span.")
+        return core, question
+
+    def _use_policy(self, policy: Policy) -> None:
+        self._core.policy = policy
+        self._webhook.configure(policy.webhook)
+        if policy.quotas and isinstance(self._core.quotas, MemoryQuotas):
+            self._problems.warn(QUOTAS_ARE_LOCAL)
+
+    def _open_outputs(
+        self, journal: str | os.PathLike[str] | None, journal_max_mb: float | None, redis_url: str | None
+    ) -> tuple[Store, QuotaLedger]:
+        store: Store = process_store
+        quotas: QuotaLedger = MemoryQuotas(self._problems.report)
+        try:
+            if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
+                from .._stores.redis.store import RedisStore
+
+                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
+                self._publisher.add_output("redis", shared)
+                quotas = shared.quotas
+            if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
+                from .._outputs.journal import JournalWriter
+
+                self._publisher.add_output(
+                    "journal", JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
+                )
+        except PolicyError:
+            self._publisher.close()
+            raise
+        return store, quotas

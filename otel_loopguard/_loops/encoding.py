@@ -1,0 +1,63 @@
+"""A tree as bytes, and back. Stores keep these, so a later release must still load them: give a new field a default."""
+
+from __future__ import annotations
+
+from msgspec import Raw, Struct, msgpack
+
+from .._engine.policy import Policy
+from .reference import LoopKind, LoopRef
+from .tree import LoopTree
+
+
+class _SavedRef(Struct, omit_defaults=True):
+    kind: LoopKind
+    id: str
+    trace_id: bytes
+    started_ns: int
+    name: str | None = None
+    title: str = ""
+    outer: int | None = None
+    span_id: int | None = None
+    target: float | None = None
+    shares_budget: bool = False
+    remote_parent: tuple[int, int] | None = None
+
+
+class _Saved(Struct):
+    refs: list[_SavedRef]
+    """Each after the one around it. The tree, and `outer`, name one by its place in this list."""
+    tree: Raw
+
+
+def save_tree(tree: LoopTree) -> bytes:
+    refs: list[_SavedRef] = []
+    places: dict[LoopRef, int] = {}
+
+    def place_of(ref: LoopRef) -> int:
+        if ref not in places:
+            outer = None if ref.outer is None else place_of(ref.outer)
+            ids = ref.kind, ref.id, ref.trace_id.to_bytes(16, "big")
+            rest = ref.span_id, ref.target, ref.shares_budget, ref.remote_parent
+            places[ref] = len(refs)
+            refs.append(_SavedRef(*ids, ref.started_ns, ref.name, ref.title, outer, *rest))
+        return places[ref]
+
+    return msgpack.encode(_Saved(refs, Raw(msgpack.encode(tree, enc_hook=place_of))))
+
+
+def load_tree(data: bytes, policy: Policy) -> LoopTree:
+    """`policy` is this process's. Raises `msgspec.DecodeError` for bytes that are no tree."""
+    saved = msgpack.decode(data, type=_Saved)
+    refs: list[LoopRef] = []
+    for each in saved.refs:
+        outer = None if each.outer is None else refs[each.outer]
+        own = outer.policy if outer and each.kind == "agent" else policy
+        if override := policy.loops.get(each.name or ""):
+            own = override._over(own)
+        ids = each.kind, each.id, int.from_bytes(each.trace_id, "big")
+        rest = each.span_id, each.target, each.shares_budget, each.remote_parent
+        refs.append(LoopRef(*ids, own, each.started_ns, each.name, each.title, outer, *rest))
+        refs[-1].is_loaded = True
+    tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=lambda _, place: refs[place])
+    tree.is_loaded = True
+    return tree
