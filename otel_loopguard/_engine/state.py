@@ -195,7 +195,7 @@ class LoopState(Struct, omit_defaults=True):
 
     def _set_budget(self, budget: Budget) -> None:
         self.budget = self.granted.added_to(budget) if self.granted else budget
-        self._budget_before_grants = self.granted and budget
+        self._budget_before_grants = budget if self.granted else None
 
     def _enforces(self, finding: Finding | None) -> bool:
         is_excused = self.is_unenforced and finding is not None and finding.reason != Reason.TARGET_MET

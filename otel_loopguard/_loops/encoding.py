@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from msgspec import Raw, Struct, msgpack
 
 from .._engine.policy import Policy
@@ -10,13 +12,13 @@ from .tree import LoopTree
 
 
 class _SavedRef(Struct, omit_defaults=True):
+    trace_id: bytes
+    outer: int | None
     kind: LoopKind
     id: str
-    trace_id: bytes
     started_ns: int
     name: str | None = None
     title: str = ""
-    outer: int | None = None
     span_id: int | None = None
     target: float | None = None
     shares_budget: bool = False
@@ -36,10 +38,8 @@ def save_tree(tree: LoopTree) -> bytes:
     def place_of(ref: LoopRef) -> int:
         if ref not in places:
             outer = None if ref.outer is None else place_of(ref.outer)
-            ids = ref.kind, ref.id, ref.trace_id.to_bytes(16, "big")
-            rest = ref.span_id, ref.target, ref.shares_budget, ref.remote_parent
             places[ref] = len(refs)
-            refs.append(_SavedRef(*ids, ref.started_ns, ref.name, ref.title, outer, *rest))
+            refs.append(_SavedRef(ref.trace_id.to_bytes(16, "big"), outer, **_plain_fields(ref)))
         return places[ref]
 
     return msgpack.encode(_Saved(refs, Raw(msgpack.encode(tree, enc_hook=place_of))))
@@ -54,10 +54,14 @@ def load_tree(data: bytes, policy: Policy) -> LoopTree:
         own = outer.policy if outer and each.kind == "agent" else policy
         if override := policy.loops.get(each.name or ""):
             own = override._over(own)
-        ids = each.kind, each.id, int.from_bytes(each.trace_id, "big")
-        rest = each.span_id, each.target, each.shares_budget, each.remote_parent
-        refs.append(LoopRef(*ids, own, each.started_ns, each.name, each.title, outer, *rest))
+        trace_id = int.from_bytes(each.trace_id, "big")
+        refs.append(LoopRef(trace_id=trace_id, policy=own, outer=outer, **_plain_fields(each)))
         refs[-1].is_loaded = True
     tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=lambda _, place: refs[place])
     tree.is_loaded = True
     return tree
+
+
+def _plain_fields(ref: LoopRef | _SavedRef) -> dict[str, Any]:
+    """Those that are saved as they are."""
+    return {name: getattr(ref, name) for name in _SavedRef.__struct_fields__[2:]}

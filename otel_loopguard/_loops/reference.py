@@ -71,9 +71,8 @@ class LoopRef:
         """Or is one. Its facts are then for several trees."""
         self.limits_cost: bool = bool(outer and outer.limits_cost) or any(map(_max_cost, limits))
         """A budget or a quota does, of this loop or of one around it."""
-        self.limits_usage: bool = (
-            self.limits_cost or bool(outer and outer.limits_usage) or any(map(_max_tokens, limits))
-        )
+        limits_tokens = bool(outer and outer.limits_usage) or any(map(_max_tokens, limits))
+        self.limits_usage: bool = self.limits_cost or limits_tokens
         """The same, for cost or tokens."""
 
     def replace(self, **changes: Any) -> LoopRef:
