@@ -41,7 +41,7 @@ def serve(
     allow_writes: AllowWritesOption = False,
     max_body_mb: Annotated[int, typer.Option(min=1, help="The largest request, unpacked, in MiB.")] = 20,
     max_loops: Annotated[int, typer.Option(min=1, help="How many traces with loops to remember.")] = 10_000,
-    max_memory_mb: Annotated[int, typer.Option(min=1, help="MiB of spans to keep for correcting verdicts.")] = 1024,
+    max_memory_mb: Annotated[int, typer.Option(min=1, help="MiB of log events to keep for their spans.")] = 64,
     expiry_seconds: Annotated[
         int, typer.Option(min=1, max=10**8, help="How long a finished loop stays readable.")
     ] = 3600,
@@ -53,12 +53,11 @@ def serve(
 
     try:
         hosting.require_extra()
-        from .._server.ingest.eviction import Bounds
-        from .._server.receiver_app import receiver_app
+        from .._server.receiver_app import Bounds, receiver_app
 
         app = receiver_app(
             policy,
-            Bounds(max_loops=max_loops, max_bytes=max_memory_mb * _MIB, expiry_seconds=expiry_seconds),
+            Bounds(max_loops, expiry_seconds, max_memory_mb * _MIB),
             max_body_bytes=max_body_mb * _MIB,
             host=host,
             token=token,
@@ -73,8 +72,10 @@ def serve(
     url = hosting.url_of(listener)
     stderr.print(f"The dashboard is at {url} (Ctrl-C ends it)", soft_wrap=True)
     stderr.print(f"Send spans to {url}/v1/traces, and ask {url}/v1/decisions/TRACE_ID", soft_wrap=True)
+    if not token:
+        stderr.print("With no token, any program on this machine can stop, reset and resume loops.", soft_wrap=True)
     logger.addHandler(_Warnings())
-    # The spans that are kept make each collection slow, and hardly any of them is garbage.
+    # The loops that are kept make each collection slow, and hardly any of them is garbage.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     hosting.serve(app, listener)

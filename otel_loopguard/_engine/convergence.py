@@ -149,6 +149,11 @@ class ScoreTrend(Struct, omit_defaults=True):
                 return
         self.state = self._add_setback(step)
 
+    def set_target(self, target: float) -> None:
+        self.target = target
+        if self._meets_target():
+            self.state = State.TARGET_MET
+
     def renew_patience(self) -> None:
         """Count iterations without progress from now. The best stays."""
         self._mark_progress()

@@ -144,6 +144,13 @@ class LoopState(Struct, omit_defaults=True):
         if self.trend is not None:
             self.trend.settings = policy.convergence
 
+    def set_target(self, target: float) -> None:
+        """For one that is learnt after the scores."""
+        if self.trend is not None:
+            self.trend.set_target(target)
+            if self.trend.state is _TARGET_MET:
+                self._judge(self.trend)
+
     def reached_limit(self) -> Finding | None:
         budget = self.budget
         if budget.max_iterations is not None and self.iterations >= budget.max_iterations:

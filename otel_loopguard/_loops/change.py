@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from .._engine.steps import Usage
+from .arrivals import Arrivals
 from .events import Decided, Event, LoopEnded, LoopStarted, UsageAdded
 from .facts import Ending, Fact, StopRequested
 from .loop import Loop
@@ -23,6 +24,8 @@ class Loops(Struct, omit_defaults=True, eq=False):
     """The open loops, with the joined ones that have had work in this trace."""
     last_ended: LoopRef | None = None
     ended: list[str] = []
+    arrivals: Arrivals | None = None
+    """Only for spans that come over the network."""
     is_loaded: bool = False
 
     @property

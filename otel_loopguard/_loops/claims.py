@@ -66,11 +66,13 @@ class LimitedCalls(Struct, omit_defaults=True):
 def turn_holders(loop: LoopRef) -> list[LoopRef]:
     """From the loop that keeps this one's claims, inwards to this one. Sub-agents share their supervisor's turn."""
     loops = [loop]
-    while loops[0].kind == "agent" and (outer := loops[0].outer) and _holds_the_turn(outer):
+    while (outer := loops[0].outer) and (
+        loops[0].is_provisional or (loops[0].kind == "agent" and _holds_the_turn(outer))
+    ):
         loops.insert(0, outer)
     return loops
 
 
 def _holds_the_turn(outer: LoopRef) -> bool:
     """Agents right under a local trace or a named loop may each be the whole of another turn."""
-    return outer.kind in ("agent", "joined") or outer.remote_parent is not None
+    return outer.kind in ("agent", "joined") or outer.is_provisional or outer.remote_parent is not None

@@ -23,6 +23,7 @@ class _SavedRef(Struct, omit_defaults=True):
     target: float | None = None
     shares_budget: bool = False
     remote_parent: tuple[int, int] | None = None
+    is_provisional: bool = False
 
 
 class _Saved(Struct):

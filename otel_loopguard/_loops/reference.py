@@ -19,7 +19,7 @@ LoopKind = Literal["trace", "named", "agent", "joined"]
 _max_cost, _max_tokens = attrgetter("max_cost_usd"), attrgetter("max_tokens")
 _GIVEN = (
     *("kind", "id", "trace_id", "policy", "started_ns", "name", "title"),
-    *("outer", "span_id", "target", "shares_budget", "remote_parent"),
+    *("outer", "span_id", "target", "shares_budget", "remote_parent", "is_provisional"),
 )
 
 
@@ -45,6 +45,7 @@ class LoopRef:
         target: float | None = None,
         shares_budget: bool = False,
         remote_parent: tuple[int, int] | None = None,
+        is_provisional: bool = False,
     ) -> None:
         self.kind, self.trace_id, self.policy, self.started_ns = kind, trace_id, policy, started_ns
         self.outer, self.target = outer, target
@@ -60,6 +61,8 @@ class LoopRef:
         """An agent with no policy of its own. Its steps count against its trace."""
         self.remote_parent = remote_parent
         """Of a trace: the span in another process that this work is under, and when the work began."""
+        self.is_provisional = is_provisional
+        """It began before its span came, so what is inside it is a guess."""
         self.is_loaded = False
         """It comes from a saved tree, so its policy is only the one that its name selects."""
 

@@ -80,6 +80,10 @@ class StepAssembler:
         return self._step.model.requested_calls if self._step.model else 0
 
     @property
+    def awaits_tools(self) -> bool:
+        return self._step.awaits_tools
+
+    @property
     def is_mid_turn(self) -> bool:
         return bool(self._step.calls) or self._step.awaits_tools
 

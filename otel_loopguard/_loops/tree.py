@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._engine.steps import Usage
-from . import blind_spots, facts
+from . import adoption, blind_spots, facts
 from .change import Change, Loops
 from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, UsageAdded
 from .facts import Fact
@@ -30,7 +30,7 @@ class LoopTree(Loops):
 
     def apply(self, batch: Sequence[Fact]) -> list[Event]:
         """The facts of one span go in together, so that only the verdict after all of them is announced."""
-        if not batch:
+        if not batch or adoption.is_sent_again(self, batch[0]):
             return []
         if self.is_loaded:
             self._take_policies(batch)
@@ -240,4 +240,8 @@ _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
     facts.CallClaimed: _claim,
     facts.LimitedCallEnded: _end_limited_call,
     facts.ClaimReleased: _release,
+    adoption.SpanReceived: adoption.receive,
+    adoption.ParentsAwaited: adoption.await_parents,
+    adoption.LoopTakenOver: adoption.take_over,
+    adoption.LoopAdopted: adoption.adopt,
 }

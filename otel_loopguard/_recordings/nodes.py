@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from operator import attrgetter
 
 from .. import _names as names
 from .._engine.policy import Policy
@@ -15,22 +14,18 @@ from .span import RecordedSpan
 Position = tuple[float, ...]
 """Spans are played in this order: by their ends, their starts, their attempts' numbers, and then as they came."""
 
-FIRST: Position = ()
-LAST: Position = (float("inf"),)
-
 _READ_KEYS = RELEVANT_KEYS | IDENTITY_KEYS | {names.SUCCESS}
 # JavaScript's SDK rounds a start down to the millisecond, so a child can seem to outlast its parent.
 _OUTLASTING_NS = 1_000_000
-_place_of = attrgetter("span.parent_id", "span.end_ns", "is_played", "is_iteration", "is_call", "marks")
 
 
 class SpanNode:
-    __slots__ = ("is_call", "is_iteration", "is_played", "marks", "parent_id", "position", "span")
+    __slots__ = ("is_call", "is_iteration", "is_played", "is_tool", "marks", "parent_id", "position", "span")
 
-    def __init__(self, span: RecordedSpan, policy: Policy, arrival: int, earliest_ns: float) -> None:
+    def __init__(self, span: RecordedSpan, policy: Policy, arrival: int, must_be_played: bool) -> None:
         attributes = span.values
         self.span, self.parent_id = span, span.parent_id
-        self.is_played = not span.parent_id or span.has_remote_parent or _is_read(span, policy)
+        self.is_played = must_be_played or not span.parent_id or span.has_remote_parent or _is_read(span, policy)
         """Any other span is only the way from its children to its parent."""
         self.is_iteration = not ITERATION_KEYS.isdisjoint(attributes)
         kind, self.marks = None, NO_MARKS
@@ -38,10 +33,12 @@ class SpanNode:
             with suppress(Exception):  # the tracker reads it again, and reports the fault
                 kind, self.marks = read_outline(span.name, attributes)
         self.is_call = kind not in (None, "agent")
+        self.is_tool = self.is_call and kind != "model" and not self.is_iteration
+        """Or anything else that joins a step: a retrieval, an embedding."""
         # For the same reason, a quick tool can seem to end before the model call that asked for it.
         end_ns = span.end_ns + (_OUTLASTING_NS if kind == "tool" and _is_rounded(span) else 0)
         attempt = (self.is_iteration and to_number(attributes.get(names.ATTEMPT))) or 0
-        self.position: Position = (max(end_ns, earliest_ns), span.start_ns, attempt, arrival, 0)
+        self.position: Position = (end_ns, span.start_ns, attempt, arrival, 0)
 
     @property
     def is_work(self) -> bool:
@@ -53,9 +50,9 @@ class SpanNode:
         span = self.span
         return not self.is_work and (self.marks is not NO_MARKS or not span.parent_id or span.has_remote_parent)
 
-    def has_the_place_of(self, other: SpanNode) -> bool:
-        """Whether two reports of one span differ only in what they say of a call or a score."""
-        return bool(_place_of(self) == _place_of(other))
+    def is_open_around(self, inner: SpanNode) -> bool:
+        """Of a span above `inner`: whether the tracker must have it open when that one ends."""
+        return self.is_played and self.position > inner.position and not self.ended_before(inner)
 
     def ended_before(self, other: SpanNode) -> bool:
         return self.span.end_ns < other.span.start_ns and not self.holds_a_loop
@@ -66,7 +63,7 @@ class SpanNode:
             return False
         is_rounding = inside[1] <= self.span.end_ns and inside[0] <= self.position[0] + _OUTLASTING_NS
         if is_rounding or self.holds_a_loop:
-            self.position = just_after(inside)
+            self.position = (*inside[:-1], inside[-1] + 1)
             return True
         return False
 
@@ -80,7 +77,3 @@ def _is_read(span: RecordedSpan, policy: Policy) -> bool:
 def _is_rounded(span: RecordedSpan) -> bool:
     """Whether its start is a whole millisecond, and it is so short that the rounding matters."""
     return span.start_ns % _OUTLASTING_NS == 0 and span.end_ns - span.start_ns < _OUTLASTING_NS
-
-
-def just_after(position: Position) -> Position:
-    return (*position[:-1], position[-1] + 1)

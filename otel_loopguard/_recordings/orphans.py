@@ -1,4 +1,4 @@
-"""The one rule for spans whose parent is missing, because it has not ended yet or was lost.
+"""The rule for recorded spans whose parent is missing, because it never ended or was lost.
 
 They go under the span that held them in time, if the trace has ended and that span is plain to see; or else under the
 trace. There their work joins the loop, unless it shows that its missing parent is a loop of its own.
@@ -25,7 +25,6 @@ class PlaceholderSpan(RecordedSpan):
 class Orphans(NamedTuple):
     """The spans under one missing parent. The counts are of the work that no loop among them has taken."""
 
-    first: Position
     last: Position
     started_ns: int
     calls: int = 0
@@ -38,19 +37,18 @@ class Orphans(NamedTuple):
         is_loose = node.marks.loop_id is None and not node.span.has_remote_parent
         is_call, is_iteration = is_loose and node.is_call, is_loose and node.is_iteration
         name = (is_iteration and node.marks.name) or ""
-        return cls(node.position, node.position, node.span.start_ns, is_call, is_iteration, name)
+        return cls(node.position, node.span.start_ns, is_call, is_iteration, name)
 
     def under(self, node: SpanNode) -> Orphans:
         """What is left of them as seen from outside a span that they are in."""
         if node.marks.name or node.marks.loop_id or node.span.has_remote_parent:
-            return Orphans(self.first, self.last, self.started_ns)
+            return Orphans(self.last, self.started_ns)
         return self._replace(calls=0) if node.marks.agent else self
 
     def joined_by(self, other: Orphans | None) -> Orphans:
         if other is None:
             return self
         return Orphans(
-            min(self.first, other.first),
             max(self.last, other.last),
             min(self.started_ns, other.started_ns),
             self.calls + other.calls,

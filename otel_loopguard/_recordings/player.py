@@ -2,51 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from opentelemetry.context import Context
 
-from .._loops.store import Recorder
+from .._sources.open_spans import OpenTrace
 from .._sources.tracker import Tracker
 from .nodes import SpanNode
 from .ordering import RecordedTrace
 from .orphans import PlaceholderSpan
 from .span import RecordedSpan
 
-_NO_CONTEXT = Context()
+NO_CONTEXT = Context()
 
 
 class Player:
-    """Give it spans in the order of their positions. Each is started when it, or the first span in it, ends."""
+    """Give it a trace's spans in the order of their positions. Each is started when it, or the first in it, ends."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.tracker = Tracker(recorder)
-        self._open: dict[int, dict[int, RecordedSpan]] = {}
-        """By trace id and span id. The tracker holds them weakly."""
+    def __init__(self, tracker: Tracker, trace: RecordedTrace) -> None:
+        self.tracker, self.trace = tracker, trace
+        self._open: dict[int, RecordedSpan] = {}
+        """By span id. The tracker holds them weakly."""
 
-    def play(self, trace: RecordedTrace, node: SpanNode) -> None:
-        self.tracker.recorder.policy = trace.policy
-        opened = self._open.setdefault(trace.id, {})
-        if node.span.span_id not in opened:
-            self._start(trace, node, opened)
-        span = opened.pop(node.span.span_id)
-        self.tracker.end(node.span if isinstance(span, PlaceholderSpan) else span)
-        self.tracker.spans.spans.pop((trace.id, span.span_id), None)
-        if not opened:
-            del self._open[trace.id]
+    def play(self, node: SpanNode) -> None:
+        self._open_around(node, self.trace.around(node))
+        self._end(node)
 
-    def awaits_spans(self, trace_id: int) -> bool:
-        return trace_id in self._open
-
-    def abandon(self, trace_id: int) -> None:
+    def abandon(self) -> None:
         """End the loops of the placeholders, when no more spans will come."""
-        for span_id in reversed(self._open.get(trace_id, {})):
-            if known := self.tracker.spans.spans.pop((trace_id, span_id), None):
+        for span_id in reversed(self._open):
+            if known := self.tracker.spans.spans.pop((self.trace.id, span_id), None):
                 self.tracker.abandon(known)
-        self._open.pop(trace_id, None)
+        self._open.clear()
 
-    def _start(self, trace: RecordedTrace, node: SpanNode, opened: dict[int, RecordedSpan]) -> None:
-        waiting, parent_id = [node.span], 0
-        for span in trace.around(node):
-            if span.span_id in opened:
+    def _open_around(self, node: SpanNode, around: Iterable[RecordedSpan], outermost_id: int = 0) -> None:
+        """`around` has the innermost first. The last goes under `outermost_id`, which the tracker must have."""
+        if node.span.span_id in self._open:
+            return
+        waiting, parent_id = [node.span], outermost_id
+        for span in around:
+            if span.span_id in self._open:
                 parent_id = span.span_id
                 break
             waiting.append(span)
@@ -57,5 +52,16 @@ class Player:
             started = (
                 span if is_in_place else span.copy(parent_id=None if stays_remote else parent_id, start_ns=first_ns)
             )
-            opened[span.span_id], parent_id = started, span.span_id
-            self.tracker.start(started, _NO_CONTEXT)
+            self._open[span.span_id], parent_id = started, span.span_id
+            self._start(started)
+
+    def _start(self, span: RecordedSpan) -> None:
+        # The tracker takes the root of a trace that it does not have for a new run, and forgets the trace's tree.
+        if self.trace.id not in self.tracker.spans.traces:
+            self.tracker.spans.traces[self.trace.id] = OpenTrace(self.trace.id)
+        self.tracker.start(span, NO_CONTEXT)
+
+    def _end(self, node: SpanNode) -> None:
+        span = self._open.pop(node.span.span_id)
+        self.tracker.end(node.span if isinstance(span, PlaceholderSpan) else span)
+        self.tracker.spans.spans.pop((self.trace.id, span.span_id), None)

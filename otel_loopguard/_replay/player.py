@@ -17,10 +17,11 @@ from .._loops.events import Event, FaultContained, Listener
 from .._loops.quotas import charge_quotas
 from .._loops.reference import Key
 from .._recordings.nodes import Position, SpanNode
-from .._recordings.ordering import RecordedTrace, check_depth
+from .._recordings.ordering import RecordedTrace
 from .._recordings.player import Player
 from .._recordings.recording import PROGRESS_EVERY, Recording
 from .._recordings.span import RecordedSpan
+from .._sources.tracker import Tracker
 from .._stores.memory import MemoryStore
 from .._stores.memory_quotas import MemoryQuotas
 from .collector import Collector
@@ -29,20 +30,10 @@ from .results import ReplayedTrace
 _MAX_PAUSED = 1000
 
 
-class _Trees(MemoryStore):
-    """Keeps each tree until it is dropped."""
-
-    def __init__(self) -> None:
-        super().__init__(sys.maxsize, math.inf)
-
-    def forget(self, trace_id: int) -> None:
-        """A span without a parent begins no new run here: it may be the placeholder for one that has ended."""
-
-
 @dataclass(slots=True)
 class _OpenTrace:
     result: ReplayedTrace
-    runs: list[tuple[RecordedTrace, list[SpanNode]]]
+    runs: list[tuple[Player, list[SpanNode]]]
     """What is left to play, the next last."""
     loop_ids: set[str]
 
@@ -51,10 +42,10 @@ class Replay:
     """Iterate over it once. Each trace comes when its last span has been played."""
 
     def __init__(self, recording: Recording, policy: Policy, listen: Listener | None = None) -> None:
-        self._recording, self._policy, self._listen = recording, policy, listen
-        self._store = _Trees()
+        self._recording, self._listen = recording, listen
+        self._store = MemoryStore(sys.maxsize, math.inf)
         self._guard = GuardCore(policy, self._store, self._publish)
-        self._player = Player(self._guard)
+        self._tracker = Tracker(self._guard)
         self._collector = Collector(self._store.get)
         self._problems = Problems()
         self._quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
@@ -71,7 +62,7 @@ class Replay:
         numbers, played = count(), 0
         for spans in self._recording.traces():
             yield from self._play_until(waiting, min(span.start_ns for span in spans))
-            trace = _open(spans, next(numbers), self._policy)
+            trace = _open(spans, next(numbers), self._tracker)
             heapq.heappush(waiting, (_next_position(trace), trace.result.number, trace))
             before, played = played, played + len(spans)
             if played // PROGRESS_EVERY > before // PROGRESS_EVERY:
@@ -84,10 +75,10 @@ class Replay:
             self._collector.trace = trace.result
             run, nodes = trace.runs[-1]
             if nodes:
-                self._player.play(run, nodes.pop())
+                run.play(nodes.pop())
             if not nodes:
-                self._player.abandon(run.id)
-                self._finish(run.id, may_pause=len(trace.runs) == 1)
+                run.abandon()
+                self._finish(run.trace.id, may_pause=len(trace.runs) == 1)
                 trace.runs.pop()
             if trace.runs:
                 heapq.heappush(waiting, (_next_position(trace), number, trace))
@@ -126,13 +117,12 @@ class Replay:
             charge_quotas(self._quotas, self._guard, event)
 
 
-def _open(spans: list[RecordedSpan], number: int, policy: Policy) -> _OpenTrace:
+def _open(spans: list[RecordedSpan], number: int, tracker: Tracker) -> _OpenTrace:
     runs = []
-    for run_spans in _split_runs([span for span in spans if not span.is_decision]):
-        run = RecordedTrace(spans[0].trace_id, policy)
-        check_depth(run_spans)
-        run.add(run_spans)
-        runs.append((run, run.in_order()[::-1]))
+    # A trace of decisions alone is played as it is, which gives no loop.
+    for run_spans in _split_runs([span for span in spans if not span.is_decision] or spans):
+        run = RecordedTrace(run_spans, tracker.recorder.policy)
+        runs.append((Player(tracker, run), run.in_order()[::-1]))
     loop_ids = {node.marks.loop_id for _, nodes in runs for node in nodes if node.marks.loop_id}
     return _OpenTrace(ReplayedTrace(spans[0].trace_id, number, spans), runs[::-1], loop_ids)
 

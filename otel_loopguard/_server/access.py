@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .hosting import ServerError
 from .page_files import PAGE_HEADERS, page_text
+from .receiver_http import RefusalError, failure, media_type_of
 
 # A probe has no token, and the form that asks for one needs its own files.
 _OPEN_PATHS = frozenset({"/healthz", "/page/style.css", "/page/icon.svg", "/page/sign-in.js"})
@@ -49,14 +50,14 @@ class Gate:
     def _turn_away(self, request: HTTPConnection) -> Response | None:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if not self._token and not _is_loopback(_name_in(host)):
-            return PlainTextResponse("Without a token, this server answers only to localhost and 127.0.0.1.\n", 403)
+            return _refusal(request, 403, "Without a token, this server answers only to localhost and 127.0.0.1.")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            return PlainTextResponse("This server does not answer pages from other origins.\n", 403)
+            return _refusal(request, 403, "This server does not answer pages from other origins.")
         path = request.scope["path"]
         if not self._token or path in _OPEN_PATHS or self._is_known(request):
             return None
         if path != "/":
-            return PlainTextResponse("Send the server's token as 'Authorization: Bearer TOKEN'.\n", 401, _CHALLENGE)
+            return _refusal(request, 401, "Send the server's token as 'Authorization: Bearer TOKEN'.")
         return self._sign_in(request)
 
     def _is_known(self, request: HTTPConnection) -> bool:
@@ -77,6 +78,12 @@ class Gate:
         response = RedirectResponse("./", 303, PAGE_HEADERS)
         response.set_cookie(self._cookie_name, self._cookie, httponly=True, secure=request.scope["scheme"] == "https")
         return response
+
+
+def _refusal(request: HTTPConnection, status: int, message: str) -> Response:
+    if request.scope["path"].startswith("/v1/"):
+        return failure(media_type_of(request), RefusalError(status, message))
+    return PlainTextResponse(f"{message}\n", status, _CHALLENGE if status == 401 else None)
 
 
 def _is_same(given: str, secret: str) -> bool:

@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from starlette.applications import Starlette
 
 from .._engine.policy import Policy
 from .._faults import Problems
+from .._guard.core import GuardCore
 from .._guard.policy_file import PolicySource, resolve_policy
 from .._guard.policy_watcher import PolicyWatcher
-from .._loops.events import Decided, Resumed
+from .._loops.events import Decided, Resumed, UsageAdded
+from .._loops.quotas import QuotaLedger, charge_quotas
+from .._loops.store import Store
 from .._outputs.journal import JournalWriter
 from .._outputs.publisher import Publisher
 from .._outputs.webhook import WebhookSender
+from .._stores.memory import DEFAULT_EXPIRY_SECONDS, DEFAULT_MAX_LOOPS, MemoryStore
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 from .app import create_app
 from .feeds import Feed
-from .ingest.eviction import Bounds
 from .ingest.ingester import SpanIngester
 from .ingest.operations import Operations
 from .receiver import Receiver
 from .receiver_control import ControlRoutes
 from .receiver_http import BodyReader
 from .receiver_page import PageControl
+
+
+class Bounds(NamedTuple):
+    max_loops: int = DEFAULT_MAX_LOOPS
+    expiry_seconds: float = DEFAULT_EXPIRY_SECONDS
+    max_log_bytes: int = 64 * 2**20
 
 
 def receiver_app(
@@ -45,19 +56,23 @@ def receiver_app(
     publisher, webhook = Publisher(problems), WebhookSender(problems.report)
     publisher.add_listener("dashboard", feed.listen)
     publisher.add_output("webhook", webhook, Decided, Resumed)
-    sharing = None
+    memory = MemoryStore(bounds.max_loops, bounds.expiry_seconds)
+    store: Store = memory
+    quotas: QuotaLedger = MemoryQuotas(problems.report)
     if redis_url:
-        from .ingest.sharing import Sharing
+        from .._stores.redis.store import RedisStore
 
-        sharing = Sharing(redis_url, bounds.expiry_seconds, problems.report)
-        publisher.add_output("redis", sharing)
-    quotas = sharing.quotas if sharing else MemoryQuotas(problems.report)
-    ingester = SpanIngester(policy, publisher.publish, quotas, bounds, sharing)
+        store = shared = RedisStore(memory, redis_url, problems.report, publisher.publish)
+        publisher.add_output("redis", shared)
+        quotas = shared.quotas
+    guard = GuardCore(policy, store, publisher.publish, quotas)
+    publisher.add_listener("quotas", partial(charge_quotas, quotas, guard), UsageAdded)
+    ingester = SpanIngester(guard, bounds.max_loops, bounds.max_log_bytes)
 
     def use_policy(new: Policy) -> None:
-        ingester.policy = new
+        guard.policy = new
         webhook.configure(new.webhook)
-        if new.quotas and sharing is None:
+        if new.quotas and not store.is_shared:
             problems.warn(QUOTAS_ARE_LOCAL)
 
     @contextlib.asynccontextmanager
@@ -66,7 +81,7 @@ def receiver_app(
             watcher.follow(policy_source, policy)
             yield
 
-    bodies, operations = BodyReader(max_body_bytes), Operations(ingester)
+    bodies, operations = BodyReader(max_body_bytes), Operations(guard, quotas)
     routes = [*Receiver(ingester, bodies).routes, *ControlRoutes(operations, bodies).routes]
     app = create_app(
         feed,

@@ -22,8 +22,7 @@ from .._recordings.errors import RecordingError
 from .._recordings.json_fields import decode_object
 from .._sources.values import to_loop_id
 from .._stores.quota_rows import quota_rows
-from .ingest.operations import Operations, Verb
-from .ingest.targets import Target, UnreachableError
+from .ingest.operations import Operations, Target, UnreachableError, Verb
 from .receiver_http import JSON, BodyReader, RefusalError, failure, media_type_of
 
 _IDS = ("trace_id", "loop_id")

@@ -10,13 +10,15 @@ from time import monotonic
 
 from google.rpc import code_pb2  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
-_HEADERS = {408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 _RPC_CODES = {
+    401: code_pb2.UNAUTHENTICATED,
+    403: code_pb2.PERMISSION_DENIED,
     404: code_pb2.NOT_FOUND,
     408: code_pb2.DEADLINE_EXCEEDED,
     413: code_pb2.RESOURCE_EXHAUSTED,
@@ -75,7 +77,7 @@ class BodyReader:
             raise RefusalError(408, f"The body must come {limits}. Send it again, or send smaller batches.") from None
 
 
-def media_type_of(request: Request) -> str:
+def media_type_of(request: HTTPConnection) -> str:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 

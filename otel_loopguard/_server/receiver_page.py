@@ -6,8 +6,7 @@ from typing import Any
 
 from .._engine.budget import Grant
 from .actions import ControlError
-from .ingest.operations import Operations, Verb
-from .ingest.targets import Target, UnreachableError
+from .ingest.operations import Operations, Target, UnreachableError, Verb
 
 
 class PageControl:

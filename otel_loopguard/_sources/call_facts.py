@@ -198,7 +198,7 @@ class CallFacts:
             trace.requests[loop.address] = LastReply(requested, model.wants_tools, self._ended_ns, trace.last_tool_ns)
             if last is not None and last.requested:
                 unreported = self._calls_in_messages(last, messages, loop)
-            elif last is None and loop.kind == "joined":
+            elif last is None and (loop.kind == "joined" or loop.is_provisional):
                 unreported = tuple(measure_call(call, loop.policy) for call in quoted_calls(messages, self._started_ns))
         if not messages and not unreported:
             return None

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._server.ingest import timeline
 from tests.replay.recordings import protobuf, replayed
 from tests.serve.scenes import AGENT, Scene, Server, lines_of
 
@@ -15,11 +14,6 @@ POLICY = Policy(budget=Budget(max_iterations=9, max_tokens=2500), loops={"short"
 POLICY_FILE = "[budget]\nmax_iterations = 9\nmax_tokens = 2500\n[loops.short.budget]\nmax_steps = 3\n"
 SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "40")))
 COMPARED = ("action", "reason", "message", "evidence", "totals", "state", "best_value")
-
-
-@pytest.fixture(autouse=True)
-def many_checkpoints(monkeypatch):
-    monkeypatch.setattr(timeline, "_SPANS_BETWEEN_CHECKPOINTS", 2)
 
 
 def add_steps(scene, chance):

@@ -3,8 +3,7 @@ import threading
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._server.ingest import eviction, group
-from otel_loopguard._server.ingest.eviction import Bounds
+from otel_loopguard._server.receiver_app import Bounds
 from tests.serve.scenes import STALL, Scene, Server
 
 

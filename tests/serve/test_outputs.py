@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from otel_loopguard._server.ingest.eviction import Bounds
+from otel_loopguard._server.receiver_app import Bounds
 from tests.replay.recordings import command, json_of
 from tests.serve.scenes import AGENT, STALL, Scene, Server, lines_of
 

@@ -13,7 +13,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from otel_loopguard import Decision
 from otel_loopguard._recordings import ordering
 from otel_loopguard._server import hosting, receiver_http
-from otel_loopguard._server.ingest import group
 from tests.replay.recordings import as_json, command, otlp, protobuf, raw_span, request_of
 from tests.serve.scenes import JSON, PROTOBUF, STALL, Scene, Server
 
@@ -202,14 +201,12 @@ SPANS = st.builds(
 )
 
 
-@pytest.mark.parametrize("kept_spans", [3, 4000])
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(batches=st.lists(st.lists(SPANS, max_size=5), max_size=6))
-def test_no_tangle_of_spans_is_a_fault(kept_spans, batches):
+def test_no_tangle_of_spans_is_a_fault(batches):
     """Rings, several roots, reused ids and clocks that run backwards."""
-    with pytest.MonkeyPatch.context() as patch, Server.running:
+    with Server.running:
         client = Server().http
-        patch.setattr(group, "MAX_KEPT_SPANS", kept_spans)
         for batch in batches:
             assert client.post("/v1/traces", content=request_of(batch), headers=JSON).content == b"{}"
         for path in (ASK, "/v1/decisions/2", "/v1/decisions?loop_id=a"):

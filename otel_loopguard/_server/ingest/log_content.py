@@ -8,29 +8,31 @@ from ..._recordings.otlp_logs import LogEvent
 from ..._recordings.span import RecordedSpan
 from ..._sources.log_events import add_content
 from ..._sources.values import Attributes
-from .sizes import size_of_value
 
-MAX_WAITING_BYTES = 64 * 2**20
+# What CPython spends besides the text itself.
+_EVENT_BYTES = 1000
 
 
 class LogContent:
     """Keeps the latest, also once its span has come, as more of the span's events may follow."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._by_span: OrderedDict[tuple[int, int], tuple[Attributes, set[object], int]] = OrderedDict()
         self._total_bytes = 0
 
     def add(self, event: LogEvent) -> None:
         key = event.trace_id, event.span_id
         found, seen, size = self._by_span.pop(key, ({}, set(), 0))
-        name = hash(repr(event))
+        text = repr(event)
+        name = hash(text)
         if name not in seen:  # an exporter sends a batch again when it misses the reply
             seen.add(name)
             add_content(found, event.name, event.attributes, event.body)
-            added = size_of_value(event.attributes) + size_of_value(event.body)
+            added = _EVENT_BYTES + len(text)
             size, self._total_bytes = size + added, self._total_bytes + added
         self._by_span[key] = found, seen, size
-        while self._total_bytes > MAX_WAITING_BYTES:
+        while self._total_bytes > self._max_bytes:
             self._total_bytes -= self._by_span.popitem(last=False)[1][2]
 
     def added_to(self, span: RecordedSpan) -> RecordedSpan:

@@ -4,82 +4,100 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from time import time_ns
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..._engine.budget import Grant
 from ..._engine.quota import Balance
 from ..._engine.state import LoopState
+from ..._guard.call_checks import CallCheck, check_call
+from ..._guard.core import GuardCore
+from ..._guard.ids import question_about
+from ..._loops.answers import Question, subject_of
 from ..._loops.identity import Account
-from ..._loops.quotas import quota_stop
-from ..._recordings.player import Player
-from ..._sources.call_checks import CallCheck
-from ..._sources.control import Control
+from ..._loops.quotas import QuotaLedger, quota_stop
 from ..._sources.identity import accounts_for
 from ..._sources.reading import read_identity
-from .ingester import SpanIngester
-from .targets import Target
+from .late_loops import LateLoops
 
 Verb = Literal["stop", "reset", "resume"]
 
 _VERDICT_KEYS = ("action", "reason", "message", "advice", "evidence", "enforced", "should_stop")
 
 
+class UnreachableError(Exception):
+    """Redis did not answer. The message says what that means for the request."""
+
+
+class Target(NamedTuple):
+    trace_id: int = 0
+    loop_id: str | None = None
+    """A `loopguard.id`, or any loop's id that the guard has given. It goes before the trace's id."""
+
+
 class Operations:
     """Thread-safe. With Redis, a method that changes something can raise `UnreachableError`."""
 
-    def __init__(self, ingester: SpanIngester) -> None:
-        self._ingester, self._sharing = ingester, ingester.sharing
+    def __init__(self, guard: GuardCore, quotas: QuotaLedger) -> None:
+        self._guard, self._quotas = guard, quotas
 
     def decision(self, target: Target, attributes: Mapping[str, str] | None = None) -> dict[str, Any]:
         """`attributes` say whom the next call is for, so that a quota can stop a request before its first span."""
-        ingester, named = self._ingester, dict(attributes or {})
-        accounts = accounts_for(ingester.policy.quotas, [named], *read_identity(named))
-        answer = ingester.decision(target, accounts)
-        if answer["should_stop"] or (answer["loop_id"] and not attributes):
+        policy, named = self._guard.policy, dict(attributes or {})
+        answer = self._guard.decision(self._question(target)).to_dict()
+        accounts = accounts_for(policy.quotas, [named], *read_identity(named))
+        if not accounts or answer["should_stop"] or (answer["loop_id"] and not named):
             return answer
-        verdict = quota_stop(ingester.quotas, accounts, ingester.policy, time_ns())
+        self._guard.store.catch_up(accounts)
+        verdict = quota_stop(self._quotas, accounts, policy, time_ns())
         if verdict.finding is None:
             return answer
-        stop = LoopState(ingester.policy, 0).decision(verdict).to_dict()
+        stop = LoopState.begin(policy, 0).decision(verdict).to_dict()
         return answer | {key: stop[key] for key in _VERDICT_KEYS}
 
     def command(self, verb: Verb, target: Target, grant: Grant | None = None) -> bool:
         """Returns whether it reached a loop."""
-        if self._sharing:
-            return self._sharing.command(verb, target, grant)
-        group, target = self._ingester.resolve(target)
-        if group is None or not group.has_work:
+        guard, question = self._guard, self._question(target)
+        self._catch_up([question.key], "Redis did not answer, so nothing was done. Send it again.")
+        if not guard.knows(question):
             return False
-
-        def act(player: Player) -> None:
-            control = Control(player.tracker)
-            if verb == "resume":
-                control.resume(grant or Grant(), *target.ids)
-            else:
-                (control.stop if verb == "stop" else control.reset)(*target.ids)
-
-        self._ingester.command(group, act)
+        if verb == "resume":
+            guard.resume(question, grant or Grant())
+        else:
+            (guard.stop if verb == "stop" else guard.reset)(question)
+        self._catch_up([question.key], "Redis did not answer. Only this replica has the command, until it does.")
         return True
 
     def check_call(self, target: Target, tool: str, arguments: object) -> CallCheck:
-        group, target = self._ingester.resolve(target)
-        checks: list[CallCheck] = []
-
-        def check(player: Player) -> None:
-            checks[1:] = [Control(player.tracker).check_call(tool, arguments, *target.ids)]
-
-        self._ingester.command(group or self._ingester.group_for(target.key), check)
-        return checks[0]
+        question = self._guard.caught_up(self._question(target))
+        if isinstance(question.key, int) and question.loop is None:
+            question = self._inside_trace(question, question.key)
+        return check_call(self._guard, question, tool, arguments)
 
     def balances(self) -> list[tuple[Account, Balance]]:
-        return self._sharing.balances() if self._sharing else list(self._ingester.quotas.balances(time_ns()))
+        return list(self._quotas.balances(time_ns()))
 
     def grant_to_quota(self, label: str, key: str, grant: Grant) -> list[tuple[Account, Balance]]:
         """Returns the account's new balance, or nothing if the key has used none of that quota."""
-        quotas = self._ingester.quotas
         accounts = [account for account, _ in self.balances() if (account.quota.label, account.key) == (label, key)]
         for account in accounts:
-            quotas.grant(account, time_ns(), grant.use)
-        if self._sharing:
-            self._sharing.send([*accounts])
-        return [(account, quotas.balance(account, time_ns())) for account in accounts]
+            self._quotas.grant(account, time_ns(), grant.use)
+        self._catch_up([*accounts], "Redis did not answer. Only this replica has the grant, until it does.")
+        return [(account, self._quotas.balance(account, time_ns())) for account in accounts]
+
+    def _question(self, target: Target) -> Question:
+        if target.loop_id and target.trace_id:
+            self._guard.store.catch_up([target.trace_id])  # an inner loop's id is found only in a trace that is here
+        return question_about(self._guard.store, target.trace_id or None, target.loop_id)
+
+    def _inside_trace(self, question: Question, trace_id: int) -> Question:
+        """The caller's span is still open, so its trace keeps the claim, whichever loop the call turns out to be in."""
+        tree, subject = self._guard.store.get(trace_id), subject_of(self._guard.store.get, question)
+        loop = self._guard.find_loop(subject) if subject else None
+        has_claims = tree is not None and bool(tree.root.limited_calls.turns)
+        if loop is not None and (loop.ref.is_provisional or (loop.ref.kind == "joined" and not has_claims)):
+            return question
+        return question._replace(loop=LateLoops(self._guard, trace_id).trace_loop(question.now_ns), span_id=0)
+
+    def _catch_up(self, keys: list[Any], otherwise: str) -> None:
+        if not self._guard.store.catch_up(keys):
+            raise UnreachableError(otherwise)

@@ -1,0 +1,106 @@
+"""The facts and rules for a loop whose own span comes after its work.
+
+Until that span comes, the work is counted in a provisional loop, which the span then takes over as it is. A loop that
+exists apart from it takes its totals, latest work and stop instead, and becomes the loop around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .._engine.convergence import Score
+from .._engine.decision import Finding
+from .._engine.steps import Usage
+from .arrivals import FINGERPRINT_BYTES, REMEMBERED_SPANS, Arrivals, AwaitedParent, ReportedCall
+from .change import Change, Loops
+from .facts import CallsMade, Fact
+from .loop import Loop
+from .records import keyword_record
+from .reference import LoopRef
+
+_MAX_AWAITED = 256
+
+
+@keyword_record
+class SpanReceived(Fact):
+    """Goes before the facts of a span that can be sent again. A tree that has had the span ignores them all."""
+
+    fingerprint: bytes
+
+
+@keyword_record
+class ParentsAwaited(Fact):
+    changes: Mapping[int, AwaitedParent | None]
+    """By span id. None for one that has come."""
+    last_calls: tuple[ReportedCall, ...]
+
+
+@keyword_record
+class LoopTakenOver(Fact):
+    """The provisional loop with this id has this name, policy and target from now on."""
+
+
+@keyword_record
+class LoopAdopted(Fact):
+    """`child` turns out to be inside `loop`. Its figures come along, because the two may be in different trees."""
+
+    child: LoopRef
+    usage: Usage
+    steps: int
+    tool_calls: int
+    scores: tuple[Score | None, ...] = ()
+    stop: Finding | None = None
+    calls: tuple[CallsMade, ...] = ()
+    """Its latest, for the detectors."""
+
+
+def is_sent_again(tree: Loops, first: Fact) -> bool:
+    return type(first) is SpanReceived and tree.arrivals is not None and tree.arrivals.has(first.fingerprint)
+
+
+def receive(change: Change, fact: SpanReceived) -> None:
+    arrivals = change.tree.arrivals = change.tree.arrivals or Arrivals(first_span_id=fact.span_id)
+    arrivals.fingerprints = (arrivals.fingerprints + fact.fingerprint)[-REMEMBERED_SPANS * FINGERPRINT_BYTES :]
+    arrivals.latest_ns = max(arrivals.latest_ns, fact.time_ns)
+
+
+def await_parents(change: Change, fact: ParentsAwaited) -> None:
+    arrivals = change.tree.arrivals = change.tree.arrivals or Arrivals()
+    others = [(span_id, each) for span_id, each in arrivals.awaited.items() if span_id not in fact.changes]
+    changed = [(span_id, each) for span_id, each in fact.changes.items() if each is not None]
+    arrivals.awaited = dict([*others, *changed][-_MAX_AWAITED:])
+    arrivals.last_calls = fact.last_calls
+
+
+def take_over(change: Change, fact: LoopTakenOver) -> Loop | None:
+    if loop := change.tree.own(fact.loop):
+        loop.describe(fact.loop, overrules=True)
+        if fact.loop.target is not None:
+            loop.state.set_target(fact.loop.target)
+        loop.state.check_budget(loop.state.latest_ns)
+    return loop
+
+
+def adopt(change: Change, fact: LoopAdopted) -> None:
+    """No `UsageAdded` comes of it, since the quotas and the metrics have had the child's."""
+    tree, adopter = change.tree, change.enter(fact.loop, has_work=True)
+    have_counted = {ref.address for ref in fact.child.outwards()}
+    for loop in filter(None, map(tree.own, fact.loop.outwards())):
+        if loop.ref.address not in have_counted:
+            loop.state.add_usage(fact.usage, fact.steps, fact.tool_calls)
+            loop.state.check_budget(loop.state.latest_ns)
+            change.changed.append(loop)
+    if adopter is not None:
+        change.changed.append(adopter)
+        if fact.stop is not None:
+            adopter.state.stop(fact.stop)
+        for calls in fact.calls:
+            adopter.add_calls(calls, [])  # the outputs have had these steps
+        for score in fact.scores:
+            adopter.state.add_iteration(_with_target(score, adopter.ref.target), fact.time_ns)
+    if fact.loop.address not in have_counted and (child := tree.own(fact.child)):
+        child.ref = child.ref.replace(outer=fact.loop)
+
+
+def _with_target(score: Score | None, target: float | None) -> Score | None:
+    return score._replace(target=target) if score is not None and score.target is None else score

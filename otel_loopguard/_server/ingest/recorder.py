@@ -1,0 +1,57 @@
+"""Stands between the tracker and the guard, so that a span which is sent again counts once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ..._guard.core import GuardCore
+from ..._loops.adoption import SpanReceived
+from ..._loops.arrivals import FINGERPRINT_BYTES
+from ..._loops.events import Event, UsageAdded
+from ..._loops.facts import Fact
+from ..._loops.reference import LoopRef
+from ..._recordings.span import RecordedSpan
+
+_ODD_MULTIPLIER = 0x9E3779B97F4A7C15
+
+
+class SpanRecorder:
+    """A `Recorder`, for one thread at a time."""
+
+    def __init__(self, guard: GuardCore) -> None:
+        self.guard = guard
+        self.policy, self.store, self.publish = guard.policy, guard.store, guard.publish
+        self.facts: list[Fact] = []
+        """Those of the span that was played last; likewise the usage."""
+        self.usage: list[UsageAdded] = []
+        self._unmarked: RecordedSpan | None = None
+
+    @contextmanager
+    def playing(self, span: RecordedSpan) -> Iterator[None]:
+        self.facts, self.usage, self._unmarked = [], [], span
+        yield
+        # A span that only repeats its children would count, if it came again without them.
+        if self._unmarked is not None and (tree := self.store.get(span.trace_id)):
+            self.guard.record([_received(span, tree.root.ref)])
+        self._unmarked = None
+
+    def record(self, facts: Sequence[Fact]) -> None:
+        span = self._unmarked
+        if span is not None and facts[0].span_id == span.span_id and facts[0].time_ns == span.end_ns:
+            self._unmarked, facts = None, [_received(span, facts[0].loop), *facts]
+        self.facts += facts
+        self.guard.record(facts, self._note_usage)
+
+    def _note_usage(self, events: Sequence[Event]) -> None:
+        self.usage += [event for event in events if type(event) is UsageAdded]
+
+
+def fingerprint_of(span: RecordedSpan) -> bytes:
+    """The multiplier spreads ids that count up, whose bytes could otherwise match across two fingerprints."""
+    mixed = (span.span_id * _ODD_MULTIPLIER ^ span.trace_id) * _ODD_MULTIPLIER
+    return (mixed % 256**FINGERPRINT_BYTES).to_bytes(FINGERPRINT_BYTES, "big")
+
+
+def _received(span: RecordedSpan, loop: LoopRef) -> SpanReceived:
+    return SpanReceived(loop, span.end_ns, span.span_id, fingerprint=fingerprint_of(span))
