@@ -135,7 +135,7 @@ def start_empty(connection: sqlite3.Connection) -> None:
 
 
 def _connect(location: Path | str) -> sqlite3.Connection:
-    connection = sqlite3.connect(location, _WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(location, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
     with contextlib.suppress(sqlite3.Error):  # the first transaction meets the same error, and deals with it
         connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if not connection.execute("PRAGMA page_count").fetchone()[0]:

@@ -133,6 +133,6 @@ def _with_the_loops_best(verdict: RecordedVerdict) -> RecordedVerdict:
         return verdict
     words = f"{number_words(value)} at iteration {number}"
     return verdict._replace(
-        message=verdict.message and re.sub(r"\S+ at iteration \d+", words, verdict.message),
+        message=verdict.message and re.sub(r"(?<!\S)\S+ at iteration \d+", words, verdict.message),
         evidence=evidence | {"best_iteration": number, "best_value": value},
     )

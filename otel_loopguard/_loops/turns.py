@@ -12,7 +12,8 @@ from .facts import ModelReply
 _ECHO_LENGTH = 60
 _REMEMBERED_MESSAGES = 3
 _SHORTEST_NUDGE = 20
-_COUNT = re.compile(r"\d+ ?(?:/|of) ?\d+")
+# Without the look-behind, a long number would be read again from each of its digits.
+_COUNT = re.compile(r"(?<!\d)\d+ ?(?:/|of) ?\d+")
 
 
 class TurnWatcher:

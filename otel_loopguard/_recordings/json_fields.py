@@ -132,6 +132,7 @@ def id_in(parent: Object, key: str, size: int) -> int:
     if len(text) <= 2 * size and _HEX.fullmatch(text):
         return int(text, 16)
     with suppress(ValueError):
-        if text.endswith("=") and len(raw := base64.b64decode(text, altchars=b"-_", validate=True)) == size:
+        standard = text.replace("-", "+").replace("_", "/")
+        if text.endswith("=") and len(raw := base64.b64decode(standard, validate=True)) == size:
             return int.from_bytes(raw, "big")
     raise RecordingError(f"{key} must be {2 * size} hex digits, not {text[:40]!r}")

@@ -64,7 +64,9 @@ def _to_protobuf_json(value: Any) -> Any:
 def _field(parent: Object, key: str) -> tuple[str, Any]:
     value = parent[key]
     if size := _ID_BYTES.get(key):
-        return key, base64.b64encode(id_in(parent, key, size).to_bytes(size, "big")).decode()
+        return key, base64.urlsafe_b64encode(id_in(parent, key, size).to_bytes(size, "big")).decode()
+    if key == "bytesValue" and type(value) is str:
+        return key, value.replace("+", "-").replace("/", "_")  # protobuf's decoder warns of these on Python 3.15
     if key == "stringValue" and type(value) is dict:  # Grafana's download
         value = to_text(value)
     elif key == "intValue" and type(value) in (int, float) and not (type(value) is int and abs(value) < 2**63):
