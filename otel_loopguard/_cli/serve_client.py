@@ -8,12 +8,14 @@ from urllib.parse import urlsplit
 
 import requests
 
+from .._untraced import untraced
 from .output import fail
 
 _WAIT_SECONDS = 10
 _MAX_QUOTED = 300
 
 
+@untraced()
 def call_serve(url: str, token: str | None, route: str, body: dict[str, Any] | None, wanted: str) -> dict[str, Any]:
     """POST `body`, or GET if there is none. The reply has the key `wanted`, or else the command fails."""
     address = _address(url) or fail("--serve-url or LOOPGUARD_SERVE_URL must look like http://host:4318")

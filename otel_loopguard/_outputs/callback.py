@@ -9,11 +9,13 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._at_exit import finish_at_exit
 from .._engine.decision import Action, Decision
 from .._faults import Problems
 from .._loops.events import Decided, Event
 
 _MAX_PENDING = 1000
+_FLUSH_SECONDS = 1.0
 _CLOSE_SECONDS = 5.0
 
 
@@ -33,16 +35,23 @@ class Callback:
                 self._schedule(result)
 
     def flush(self, timeout_seconds: float) -> bool:
+        """Always True, because after a False older SDKs flush none of the host's later processors."""
+        self._join_threads(min(timeout_seconds, _FLUSH_SECONDS))
+        return True
+
+    def finish(self) -> None:
+        self._join_threads(_CLOSE_SECONDS)
+        self._threads.clear()  # so that the exit does not wait for them again
+
+    def close(self) -> None:
+        self.finish()
+
+    def _join_threads(self, seconds: float) -> None:
         """It cannot wait for tasks on the host's event loop, which may be the caller's."""
-        deadline = time.monotonic() + timeout_seconds
+        deadline = time.monotonic() + seconds
         for thread in list(self._threads):
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
-        # A forked child has its parent's threads in the set, and none of them alive.
-        return not any(thread.is_alive() for thread in list(self._threads))
-
-    def close(self) -> None:
-        self.flush(_CLOSE_SECONDS)
 
     def _schedule(self, work: Awaitable[object]) -> None:
         if len(self._tasks) + len(self._threads) >= _MAX_PENDING:
@@ -73,6 +82,7 @@ class Callback:
         thread = threading.Thread(target=run, name="loopguard-callback", daemon=True)
         self._threads.add(thread)
         thread.start()
+        finish_at_exit(self)
 
     async def _contained(self, work: Awaitable[object]) -> None:
         try:

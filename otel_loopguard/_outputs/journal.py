@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import sys
 import threading
 import time
 import weakref
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from .._at_exit import finish_at_exit
 from .._engine.checks import PolicyError, checked, number
 from .._journal.appending import OPEN_FLAGS, append_lines
 from .._journal.format import JournalError, header, to_line
@@ -79,6 +78,9 @@ class JournalWriter:
         self._queue.put(reached)
         return reached.wait(timeout_seconds) and not self._unrecorded_drops
 
+    def finish(self) -> None:
+        self.flush(_CLOSE_SECONDS)
+
     def close(self) -> None:
         if self._is_closed:
             return
@@ -108,9 +110,7 @@ class JournalWriter:
         thread = threading.Thread(target=self._run, name="loopguard-journal", daemon=True)
         thread.start()
         self._thread = thread
-        # A child of multiprocessing runs these finalizers, but not atexit.
-        if multiprocessing_util := sys.modules.get("multiprocessing.util"):
-            multiprocessing_util.Finalize(None, _flush_all, exitpriority=0)
+        finish_at_exit(self)
 
     def _run(self) -> None:
         process, next_heartbeat = this_process(), time.monotonic() + HEARTBEAT_SECONDS
@@ -213,12 +213,6 @@ def newest_journal() -> Path | None:
     """The file of the newest writer that is open."""
     writer = max(list(_writers), key=lambda writer: writer._made, default=None)
     return writer._path if writer else None
-
-
-@atexit.register
-def _flush_all() -> None:
-    for writer in list(_writers):
-        writer.flush(_CLOSE_SECONDS)
 
 
 def _after_fork() -> None:

@@ -13,20 +13,25 @@ import time
 from collections import OrderedDict, deque
 from datetime import datetime, timezone
 from functools import partial
+from http import HTTPStatus
 from queue import SimpleQueue
 from typing import Any
 
+from .._at_exit import finish_at_exit
 from .._engine.decision import Action, Decision, Reason
 from .._engine.webhook import Webhook
 from .._locks import Serialiser
 from .._loops.events import Decided, Event, ReportProblem, Resumed
+from .._untraced import untraced
 
 _MAX_QUEUED = 100
 _RETRY_SECONDS = (0.5, 2, 8, 30)
 _TIMEOUT_SECONDS = _CLOSE_SECONDS = 5
+_FLUSH_SECONDS = 1
 _MAX_RETRY_AFTER_SECONDS = 60
 _QUIET_SECONDS = 600
 _MAX_REMEMBERED = 1000
+_GONE = "it answered 410, so nothing more is posted to it"
 _SLACK_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 _Alert = tuple[Webhook, dict[str, Any]]
@@ -42,6 +47,9 @@ class WebhookSender:
         self._queue: SimpleQueue[_Alert | threading.Event | None] = SimpleQueue()
         self._process: int | None = None
         self._closed = threading.Event()
+        self._closed_at: float | None = None
+        self._sending_since: float | None = None
+        self._gone_url: str | None = None
 
     def configure(self, webhook: Webhook | None) -> None:
         self._webhook = webhook
@@ -55,18 +63,35 @@ class WebhookSender:
             self._limiting.run(partial(self._admit, webhook, event), self._report_if_full)
 
     def flush(self, timeout_seconds: float) -> bool:
-        if self._process != os.getpid():
-            return True
-        reached = threading.Event()
-        self._queue.put(reached)
-        return reached.wait(timeout_seconds)
+        """A serverless host is frozen after its flush, so an alert has a second to leave. A late one is passed over.
+
+        It is always True, because after a False older SDKs flush none of the host's later processors.
+        """
+        now = time.monotonic()
+        self._wait_until(min(now + timeout_seconds, (self._sending_since or now) + _FLUSH_SECONDS))
+        return True
+
+    def finish(self) -> None:
+        self._closed.set()  # what is queued gets one try
+        self._closed_at = self._closed_at or time.monotonic()
+        if not self._wait_until(self._closed_at + _CLOSE_SECONDS) and self._sending_since:
+            self._report_problem("webhook", "The webhook did not answer before shutdown, so alerts may be lost.")
 
     def close(self) -> None:
         self._webhook = None
-        self._closed.set()  # what is queued gets one try
-        self.flush(_CLOSE_SECONDS)
+        self.finish()
         self._queue.put(None)
         self._process = None
+
+    def _wait_until(self, deadline: float) -> bool:
+        """Whether all that was queued has been dealt with."""
+        if self._process != os.getpid():
+            return True
+        if (seconds := deadline - time.monotonic()) <= 0:
+            return False
+        reached = threading.Event()
+        self._queue.put(reached)
+        return reached.wait(seconds)
 
     def _admit(self, webhook: Webhook, event: Decided) -> bool:
         """Returns whether the queue was full."""
@@ -74,8 +99,9 @@ class WebhookSender:
         if held_back is None:
             return False
         if self._process != os.getpid():  # the first alert, here or in a forked child
-            self._process, self._queue = os.getpid(), SimpleQueue()
+            self._process, self._queue, self._sending_since = os.getpid(), SimpleQueue(), None
             threading.Thread(target=self._run, name="loopguard-webhook", daemon=True).start()
+            finish_at_exit(self)
         is_full = self._queue.qsize() >= _MAX_QUEUED
         if not is_full:
             self._queue.put((webhook, _payload(webhook, event, held_back)))
@@ -89,14 +115,20 @@ class WebhookSender:
         while (item := self._queue.get()) is not None:
             if isinstance(item, threading.Event):
                 item.set()
-            elif cause := self._deliver(*item):
+                continue
+            self._sending_since = time.monotonic()
+            if cause := self._deliver(*item):
                 with contextlib.suppress(Exception):  # a host's log handler must not end this thread
                     self._report_problem("webhook", f"An alert did not reach the webhook: {cause}. Check its address.")
+            self._sending_since = None
 
+    @untraced()
     def _deliver(self, webhook: Webhook, payload: dict[str, Any]) -> str | None:
         """Returns why it failed. That never holds the address, which is often a secret."""
         import requests
 
+        if webhook.url == self._gone_url:
+            return _GONE
         body, message_id = json.dumps(payload, default=str).encode(), f"msg_{secrets.token_hex(16)}"
         for pause in (*_RETRY_SECONDS, None):
             headers, retry_after = _headers(webhook, message_id, body), ""
@@ -105,6 +137,9 @@ class WebhookSender:
                     webhook.url, body, headers=headers, timeout=_TIMEOUT_SECONDS, allow_redirects=False, stream=True
                 ) as reply:
                     status, retry_after = reply.status_code, reply.headers.get("Retry-After", "")
+                if status == HTTPStatus.GONE:
+                    self._gone_url = webhook.url
+                    return _GONE
                 cause = None if 200 <= status < 300 else f"it answered {status}"
                 if status < 500 and status not in (408, 429):
                     break

@@ -12,6 +12,8 @@ from typing import Any
 
 import requests
 
+from .._untraced import untraced
+
 _logger = logging.getLogger("otel_loopguard")
 _jitter = random.Random()  # not the global generator, which the host may have seeded
 
@@ -76,6 +78,7 @@ class Client:
         self._closed.set()
         self._session.close()
 
+    @untraced()
     def _post_once(self, url: str, body: bytes, headers: Mapping[str, str], seconds: float) -> requests.Response:
         try:
             # A redirect would turn the POST into a GET, which looks like a success.

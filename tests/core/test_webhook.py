@@ -2,13 +2,18 @@
 
 import base64
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import requests
 import standardwebhooks
+from opentelemetry import context
 
 from otel_loopguard import Policy, PolicyError, Webhook, load_policy
+from tests.support.rig import wait_for
 
 SECRET = "whsec_" + base64.b64encode(b"k" * 24).decode()
 
@@ -32,8 +37,8 @@ def receiver():
     server.server_close()
 
 
-def payloads(rig, receiver):
-    assert rig.guard.force_flush()
+def payloads(receiver, count):
+    wait_for(lambda: len(receiver.posts) >= count)
     return [json.loads(body) for _, body in receiver.posts]
 
 
@@ -44,7 +49,7 @@ def test_a_warning_and_a_stop_are_signed_escaped_and_linked(make_rig, receiver, 
     rig = make_rig()
     rig.run_errors([0])
     verdict = rig.run_errors([3] * 9, name="<!channel> & co")
-    assert [each["type"] for each in payloads(rig, receiver)] == ["loop.warned", "loop.stopped"]
+    assert [each["type"] for each in payloads(receiver, 2)] == ["loop.warned", "loop.stopped"]
     headers, body = receiver.posts[1]
     stop = standardwebhooks.Webhook(SECRET).verify(body, headers)
     assert stop["text"].startswith("loopguard stopped &lt;!channel&gt; &amp; co (stalled).")
@@ -56,9 +61,9 @@ def test_a_failure_is_retried_under_one_id_and_a_refusal_is_not(make_rig, receiv
     receiver.statuses = [503, 204, 404]
     rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
     rig.run_errors([3] * 9)
-    assert [each["type"] for each in payloads(rig, receiver)] == ["loop.warned", "loop.warned", "loop.stopped"]
+    assert [each["type"] for each in payloads(receiver, 3)] == ["loop.warned", "loop.warned", "loop.stopped"]
     assert receiver.posts[0][0]["webhook-id"] == receiver.posts[1][0]["webhook-id"]
-    assert "it answered 404" in caplog.text
+    wait_for(lambda: "it answered 404" in caplog.text)
     assert "secret-path" not in caplog.text + repr(rig.guard.policy)
 
 
@@ -67,7 +72,7 @@ def test_a_log_handler_that_raises_loses_no_later_alert(make_rig, receiver, capl
     monkeypatch.setattr(caplog.handler, "emit", lambda record: 1 / 0)
     rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
     rig.run_errors([3] * 9)
-    assert [each["type"] for each in payloads(rig, receiver)] == ["loop.warned", "loop.stopped"]
+    assert [each["type"] for each in payloads(receiver, 2)] == ["loop.warned", "loop.stopped"]
 
 
 def test_one_stuck_run_is_two_alerts_and_many_are_limited(make_rig, receiver):
@@ -75,12 +80,69 @@ def test_one_stuck_run_is_two_alerts_and_many_are_limited(make_rig, receiver):
     with rig.span():
         for _ in range(20):
             rig.run_errors([3] * 9)
-    assert len(payloads(rig, receiver)) == 2
+    assert len(payloads(receiver, 2)) == 2
     for _ in range(20):
         rig.run_errors([3] * 9)
-    sent = payloads(rig, receiver)
+    rig.guard.shutdown()
+    sent = payloads(receiver, 6)
     assert [each["type"][5:] for each in sent[2:]] == ["warned", "stopped", "stopped", "stopped"]
     assert sent[2]["data"]["held_back"] == 38
+
+
+def test_after_a_410_nothing_is_posted_until_the_address_changes(make_rig, receiver, caplog):
+    receiver.statuses = [410]
+    rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
+    rig.run_errors([3] * 9, name="before")
+    rig.guard.set_policy(Policy(webhook=Webhook(url=f"{receiver.url}/new")))
+    rig.run_errors([3] * 9, name="after")
+    assert [each["data"]["loop_name"] for each in payloads(receiver, 3)] == ["before", "after", "after"]
+    assert caplog.text.count("nothing more is posted") == 1
+
+
+def test_the_hosts_flush_does_not_wait_for_retries(make_rig, receiver):
+    receiver.statuses = [503] * 10
+    rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
+    rig.run_errors([3] * 9)
+    assert rig.provider.force_flush(600_000)
+    assert len(receiver.posts) < 5
+
+
+def test_instrumentations_are_told_to_make_no_span_of_an_alert(make_rig, receiver, monkeypatch):
+    told, send = [], requests.Session.send
+
+    def instrumented(*arguments, **options):
+        keys = "suppress_instrumentation", context._SUPPRESS_INSTRUMENTATION_KEY
+        told.extend(map(context.get_value, keys))
+        return send(*arguments, **options)
+
+    monkeypatch.setattr(requests.Session, "send", instrumented)
+    make_rig(Policy(webhook=Webhook(url=receiver.url))).run_errors([3] * 9)
+    payloads(receiver, 2)
+    assert told == [True] * 4
+
+
+JOB = """
+import asyncio, multiprocessing
+from otel_loopguard import LoopGuardProcessor, loop
+
+async def on_decision(decision):
+    await asyncio.sleep(0.1)
+    print(decision.action.value, flush=True)
+
+guard = LoopGuardProcessor(on_decision=on_decision)
+
+def job():
+    with loop("fix") as run:
+        for attempt in run:
+            attempt.report(error_signal=3)
+"""
+
+
+@pytest.mark.parametrize("start", ["job()", "multiprocessing.get_context('fork').Process(target=job).start()"])
+def test_alerts_and_callbacks_finish_at_exit_with_no_provider_to_shut_down(receiver, monkeypatch, start):
+    monkeypatch.setenv("LOOPGUARD_WEBHOOK_URL", receiver.url)
+    printed = subprocess.run([sys.executable, "-c", JOB + start], capture_output=True, text=True, check=True).stdout
+    assert (len(receiver.posts), printed.count("stop")) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,11 @@ def trace_id(span):
     return span.get_span_context().trace_id
 
 
+def wait_for(condition):
+    while not condition():  # the test's time-out ends a hang
+        time.sleep(0.02)
+
+
 class Rig:
     def __init__(self, policy=None, *, provider_options=None, **options):
         self.exporter, self.reader, self.decisions = InMemorySpanExporter(), InMemoryMetricReader(), []

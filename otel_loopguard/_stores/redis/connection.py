@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from opentelemetry import context as otel_context
-
 from ..._engine.checks import PolicyError
+from ..._untraced import untraced
 from .entries import FORMAT_VERSION
 
 DEFAULT_PREFIX = "loopguard"
@@ -61,9 +60,7 @@ class Connection:
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """A reply or an error for each. Raises when the server was not reached."""
-        # Otherwise an instrumented redis-py would make a span of each call.
-        token = otel_context.attach(otel_context.set_value("suppress_instrumentation", True))
-        try:
+        with untraced():
             replies = self._send(calls, by_hash=True)
             if not self._is_cluster and any(_is_error(reply, "MovedError", "MOVED") for reply in replies):
                 self.disconnect()
@@ -73,8 +70,6 @@ class Connection:
             for index, reply in zip(missed, self._send([calls[each] for each in missed], by_hash=False), strict=True):
                 replies[index] = reply
             return replies
-        finally:
-            otel_context.detach(token)
 
     def scan(self, start: str) -> Iterator[str]:
         """The names that start so. It goes through every key of the server."""
