@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ._engine.quota import Quota
 from ._engine.risk import Risk
 from ._engine.tool_policy import ToolPolicy
 from ._engine.webhook import Webhook
+from ._faults import Problems
 from ._toml import TomlError, read_toml
 
 FORMAT_VERSION = 1
@@ -26,14 +28,24 @@ _SECTIONS = ("budget", "convergence")
 _LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "risk", "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder")
 _check_version = checks.whole_number(f"the number {FORMAT_VERSION}", least=0)
+_EMPTY = "the file has no settings. If you want the defaults, write version = 1 in it"
+_problems = Problems()
 
 PolicySource = Policy | str | os.PathLike[str] | None
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
     """Read a policy from a TOML file. Raises `PolicyError`, naming the file and the key, if anything is wrong."""
+    return _load(path, may_be_empty=True)
+
+
+def _load(path: str | os.PathLike[str], *, may_be_empty: bool) -> Policy:
     try:
         table = read_toml(Path(path))
+        if not table:
+            if not may_be_empty:
+                raise PolicyError(_EMPTY)
+            _problems.warn(f"{os.fspath(path)}: {_EMPTY}.")
         version = checked("version", table.pop("version", FORMAT_VERSION), _check_version)
         if version != FORMAT_VERSION:
             raise PolicyError(
@@ -53,18 +65,37 @@ def policy_path(source: PolicySource) -> str | os.PathLike[str] | None:
     return None if isinstance(source, Policy) else source or os.environ.get("LOOPGUARD_POLICY")
 
 
-def resolve_policy(source: PolicySource, *, is_from_environment: bool = False) -> Policy:
-    """The argument, else `LOOPGUARD_POLICY`, else the defaults; with `LOOPGUARD_MODE` applied."""
+def resolve_policy(
+    source: PolicySource,
+    *,
+    is_from_environment: bool = False,
+    is_replacement: bool = False,
+    checking: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Policy:
+    """The argument, else `LOOPGUARD_POLICY`, else the defaults; with the environment's settings applied.
+
+    An empty file replaces no policy, because whatever writes it may be slow or may have failed. Each setting is read
+    inside `checking`, and is left out if that suppresses its error.
+    """
     if source is not None and not isinstance(source, Policy | str | os.PathLike):
         raise PolicyError(f"policy must be a Policy or the path of a TOML file, not {source!r}")
-    path = policy_path(source)
-    policy = source if isinstance(source, Policy) else load_policy(path) if path else Policy()
-    policy = _with_webhook_variables(policy)
+    policy = source if isinstance(source, Policy) else Policy()
+    if path := policy_path(source):
+        with checking():
+            policy = _load(path, may_be_empty=not is_replacement)
+    with checking():
+        policy = _with_webhook_variables(policy)
+    with checking():
+        return _with_mode_variable(policy, is_from_code=source is not None and not is_from_environment)
+    return policy
+
+
+def _with_mode_variable(policy: Policy, *, is_from_code: bool) -> Policy:
     mode: Any = os.environ.get("LOOPGUARD_MODE", "").strip().lower()
     if not mode:
         return policy
     checked("LOOPGUARD_MODE", mode, check_mode)
-    if source is not None and not is_from_environment:
+    if is_from_code:
         return policy if "mode" in policy._given() else replace(policy, mode=mode)
     # "observe" is a safety switch, so it reaches every loop. "enforce" leaves those that the file only observes.
     loops = (

@@ -31,7 +31,7 @@ class PolicyWatcher:
         """Use `policy`, which is what `source` holds now, and watch `source` if it is a file."""
         self.close()
         self._use(policy)
-        # A pipe would be empty the second time, which reads as the default policy.
+        # A pipe would be empty the second time.
         if (path := policy_path(source)) and not Path(path).is_fifo():
             self._path, self._is_from_environment = Path(path).absolute(), source is None
             self._seen = self._read = None  # it may have changed since `policy` was read
@@ -59,7 +59,7 @@ class PolicyWatcher:
             return
         self._read = content
         try:
-            policy = resolve_policy(self._path, is_from_environment=self._is_from_environment)
+            policy = resolve_policy(self._path, is_from_environment=self._is_from_environment, is_replacement=True)
         except PolicyError as error:
             self._problems.error("policy", f"{error}. The last good policy stays in force until the file is mended.")
             return

@@ -73,7 +73,7 @@ class LoopGuardProcessor(SpanProcessor):
         if on_decision is not None and not callable(on_decision):
             raise PolicyError(f"on_decision must be a function that takes a Decision, not {on_decision!r}")
         is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
-        resolved = resolve_policy(policy)
+        resolved = resolve_policy(policy, checking=self._checking)
         check_bounds(max_loops, expiry_seconds)
         self._tracer_provider = tracer_provider
         self._ends_early = False
@@ -155,7 +155,7 @@ class LoopGuardProcessor(SpanProcessor):
 
         A file is read again whenever it changes. Raises `PolicyError`, and changes nothing, if it is wrong.
         """
-        self._watcher.follow(policy, resolve_policy(policy))
+        self._watcher.follow(policy, resolve_policy(policy, is_replacement=True))
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         self._tracker.start(span, parent_context)
@@ -171,7 +171,7 @@ class LoopGuardProcessor(SpanProcessor):
             self._tracker.end(span)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        """Write out what the journal and Redis have not got yet."""
+        """Write out what the journal and Redis have not got yet. Alerts get a second at most."""
         return self._publisher.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
@@ -179,6 +179,10 @@ class LoopGuardProcessor(SpanProcessor):
         _forget(weakref.ref(self))
         self._watcher.close()
         self._publisher.close()
+
+    def _checking(self) -> contextlib.AbstractContextManager[object]:
+        """Each setting is read inside this. The instrumentor's processor goes on without a wrong one."""
+        return contextlib.nullcontext()
 
     def _use_policy(self, policy: Policy) -> None:
         self._tracker.policy = policy
@@ -195,15 +199,16 @@ class LoopGuardProcessor(SpanProcessor):
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
                 from ._stores.redis.store import RedisStore
 
-                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
-                self._publisher.add_output("redis", shared)
-                quotas = shared.quotas
+                with self._checking():
+                    shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
+                    self._publisher.add_output("redis", shared)
+                    store, quotas = shared, shared.quotas
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from ._outputs.journal import JournalWriter
 
-                self._publisher.add_output(
-                    "journal", JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
-                )
+                with self._checking():
+                    writer = JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
+                    self._publisher.add_output("journal", writer)
         except PolicyError:
             self._publisher.close()
             raise

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from opentelemetry import trace as trace_api
@@ -44,7 +45,7 @@ class LoopGuardInstrumentor:
         """Add a `LoopGuardProcessor(**options)` to the provider, by default the global one. It is done only once.
 
         Raises:
-            PolicyError: A setting is wrong. Under `opentelemetry-instrument` this is logged instead.
+            PolicyError: A setting is wrong. Under `opentelemetry-instrument` it is logged, and its default is used.
         """
         if self._installed is not None:
             if options:
@@ -55,14 +56,9 @@ class LoopGuardInstrumentor:
             logger.warning(_NO_SDK)
             return
         options.pop("logger_provider", None)  # some distributions give it to every instrumentor
-        try:
-            processor = _Removable(LoopGuardProcessor(tracer_provider=provider, **options))
-        except PolicyError as error:
-            # The loader passes one of these, and an error would keep it from loading the host's other instrumentors.
-            if not (skip_dep_check or raise_exception_on_conflict):
-                raise
-            logger.error("The guard was not added: %s", error)
-            return
+        # The loader passes one of these, and an error would keep it from loading the host's other instrumentors.
+        kind = _AutoLoaded if skip_dep_check or raise_exception_on_conflict else LoopGuardProcessor
+        processor = _Removable(kind(tracer_provider=provider, **options))
         provider.add_span_processor(processor)
         LoopGuardInstrumentor._installed = processor
 
@@ -71,6 +67,15 @@ class LoopGuardInstrumentor:
         installed, LoopGuardInstrumentor._installed = self._installed, None
         if installed is not None:
             installed.shutdown()
+
+
+class _AutoLoaded(LoopGuardProcessor):
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
+        except PolicyError as error:
+            logger.error("A setting is wrong, so the guard uses its default: %s", error)
 
 
 class _Removable(SpanProcessor):

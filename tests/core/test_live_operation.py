@@ -3,16 +3,13 @@
 import asyncio
 import os
 import threading
-import time
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
 from otel_loopguard import Budget, Policy, PolicyError, decision, loop, should_stop
-
-
-def wait_for(condition):
-    while not condition():  # the test's time-out ends a hang
-        time.sleep(0.02)
+from otel_loopguard.integrations.instrumentor import LoopGuardInstrumentor
+from tests.support.rig import wait_for
 
 
 def test_a_file_is_read_again_and_a_broken_one_changes_nothing(make_rig, tmp_path, caplog):
@@ -27,6 +24,60 @@ def test_a_file_is_read_again_and_a_broken_one_changes_nothing(make_rig, tmp_pat
     path.write_text("budget.max_iterations = 4")
     wait_for(lambda: rig.guard.policy.budget.max_iterations == 4)
     assert caplog.text.count("Did you mean 'max_iterations'") == 1
+
+
+def test_an_empty_file_replaces_no_policy(make_rig, tmp_path, caplog):
+    path = tmp_path / "policy.toml"
+    path.write_text("budget.max_iterations = 3")
+    rig = make_rig(path)
+    path.write_text("")
+    wait_for(lambda: "has no settings" in caplog.text)
+    path.write_text("# Made by a program that then failed\n")
+    with pytest.raises(PolicyError, match="write version = 1"):
+        rig.guard.set_policy(path)
+    assert rig.guard.policy.budget.max_iterations == 3
+    path.write_text("version = 1")
+    wait_for(lambda: rig.guard.policy.budget == Budget())
+
+
+def test_an_empty_file_at_the_start_is_the_defaults_and_says_so(make_rig, tmp_path, caplog):
+    (tmp_path / "policy.toml").touch()
+    assert make_rig(tmp_path / "policy.toml").guard.policy == Policy()
+    assert "has no settings" in caplog.text
+
+
+def test_when_auto_loaded_each_wrong_setting_gives_way_to_its_default(monkeypatch, tmp_path, caplog):
+    def stalled():
+        with loop("work") as run:
+            for attempt in run:
+                attempt.report(error_signal=3)
+                if attempt.number == 8:
+                    break
+        return run.decision
+
+    path = tmp_path / "policy.toml"
+    path.write_text("budget.max_iteration = 2")
+    settings = {
+        "POLICY": path,
+        "WEBHOOK_URL": "x",
+        "JOURNAL": tmp_path / "no" / "j",
+        "REDIS_URL": "x",
+        "MODE": "observe",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"LOOPGUARD_{name}", str(value))
+    provider = TracerProvider(shutdown_on_exit=False)
+    with pytest.raises(PolicyError):
+        LoopGuardInstrumentor().instrument(tracer_provider=provider)
+    LoopGuardInstrumentor().instrument(tracer_provider=provider, skip_dep_check=True)
+    try:
+        assert caplog.text.count("uses its default") == 4
+        assert (stalled().reason, stalled().enforced) == ("stalled", False)
+        monkeypatch.delenv("LOOPGUARD_WEBHOOK_URL")
+        path.write_text("budget.max_iterations = 2")
+        wait_for(lambda: stalled().reason == "max_iterations")
+    finally:
+        LoopGuardInstrumentor().uninstrument()
 
 
 def test_a_policy_from_a_pipe_is_not_read_again(make_rig):
@@ -97,23 +148,20 @@ def test_an_async_callback_is_run_while_another_thread_is_still_importing_asynci
     rig = make_rig(on_decision=on_decision)
     monkeypatch.delattr(asyncio, "get_running_loop")
     rig.run_errors([0])
-    assert rig.guard.force_flush()
+    wait_for(lambda: actions)
     assert actions == ["stop"]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_does_not_wait_for_its_parents_callback(make_rig):
-    forked = threading.Event()
+def test_a_slow_callback_does_not_fail_the_hosts_flush(make_rig):
+    flushed = threading.Event()
 
     async def on_decision(verdict):
-        forked.wait()
+        flushed.wait()
 
     rig = make_rig(on_decision=on_decision)
     rig.run_errors([0])
-    if (child := os.fork()) == 0:
-        os._exit(0 if rig.guard.force_flush() else 1)
-    forked.set()
-    assert os.waitpid(child, 0)[1] == 0
+    assert rig.guard.force_flush(600_000)  # longer than the test may take
+    flushed.set()
 
 
 def test_an_unenforced_share_is_stopped_only_by_budgets(make_rig):

@@ -101,7 +101,7 @@ def test_a_wrong_policy_is_reported_and_leaves_tracing_on(launch):
         'from opentelemetry import trace\ntrace.get_tracer("a").start_span("work").end()', LOOPGUARD_POLICY="x"
     )
     assert '"name": "work"' in done.stdout
-    assert done.stderr.startswith("The guard was not added: ")
+    assert done.stderr.startswith("A setting is wrong, so the guard uses its default: ")
     assert "Traceback" not in done.stderr
 
 
