@@ -64,6 +64,7 @@ class Metrics:
     def __init__(self, provider: MeterProvider) -> None:
         self._sums: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(int) for name in _COUNTERS}
         self._sums[names.FAULTS_METRIC]["span hook",] = 0  # so that "none" can be told from "no data"
+        self._collected: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in _COUNTERS}
         self._unrecorded: dict[tuple[Histogram, str, float], int] = defaultdict(int)
         self._sources: weakref.WeakKeyDictionary[Publisher, OpenLoops] = weakref.WeakKeyDictionary()
         self._active: set[tuple[str, str]] = set()
@@ -156,7 +157,10 @@ class Metrics:
         return _UNNAMED if name is None else _bounded(name, self._names, MAX_LOOP_NAMES)
 
     def _read_counter(self, metric: str, labels: tuple[str, ...], options: CallbackOptions) -> Iterable[Observation]:
-        sums = self._sums[metric].copy()
+        # A sum falls when a call moves to another loop, and a back end would take that for a restart.
+        before = self._collected[metric]
+        sums = {key: max(total, before.get(key, 0)) for key, total in self._sums[metric].copy().items()}
+        self._collected[metric] = sums
         return [Observation(total, dict(zip(labels, map(str, key), strict=True))) for key, total in sums.items()]
 
     def _read_active(self, options: CallbackOptions) -> Iterable[Observation]:

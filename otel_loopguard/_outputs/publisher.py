@@ -23,7 +23,7 @@ class Publisher:
         self._problems = problems
         self._listeners: dict[type, list[tuple[str, Listener]]] = {kind: [] for kind in get_args(Event)}
         self._outputs: list[Output] = []
-        self.add_listeners("log", {BlindSpotFound: lambda event: problems.warn(event.message)})
+        self.add_listeners("log", {BlindSpotFound: lambda event: problems.warn(event.message, event.code)})
 
     def add_listener(self, component: str, listener: Listener, *kinds: type) -> None:
         for kind in kinds or self._listeners:

@@ -1,14 +1,16 @@
 """What the guard writes: events, attributes, decision spans and metrics."""
 
 import json
+import time
 from importlib.metadata import version
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+from opentelemetry.trace import set_span_in_context
 
 from otel_loopguard import Budget, LoopGuardProcessor, Policy, should_stop
-from tests.support.rig import trace_id
+from tests.support.rig import AGENT, trace_id
 
 WRITES_WHILE_ENDING = tuple(map(int, version("opentelemetry-sdk").split(".")[:3])) >= (1, 46, 1)
 
@@ -48,6 +50,36 @@ def test_each_warning_and_stop_has_an_event_a_child_span_and_a_callback(rig):
     assert spans[1].attributes["loopguard.evidence.iterations_without_progress"] == 5
     assert [event.attributes["loopguard.action"] for event in rig.events("loopguard.decision")] == ["warn", "stop"]
     assert [decision.action for decision in rig.decisions] == ["warn", "stop"]
+
+
+def test_a_counter_does_not_fall_when_a_call_moves_to_an_inner_loop(rig):
+    chat = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100}
+    client = rig.provider.get_tracer("client")
+    with rig.span():
+        agent = rig.tracer.start_span("agent", attributes={**AGENT, "gen_ai.agent.name": "helper"})
+        outer = rig.tracer.start_span("chat", set_span_in_context(agent), attributes=chat)
+        client.start_span("chat", attributes=chat).end()
+        assert rig.total("loopguard.tokens", **{"loop.name": "unnamed"}) == 100
+        outer.end()
+        agent.end()
+    assert [rig.total("loopguard.tokens", **{"loop.name": name}) for name in ("unnamed", "helper")] == [100, 100]
+
+
+def test_a_flood_of_one_warning_is_paused_and_hides_no_fault(contained_faults, make_rig, caplog, monkeypatch):
+    def ask_unpriced(number):
+        with rig.span():
+            rig.chat(**{"gen_ai.request.model": f"tenant-{number}"})
+
+    rig = make_rig(Policy(budget=Budget(max_cost_usd=5), loops={"faulty": Policy(detectors=[lambda history: 1 / 0])}))
+    for number in range(300):
+        ask_unpriced(number)
+    assert (caplog.text.count("for an hour"), "tenant-299" in caplog.text) == (1, False)
+    with rig.named("faulty"):
+        rig.step("search")
+    assert "ZeroDivisionError" in caplog.text
+    monkeypatch.setattr(time, "monotonic", lambda monotonic=time.monotonic: monotonic() + 3600)
+    ask_unpriced(300)
+    assert "tenant-300" in caplog.text
 
 
 def test_metrics(rig):
