@@ -22,6 +22,7 @@ _AS_TEXT = {
     "level": "level",
     "statusMessage": "status_message",
 }
+_IDENTITY = {"userId": "langfuse.user.id", "sessionId": "langfuse.session.id"}
 _HEX = re.compile(r"[0-9a-fA-F]+")
 
 
@@ -38,11 +39,11 @@ def iterate_langfuse_trace(download: Object) -> Iterator[RecordedSpan]:
 def read_observation(observation: Object, trace: Object) -> RecordedSpan:
     metadata = _object(observation.get("metadata"))
     # Langfuse keeps the attributes that it has no field for, and so those of loopguard.
-    attributes = {key: _value(value) for key, value in _object(metadata.get("attributes")).items()}
+    attributes = {key: _value(value) for key, value in _section(metadata, "attributes").items()}
     attributes |= _fields(observation)
     if not observation.get("parentObservationId"):
-        named = {"langfuse.user.id": trace.get("userId"), "langfuse.session.id": trace.get("sessionId")}
-        attributes |= {key: value for key, value in named.items() if isinstance(value, str)}
+        named = {name: trace.get(key) or observation.get(key) for key, name in _IDENTITY.items()}
+        attributes |= {name: value for name, value in named.items() if value and isinstance(value, str)}
     is_error = observation.get("level") == "ERROR"
     return RecordedSpan(
         text_in(observation, "name"),
@@ -53,7 +54,7 @@ def read_observation(observation: Object, trace: Object) -> RecordedSpan:
         time_in(observation, "endTime"),
         attributes=attributes,
         status=make_status(StatusCode.ERROR.value if is_error else 0, text_in(observation, "statusMessage")),
-        scope=(to_text(_object(metadata.get("scope")).get("name")) or "langfuse-download", ""),
+        scope=(to_text(_section(metadata, "scope").get("name")) or "langfuse-download", ""),
     )
 
 
@@ -79,7 +80,18 @@ def _object(value: object) -> Object:
     return parsed if type(parsed) is dict else {}
 
 
+def _section(metadata: Object, name: str) -> Object:
+    """Version 3 has an object under the name. Version 4 has flat keys that begin with it."""
+    prefix = f"{name}."
+    flat = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return _object(metadata.get(name)) | flat
+
+
 def _value(value: object) -> object:
+    if isinstance(value, str) and value.startswith("["):  # version 4 keeps an attribute's list as JSON text
+        items = parse_json(value)
+        if isinstance(items, list) and not any(isinstance(each, dict | list) for each in items):
+            value = items
     return tuple(value) if isinstance(value, list) else to_text(value) if isinstance(value, dict) else value
 
 

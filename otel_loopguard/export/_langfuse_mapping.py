@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -117,6 +118,7 @@ def scores_of(spans: Sequence[ReadableSpan]) -> list[dict[str, Any]]:
             continue
         trace_id = f"{span.context.trace_id:032x}"
         loop_id = attributes.get(names.LOOP_ID) or attributes.get(names.ID) or f"{span.context.span_id:016x}"
+        ended = datetime.fromtimestamp((span.end_time or 0) / 1e9, timezone.utc)
         shared = {
             "traceId": trace_id,
             "comment": attributes.get(names.MESSAGE),
@@ -129,7 +131,8 @@ def scores_of(spans: Sequence[ReadableSpan]) -> list[dict[str, Any]]:
         for name, data_type, value in values:
             score_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{trace_id}/{loop_id!a}/{name}"))
             body = {"id": score_id, "name": name, "dataType": data_type, "value": value, **shared}
-            scores.setdefault(score_id, {}).update({key: each for key, each in body.items() if each is not None})
+            score = scores.setdefault(score_id, {"timestamp": ended.isoformat(timespec="milliseconds")})
+            score.update({key: each for key, each in body.items() if each is not None})
     return list(scores.values())
 
 

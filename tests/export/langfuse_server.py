@@ -89,7 +89,8 @@ class Handler(BaseHTTPRequestHandler):
         if not all(map(is_a_score, scores)):
             return 400
         for score in scores:
-            self.server.scores.setdefault(score.get("id", object()), {}).update(score)
+            identity = score.get("id", object()), score.get("timestamp", object())
+            self.server.scores.setdefault(identity, {}).update(score)
         return 200
 
     def log_message(self, *arguments):

@@ -90,7 +90,7 @@ def console(spans):
     return "".join(span.to_json() + "\n" for span in spans).encode()
 
 
-def langfuse(spans):
+def langfuse(spans, is_version_4=False):
     """A download for each trace. Values are JSON text, and what has no field is in the metadata."""
 
     def time(time_ns):
@@ -101,6 +101,8 @@ def langfuse(spans):
         kind = {"chat": "GENERATION", "execute_tool": "TOOL", "invoke_agent": "AGENT"}
         sent = values.get("gen_ai.input.messages") or values.get("gen_ai.tool.call.arguments")
         got = values.get("gen_ai.output.messages") or values.get("gen_ai.tool.call.result")
+        kept = {key: value for key, value in values.items() if "loopguard" in key}
+        flat = {f"attributes.{key}": each if isinstance(each, str) else json.dumps(each) for key, each in kept.items()}
         return {
             "id": f"{span.context.span_id:016x}",
             "traceId": f"{span.context.trace_id:032x}",
@@ -113,7 +115,7 @@ def langfuse(spans):
             "input": sent and json.dumps(sent),
             "output": got and json.dumps(got),
             "usageDetails": {key: values.get(f"gen_ai.usage.{key}_tokens", 0) for key in ("input", "output")},
-            "metadata": json.dumps({"attributes": {key: value for key, value in values.items() if "loopguard" in key}}),
+            "metadata": flat if is_version_4 else json.dumps({"attributes": kept}),
         }
 
     traces = {}

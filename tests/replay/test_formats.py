@@ -56,6 +56,7 @@ FORMATS = {
     "console, among other output": lambda spans: b'Hi {"a": 1}\n\xff' + b"[1/2] {\n".join(console([s]) for s in spans),
     "console, from powershell": lambda spans: console(spans).decode().replace("\n", "\r\n").encode("utf-16"),
     "langfuse": lambda spans: b"".join(as_json(each, indent=2) for each in langfuse(spans)),
+    "langfuse 4": lambda spans: as_json([{"observations": each["observations"]} for each in langfuse(spans, True)]),
     "langfuse's api": lambda spans: as_json([each["trace"] for each in langfuse(spans)]),
     "langfuse's observations": lambda spans: as_json({"data": [o for t in langfuse(spans) for o in t["observations"]]}),
     "gzip": lambda spans: gzip.compress(protobuf(spans)),
@@ -143,6 +144,15 @@ def test_langfuse_counts_a_call_once_under_generations_that_only_wrap_it():
     (trace,) = replayed(as_json({"trace": {"id": trace_id, "userId": "ann"}, "observations": observations}))
     assert trace["trace_id"] == trace_id.replace("-", "")
     assert [trace[key] for key in ("steps", "tool_calls", "input_tokens", "cost_usd")] == [2, 1, 200, 0.5]
+
+
+def test_langfuse_4_has_a_list_as_text_and_the_user_on_each_observation():
+    metadata = {"attributes.loopguard.name": "fix", "attributes.loopguard.error_signal": '["test_a","test_b"]'}
+    times = {"startTime": "2030-01-01T00:00:00.000Z", "endTime": "2030-01-01T00:00:01.000Z"}
+    observation = {"id": "1", "traceId": "2", "type": "SPAN", "userId": "ann", "metadata": metadata, **times}
+    (trace,) = replayed(as_json({"data": [observation], "meta": {}}))
+    (loop,) = trace["loops"]
+    assert (loop["timeline"][0]["value"], loop["user_id"]) == (2, "ann")
 
 
 def test_a_console_span_that_another_thread_printed_into_is_skipped(rig):
