@@ -7,6 +7,7 @@ import os
 import shlex
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 from .. import Decision
@@ -25,6 +26,7 @@ Each iteration adds a row. Notes that you write above the table reach the agent 
 """
 
 _SUMMARY_LENGTH = 160
+_OWNER_ONLY = 0o600  # the trace file holds whatever the commands print, secrets included
 
 
 @dataclass
@@ -63,8 +65,10 @@ class Iteration:
 
 def open_records(loop: LoopFile) -> None:
     """Fail now, and not after the agent has been paid."""
-    for name in filter(None, (loop.ledger, loop.trace_file)):
-        _append(loop.folder / name, "", LEDGER_HEADING if name == loop.ledger else "")
+    if loop.ledger:
+        _append(loop.folder / loop.ledger, "", LEDGER_HEADING)
+    if loop.trace_file:
+        _append(loop.folder / loop.trace_file, "", mode=_OWNER_ONLY)
 
 
 def record(loop: LoopFile, iteration: Iteration, decision: Decision, worktree: Path | None) -> None:
@@ -92,7 +96,7 @@ def record(loop: LoopFile, iteration: Iteration, decision: Decision, worktree: P
             "worktree": worktree and str(worktree),
             **{name: _stage(finished) for name, finished in iteration.stages.items()},
         }
-        _append(loop.folder / loop.trace_file, json.dumps(entry) + "\n")
+        _append(loop.folder / loop.trace_file, json.dumps(entry) + "\n", mode=_OWNER_ONLY)
 
 
 def _stage(finished: Finished) -> dict[str, object]:
@@ -105,10 +109,10 @@ def _stage(finished: Finished) -> dict[str, object]:
     }
 
 
-def _append(path: Path, text: str, heading: str = "") -> None:
+def _append(path: Path, text: str, heading: str = "", mode: int = 0o666) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
+        with open(path, "a+b", opener=partial(os.open, mode=mode)) as file:
             if file.tell() == 0:
                 text = heading + text
             elif text:

@@ -38,7 +38,7 @@ junit_file = "junit.xml"
 
 [memory]
 file = "memory/ledger.md"
-trace_file = "memory/trace.jsonl"
+trace_file = "memory/trace.jsonl"  # all that the commands print, secrets too. memory/.gitignore keeps it out of git
 
 [budget]
 max_seconds = 1800
@@ -77,6 +77,7 @@ def write_loop(folder: Path) -> Path:
         folder / "skills" / "project.md": _SKILL,
         folder / "prompts" / "act.md": _PROMPT,
         folder / "memory" / "ledger.md": LEDGER_HEADING,
+        folder / "memory" / ".gitignore": "trace.jsonl\n",
     }
     for path in files:
         if os.path.lexists(path):

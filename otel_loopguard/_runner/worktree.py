@@ -142,7 +142,8 @@ class Worktree:
 
     def _has_uncommitted_work(self, loop: LoopFile) -> bool:
         # These are read and written where they are, and not in the worktree.
-        names = (loop.path.name, loop.ledger, loop.trace_file, loop.prompt_file, *loop.skills)
+        ignore_file = loop.trace_file and Path(loop.trace_file).parent / ".gitignore"
+        names = (loop.path.name, loop.ledger, loop.trace_file, ignore_file, loop.prompt_file, *loop.skills)
         own = [Path(os.path.normpath(loop.folder / name)) for name in names if name]
         excluded = [f":(exclude,literal){path}" for path in own if path.is_relative_to(self._top)]
         status = ("--no-optional-locks", "status", "--porcelain", "--untracked-files=all")

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -200,6 +201,18 @@ def test_init_writes_a_loop_with_no_findings(project, name):
     assert (report["loop"], report["findings"], result.stderr) == (name.rpartition("/")[2], [], "")
     assert project.cli("run", name, "--dry-run").exit_code == 0
     assert project.cli("schedule", name).exit_code == 0
+
+
+def test_the_trace_file_of_a_new_loop_is_private_and_out_of_git(project):
+    project.write("README", "A project")
+    project.commit_all()
+    project.cli("init", "job")
+    text = re.sub(r"(?m)^command = .*", 'command = "echo a secret"', project.read("job/loop.toml"))
+    project.write("job/loop.toml", text)
+    assert "uncommitted" not in project.cli("run", "job").stderr
+    assert "a secret" in project.read("job/memory/trace.jsonl")
+    assert (project.folder / "job/memory/trace.jsonl").stat().st_mode & 0o777 == 0o600
+    assert "trace.jsonl" not in project.git("status", "--porcelain", "--untracked-files=all")
 
 
 def test_init_overwrites_nothing(project):
