@@ -20,7 +20,7 @@ from .webhook import Webhook
 Mode = Literal["enforce", "observe"]
 check_mode = one_of("enforce", "observe", wanted='"enforce" or "observe"')
 PRESETS = {"default": DEFAULT_DETECTORS, "strict": STRICT_DETECTORS, "lenient": LENIENT_DETECTORS}
-TOP_LEVEL_ONLY = ("quotas", "success_evaluation", "journal_identity", "webhook")
+TOP_LEVEL_ONLY = ("quotas", "success_evaluation", "success_threshold", "journal_identity", "webhook")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,6 +103,8 @@ class Policy:
     quotas: Sequence[Quota] = ()
     success_evaluation: str | None = None
     """The name of the `gen_ai.evaluation.result` that says whether a run succeeded."""
+    success_threshold: float | None = None
+    """The least value of that evaluation that is a success. It is needed unless the values run from 0 to 1."""
     journal_identity: bool = False
     """Put the user and the conversation in the journal."""
     webhook: Webhook | None = None
@@ -127,6 +129,7 @@ class Policy:
         check_number(self, "unenforced_share", least=0, most=1)
         if self.refuse_warned_calls is not _LEFT_OUT["refuse_warned_calls"]:
             checked("refuse_warned_calls", self.refuse_warned_calls, flag)
+        check_number(self, "success_threshold", optional=True)
         checked("journal_identity", self.journal_identity, flag)
         for name, kind in (("success_evaluation", str), ("webhook", Webhook)):
             if getattr(self, name) is not None:

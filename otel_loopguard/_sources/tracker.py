@@ -129,7 +129,7 @@ class Tracker:
             if facts and (span.trace.has_identity or span.baggage or self.policy.quotas or span.report):
                 facts[:0] = identity_facts(span, facts, self._conversations)
             if names.SUCCESS in attributes or self.policy.success_evaluation:
-                success = success_of(ended, attributes, self.policy.success_evaluation)
+                success = success_of(ended, attributes, self.policy)
                 facts += [] if success is None else [self._outcome(span, success, ended.end_time or 0)]
         finally:
             if span.loop is not None or span.parent is None:
@@ -142,8 +142,7 @@ class Tracker:
 
     def evaluate(self, trace_id: int, span_id: int, result: Attributes, time_ns: int) -> None:
         """Take a `gen_ai.evaluation.result` that came as a log event, perhaps after its span ended."""
-        evaluation = self.policy.success_evaluation
-        if evaluation is None or (success := evaluated_success(result, evaluation)) is None:
+        if (success := evaluated_success(result, self.policy)) is None:
             return
         if span := self.spans.spans.get((trace_id, span_id)):
             self.store.apply([self._outcome(span, success, time_ns)], self.publish)

@@ -88,3 +88,24 @@ def test_an_evaluation_after_the_run_is_its_outcome(make_rig, emit, tmp_path):
         emit("gen_ai.evaluation.result", attributes=result)
     rig.guard.force_flush()
     assert json.loads((tmp_path / "loops.jsonl").read_text().splitlines()[-1])["success"] is False
+
+
+@pytest.mark.parametrize(
+    ("threshold", "values", "outcomes"),
+    [(None, [1, 0.2], [True, False]), (None, [4, 1, 0], []), (4, [1, 4], [False, True])],
+)
+def test_an_evaluation_outside_0_to_1_needs_a_threshold(make_rig, tmp_path, caplog, threshold, values, outcomes):
+    policy, journal = tmp_path / "policy.toml", tmp_path / "loops.jsonl"
+    policy.write_text(
+        f"success_evaluation = '{tmp_path}'\n" + (f"success_threshold = {threshold}" if threshold else "")
+    )
+    rig = make_rig(policy, journal=journal)
+    for value in values:
+        with rig.agent() as span:
+            rig.chat()
+            result = {"gen_ai.evaluation.name": str(tmp_path), "gen_ai.evaluation.score.value": value}
+            span.add_event("gen_ai.evaluation.result", result)
+    rig.guard.force_flush()
+    lines = map(json.loads, journal.read_text().splitlines())
+    assert [line["success"] for line in lines if line.get("success") is not None] == outcomes
+    assert caplog.text.count("Set success_threshold") == (0 if outcomes else 1)
