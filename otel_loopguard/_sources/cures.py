@@ -27,7 +27,7 @@ _FOR_CONTENT: dict[str, _Cure] = {
     "gemini-cli": "Start Gemini CLI with GEMINI_TELEMETRY_TRACES_ENABLED=true.",
     "gen_ai": _VERCEL,
     "haystack": _HAYSTACK,
-    "langfuse-download": "A download from Langfuse's page can lack them: fetch the trace from /api/public/traces/ID.",
+    "langfuse-download": "Langfuse's download can lack them: ask /api/public/v2/observations for the field io.",
     "langfuse-sdk": "Leave capture_input and capture_output on in @observe, and let no mask function hide them.",
     "llamaindex": _USE_OPENINFERENCE,
     "openinference": "OpenInference records them unless OPENINFERENCE_HIDE_INPUTS, OPENINFERENCE_HIDE_OUTPUTS, "
