@@ -53,7 +53,7 @@ class OwnSpan:
         parent = otel_context.get_current() if parent is None else parent
         processor = self.processor = default_processor()
         self.tracer_provider = tracer_provider or processor._tracer_provider or trace_api.get_tracer_provider()
-        if processor is newest_processor() and isinstance(self.tracer_provider, trace_api.ProxyTracerProvider):
+        if processor is newest_processor() and type(self.tracer_provider) is trace_api.ProxyTracerProvider:
             processor._problems.warn(_NO_PROVIDER)
         self.span = self.tracer_provider.get_tracer(names.SCOPE).start_span(name, parent)
         ids, outer_ids = self.span.get_span_context(), trace_api.get_current_span(parent).get_span_context()
@@ -61,7 +61,9 @@ class OwnSpan:
         self._is_own = ids not in (trace_api.INVALID_SPAN_CONTEXT, outer_ids)
         self._unsampled: _UnsampledSpan | None = None
         known = process_spans.find(ids) if self._is_own else None
-        if known is None or known.span() is not self.span:  # type: ignore[comparison-overlap]
+        seen = known.span() if known else None
+        # Logfire and Phoenix hand out a wrapper of the span that the processor saw, and ids can repeat.
+        if known is None or seen is None or seen.start_time != getattr(self.span, "start_time", None):
             known = self._start_unsampled(name, ids, outer_ids, parent)
         self.known, self.context = known, self.set_in(parent)
         self.report = known.report = Report()

@@ -17,6 +17,7 @@ from ._loops.events import BlindSpotFound, Decided, Event, IterationEnded, StepE
 from ._loops.reference import Address
 from ._outputs.publisher import observers
 from ._processor import LoopGuardProcessor, newest_processor
+from ._providers import add_processor
 from ._sources.open_spans import process_spans
 
 _SHOWN_STEPS = 20
@@ -91,7 +92,7 @@ def recording() -> Iterator[LoopRecorder]:
 
 def _guard_the_global_provider() -> None:
     """The application's own processor, if it has one, keeps judging by its own policy."""
-    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+    if type(trace.get_tracer_provider()) is trace.ProxyTracerProvider:
         trace.set_tracer_provider(TracerProvider())
     provider = trace.get_tracer_provider()
     if not hasattr(provider, "add_span_processor"):
@@ -101,4 +102,4 @@ def _guard_the_global_provider() -> None:
         )
     probe = provider.get_tracer(names.SCOPE).start_span("probe", Context())  # never ended, so never exported
     if newest_processor() is None or process_spans.find(probe.get_span_context()) is None:
-        provider.add_span_processor(LoopGuardProcessor())
+        add_processor(LoopGuardProcessor())

@@ -40,6 +40,8 @@ def blocks(language):
 def test_programs(tmp_path, program, output):
     if "opentelemetry.logs" in program:
         pytest.importorskip("opentelemetry.logs", reason="the page gives the name that older SDKs use")
+    if re.search(r"^(import|from) (logfire|phoenix|traceloop|openinference)", program, re.MULTILINE):
+        pytest.skip("tests/integrations/tracing runs it")
     (tmp_path / "program.py").write_text(program, encoding="utf-8")
     if "def test_" in program:
         assert " passed" in run(tmp_path, "-m", "pytest", "program.py")

@@ -22,7 +22,7 @@ _NO_WORK = (
     "No span is an iteration, a model call or a tool call. Instrument the agent or its model client, or set "
     "loopguard.error_signal on each attempt's span."
 )
-_NO_GUARD = "The program has no guard of its own. Call provider.add_span_processor(LoopGuardProcessor())."
+_NO_GUARD = "The program has no guard of its own. Call LoopGuardInstrumentor().instrument()."
 
 
 class Check(NamedTuple):

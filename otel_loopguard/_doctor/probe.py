@@ -68,8 +68,9 @@ class Probe(SpanProcessor, logging.Handler):
 
     def _add_provider(self, provider: TracerProvider) -> None:
         self._survey.counts["providers"] += 1
-        provider.add_span_processor(self._guard)
-        provider.add_span_processor(self)
+        # The SDK's own method, because a subclass is not ready yet.
+        TracerProvider.add_span_processor(provider, self._guard)
+        TracerProvider.add_span_processor(provider, self)
 
     def _add_guard(self, guard: LoopGuardProcessor) -> None:
         self._survey.counts.update(guards=1, observing_guards=int(guard.policy.mode == "observe"))

@@ -191,9 +191,11 @@ def _bounded(label: str, known: set[str], limit: int) -> str:
 
 def metrics_for(provider: MeterProvider | None) -> Metrics:
     provider = provider or get_meter_provider()
-    if provider not in _by_provider:
-        _by_provider[provider] = Metrics(provider)
-    return _by_provider[provider]
+    key = id(provider)  # a provider need not be hashable, and Logfire's is not
+    if key not in _by_provider:
+        _by_provider[key] = Metrics(provider)
+        weakref.finalize(provider, _by_provider.pop, key, None).atexit = False
+    return _by_provider[key]
 
 
-_by_provider: weakref.WeakKeyDictionary[MeterProvider, Metrics] = weakref.WeakKeyDictionary()
+_by_provider: dict[int, Metrics] = {}

@@ -106,7 +106,7 @@ class SpanWriter:
 
     def _add_span(self, parent: SpanContext, attributes: dict[str, Any], time_ns: int) -> None:
         provider = self._provider or trace_api.get_tracer_provider()
-        if isinstance(provider, trace_api.ProxyTracerProvider):
+        if type(provider) is trace_api.ProxyTracerProvider:
             self._problems.warn(_NO_PROVIDER)
             return
 

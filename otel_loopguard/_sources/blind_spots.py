@@ -21,7 +21,7 @@ NO_TRACE = BlindSpot(
 NO_PROCESSOR = BlindSpot(
     "no_processor",
     "The guard was asked about a span that no LoopGuardProcessor has seen. Call "
-    "provider.add_span_processor(LoopGuardProcessor()) on the provider that makes it.",
+    "LoopGuardInstrumentor().instrument(), with tracer_provider= if the span's provider is not the global one.",
 )
 NO_ENCLOSING_SPAN = BlindSpot(
     "no_enclosing_span",
@@ -37,6 +37,11 @@ CONTENT_CUT = BlindSpot(
     "content_cut",
     "Tool arguments or results are cut short, so they cannot be compared and repeats go unseen. Raise or unset "
     "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT.",
+)
+UNMATCHED_RESULT = BlindSpot(
+    "no_content",
+    "The model's next request does not show a result for each of its tool calls, so repeats go unseen. Give each tool "
+    "call a span, with gen_ai.tool.name, gen_ai.tool.call.arguments and gen_ai.tool.call.result.",
 )
 
 _REPORT_LACKS_CONTENT = BlindSpot(

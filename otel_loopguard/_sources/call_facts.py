@@ -24,6 +24,9 @@ from .pricing import Catalogue, cost_of
 from .reading import Reading
 from .requested_calls import LastReply, quoted_calls
 
+# Retries beyond these count as steps, so that `max_steps` ends a loop whose model never answers.
+_UNCOUNTED_FAILURES = 10
+
 
 class CallFacts:
     """Of one ended span."""
@@ -35,7 +38,7 @@ class CallFacts:
         self._resolver, self._catalogue = resolver, catalogue
         self._scope = scope.name if (scope := ended.instrumentation_scope) else ""
         self._ended_ns = ended.end_time or 0
-        self._started_ns = ended.start_time or self._ended_ns
+        self._started_ns = (reading.model and reading.model.started_ns) or ended.start_time or self._ended_ns
         self._inside = span.contains
         self._turn = reading.turn
         self._facts: list[Fact] = []
@@ -47,6 +50,8 @@ class CallFacts:
             (self._add_retrieval if reading.kind == "retrieval" else self._add_tool)(reading.tools[0])
         elif reading.kind == "usage":
             self._add_usage(reading.model)
+        elif reading.model.gave_nothing and self._is_only_a_model_call():
+            self._add_failure(reading.model)
         else:
             self._add_model(reading.model)
         if facts and (reading.round or self._spots):
@@ -103,10 +108,26 @@ class CallFacts:
             loop = self._locate()
             self._emit(loop, usage=self._priced(model, loop))
 
+    def _is_only_a_model_call(self) -> bool:
+        has_work_inside = self._inside & (duplicates.MODEL | duplicates.TOOL)
+        return not (has_work_inside or self._reading.tools or self._reading.is_iteration or self._span.loop)
+
+    def _add_failure(self, model: ModelCall) -> None:
+        """A call that got no reply is no step. As one, it would part the steps that a repeat is made of."""
+        loop, failed_calls = self._locate(), self._span.trace.failed_calls
+        failed_calls[loop.address] = failures = failed_calls.get(loop.address, 0) + 1
+        if failures > _UNCOUNTED_FAILURES:
+            self._add_model(model)
+        elif model.usage and model.usage.tokens:
+            self._add_usage(model)
+        else:
+            self._emit(loop, usage=self._priced(model, loop))
+
     def _add_model(self, model: ModelCall) -> None:
         span, inside = self._span, self._inside
         span.contains |= duplicates.MODEL | (duplicates.USAGE if model.usage else 0)
         seen = SeenCall((self._scope,), self._started_ns, self._ended_ns, None, model.usage, model.has_content)
+        seen.response_id = model.response_id
         # The span of an attempt or a loop sums up all that is inside it, and any other only the model calls.
         sums_up = self._reading.is_iteration or span.loop is not None
         counted_usage = inside & (duplicates.ANY_USAGE if sums_up else duplicates.MODEL_USAGE)
@@ -114,8 +135,11 @@ class CallFacts:
         inner = duplicates.last_model_inside(span) if wraps_a_call else None
         if sums_up or inside & duplicates.TOOL:
             earlier = None
+        elif wraps_a_call:
+            earlier = inner
         else:
-            earlier = inner if wraps_a_call else duplicates.earlier_report(span, seen, wraps_a_call=False)
+            earlier = duplicates.report_of_response(span, seen) if model.started_ns else None
+            earlier = earlier or duplicates.earlier_report(span, seen, wraps_a_call=False)
 
         if earlier is not None:
             self._add_further_report(model, earlier, is_usage_counted=bool(counted_usage or earlier.usage))
@@ -165,6 +189,8 @@ class CallFacts:
     ) -> None:
         if self._ended.parent is None and loop.kind == "trace" and (model.requested or model.wants_tools):
             self._spots.append(blind_spots.NO_ENCLOSING_SPAN)
+        if self._span.trace.failed_calls and not model.gave_nothing:
+            self._span.trace.failed_calls.pop(loop.address, None)
         reply = ModelReply(
             model.thought,
             usage,
@@ -217,7 +243,9 @@ class CallFacts:
         # A readable request with no results at all is another conversation: the call was a structured answer.
         is_answered = not request or any(message.results or message.unparsed for message in request)
         if is_answered and not all(map(has_content, calls)) and loop.policy.detectors:
-            self._spots.append(blind_spots.no_content(self._scope))
+            is_shown = any(result is not None for message in request for _, result in message.results)
+            is_unmatched = is_shown and all(call.arguments is not None for call in calls)
+            self._spots.append(blind_spots.UNMATCHED_RESULT if is_unmatched else blind_spots.no_content(self._scope))
         return tuple(measure_call(call, loop.policy) for call in calls)
 
     # Usage.
@@ -225,7 +253,7 @@ class CallFacts:
     def _priced(self, model: ModelCall, loop: LoopRef) -> Usage | None:
         usage = model.usage
         if usage is None or not usage.output_tokens:
-            if self._ended.dropped_attributes:
+            if self._ended.dropped_attributes and self._span.written is None:
                 self._spots.append(blind_spots.ATTRIBUTES_DROPPED)
             elif usage is None and self._ended.status.is_ok and loop.limits_usage:
                 self._spots.append(blind_spots.no_usage(self._scope))

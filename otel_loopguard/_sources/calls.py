@@ -46,6 +46,15 @@ class ModelCall:
     """The reply was cut short by the request's limit on output tokens."""
     server_calls: Sequence[ToolCall] = ()
     """The calls that the provider ran itself, within this one."""
+    started_ns: int | None = None
+    """Where the call began before its span did."""
+    response_id: object = None
+    has_failed: bool = False
+
+    @property
+    def gave_nothing(self) -> bool:
+        has_reply = self.thought or self.requested or self.server_calls or self.wants_tools or self.hit_token_cap
+        return self.has_failed and not has_reply and not (self.usage and self.usage.output_tokens)
 
     def set_finish_reasons(self, reasons: object) -> None:
         if reasons is not None:

@@ -40,6 +40,7 @@ class SeenCall:
     """Where it was counted."""
     parent: OpenSpan | None = None
     """Of the span that reported it last."""
+    response_id: object = None
 
     def keep_tool(self, call: ToolCall) -> None:
         self.has_content = has_content(call)
@@ -75,6 +76,16 @@ def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> See
     earlier = min(found, key=lambda each: abs(each.started_ns - call.started_ns))
     earlier.scopes, earlier.parent = (*earlier.scopes[-3:], *call.scopes), span.parent
     return earlier
+
+
+def report_of_response(span: OpenSpan, call: SeenCall) -> SeenCall | None:
+    """Another instrumentor's report of the same response, for a call whose own times are only approximate."""
+    recent: list[SeenCall] = span.trace.recent_calls[::-1] if call.response_id else []
+    same = next((each for each in recent if each.response_id == call.response_id), None)
+    if same is None or call.scopes[0] in same.scopes:
+        return None
+    same.scopes = (*same.scopes[-3:], *call.scopes)
+    return same
 
 
 def last_model_inside(span: OpenSpan) -> SeenCall | None:

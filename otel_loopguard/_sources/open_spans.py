@@ -36,7 +36,16 @@ class Owner(Protocol):
 class OpenTrace:
     """What the spans of one trace share, while any is open."""
 
-    __slots__ = ("has_identity", "id", "last_call_loop", "last_tool_ns", "recent_calls", "requests", "roots")
+    __slots__ = (
+        "failed_calls",
+        "has_identity",
+        "id",
+        "last_call_loop",
+        "last_tool_ns",
+        "recent_calls",
+        "requests",
+        "roots",
+    )
 
     def __init__(self, trace_id: int) -> None:
         self.id = trace_id
@@ -45,6 +54,8 @@ class OpenTrace:
         self.recent_calls: list[Any] = []
         self.requests: dict[Address, Any] = {}
         """For each loop, its last model call."""
+        self.failed_calls: dict[Address, int] = {}
+        """For each loop, how many model calls have failed since the last that answered."""
         self.last_call_loop: LoopRef | None = None
         self.last_tool_ns = 0
         self.has_identity = False
@@ -77,6 +88,8 @@ class OpenSpan:
     """As they were last read."""
     identity: tuple[str | None, str | None] | None = None
     """The user and the conversation that its own attributes name."""
+    written: Attributes | None = None
+    """All that was written to a span that may reach the attribute limit."""
     _marks_stamp: object = None
 
     def read_marks(self) -> Marks:

@@ -137,6 +137,7 @@ def _read_call(dialect: Dialect, kind: Kind, span: ReadableSpan, attributes: Att
             reading.tools = (dialect.read_tool(span, attributes),)
         else:
             reading.model = dialect.read_model(span, attributes)
+            reading.model.has_failed = span.status.status_code is _ERROR or "error.type" in attributes
     except Exception:
         # A call that cannot be read is still a step.
         is_tool = kind in ("tool", "retrieval")

@@ -47,11 +47,16 @@ def results_of(requested: Sequence[RequestedCall], request: Sequence[Message]) -
     for index, call in enumerate(requested, -len(requested)):
         if call.id in by_id and call.id is not None:
             found.append(by_id[call.id])
-        elif len(results) >= len(requested) and None in (call.id, results[index][0]):
+        elif len(results) >= len(requested) and (not _has_call_id(call) or results[index][0] is None):
             found.append(results[index][1])
         else:
             found.append(_find_result(unparsed, call, requested))
     return found
+
+
+def _has_call_id(call: RequestedCall) -> bool:
+    """For the Responses API, OpenLLMetry records the id of the call's item, which no result names."""
+    return call.id is not None and not call.id.startswith("fc_")
 
 
 def _whole_messages(tail: str) -> list[Any]:
@@ -83,6 +88,8 @@ def _decode_to_end_of_list(text: str, position: int) -> tuple[list[Any], int]:
 def _find_result(text: str, call: RequestedCall, requested: Sequence[RequestedCall]) -> str | None:
     """A result, or text that is equal whenever the result is, found by its call's id or else the tool's name."""
     label = f'"{call.id or call.name}"'
+    if call.id and not _has_call_id(call) and len(requested) == 1:
+        label = '"tool_call_response"'
     is_ambiguous = call.id is None and sum(each.name == call.name for each in requested) > 1
     if is_ambiguous or (at := text.rfind(label)) < 0:
         return None

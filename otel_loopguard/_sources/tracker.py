@@ -31,6 +31,7 @@ from .iteration_facts import iteration_facts
 from .membership import LoopResolver, trace_loop
 from .open_spans import OpenSpan, SpanTable
 from .outcomes import evaluated_success, success_of
+from .overflow import watch_attributes
 from .pricing import load_catalogue
 from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_span
 from .truncation import LengthLimit
@@ -80,6 +81,7 @@ class Tracker:
             baggage = None if holds_only_the_parent else get_baggage(context) or None
             opened = self.spans.add(span, key, parent, context, baggage, self)
             attributes = attributes_of(span)
+            opened.written = watch_attributes(span, attributes)
             if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
                 self.open_loop(opened)
         except Exception as error:
@@ -92,6 +94,8 @@ class Tracker:
             if opened is not None and opened.is_ended:
                 return
             attributes = attributes_of(span)
+            if opened is not None and opened.written is not None and span.dropped_attributes:
+                attributes = opened.written | attributes
             is_relevant = not _READ_KEYS.isdisjoint(attributes) or self.policy.success_evaluation
             if opened is None:
                 if not is_relevant:
@@ -101,6 +105,8 @@ class Tracker:
             opened.is_ended = True
             if is_relevant or opened.report or opened.loop or opened.parent is None:
                 opened.owner.judge(opened, span, attributes)
+            if opened.written:
+                opened.written.clear()
             if opened.contains:
                 duplicates.pass_to_parent(opened)
         except Exception as error:
@@ -197,6 +203,7 @@ class Tracker:
         facts: list[Fact] = []
         if (loop := span.loop) is not None and loop.span_id == span.id:
             span.trace.requests.pop(loop.address, None)
+            span.trace.failed_calls.pop(loop.address, None)
             may_resume = loop.kind == "joined"
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
         if span.parent is not None:

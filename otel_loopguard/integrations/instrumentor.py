@@ -1,4 +1,4 @@
-"""Adds the processor with no code change: `opentelemetry-instrument python app.py`."""
+"""Adds the processor to the tracing that a program has: in one line, or under `opentelemetry-instrument`."""
 
 from __future__ import annotations
 
@@ -12,14 +12,9 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from .. import LoopGuardProcessor, PolicyError
 from .._faults import logger
+from .._providers import add_processor
 
 __all__ = ["LoopGuardInstrumentor"]
-
-_NO_SDK = (
-    "The guard was not added, because the tracer provider is not the SDK's. With opentelemetry-instrument, install "
-    "'otel-loopguard[instrument]' and leave OTEL_TRACES_EXPORTER unset or name an exporter. In code, call "
-    "trace.set_tracer_provider(TracerProvider()) first, or pass tracer_provider=."
-)
 
 
 class LoopGuardInstrumentor:
@@ -29,7 +24,7 @@ class LoopGuardInstrumentor:
 
     @property
     def is_instrumented_by_opentelemetry(self) -> bool:
-        return self._installed is not None
+        return self._installed is not None and self._installed.is_active
 
     def instrumentation_dependencies(self) -> Collection[str]:
         return ()
@@ -44,23 +39,23 @@ class LoopGuardInstrumentor:
     ) -> None:
         """Add a `LoopGuardProcessor(**options)` to the provider, by default the global one. It is done only once.
 
+        With no global provider, spans are made for the guard alone, until the program sets one.
+
         Raises:
             PolicyError: A setting is wrong. Under `opentelemetry-instrument` it is logged, and its default is used.
         """
-        if self._installed is not None:
+        if self.is_instrumented_by_opentelemetry:
             if options:
                 logger.warning("The guard is already instrumented, so these settings are ignored. Uninstrument first.")
-            return
-        provider = tracer_provider or trace_api.get_tracer_provider()
-        if not hasattr(provider, "add_span_processor"):
-            logger.warning(_NO_SDK)
             return
         options.pop("logger_provider", None)  # some distributions give it to every instrumentor
         # The loader passes one of these, and an error would keep it from loading the host's other instrumentors.
         kind = _AutoLoaded if skip_dep_check or raise_exception_on_conflict else LoopGuardProcessor
-        processor = _Removable(kind(tracer_provider=provider, **options))
-        provider.add_span_processor(processor)
-        LoopGuardInstrumentor._installed = processor
+        processor = _Removable(kind(tracer_provider=tracer_provider, **options))
+        if add_processor(processor, tracer_provider):
+            LoopGuardInstrumentor._installed = processor
+        else:
+            processor.shutdown()
 
     def uninstrument(self, **_: Any) -> None:
         """Shut the processor down. It sees no more spans."""
@@ -83,6 +78,10 @@ class _Removable(SpanProcessor):
 
     def __init__(self, processor: LoopGuardProcessor) -> None:
         self._processor: LoopGuardProcessor | None = processor
+
+    @property
+    def is_active(self) -> bool:
+        return self._processor is not None
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if processor := self._processor:

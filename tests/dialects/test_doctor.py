@@ -97,7 +97,7 @@ def test_a_program_with_a_guard_of_its_own_is_judged_by_that_one():
 def test_a_program_without_a_guard_runs_under_the_doctors():
     failed, details, cures, stderr = run(sys.executable, "-c", SET_UP + AGENT + "raise SystemExit(3)")
     assert (failed, details["prices"]) == (["prices", "guard"], "none for ours")
-    assert ["Policy(prices=...)" in cures[0], "LoopGuardProcessor()" in cures[1]] == [True, True]
+    assert ["Policy(prices=...)" in cures[0], "LoopGuardInstrumentor()" in cures[1]] == [True, True]
     assert "exited with 3" in stderr
 
 

@@ -12,7 +12,7 @@ from ..calls import Kind, ModelCall, make_tool_call
 from ..messages import Message, read_messages
 from ..request_tail import read_request
 from ..values import Attributes, first_value, parse_json, to_label
-from . import gemini_cli
+from . import gemini_cli, logfire
 
 OPERATION = "gen_ai.operation.name"
 _TOOL_NAME = "gen_ai.tool.name"
@@ -57,6 +57,8 @@ def kind(span_name: str, attributes: Attributes) -> Kind | None:
     operation = attributes.get(OPERATION)
     if attributes.get(_TOOL_NAME) == _FALSE_TOOL:
         return None
+    if logfire.REQUEST in attributes and logfire.only_opens_a_stream(attributes):
+        return None
     if operation is None:
         return "tool" if _TOOL_NAME in attributes else "model"
     if knows_operation(attributes):
@@ -97,7 +99,10 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
         read_usage(attributes),
         read_input=lambda: _input_messages(span, attributes),
         provider=to_label(attributes.get("gen_ai.provider.name") or attributes.get("gen_ai.system")),
+        response_id=attributes.get("gen_ai.response.id"),
     )
+    if logfire.REQUEST in attributes:
+        call.started_ns = logfire.stream_started_ns(span, attributes)
     call.set_finish_reasons(attributes.get("gen_ai.response.finish_reasons"))
     reply = attributes.get("gen_ai.output.messages") or attributes.get(_ADK + "llm_response")
     if reply is None:

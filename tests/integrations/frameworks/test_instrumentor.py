@@ -113,7 +113,3 @@ def test_in_code_it_needs_no_other_package_and_can_be_undone(launch):
         by_hand=True,
     )
     assert done.stdout == "result: max_iterations 4\nresult: None 0\nresult: max_iterations 4\n"
-
-
-def test_it_says_when_there_is_no_sdk_provider(launch):
-    assert "set_tracer_provider" in launch(INSTRUMENTS, by_hand=True).stderr
