@@ -30,8 +30,8 @@ _FOR_CONTENT: dict[str, _Cure] = {
     "langfuse-download": "Langfuse's download can lack them: ask /api/public/v2/observations for the field io.",
     "langfuse-sdk": "Leave capture_input and capture_output on in @observe, and let no mask function hide them.",
     "llamaindex": _USE_OPENINFERENCE,
-    "logfire": "Logfire records them unless it scrubs them first. Add the guard with "
-    "LoopGuardInstrumentor().instrument(), and not among additional_span_processors.",
+    "logfire": "Leave version=2 in Logfire's instrument_openai() and instrument_anthropic(). Logfire scrubs what "
+    "additional_span_processors see, so add the guard with LoopGuardInstrumentor().instrument().",
     "openinference": "OpenInference records them unless OPENINFERENCE_HIDE_INPUTS, OPENINFERENCE_HIDE_OUTPUTS, "
     "another variable of that family or a TraceConfig hides them.",
     "opentelemetry.instrumentation.genai": _IN_SPANS,

@@ -8,7 +8,8 @@ from ..values import Attributes, first_amount
 
 REQUEST = "request_data"
 _SPAN_TYPE = "logfire.span_type"
-_OUTCOME_PREFIXES = ("gen_ai.response.", "gen_ai.usage.", "gen_ai.output.", "response_data", "error.type")
+# The response's model is none of these, because Logfire copies it from the request.
+_OUTCOME_PREFIXES = ("gen_ai.response.id", "gen_ai.usage.", "gen_ai.output.", "response_data", "error.type")
 
 
 def only_opens_a_stream(attributes: Attributes) -> bool:

@@ -86,3 +86,14 @@ def test_the_guard_may_come_first(recipe):
 
 def test_the_guard_can_be_added_again_after_logfire_is_configured_again():
     assert launch(RECIPES["Logfire"] * 2, "agents.run('chat', 'streamed', 'stuck')")[0] == STOPPED
+
+
+def test_the_processor_may_be_one_of_logfires_own():
+    set_up = """
+import logfire
+from otel_loopguard import LoopGuardProcessor
+
+logfire.configure(additional_span_processors=[LoopGuardProcessor()])
+logfire.instrument_openai()
+"""
+    assert launch(set_up, "agents.run('chat', 'streamed', 'stuck')")[0] == STOPPED
