@@ -1,5 +1,6 @@
 """What the records of a loop add up to."""
 
+import gc
 import os
 import tracemalloc
 
@@ -165,9 +166,12 @@ def test_loops_that_name_each_other_as_parents(journal):
     assert sorted(loop["totalTokens"] for loop in objects(journal, "status", "--all")) == [1, 1, 2]
 
 
-def test_memory_does_not_follow_the_number_of_events(journal):
+def test_memory_does_not_follow_the_number_of_events(journal, monkeypatch):
+    monkeypatch.setattr("otel_loopguard._journal.index._BATCH_BYTES", 1 << 16)  # so that both files need several
+
     def peak(events):
         journal.write_text(finished("b") + line("iteration", value=1, workerId="w", process="p") * events)
+        gc.collect()
         tracemalloc.start()
         for command in (["status"], ["metrics", "a"], ["graph"], ["history"], ["prune", "0"]):
             objects(journal, *command)
