@@ -80,7 +80,7 @@ class LoopGuardProcessor(Guard, SpanProcessor):
             self._tracker.end(span)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        """Write out what the journal and Redis have not got yet."""
+        """Write out what the journal and Redis have not got yet. Alerts get a second at most."""
         return self.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -73,7 +74,7 @@ class Guard:
 
         if on_decision is not None and not callable(on_decision):
             raise PolicyError(f"on_decision must be a function that takes a Decision, not {on_decision!r}")
-        resolved = resolve_policy(policy)
+        resolved = resolve_policy(policy, checking=self._checking)
         check_bounds(max_loops, expiry_seconds)
         self._tracer_provider = tracer_provider
         self._problems = Problems(lambda component: metrics.count_fault(component))
@@ -107,7 +108,7 @@ class Guard:
 
         A file is read again whenever it changes. Raises `PolicyError`, and changes nothing, if it is wrong.
         """
-        self._watcher.follow(policy, resolve_policy(policy))
+        self._watcher.follow(policy, resolve_policy(policy, is_replacement=True))
 
     def should_stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:
         """See `otel_loopguard.should_stop`."""
@@ -178,6 +179,10 @@ class Guard:
             raise ValueError(f"{verb}() has no trace to act on. Pass a trace id, or call it inside a span.")
         return core, question
 
+    def _checking(self) -> contextlib.AbstractContextManager[object]:
+        """Each setting is read inside this. The instrumentor's processor goes on without a wrong one."""
+        return contextlib.nullcontext()
+
     def _use_policy(self, policy: Policy) -> None:
         self._core.policy = policy
         self._webhook.configure(policy.webhook)
@@ -193,15 +198,16 @@ class Guard:
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
                 from .._stores.redis.store import RedisStore
 
-                store = shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
-                self._publisher.add_output("redis", shared)
-                quotas = shared.quotas
+                with self._checking():
+                    shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
+                    self._publisher.add_output("redis", shared)
+                    store, quotas = shared, shared.quotas
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from .._outputs.journal import JournalWriter
 
-                self._publisher.add_output(
-                    "journal", JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
-                )
+                with self._checking():
+                    writer = JournalWriter(journal, self._problems.report, max_mb=journal_max_mb)
+                    self._publisher.add_output("journal", writer)
         except PolicyError:
             self._publisher.close()
             raise
