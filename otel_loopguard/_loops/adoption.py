@@ -6,17 +6,17 @@ exists apart from it takes its totals, latest work and stop instead, and becomes
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from .._engine.convergence import Score
 from .._engine.decision import Finding
-from .._engine.steps import Usage
 from .arrivals import FINGERPRINT_BYTES, REMEMBERED_SPANS, Arrivals, AwaitedParent, ReportedCall
 from .change import Change, Loops
-from .facts import CallsMade, Fact
+from .events import Event, StepEnded
+from .facts import CallsMade, Fact, UsageReported
 from .loop import Loop
 from .records import keyword_record
-from .reference import LoopRef
+from .reference import Address
 
 _MAX_AWAITED = 256
 
@@ -44,10 +44,9 @@ class LoopTakenOver(Fact):
 class LoopAdopted(Fact):
     """`child` turns out to be inside `loop`. Its figures come along, because the two may be in different trees."""
 
-    child: LoopRef
-    usage: Usage
-    steps: int
-    tool_calls: int
+    child: UsageReported
+    have_counted: Set[Address]
+    """The loops whose totals have the child's already."""
     scores: tuple[Score | None, ...] = ()
     stop: Finding | None = None
     calls: tuple[CallsMade, ...] = ()
@@ -84,22 +83,31 @@ def take_over(change: Change, fact: LoopTakenOver) -> Loop | None:
 def adopt(change: Change, fact: LoopAdopted) -> None:
     """No `UsageAdded` comes of it, since the quotas and the metrics have had the child's."""
     tree, adopter = change.tree, change.enter(fact.loop, has_work=True)
-    have_counted = {ref.address for ref in fact.child.outwards()}
     for loop in filter(None, map(tree.own, fact.loop.outwards())):
-        if loop.ref.address not in have_counted:
-            loop.state.add_usage(fact.usage, fact.steps, fact.tool_calls)
+        if loop.ref.address not in fact.have_counted:
+            loop.state.add_usage(fact.child.usage, fact.child.steps, fact.child.tool_calls)
             loop.state.check_budget(loop.state.latest_ns)
             change.changed.append(loop)
     if adopter is not None:
         change.changed.append(adopter)
         if fact.stop is not None:
             adopter.state.stop(fact.stop)
-        for calls in fact.calls:
-            adopter.add_calls(calls, [])  # the outputs have had these steps
+        if fact.calls:
+            _hand_to_detectors(change, adopter, fact)
         for score in fact.scores:
             adopter.state.add_iteration(_with_target(score, adopter.ref.target), fact.time_ns)
-    if fact.loop.address not in have_counted and (child := tree.own(fact.child)):
+    if fact.loop.address not in fact.have_counted and (child := tree.own(fact.child.loop)):
         child.ref = child.ref.replace(outer=fact.loop)
+
+
+def _hand_to_detectors(change: Change, adopter: Loop, fact: LoopAdopted) -> None:
+    events: list[Event] = []
+    for calls in fact.calls:
+        adopter.add_calls(calls, events)
+    adopter.close_step(fact.time_ns, events, may_resume=True)
+    # The child has told the outputs of the steps that were its own.
+    since_ns = fact.child.loop.started_ns
+    change.events += [event for event in events if not (isinstance(event, StepEnded) and event.started_ns >= since_ns)]
 
 
 def _with_target(score: Score | None, target: float | None) -> Score | None:

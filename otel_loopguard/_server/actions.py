@@ -57,9 +57,7 @@ class Actions:
         if action not in ("right", "wrong", "stop", "resume"):
             raise HTTPException(404, "The actions are right, wrong, stop and resume.")
         if not self._is_allowed:
-            raise HTTPException(
-                403, "The dashboard's buttons are off. Start the server with --allow-writes, or with a token."
-            )
+            raise HTTPException(403, "The dashboard's buttons are off. Start it with --allow-writes, or a token.")
         loop_id, extra = await _read(request)
         try:
             return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, extra))

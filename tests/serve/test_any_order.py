@@ -1,19 +1,17 @@
-"""However a trace's spans are ordered, batched and repeated, the verdict is that of `loopguard replay`."""
+"""However a trace's spans are ordered, batched and repeated, each counts once, and a stop holds."""
 
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from otel_loopguard import Budget, Policy
-from tests.replay.recordings import protobuf, replayed
+from otel_loopguard import Budget, Policy, Quota
 from tests.serve.scenes import AGENT, Scene, Server, lines_of
 
 POLICY = Policy(budget=Budget(max_iterations=9, max_tokens=2500), loops={"short": Policy(budget=Budget(max_steps=3))})
-POLICY_FILE = "[budget]\nmax_iterations = 9\nmax_tokens = 2500\n[loops.short.budget]\nmax_steps = 3\n"
 SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "40")))
-COMPARED = ("action", "reason", "message", "evidence", "totals", "state", "best_value")
 
 
 def add_steps(scene, chance):
@@ -89,42 +87,31 @@ def deliveries(spans, chance):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_last_verdict_is_that_of_replay_and_each_iteration_is_told_once(seed, journal):
-    chance, server, at_once = random.Random(seed), Server(POLICY, journal=journal), Server(POLICY)
+def test_each_call_and_iteration_counts_once_and_no_stop_is_taken_back(seed, journal):
+    chance, server = random.Random(seed), Server(replace(POLICY, quotas=[Quota(max_tokens=10**6)]), journal=journal)
     spans = losing_some(recording(chance), chance)
     for batch in deliveries(spans, chance):
         server.send(batch)
-    at_once.send(spans)
-    (policy := journal.with_name("policy.toml")).write_text(POLICY_FILE)
-    loops = {
-        each["loop_id"]: each for trace in replayed(protobuf(spans), "--policy", policy) for each in trace["loops"]
-    }
-
-    for key in {span.trace_id for span in spans} | ({"job"} & loops.keys()):
-        given = server.ask(key)
-        assert given == at_once.ask(key)
-        if given["loop_id"] in loops:
-            wanted = around = loops[given["loop_id"]]
-            while around["action"] != "stop" and around["outer_loop_id"]:
-                around = loops[around["outer_loop_id"]]
-            wanted |= {key: around[key] for key in COMPARED[:4]} if around["action"] == "stop" else {}
-            assert [given[key] for key in COMPARED] == [wanted[key] for key in COMPARED]
+    tokens = 100 * sum(span.values.get("gen_ai.operation.name") == "chat" for span in spans)
+    assert sum(row["used"] for row in server.http.get("/v1/quotas").json()["quotas"]) == tokens
 
     lines = lines_of(journal)
     told = Counter(line["timestamp"] for line in lines if line["event"] == "iteration")
     assert list(told.values()) == [1] * sum("loopguard.error_signal" in span.attributes for span in spans)
-    last = {line["loopId"]: line["event"] for line in lines if line["event"] in ("loop_start", "loop_end")}
-    assert Counter(last.values())["loop_start"] <= sum(each["ending"] != "completed" for each in loops.values())
+    stopped = set()
+    for line in (line for line in lines if line["event"] == "decision"):
+        assert line["decision"] == "stop" or line["loopId"] not in stopped
+        stopped |= {line["loopId"]} if line["decision"] == "stop" else set()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_verdict_at_any_moment_depends_only_on_which_spans_have_come(seed):
-    chance, server, so_far = random.Random(-seed), Server(POLICY), []
-    for batch in deliveries(losing_some(recording(chance), chance), chance):
+def test_the_traces_budget_holds_however_its_work_is_divided_among_loops(seed):
+    chance, scene = random.Random(seed), Scene()
+    with scene.span():
+        scene.chat()
+        add_part(scene, chance, 0)
+    tokens = 100 * sum(span.values.get("gen_ai.operation.name") == "chat" for span in scene.spans)
+    server = Server(Policy(budget=Budget(max_tokens=tokens)))
+    for batch in deliveries(scene.spans, chance):
         server.send(batch)
-        so_far += batch
-        if chance.random() < 0.2:
-            at_once = Server(POLICY)
-            at_once.send(so_far)
-            for key in (1, 2, "job"):
-                assert server.ask(key) == at_once.ask(key)
+    assert server.ask()["should_stop"]

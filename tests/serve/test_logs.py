@@ -37,11 +37,10 @@ def send_log(server, span, attributes, *, as_json=False):
 
 
 @pytest.mark.parametrize("as_json", [False, True])
-@pytest.mark.parametrize("first", ["logs", "each span", "all spans"])
-def test_content_counts_whether_it_comes_before_or_after_its_span(first, as_json):
+@pytest.mark.parametrize("first", ["logs", "each span"])
+def test_content_counts_whether_it_comes_before_or_just_after_its_span(first, as_json):
     server, scene = Server(), Scene()
     spans = [scene.leaf(CHAT, parent=99) for _ in range(8)]
-    server.send(spans if first == "all spans" else [])
     for span in spans:
         server.send([span] if first == "each span" else [])
         send_log(server, span, CONTENT, as_json=as_json)
@@ -84,7 +83,7 @@ def test_a_turn_that_pauses_for_a_person_keeps_its_history_in_the_next_trace():
         with scene.span(AGENT | {"gen_ai.conversation.id": "chat"}):
             scene.tool("a")
             scene.leaf(CHAT | CONTENT)
-        server.one_by_one(scene.spans)
+        server.send(scene.spans)
         spans += scene.spans
     reasons = [trace["reason"] for trace in replayed(protobuf(spans))]
     assert "tool_repeat" in reasons

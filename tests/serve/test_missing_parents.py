@@ -48,20 +48,37 @@ def test_the_loops_own_span_brings_its_target():
     assert reasons(Server().one_by_one(scene.spans)) == [None, None, None, "target_met"]
 
 
-def test_a_stop_that_was_due_to_missing_spans_is_taken_back():
+def test_a_late_span_counts_but_takes_no_stop_back():
     spans = Scene().errors(9, 9, 5, 9, 3, 9, 9, 9, parent=99)
     late = [spans.pop(4), spans.pop(2)]
     decisions = Server().one_by_one(spans + late)
-    assert decisions[5]["reason"] == "stalled"
-    assert (decisions[5]["should_stop"], decisions[7]["should_stop"], decisions[7]["best_value"]) == (True, False, 3)
+    assert (reasons(decisions)[5:], decisions[-1]["best_value"]) == (["stalled"] * 3, 3)
 
 
-def test_a_stop_under_the_default_policy_is_taken_back_when_the_loops_name_comes():
+def test_the_loops_own_span_brings_its_policy_but_takes_no_stop_back():
+    policy = Policy(budget=Budget(max_iterations=3), loops={"a": Policy(budget=Budget(max_iterations=2))})
+    for errors, wanted in (((8, 4), [None, None, 2]), ((8, 4, 2), [None, None, 3, 3])):
+        scene = Scene()
+        with scene.span(name="a"):
+            scene.errors(*errors)
+        assert [each["evidence"].get("limit") for each in Server(policy).one_by_one(scene.spans)] == wanted
+
+
+def test_an_agents_span_that_sums_up_its_calls_adds_nothing_however_often_it_comes():
     scene = Scene()
-    with scene.span(name="patient"):
-        scene.errors(8, 4, 2)
-    policy = Policy(budget=Budget(max_iterations=3), loops={"patient": Policy(budget=Budget(max_iterations=9))})
-    assert reasons(Server(policy).one_by_one(scene.spans)) == [None, None, "max_iterations", None]
+    with scene.span({"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 180}, parent=99):
+        scene.chat(), scene.chat()
+    assert Server().one_by_one(scene.spans * 2)[-1]["totals"]["input_tokens"] == 180
+
+
+def test_a_loop_has_the_usage_of_the_agents_in_its_iterations():
+    scene = Scene()
+    with scene.span(name="work"):
+        for error in (8, 4, 2):
+            with scene.span(error_signal=error), scene.span(AGENT):
+                scene.chat(), scene.tool(error)
+    last = Server().one_by_one(scene.spans)[-1]
+    assert (last["loop_name"], last["totals"]["iterations"], last["totals"]["input_tokens"]) == ("work", 3, 270)
 
 
 def test_a_stop_that_was_rightly_given_holds():
@@ -176,7 +193,7 @@ def sub_agent(scene, value):
 
 
 @pytest.mark.parametrize("part", [bare, filled, wrapped, sub_agent])
-def test_a_span_costs_the_same_however_long_its_trace_is(monkeypatch, part):
+def test_each_span_is_judged_once(monkeypatch, part):
     scene, ends, server = Scene(), [], Server(Policy(budget=Budget(max_iterations=None, max_steps=None)))
     with scene.span():
         for number in range(60):
@@ -187,7 +204,7 @@ def test_a_span_costs_the_same_however_long_its_trace_is(monkeypatch, part):
         ends.clear()
         server.send([span])
         costs.append(len(ends))
-    assert 1 <= max(costs) <= 20
+    assert max(costs) == 1
 
 
 def test_a_supervisor_is_judged_on_its_own_steps_between_its_sub_agents():

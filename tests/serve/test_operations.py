@@ -1,13 +1,17 @@
 """Commands, call checks, quotas, a policy that changes, and the webhook."""
 
+import gc
 import json
 import threading
 import time
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from otel_loopguard import Budget, Policy, Quota, ToolPolicy
+from otel_loopguard._guard import ids
+from otel_loopguard._server.receiver_app import Bounds
 from tests.replay.recordings import protobuf, replayed
 from tests.serve.scenes import AGENT, STALL, Scene, Server, lines_of
 from tests.support.redis_server import wait_until
@@ -60,7 +64,7 @@ def test_the_dashboards_buttons_reach_the_loop():
     server.send(Scene().errors(8, 4, parent=99))
 
     def press(action, **extra):
-        return server.http.post(f"/actions/{action}", json={"loopId": TRACE["trace_id"], "extra": extra}).text
+        return server.http.post(f"/actions/{action}", json={"loopId": server.ask()["loop_id"], "extra": extra}).text
 
     assert "still stopped" in press("resume")
     assert ("Resumed" in press("resume", extra_iterations=5), server.ask()["should_stop"]) == (True, False)
@@ -105,7 +109,7 @@ def test_a_command_needs_the_token_and_json_and_no_other_origin(route):
     assert http.post(f"/v1/{route}", content=json.dumps(TRACE), headers=known).status_code == 415
 
 
-def test_a_second_identical_call_is_refused_also_after_a_correction():
+def test_a_second_identical_call_is_refused_whichever_loops_come_and_go():
     server, scene = Server(Policy(tools={"search": ToolPolicy(max_identical_calls=1)})), Scene()
 
     def check(query):
@@ -120,6 +124,76 @@ def test_a_second_identical_call_is_refused_also_after_a_correction():
     scene.chat(parent=99)
     server.one_by_one(scene.spans[2:])
     assert not check("b")["allowed"]
+
+
+def test_unrelated_traces_do_not_make_it_forget_a_limited_call():
+    server = Server(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}), bounds=Bounds(max_loops=5))
+    targets = ({"loop_id": "job"}, TRACE)
+    assert [post(server, "check", **each, tool="refund")["allowed"] for each in targets] == [True, True]
+    server.send([Scene(number).leaf({"user.id": "ann"}, parent=number % 2) for number in range(2, 50)])
+    assert [post(server, "check", **each, tool="refund")["allowed"] for each in targets] == [False, False]
+
+
+def test_a_limited_call_stays_refused_when_its_trace_turns_out_to_have_a_loop_id():
+    server = Server(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}))
+    assert post(server, "check", **TRACE, tool="refund")["allowed"]
+    server.send([Scene().chat(parent=99, id="job")])
+    assert not post(server, "check", **TRACE, tool="refund")["allowed"]
+
+
+def test_a_limited_call_that_failed_may_be_made_again():
+    server, scene = Server(Policy(tools={"search": ToolPolicy(max_identical_calls=1)})), Scene()
+    call = {"tool": "search", "arguments": {"q": "a"}}
+    assert post(server, "check", **TRACE, **call)["allowed"]
+    failed = scene.tool("a", parent=99)
+    failed.values["error.type"] = "Timeout"
+    server.send([failed, failed])
+    assert [post(server, "check", **TRACE, **call)["allowed"] for _ in range(2)] == [True, False]
+
+
+def test_the_arguments_of_a_check_are_not_kept():
+    server = Server(Policy(tools={"write": ToolPolicy(max_identical_calls=1)}))
+    post(server, "check", **TRACE, tool="write")
+    tracemalloc.start()
+    for number in range(10):
+        post(server, "check", **TRACE, tool="write", arguments={"n": number, "text": "x" * 500_000})
+    gc.collect()
+    kept_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept_bytes < 2_000_000
+
+
+@pytest.mark.parametrize(("verb", "extra"), [("reset", {}), ("resume", {"extra_seconds": 5})])
+def test_a_late_span_does_not_lift_a_time_limit(monkeypatch, verb, extra):
+    server, scene = Server(Policy(budget=Budget(max_seconds=60))), Scene(clock=time.time_ns() - 100 * 10**9)
+    older, newer = scene.errors(8, 4, parent=99)
+    server.send([newer])
+    assert not post(server, verb, **TRACE, **extra)["should_stop"]
+    monkeypatch.setattr(ids, "time_ns", lambda: time.time_ns() + 61 * 10**9)
+    assert server.ask()["reason"] == "max_seconds"
+    assert server.one_by_one([older])[-1]["reason"] == "max_seconds"
+
+
+@pytest.mark.parametrize("size", [1, 10])
+def test_the_user_on_an_outer_span_is_the_loops(size):
+    server, spans = Server(), request(1, 3, on_root={"user.id": "ann"})
+    for start in range(0, len(spans), size):
+        server.send(spans[start : start + size])
+    assert server.ask()["user_id"] == "ann"
+
+
+def test_work_that_outlasts_its_request_is_charged_to_the_requests_user():
+    server, scene = Server(Policy(quotas=[Quota(per="user.id", max_tokens=200)])), Scene(clock=time.time_ns())
+    root = scene.leaf({"user.id": "ann"})
+    scene.chat(parent=root.span_id), scene.chat(parent=root.span_id)
+    assert server.one_by_one(scene.spans)[-1]["reason"] == "quota"
+
+
+def test_without_a_token_commands_work_and_the_page_says_only_that_its_buttons_are_off():
+    server = Server()
+    server.send(Scene().errors(*STALL, parent=99))
+    assert "buttons are off" in server.http.post("/actions/resume", json={}).text
+    assert not post(server, "resume", **TRACE)["should_stop"]
 
 
 def request(trace_id, calls, on_root=None, on_calls=None):

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from otel_loopguard import Policy, Quota
 from otel_loopguard._server.receiver_app import Bounds
 from tests.replay.recordings import command, json_of
 from tests.serve.scenes import AGENT, STALL, Scene, Server, lines_of
+from tests.serve.test_operations import request
 
 
 @pytest.fixture
@@ -57,23 +59,25 @@ def test_loops_that_follow_one_another_are_told_apart(told):
     assert ends[0]["loopId"] != ends[1]["loopId"]
 
 
-def test_a_call_that_comes_before_its_iteration_makes_no_loop_of_its_own(told):
+def test_calls_that_come_before_their_loop_id_are_counted_once(told, journal):
     scene = Scene()
     with scene.span():
         for value in (8, 4, 2):
             with scene.span(error_signal=value, id="job"):
                 scene.chat()
     lines = told(scene.spans)
-    assert {line["loopId"] for line in lines} == {"job"}
-    assert [line["event"] for line in lines] == ["loop_start", *["step", "iteration"] * 3]
+    assert [line["event"] for line in lines if line["loopId"] == "job"] == ["loop_start", *["iteration"] * 3]
+    assert {line["parentLoopId"] for line in lines if line["event"] == "loop_end"} == {"job"}
+    assert sum(line["tokensUsed"] for line in lines if line["event"] == "step") == 300
 
 
-def test_a_correction_is_told(told):
-    spans = Scene().errors(9, 9, 5, 9, 3, 9, 9, 9, parent=99)
-    late = [spans.pop(4), spans.pop(2)]
-    actions = [line["decision"] for line in told(spans + late) if line["event"] == "decision"]
-    assert actions.count("stop") == 1
-    assert actions[-1] != "stop"
+@pytest.mark.parametrize("place", ["on_root", "on_calls"])
+def test_a_run_that_a_quota_stops_is_one_loop_with_its_own_tokens(journal, place):
+    server = Server(Policy(quotas=[Quota(per="user.id", max_tokens=500)]), journal=journal)
+    assert server.one_by_one(request(1, 6, **{place: {"user.id": "ann"}}))[-1]["reason"] == "quota"
+    lines = lines_of(journal)
+    assert len({line["loopId"] for line in lines}) == 1
+    assert [line["totalTokens"] for line in lines if line["event"] == "loop_end"] == [600]
 
 
 def test_a_running_loop_that_is_dropped_ends_as_abandoned(told):

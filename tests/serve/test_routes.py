@@ -54,10 +54,10 @@ def test_an_empty_request_succeeds(client, content_type, body):
     assert client.post("/v1/traces", content=body, headers={"content-type": content_type}).status_code == 200
 
 
-def test_an_unknown_trace_is_not_observed_and_one_without_a_loop_is(client):
+def test_an_unknown_trace_is_not_observed_and_nor_is_one_without_a_loop(client):
     assert client.get(ASK).json() == Decision().to_dict()
     send(client, [Scene().leaf()])
-    assert client.get(ASK).json() == Decision(observed=True, trace_id=f"{1:032x}").to_dict()
+    assert client.get(ASK).json() == Decision().to_dict()
 
 
 def test_a_loop_id_can_be_asked_for(client):
@@ -148,6 +148,14 @@ def test_a_token_guards_every_data_route():
         assert client.get(ASK, headers=headers).status_code == status
         assert client.get("/v1/decisions?loop_id=job", headers=headers).status_code == status
     assert client.get("/healthz").status_code == 200
+
+
+def test_a_missing_token_is_refused_with_a_status_in_the_requests_format():
+    client = Server(token="s3cret").http
+    reply = client.post("/v1/traces", content=b"", headers=PROTOBUF)
+    status = Status.FromString(reply.content)
+    assert (reply.headers["www-authenticate"], status.code, "token" in status.message) == ("Bearer", 16, True)
+    assert client.get(ASK).json() == {"code": 16, "message": status.message}
 
 
 @pytest.mark.parametrize(

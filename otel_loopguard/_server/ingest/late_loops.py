@@ -10,9 +10,8 @@ from ..._engine.steps import Usage
 from ..._guard.core import GuardCore
 from ..._loops.adoption import LoopAdopted, LoopTakenOver
 from ..._loops.arrivals import AwaitedParent
-from ..._loops.facts import CallsMade, Ending, LoopClosed
-from ..._loops.loop import Loop
-from ..._loops.reference import LoopRef
+from ..._loops.facts import CallsMade, Ending, LoopClosed, UsageReported
+from ..._loops.reference import Address, LoopRef
 from ..._recordings.ordering import MISSING_ROOT_ID
 from ..._recordings.span import RecordedSpan
 from ..._sources.values import to_label
@@ -39,27 +38,28 @@ class LateLoops:
 
     def take_over(self, loop: LoopRef, time_ns: int) -> None:
         """`loop` has the id of a provisional one, and the rest from its own span."""
-        if (known := self._guard.find_loop(loop)) is None:
-            return
-        if loop.outer is not None and _can_move(known, loop.outer):
-            self._guard.record([_adopted(loop.outer, known, time_ns)])
+        if loop.outer is not None:
+            self._move(loop, loop.outer, time_ns)
         self._guard.record([LoopTakenOver(loop, time_ns)])
 
     def describe(self, loop: LoopRef, time_ns: int, **changes: Any) -> None:
         if known := self._guard.find_loop(loop):
             self._guard.record([LoopTakenOver(known.ref.replace(**changes), time_ns)])
 
-    def adopt(self, loop: LoopRef, inside: AwaitedParent, time_ns: int, latest: Iterable[CallsMade] = ()) -> None:
-        """The finished loops are inner ones. The provisional one was this loop all along, so it ends."""
-        for child in filter(None, map(self._guard.find_loop, inside.finished)):
-            if _can_move(child, loop):
-                self._guard.record([_adopted(loop, child, time_ns)])
-        if inside.loop is not None and (own := self._guard.find_loop(inside.loop)) and not _is_inside(loop, own.ref):
-            action, finding, _ = own.state.verdict
-            stop = finding if action is Action.STOP else None
-            calls = tuple(fact for fact in latest if fact.loop.id == own.ref.id)
-            self._guard.record([_adopted(loop, own, time_ns, scores=inside.scores, stop=stop, calls=calls)])
-            self.close(inside.loop, time_ns)
+    def adopt(self, loop: LoopRef, inside: list[AwaitedParent], time_ns: int, latest: Iterable[CallsMade] = ()) -> None:
+        """Finished loops become inner ones. A provisional one was this loop all along, so it hands over and ends."""
+        children: list[tuple[LoopRef, AwaitedParent | None]] = [(each.loop, each) for each in inside if each.loop]
+        children += [(child, None) for each in inside for child in each.finished]
+        # The outermost go first, since their totals include those of the loops inside them.
+        for child, own in sorted(children, key=lambda pair: len(self._addresses_around(pair[0]))):
+            if own is None:
+                self._move(child, loop, time_ns)
+            elif known := self._guard.find_loop(child):
+                action, finding, _ = known.state.verdict
+                calls = tuple(fact for fact in latest if fact.loop.id == child.id)
+                stop = finding if action is Action.STOP else None
+                self._move(child, loop, time_ns, scores=own.scores, calls=calls, stop=stop)
+                self.close(child, time_ns)
 
     def close(self, loop: LoopRef | None, time_ns: int, ending: Ending = "completed") -> None:
         """Only a provisional loop. Any other has a process that will close it."""
@@ -72,32 +72,40 @@ class LateLoops:
         own, ending = inside.loop if inside else None, _ending(root)
         if own is not None and (known := self._guard.find_loop(own)) and known.ref.name is None:
             self.describe(own, root.end_ns, title=to_label(root.name) or known.ref.title)
-        # The root's own loop ends last, which makes it the one that the trace answers for.
-        others = [loop.ref for loop in reversed(list(tree.loops.values())) if not own or loop.ref.id != own.id]
-        for loop in (*others, own):
-            self.close(loop, root.end_ns, ending)
-        self._guard.record([LoopClosed(tree.root.ref, root.end_ns, root.span_id, ending=ending)])
+        for loop in reversed(list(tree.loops.values())):
+            if loop.is_open and (own is None or loop.ref.id != own.id):
+                self.close(loop.ref, root.end_ns, ending)
+        trace_closed = LoopClosed(tree.root.ref, root.end_ns, root.span_id, ending=ending)
+        self._guard.record([trace_closed])
+        if own is not None:
+            # A trace answers for the loop that ended last, and that loop's end can open the trace's own.
+            self.close(own, root.end_ns, ending)
+            self._guard.record([trace_closed])
 
     def close_request(self, last: RecordedSpan) -> None:
         """The trace has nothing more open in the process that sent this, though it may send that another request."""
         if tree := self._guard.store.get(self._trace_id):
             self._guard.record([LoopClosed(tree.root.ref, last.end_ns, ending=_ending(last), may_resume=True)])
 
+    def _move(self, child: LoopRef, into: LoopRef, time_ns: int, **handed_over: Any) -> None:
+        known, have_counted = self._guard.find_loop(child), self._addresses_around(child)
+        if known is None or any(each.address == child.address for each in into.outwards()):
+            return
+        if handed_over or into.address not in have_counted:
+            state = known.state
+            usage = Usage(state.input_tokens, state.output_tokens, state.cached_tokens, cost_usd=state.cost_usd)
+            totals = UsageReported(known.ref, time_ns, usage=usage, steps=state.steps, tool_calls=state.tool_calls)
+            self._guard.record([LoopAdopted(into, time_ns, child=totals, have_counted=have_counted, **handed_over)])
 
-def _can_move(child: Loop, into: LoopRef) -> bool:
-    return not _is_inside(child.ref, into) and not _is_inside(into, child.ref)
-
-
-def _is_inside(loop: LoopRef, outer: LoopRef) -> bool:
-    return any(each.address == outer.address for each in loop.outwards())
-
-
-def _adopted(loop: LoopRef, child: Loop, time_ns: int, **more: Any) -> LoopAdopted:
-    state = child.state
-    usage = Usage(state.input_tokens, state.output_tokens, state.cached_tokens, cost_usd=state.cost_usd)
-    return LoopAdopted(
-        loop, time_ns, child=child.ref, usage=usage, steps=state.steps, tool_calls=state.tool_calls, **more
-    )
+    def _addresses_around(self, loop: LoopRef) -> set[Address]:
+        """Its own too. Each is looked up, because a loop that has been adopted is no longer where it began."""
+        addresses: set[Address] = set()
+        ref: LoopRef | None = loop
+        while ref is not None and ref.address not in addresses:
+            addresses.add(ref.address)
+            known = None if ref.kind == "joined" else self._guard.find_loop(ref)
+            ref = (known.ref if known else ref).outer
+        return addresses
 
 
 def _ending(span: RecordedSpan) -> Ending:

@@ -22,6 +22,11 @@ class Inheritance:
     takes_over: LoopRef | None = None
     adopts: list[AwaitedParent] = field(default_factory=list)
 
+    @property
+    def loops(self) -> list[LoopRef]:
+        adopted = (loop for each in self.adopts for loop in (each.loop, *each.finished))
+        return list(filter(None, (self.takes_over, *adopted)))
+
 
 class Parents:
     def __init__(self, known: Mapping[int, AwaitedParent]) -> None:

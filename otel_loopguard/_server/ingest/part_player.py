@@ -47,7 +47,7 @@ class PartPlayer(Player):
                 path = self.trace.outwards(node)
                 self._arrived[node.span.span_id] = self._parents.arrive(path, self._depth_of(node))
         for loop, other in self._parents.merged:
-            self._loops.adopt(loop, other, nodes[-1].span.end_ns, self._memory.latest_facts)
+            self._loops.adopt(loop, [other], nodes[-1].span.end_ns, self._memory.latest_facts)
         try:
             for node in nodes:
                 with self._recorder.playing(node.span):
@@ -90,13 +90,13 @@ class PartPlayer(Player):
 
     def _loop_around(self, path: list[SpanNode], parent: AwaitedParent) -> LoopRef:
         """The loop that the outermost span of `path` is in."""
-        inherited = filter(None, (self._parents.inheritances.get(each.span.span_id) for each in reversed(path)))
-        taken = [each.takes_over for each in inherited if each.takes_over is not None]
-        loop = parent.loop or (taken[0].outer if taken else None)
-        if loop is None and not any(each.span.span_id in self._parents.inheritances for each in path):
-            loop = innermost_loop(self._parents.awaited.values(), path[-1].span.start_ns)
-        # A loop that was taken to be around another can turn out to be inside it.
-        while loop is not None and any(each.id == ref.id for each in taken for ref in loop.outwards()):
+        inheritances = filter(None, (self._parents.inheritances.get(each.span.span_id) for each in reversed(path)))
+        inherited = [loop for each in inheritances for loop in each.loops]
+        loop = parent.loop or (
+            inherited[0] if inherited else innermost_loop(self._parents.awaited.values(), path[-1].span.start_ns)
+        )
+        inside = {each.id for each in inherited}
+        while loop is not None and any(each.id in inside for each in loop.outwards()):
             loop = loop.outer
         return self._loops.for_tracker(loop or self._trace_loop)
 
@@ -133,8 +133,7 @@ class PartPlayer(Player):
         if (provisional := inheritance.takes_over) is not None:
             loop = opened.loop = loop.replace(id=provisional.id, is_provisional=True)
             self._loops.take_over(loop, span.end_ns)
-        for inside in inheritance.adopts:
-            self._loops.adopt(loop, inside, span.end_ns, self._memory.latest_facts)
+        self._loops.adopt(loop, inheritance.adopts, span.end_ns, self._memory.latest_facts)
 
     def _charge(self, opened: OpenSpan, known: AwaitedParent, time_ns: int) -> None:
         """A late parent may be the first span to say whom the work inside it was for."""
@@ -173,7 +172,7 @@ class PartPlayer(Player):
 
     def _adopt_finished(self, parent: AwaitedParent, time_ns: int) -> None:
         if parent.loop is not None and parent.finished:
-            self._loops.adopt(parent.loop, AwaitedParent(finished=parent.finished), time_ns)
+            self._loops.adopt(parent.loop, [AwaitedParent(finished=parent.finished)], time_ns)
             parent.finished = ()
 
     def _finish(self, last: RecordedSpan) -> None:

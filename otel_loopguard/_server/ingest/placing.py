@@ -96,7 +96,7 @@ def _begin(work: Work, outer: LoopRef) -> LoopRef:
 
 
 def _awaits_tools(parent: AwaitedParent, tree: LoopTree) -> bool:
-    loop = parent.loop and tree.own(parent.loop)
+    loop = tree.own(parent.loop) if parent.loop else None
     return loop is not None and loop.assembler is not None and loop.assembler.awaits_tools
 
 

@@ -50,7 +50,7 @@ class SpanRecorder:
 def fingerprint_of(span: RecordedSpan) -> bytes:
     """The multiplier spreads ids that count up, whose bytes could otherwise match across two fingerprints."""
     mixed = (span.span_id * _ODD_MULTIPLIER ^ span.trace_id) * _ODD_MULTIPLIER
-    return (mixed % 256**FINGERPRINT_BYTES).to_bytes(FINGERPRINT_BYTES, "big")
+    return (mixed % (1 << 8 * FINGERPRINT_BYTES)).to_bytes(FINGERPRINT_BYTES, "big")
 
 
 def _received(span: RecordedSpan, loop: LoopRef) -> SpanReceived:
