@@ -16,8 +16,8 @@ class ScriptedModel(BaseChatModel):
     def _llm_type(self) -> str:
         return "scripted"
 
-    def bind_tools(self, tools, **options):
-        return self.bind(has_tools=True)
+    def bind_tools(self, tools, tool_choice=None, **options):
+        return self.bind(has_tools=tool_choice != "none")
 
     def _generate(self, messages, stop=None, run_manager=None, **options) -> ChatResult:
         return generate_from_stream(self._stream(messages, **options))

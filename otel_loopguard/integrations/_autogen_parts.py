@@ -1,4 +1,4 @@
-"""Stand-ins for an `AssistantAgent`'s tools and context, since AutoGen has no hook before a tool or a model call."""
+"""Works on an `AssistantAgent`'s tools and context, since AutoGen has no hook before a tool or a model call."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from autogen_core import CancellationToken
 from autogen_core.model_context import ChatCompletionContext
-from autogen_core.models import FunctionExecutionResultMessage, LLMMessage, UserMessage
+from autogen_core.models import FunctionExecutionResultMessage, UserMessage
 from autogen_core.tools import StaticStreamWorkbench, TextResultContent, ToolResult, ToolSchema, Workbench
 
 from ._hook import check_tool
@@ -49,25 +49,13 @@ class CheckedWorkbench(StaticStreamWorkbench):
             yield await self._workbench.call_tool(*call)
 
 
-class NotedContext(ChatCompletionContext):
-    """Adds `note` to the messages of a request, and not to the context that it stands for."""
-
-    def __init__(self, context: ChatCompletionContext) -> None:
-        super().__init__()
-        self._context = context
-        self.note: str | None = None
-
-    async def add_message(self, message: LLMMessage) -> None:
-        await self._context.add_message(message)
-
-    async def get_messages(self) -> list[LLMMessage]:
-        messages = await self._context.get_messages()
-        if self.note is None:
-            return messages
-        last = messages[-1] if messages else None
-        if isinstance(last, FunctionExecutionResultMessage) and last.content:
-            result = last.content[-1].model_copy(update={"content": with_note(last.content[-1].content, self.note)})
-            return [*messages[:-1], FunctionExecutionResultMessage(content=[*last.content[:-1], result])]
-        if isinstance(last, UserMessage) and isinstance(last.content, str):
-            return [*messages[:-1], last.model_copy(update={"content": with_note(last.content, self.note)})]
-        return [*messages, UserMessage(content=self.note, source="loopguard")]
+async def add_note(context: ChatCompletionContext, note: str) -> None:
+    """A context has no way to replace a message, but AutoGen's all give out the ones that they hold."""
+    last = next(reversed(await context.get_messages()), None)
+    if isinstance(last, FunctionExecutionResultMessage) and last.content:
+        result = last.content[-1].model_copy(update={"content": with_note(last.content[-1].content, note)})
+        last.content = [*last.content[:-1], result]
+    elif isinstance(last, UserMessage) and isinstance(last.content, str):
+        last.content = with_note(last.content, note)
+    else:
+        await context.add_message(UserMessage(content=note, source="loopguard"))

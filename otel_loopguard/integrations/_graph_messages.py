@@ -13,6 +13,7 @@ from pydantic import AfterValidator
 from .._engine.decision import Decision
 from ._graph_run import in_run
 from ._hook import check_tool, read_reply
+from ._tool_choice import no_tool
 from ._verdict import METADATA_KEY, NOT_RUN, Permit, Verdict, stop_in, with_note
 
 MESSAGES = "messages"
@@ -74,6 +75,10 @@ def noted(history: Sequence[Any], note: str) -> list[Any]:
     if isinstance(last, ToolMessage | HumanMessage):
         return [*history[:-1], last.model_copy(update={"content": with_note(last.content, note)})]
     return [*history, HumanMessage(note)]
+
+
+def no_tool_of(model: object) -> Any:
+    return no_tool(getattr(model, "_llm_type", ""))
 
 
 def not_run(history: Sequence[object]) -> list[BaseMessage]:

@@ -23,7 +23,7 @@ _NO_PROCESSOR = (
 )
 _NO_SPANS = "The agent has made calls, but the guard has seen no span of them, so the agent is not guarded. "
 _ANSWER_NOW = (
-    "Call no more tools. Give the user your final answer now, in their language: "
+    "Call no more tools until the user writes again. Give your final answer now, in their language: "
     "what was done, what was not done, and why."
 )
 _GRANTS = ("extra_cost_usd", "extra_tokens", "extra_steps", "extra_iterations", "extra_seconds")
@@ -53,12 +53,13 @@ class Hook:
             raise ValueError('This framework cannot pause a run, so on_stop="ask" cannot work. Use on_stop="answer".')
         self.on_stop, self._cure, self._pause = on_stop, cure, pause
 
-    def before_model(self, *, has_called: bool, expects_spans: bool = True, advise_once: bool = False) -> Verdict:
-        """Advice comes with each call for as long as its warning holds, so put it in the request only.
+    def before_model(self, *, has_called: bool, expects_spans: bool = True, has_replies: bool = False) -> Verdict:
+        """Each warning gives its advice once, so the hook must store the note where later requests find it.
 
         Args:
             has_called: False before a run's first call. A stopped run then closes, or a quota would never hold.
-            advise_once: For advice that can only go into the history.
+                Advice waits for the first result.
+            has_replies: Advise without a result too, for an agent that can loop without tools.
         """
         with contained():
             decision = _decision()
@@ -66,12 +67,15 @@ class Hook:
                 decision = _resume(decision)  # a person has turned the call down, with guidance as its result
             if decision.should_stop:
                 return self._ending(decision, has_called)
+            if not (has_called or has_replies):
+                _advised.forget(decision)  # this run may not have the history that holds it
+                return Verdict()
             # The first time may be a run that was handed a history.
             is_unseen = has_called and expects_spans and not (decision.totals.steps or decision.totals.iterations)
             if is_unseen and newest_processor() and not _unseen.add(decision, None):
                 warn(_NO_SPANS + self._cure)
             is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
-            if is_warning and (not advise_once or _advised.add(decision, decision.reason)):
+            if is_warning and _advised.add(decision, decision.reason):
                 return Verdict(_paragraph(decision.advice), decision=decision)
         return Verdict()
 
@@ -95,7 +99,7 @@ class Hook:
     def after_reply(self, question: object, reply: object) -> Verdict:
         """Go on after True, guidance, or a mapping of `guidance` and `resume`'s grants. End after False.
 
-        It raises for any other reply. A note that comes without an ending belongs in the history.
+        It raises for any other reply.
         """
         guidance, grants = read_reply(reply)
         with contained():

@@ -13,6 +13,9 @@ from ._host import contained
 METADATA_KEY = "loopguard"
 """Where a framework's result holds the decision."""
 
+NOTES_KEY = "loopguard_notes"
+"""Where a model's reply holds the notes on results that the framework had already stored, by the id of their call."""
+
 NOT_RUN = ADVICE_PREFIX + "Not run: the loop was stopped."
 
 _REASONS = {reason.value: reason for reason in Reason}
@@ -24,7 +27,7 @@ class Ending(Enum):
     CLOSE = auto()
     """Give the verdict's `closing` as the answer."""
     ANSWER = auto()
-    """Make one call with the verdict's `note` and no tools. If it fails, close."""
+    """Make one call with the verdict's `note`, in which no tool may be used. If it fails, close."""
     ASK = auto()
     """Pause with the verdict's `question`, and pass the reply to `Hook.after_reply`."""
 
@@ -34,7 +37,7 @@ class Verdict:
     """What to do about one model call. In observe mode it is empty."""
 
     note: str | None = None
-    """A paragraph for the end of the last tool result."""
+    """A paragraph for the end of the last tool result, where it stays. Providers refuse a history that changes."""
     ending: Ending | None = None
     decision: Decision | None = None
     closing: str = ""

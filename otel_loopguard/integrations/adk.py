@@ -18,8 +18,9 @@ from .._engine.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
 from ._memory import ByObject
+from ._tool_choice import can_force_a_tool
 from ._tool_content import report_content
-from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
+from ._verdict import METADATA_KEY, NOTES_KEY, Ending, Permit, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardPlugin", "stop_decision"]
 
@@ -37,6 +38,8 @@ class LoopGuardPlugin(BasePlugin):
     def __init__(self, *, on_stop: OnStop = None) -> None:
         super().__init__("loopguard")
         self._hook = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+        # By the actions of a model call, which its callbacks share.
+        self._notes: ByObject[dict[str, str]] = ByObject()
         self._last_calls: ByObject[tuple[Verdict, LlmResponse]] = ByObject()
         self._permits: ByObject[Permit] = ByObject()
 
@@ -48,17 +51,17 @@ class LoopGuardPlugin(BasePlugin):
             verdict = self._hook.before_model(has_called=any(part.function_response for part in parts))
             if verdict.ending is Ending.CLOSE:
                 return _closing(verdict, llm_request)
-            if verdict.note:
-                _add_note(llm_request, verdict.note)
+            self._notes.set(callback_context.actions, _add_notes(callback_context, llm_request, verdict.note))
             if verdict.ending is Ending.ANSWER:
-                # The callbacks of one call have a context each, and share its actions.
                 self._last_calls.set(callback_context.actions, (verdict, _closing(verdict, llm_request)))
-                _withdraw_tools(llm_request)
+                _forbid_tools(llm_request)
         return None
 
     async def after_model_callback(
         self, *, callback_context: CallbackContext, llm_response: LlmResponse
     ) -> LlmResponse | None:
+        if notes := self._notes.get(callback_context.actions):
+            llm_response.custom_metadata = {**(llm_response.custom_metadata or {}), NOTES_KEY: notes}
         last_call = self._last_calls.get(callback_context.actions)
         if last_call is None or llm_response.partial:
             return None
@@ -123,27 +126,45 @@ def _closing(verdict: Verdict, request: LlmRequest) -> LlmResponse:
     return LlmResponse(content=types.ModelContent(verdict.closing), custom_metadata=verdict.metadata)
 
 
-def _add_note(request: LlmRequest, note: str) -> None:
-    """On a copy, since the session may share the content."""
-    last = request.contents[-1].model_copy(deep=True) if request.contents else types.Content()
-    results = [part.function_response for part in last.parts or () if part.function_response]
-    if not results:
-        request.contents.append(types.UserContent(note))
-        return
-    response = results[-1].response or {}
+def _add_notes(context: CallbackContext, request: LlmRequest, note: str | None) -> dict[str, str] | None:
+    """Put each note on its result, and return the new one by the id of its call.
+
+    The session has stored a result before the model is called, so it is the reply's event that keeps the note.
+    """
+    events = [event for event in context.session.events if event.author == context.agent_name]
+    notes = {key: text for event in events for key, text in (event.custom_metadata or {}).get(NOTES_KEY, {}).items()}
+    if not (notes or note):
+        return None
+    request.contents = [content.model_copy(deep=True) for content in request.contents]  # the session may share them
+    results = [part.function_response for each in request.contents for part in each.parts or ()]
+    # ADK takes the ids that it made out of a request, so the calls are counted from the end.
+    calls = [call for event in events for call in event.get_function_calls() if not str(call.name).startswith("adk_")]
+    new = None
+    for result in filter(None, reversed(results)):
+        counted = calls.pop().id if calls else None
+        call_id = result.id or counted or ""
+        if note and new is None:
+            notes.update(new := {call_id: note})
+        if call_id in notes:
+            result.response = _noted(result.response or {}, notes.pop(call_id))
+    return new
+
+
+def _noted(response: dict[str, Any], note: str) -> dict[str, Any]:
     is_text = response.keys() == {"result"} and isinstance(response["result"], str)
-    results[-1].response = (
-        {"result": with_note(response["result"], note)} if is_text else {**response, METADATA_KEY: note}
-    )
-    request.contents[-1] = last
+    return {"result": with_note(response["result"], note)} if is_text else {**response, METADATA_KEY: note}
 
 
-def _withdraw_tools(request: LlmRequest) -> None:
-    tools = [tool for tool in request.config.tools or () if isinstance(tool, types.Tool)]
-    declared = (each for tool in tools for each in tool.function_declarations or ())
-    kept = [each for each in declared if each.name == _OUTPUT_TOOL]
-    request.config.tools = [types.Tool(function_declarations=kept)] if kept else None
-    request.config.tool_config = None
+def _forbid_tools(request: LlmRequest) -> None:
+    modes = types.FunctionCallingConfigMode
+    if _OUTPUT_TOOL not in request.tools_dict:
+        choice = types.FunctionCallingConfig(mode=modes.NONE)
+    elif can_force_a_tool(request.model):
+        choice = types.FunctionCallingConfig(mode=modes.ANY, allowed_function_names=[_OUTPUT_TOOL])
+    else:
+        return
+    config = request.config.tool_config or types.ToolConfig()
+    request.config.tool_config = config.model_copy(update={"function_calling_config": choice})
 
 
 def _is_answer(response: LlmResponse) -> bool:

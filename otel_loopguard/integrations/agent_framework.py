@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -33,7 +32,6 @@ from ._verdict import Ending, Verdict, stop_in, with_note
 __all__ = ["loopguard_middleware", "stop_decision"]
 
 _CURE = "Make the provider that has the LoopGuardProcessor the global one, and leave ENABLE_INSTRUMENTATION on."
-_TOOL_OPTIONS = ("tools", "tool_choice", "allow_multiple_tool_calls")
 
 _Next = Callable[[], Awaitable[None]]
 
@@ -63,12 +61,12 @@ class _BeforeModel(ChatMiddleware):
         verdict = self._hook.before_model(has_called=has_called)
         if verdict.note:
             with contained():
-                context.messages = _noted(context.messages, verdict.note)
+                _add_note(context.messages[-1], verdict.note)
         if verdict.ending is None:
             return await call_next()
         answer: Any = None
         if verdict.ending is Ending.ANSWER:
-            context.options = {key: value for key, value in (context.options or {}).items() if key not in _TOOL_OPTIONS}
+            context.options = {**(context.options or {}), "tool_choice": "none"}
             with may_fail():
                 await call_next()
                 answer = context.result
@@ -112,15 +110,11 @@ def _text_of(result: Any) -> object:
     return "\n".join(each.text or str(each.to_dict()) for each in result) if is_contents else result
 
 
-def _noted(messages: Sequence[Message], note: str) -> list[Message]:
-    *earlier, last = messages
-    if not last.contents or last.contents[-1].type != "function_result":
-        return [*messages, Message("user", [note])]
-    last, result = copy.copy(last), copy.copy(last.contents[-1])
+def _add_note(message: Message, note: str) -> None:
+    """In place, since the response and the session hold the same result."""
+    result = [each for each in message.contents if each.type == "function_result"][-1]
     result.result = with_note(result.result, note)
     result.items = [Content.from_text(result.result), *(item for item in result.items or () if item.type != "text")]
-    last.contents = [*last.contents[:-1], result]
-    return [*earlier, last]
 
 
 def _answer_or_closing(response: ChatResponse[Any] | None, verdict: Verdict) -> ChatResponse[Any]:

@@ -165,9 +165,9 @@ class _GuardedModel:
                 _outputs.set(request.get("assistant_message"), weakref.ref(output))
                 _record(output, verdict)
             if verdict.note:
-                request["messages"] = _noted(messages, verdict.note)
+                _add_note(messages[-1], verdict.note)
             if verdict.ending:
-                request.update(tools=None, tool_choice=None)
+                request["tool_choice"] = "none"
             return verdict
         return Verdict()
 
@@ -179,15 +179,9 @@ def _record(output: Any, verdict: Verdict) -> None:
         output.metadata = {**others, **verdict.metadata} if verdict.ending else others
 
 
-def _noted(messages: list[Message], note: str) -> list[Message]:
-    *earlier, last = messages
-    if last.role == "assistant":
-        return [*messages, Message(role="user", content=note)]
-    compressed = last.compressed_content and with_note(last.compressed_content, note)
-    return [
-        *earlier,
-        last.model_copy(update={"content": with_note(last.content, note), "compressed_content": compressed}),
-    ]
+def _add_note(result: Message, note: str) -> None:
+    result.content = with_note(result.content, note)
+    result.compressed_content = result.compressed_content and with_note(result.compressed_content, note)
 
 
 def _is_answer(response: ModelResponse) -> bool:

@@ -28,10 +28,11 @@ from opentelemetry.trace import get_current_span
 from .._engine.decision import Decision
 from .._own_span import OwnSpan
 from .._processor import newest_processor
-from ._autogen_parts import CheckedWorkbench, NotedContext
+from ._autogen_parts import CheckedWorkbench, add_note
 from ._autogen_spans import AgentItem, AgentRun
 from ._hook import Hook, OnStop, current_stop
 from ._host import attached, contained, may_fail, warn
+from ._tool_choice import WithToolChoice
 from ._verdict import METADATA_KEY, Ending, Verdict, closing_message, stop_in
 
 __all__ = ["LoopGuardAgent", "LoopGuardTermination", "stop_decision"]
@@ -127,22 +128,21 @@ class LoopGuardAgent(BaseChatAgent):
     async def _guard(
         self, run: AgentRun, messages: Sequence[BaseChatMessage], token: CancellationToken
     ) -> AsyncGenerator[AgentItem, None]:
-        # A copy for this turn, so that the application's agent keeps its own tools and context.
-        agent, context = copy.copy(self._agent), NotedContext(self._agent.model_context)
-        agent._model_context, agent._workbench = context, [CheckedWorkbench(each) for each in agent._workbench]
+        # A copy for this turn, so that the application's agent keeps its own tools.
+        agent = copy.copy(self._agent)
+        agent._workbench = [CheckedWorkbench(each) for each in agent._workbench]
         events: list[BaseAgentEvent | BaseChatMessage] = []
-        verdict = self._consult(run, context)
-        if verdict.ending:
-            await self._remember(messages)
-        else:
-            async with aclosing(_observed(run, agent.on_messages_stream(messages, token))) as items:
+        await self._remember(messages)
+        verdict = await self._consult(run)
+        if not verdict.ending:
+            async with aclosing(_observed(run, agent.on_messages_stream([], token))) as items:
                 async for item in items:
                     yield item
                     if isinstance(item, Response):
                         return
                     if not isinstance(item, ModelClientStreamingChunkEvent):
                         events.append(item)
-                    if isinstance(item, ToolCallExecutionEvent) and (verdict := self._consult(run, context)).ending:
+                    if isinstance(item, ToolCallExecutionEvent) and (verdict := await self._consult(run)).ending:
                         break
         async with aclosing(self._end(run, agent, verdict, token)) as items:
             async for item in items:
@@ -156,7 +156,8 @@ class LoopGuardAgent(BaseChatAgent):
         if verdict.ending is Ending.ANSWER:
             # What the model says is kept only if it is an answer.
             agent._model_context = UnboundedChatCompletionContext(await agent.model_context.get_messages())
-            agent._workbench, agent._handoff_tools, agent._handoffs, agent._memory = [], [], {}, None
+            client: Any = WithToolChoice(agent._model_client, ("create", "create_stream"), "none")
+            agent._model_client, agent._memory = client, None
             with may_fail():
                 async with aclosing(_observed(run, agent.on_messages_stream([], token))) as items:
                     async for item in items:
@@ -170,17 +171,18 @@ class LoopGuardAgent(BaseChatAgent):
         await self._agent.model_context.add_message(AssistantMessage(content=verdict.closing, source=self.name))
         yield TextMessage(content=verdict.closing, source=self.name, metadata=metadata)
 
-    def _consult(self, run: AgentRun, context: NotedContext) -> Verdict:
+    async def _consult(self, run: AgentRun) -> Verdict:
         with attached(run.span.context):
             verdict = self._hook.before_model(has_called=run.has_called, expects_spans=False)
-        context.note = verdict.note
-        if verdict.ending is not Ending.CLOSE:
-            with contained():
+        with contained():
+            if verdict.note:
+                await add_note(self._agent.model_context, verdict.note)
+            if verdict.ending is not Ending.CLOSE:
                 run.expect_model_call()
         return verdict
 
     async def _remember(self, messages: Sequence[BaseChatMessage]) -> None:
-        """What the agent was sent in a turn that it does not get to take."""
+        """In the agent's place, since a note may have to follow them, or the turn may not be taken."""
         for message in messages:
             for each in (*(message.context if isinstance(message, HandoffMessage) else ()), message.to_model_message()):
                 await self._agent.model_context.add_message(each)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextvars import ContextVar
 from typing import Any
 
@@ -58,7 +59,7 @@ def _before_model(context: LLMCallHookContext) -> None:
     with contained():
         if stop:
             _end_after_this_step(context.executor)
-        note = stop.advice if stop else _hook.before_model(has_called=context.iterations > 0, advise_once=True).note
+        note = stop.advice if stop else _hook.before_model(has_called=context.iterations > 0).note
         if note:
             context.messages[:] = _noted(context.messages, note)
 
@@ -104,13 +105,25 @@ class _LastCall:
         verdict = _hook.before_model(has_called=True)
         if verdict.ending is Ending.ANSWER and verdict.note:
             with may_fail():
-                answer = self._llm.call(_noted(messages, verdict.note), **options)
+                messages[:] = _noted(messages, verdict.note)
+                tools = getattr(self._executor, "_openai_tools", None) or None
+                llm = _forbidding_tools(self._llm) if tools else self._llm
+                answer = llm.call(messages, **{**options, "tools": tools})
                 if isinstance(answer, str) and answer.strip():
                     return answer
         return verdict.closing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_llm"), name)
+
+
+def _forbidding_tools(llm: Any) -> Any:
+    """CrewAI has no setting for it, but OpenAI's client lets `extra_body` overrule the rest of a request."""
+    if getattr(llm, "provider", None) != "openai":
+        return llm
+    llm, others = copy.copy(llm), llm.additional_params
+    llm.additional_params = {**others, "extra_body": {**others.get("extra_body", {}), "tool_choice": "none"}}
+    return llm
 
 
 def _noted(messages: list[Any], note: str) -> list[Any]:

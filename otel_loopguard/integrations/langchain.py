@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
@@ -19,13 +20,14 @@ from ._graph_messages import (
     call_tool,
     closing,
     ends_with_result,
+    no_tool_of,
     not_run,
     noted,
     stop_decision,
     wait_for_reply,
 )
 from ._graph_run import CURE, in_run
-from ._hook import Hook, OnStop, Pause
+from ._hook import Hook, OnStop, Pause, current_stop
 from ._host import contained, may_fail
 from ._verdict import Ending, Verdict
 
@@ -97,36 +99,57 @@ class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         return await acall_tool(request, handler)
 
     def _update(self, state: AgentState[Any]) -> dict[str, Any] | None:
-        """End the run here if no call is to follow, before other middleware makes one of its own."""
+        """Store advice. End the run here if no call is to follow, before other middleware makes one of its own."""
         with contained(), in_run():
             history = state["messages"]
             has_called = ends_with_result(history)
-            if has_called and self._hook.on_stop == "answer":
+            if has_called and self._hook.on_stop == "answer" and current_stop():
                 return None
-            verdict = self._hook.before_model(has_called=has_called, expects_spans=False)
+            has_replies = any(isinstance(message, AIMessage) for message in history)
+            verdict = self._hook.before_model(has_called=has_called, has_replies=has_replies)
             if verdict.ending is Ending.CLOSE:
                 return {MESSAGES: [*not_run(history), closing(verdict)], "jump_to": "end"}
             if verdict.ending is Ending.ASK:
                 return {_QUESTION: verdict.question}
             if state.get(_QUESTION):  # a new message has come in place of a reply
                 return {_QUESTION: None}
+            if verdict.note:
+                return {MESSAGES: noted(history, verdict.note)[-1:]}
         return None
 
     def _prepare(self, request: ModelRequest[Any]) -> tuple[Verdict, ModelRequest[Any], dict[str, Any]]:
         """The verdict, the request to make, and what to change in the state."""
+        verdict, history = Verdict(), request.state["messages"]
         update: dict[str, Any] = {}
         with in_run():
             if question := request.state.get(_QUESTION):
                 verdict, update[_QUESTION] = self._hook.after_reply(question, wait_for_reply(question)), None
-                if verdict.note and verdict.ending is None:
-                    update[MESSAGES] = noted(request.state["messages"], verdict.note)[-1:]
-            else:
-                verdict = self._hook.before_model(has_called=ends_with_result(request.state["messages"]))
+            elif current_stop():
+                verdict = self._hook.before_model(has_called=ends_with_result(history))
         if verdict.note:
+            update[MESSAGES] = noted(history, verdict.note)[-1:]
             request = request.override(messages=noted(request.messages, verdict.note))
         if verdict.ending:
-            request, update["jump_to"] = request.override(tools=[], tool_choice=None), "end"
+            update["jump_to"] = "end"
+            with contained():
+                request = _forbidding_tools(request)
         return verdict, request, update
+
+
+def _forbidding_tools(request: ModelRequest[Any]) -> ModelRequest[Any]:
+    if request.response_format is None:
+        return request.override(tool_choice=no_tool_of(request.model))
+
+    def bind_tools(tools: list[Any], tool_choice: Any = None, **options: Any) -> Any:
+        """With an output type, LangChain ignores the request's choice, and may add tools that carry the output."""
+        outputs = tools[len(request.tools) :]
+        if len(outputs) <= 1:
+            tool_choice = outputs[0].name if outputs else no_tool_of(request.model)
+        return request.model.bind_tools(tools, tool_choice=tool_choice, **options)
+
+    model = copy.copy(request.model)
+    vars(model)["bind_tools"] = bind_tools
+    return request.override(model=model)
 
 
 def _answer_or_closing(

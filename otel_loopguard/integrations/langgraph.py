@@ -9,7 +9,6 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, cast
 
-from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.channels import LastValue
 from langgraph.graph import END, START, StateGraph
@@ -17,6 +16,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Overwrite, Send
 
 from .._engine.decision import Decision
+from ._graph_answer import final_answer, last_sent, watch
 from ._graph_messages import (
     IS_FOLLOWED,
     MESSAGES,
@@ -33,13 +33,18 @@ from ._graph_messages import (
 )
 from ._graph_run import CURE, in_run
 from ._hook import Hook, OnStop, Pause, current_stop
-from ._host import contained, may_fail
+from ._host import contained, warn
 from ._verdict import METADATA_KEY, Ending, Verdict
 
 __all__ = ["add_loopguard_router", "stop_decision"]
 
 _Builder = StateGraph[Any, Any, Any, Any]
 _START = "_loopguard_start"
+_NOT_WRAPPED = (
+    "This LangGraph does not let the router into a ToolNode, so its calls are not checked before they run. Make it as "
+    "ToolNode(tools, wrap_tool_call=hook.wrap_tool_call, awrap_tool_call=hook.awrap_tool_call), with "
+    "hook = otel_loopguard.integrations.langchain.LoopGuardMiddleware()."
+)
 
 
 def add_loopguard_router(
@@ -59,10 +64,11 @@ def add_loopguard_router(
     Args:
         source: The node that leads to it. With None, route to `name` yourself.
         on_stop: "answer", "ask", a function from the decision to text, or a node to leave by. A node's name wins.
-        model: Gives the final answer; bind no tools to it. Without it `target` is asked to, and no tool runs.
+        model: The model that your node calls, for the final answer. Without it `target` is asked to, and no tool runs.
     """
     if not isinstance(on_stop, str):
         Hook(on_stop, CURE)  # which refuses what is not a function now, and not in `compile`
+    watch(model)
     router = _Router(builder, name, (target,), on_stop, model)
     builder.add_node(name, router.route)
     if source is not None:
@@ -105,8 +111,9 @@ class _Router:
                 verdict = self._verdict(history)
             if verdict.ending is Ending.ASK:
                 # A `Send` is stored, and the run goes on as a new loop, perhaps elsewhere, which knows of no stop.
-                return Command(goto=Send(f"{self.name}.ask", {"question": verdict.question, MESSAGES: history}))
-            return self._obey(verdict, history)
+                waiting = {"question": verdict.question, MESSAGES: history, "sent": last_sent(history)}
+                return Command(goto=Send(f"{self.name}.ask", waiting))
+            return self._obey(verdict, history, last_sent(history))
         return Command(goto=self.targets)
 
     def ask(self, state: Any) -> Command[Any]:
@@ -115,7 +122,7 @@ class _Router:
             verdict = self._hook.after_reply(state["question"], reply)
         if verdict.ending and self.model is None:  # nothing would keep the new loop from its tools
             verdict = replace(verdict, ending=Ending.CLOSE)
-        return self._obey(verdict, state[MESSAGES])
+        return self._obey(verdict, state[MESSAGES], state.get("sent"))
 
     @property
     def _exit(self) -> str:
@@ -155,9 +162,9 @@ class _Router:
         if pending_calls(history) and current_stop() is None:  # advice cannot come between a call and its result
             return Verdict()
         has_results = ends_with_result(history)
-        return self._hook.before_model(has_called=not self.is_at_start, expects_spans=has_results, advise_once=True)
+        return self._hook.before_model(has_called=not self.is_at_start, expects_spans=has_results)
 
-    def _obey(self, verdict: Verdict, history: Sequence[Any]) -> Command[Any]:
+    def _obey(self, verdict: Verdict, history: Sequence[Any], sent: Any) -> Command[Any]:
         update: dict[str, Any] = verdict.metadata if METADATA_KEY in self.builder.channels else {}
         has_messages = MESSAGES in self.builder.channels
         target_answers = verdict.ending is Ending.ANSWER and self.model is None and ends_with_result(history)
@@ -169,23 +176,29 @@ class _Router:
                 update[MESSAGES] = edit
             return Command(update=update, goto=self.targets)
         if has_messages:
-            added = not_run(history)
-            added.append(self._answer([*history, *added], verdict) or closing(verdict))
-            if self._exit != END:
-                added[-1].response_metadata[IS_FOLLOWED] = True
-            # Without a reducer, an update replaces the history.
-            update[MESSAGES] = [*history, *added] if isinstance(self.builder.channels[MESSAGES], LastValue) else added
+            update[MESSAGES] = self._ended(history, verdict, sent)
         return Command(update=update, goto=self._exit)
 
-    def _answer(self, history: Sequence[Any], verdict: Verdict) -> BaseMessage | None:
-        if self.model is None or verdict.ending is not Ending.ANSWER or verdict.note is None:
-            return None
-        with may_fail():
-            reply = self.model.invoke(noted(history, verdict.note))
-            if isinstance(reply, AIMessage) and reply.text.strip() and not reply.tool_calls:
-                reply.response_metadata.update(verdict.metadata)
-                return reply
-        return None
+    def _ended(self, history: Sequence[Any], verdict: Verdict, sent: Any) -> object:
+        """The update that adds the final answer, with the note that asked for it, or else the closing message."""
+        added = not_run(history)
+        request = noted([*history, *added], verdict.note or "")
+        answer = None
+        if self.model is not None and verdict.ending is Ending.ANSWER:
+            answer = final_answer(self.model, request, sent, self._tools())
+        last = answer or closing(verdict)
+        last.response_metadata.update(verdict.metadata)
+        if self._exit != END:
+            last.response_metadata[IS_FOLLOWED] = True
+        if answer:
+            edit = self._edit(history, request)
+            return [*edit, last] if isinstance(edit, list) else Overwrite([*request, last])
+        # Without a reducer, an update replaces the history.
+        return [*history, *added, last] if isinstance(self.builder.channels[MESSAGES], LastValue) else [*added, last]
+
+    def _tools(self) -> list[Any]:
+        nodes = [node.runnable for node in self.builder.nodes.values() if isinstance(node.runnable, ToolNode)]
+        return list({name: tool for node in nodes for name, tool in node.tools_by_name.items()}.values())
 
     def _edit(self, history: Sequence[Any], edited: Sequence[Any]) -> object:
         """An update that changes the history in such a way that `stream_mode="messages"` sees no new message."""
@@ -232,15 +245,22 @@ def _unfollowed(message: Any) -> Any:
 
 
 def _guarded(node: ToolNode) -> ToolNode:
-    """A copy, since the node may be in other graphs too. Its own wrappers stay outside ours."""
-    if isinstance(node._wrap_tool_call, _Around):
-        return node
+    """A copy, since the node may be in other graphs too. Its own wrappers stay outside ours.
+
+    A node takes wrappers only when it is made, and does not show the settings that a new one would need.
+    """
+    if any(str(getattr(value, "__module__", "")).startswith(f"{__package__}.") for value in vars(node).values()):
+        return node  # it has a wrapper of ours
     guarded = copy.copy(node)
-    vars(guarded).update(func=guarded._func, afunc=guarded._afunc)
-    guarded._wrap_tool_call = _Around(node._wrap_tool_call, call_tool)
-    # With only a synchronous wrapper, the node uses that under `ainvoke` too.
-    if node._awrap_tool_call or not node._wrap_tool_call:
-        guarded._awrap_tool_call = _Around(node._awrap_tool_call, acall_tool)
+    try:
+        vars(guarded).update(func=guarded._func, afunc=guarded._afunc)
+        guarded._wrap_tool_call = _Around(node._wrap_tool_call, call_tool)
+        # With only a synchronous wrapper, the node uses that under `ainvoke` too.
+        if node._awrap_tool_call or not node._wrap_tool_call:
+            guarded._awrap_tool_call = _Around(node._awrap_tool_call, acall_tool)
+    except AttributeError:
+        warn(_NOT_WRAPPED)
+        return node
     return guarded
 
 

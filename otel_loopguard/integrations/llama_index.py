@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Awaitable, Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 
 from llama_index.core.agent.workflow import AgentInput, AgentOutput, AgentStream, AgentWorkflow, FunctionAgent, ToolCall
-from llama_index.core.llms import ChatMessage, ChatResponse, TextBlock
+from llama_index.core.llms import ChatMessage, TextBlock
 from llama_index.core.tools import AsyncBaseTool, ToolOutput
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent, StopEvent, step
 from llama_index_instrumentation import get_dispatcher
@@ -19,17 +18,16 @@ from pydantic import Field
 from .._engine.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, mark_as_agent, may_fail
+from ._tool_choice import WithToolChoice, no_tool
 from ._verdict import METADATA_KEY, Ending, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardAgent", "LoopGuardWorkflow", "stop_decision"]
 
 _CURE = "Call LlamaIndexInstrumentor().instrument(), from openinference.instrumentation.llama_index."
 _IS_CLOSING = "loopguard_is_closing"
+_CHAT_METHODS = ("achat_with_tools", "astream_chat_with_tools")
 
 _Next = StopEvent | AgentInput | ToolCall | None
-
-# From a step to the request that it makes.
-_note: ContextVar[str | None] = ContextVar("loopguard_note", default=None)
 
 
 class LoopGuardAgent(FunctionAgent):
@@ -51,16 +49,17 @@ class LoopGuardAgent(FunctionAgent):
         _claim_run()
         history: list[ChatMessage] = list(await ctx.store.get(self.scratchpad_key, default=[]))
         verdict = await self._verdict(ctx, history)
-        token = _note.set(verdict.note)
-        try:
-            if verdict.ending is None:
-                return await super().take_step(ctx, llm_input, tools, memory)
-            output = None
-            if verdict.ending is Ending.ANSWER:
-                with may_fail():
-                    output = await super().take_step(ctx, llm_input, [], memory)
-        finally:
-            _note.reset(token)
+        if verdict.note:
+            history = _noted(history, verdict.note)
+            await ctx.store.set(self.scratchpad_key, list(history))
+        if verdict.ending is None:
+            return await super().take_step(ctx, llm_input, tools, memory)
+        output = None
+        if verdict.ending is Ending.ANSWER:
+            with may_fail():
+                agent = copy.copy(self)
+                vars(agent)["llm"] = WithToolChoice(self.llm, _CHAT_METHODS, no_tool(self.llm.class_name()))
+                output = await FunctionAgent.take_step(agent, ctx, llm_input, tools, memory)
         if output is None or output.tool_calls or not str(output).strip():
             output = await self._close(ctx, history, verdict.closing)
         output[METADATA_KEY] = verdict.metadata[METADATA_KEY]
@@ -83,9 +82,6 @@ class LoopGuardAgent(FunctionAgent):
         reply = await ctx.wait_for_event(HumanResponseEvent, asking, f"loopguard-{len(history)}", timeout=None)
         verdict = hook.after_reply(question, reply.get("response"))
         await ctx.store.set(METADATA_KEY, None)
-        if verdict.note and verdict.ending is None:
-            await ctx.store.set(self.scratchpad_key, _noted(history, verdict.note))
-            return Verdict()
         return verdict
 
     async def _close(self, ctx: Context, history: list[ChatMessage], text: str) -> AgentOutput:
@@ -96,14 +92,6 @@ class LoopGuardAgent(FunctionAgent):
         output = AgentOutput(response=message, current_agent_name=self.name)
         output[_IS_CLOSING] = True
         return output
-
-    async def _get_response(self, current_llm_input: list[ChatMessage], tools: Sequence[AsyncBaseTool]) -> ChatResponse:
-        return await super()._get_response(_noted(current_llm_input, _note.get()), tools)
-
-    async def _get_streaming_response(
-        self, ctx: Any, current_llm_input: list[ChatMessage], tools: Sequence[AsyncBaseTool]
-    ) -> ChatResponse:
-        return await super()._get_streaming_response(ctx, _noted(current_llm_input, _note.get()), tools)
 
     async def _call_tool(self, ctx: Context, tool: AsyncBaseTool, tool_input: dict[str, Any]) -> ToolOutput:
         return await _checked(tool, tool_input, partial(super()._call_tool, ctx, tool, tool_input))
@@ -158,9 +146,7 @@ async def _checked(
     return output
 
 
-def _noted(messages: list[ChatMessage], note: str | None) -> list[ChatMessage]:
-    if note is None:
-        return messages
+def _noted(messages: list[ChatMessage], note: str) -> list[ChatMessage]:
     *earlier, last = messages
     if last.role == "assistant":
         return [*messages, ChatMessage(role="user", content=note)]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import AsyncIterator
+import inspect
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import replace
 from time import time
@@ -44,7 +45,8 @@ from .._engine.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, may_fail
 from ._memory import ByObject
-from ._verdict import Ending, Verdict, closing_message, with_note
+from ._openai_agents_notes import keep_notes, with_notes
+from ._verdict import Ending, Verdict, closing_message
 
 __all__ = ["LoopGuardModel", "stop_decision"]
 
@@ -95,15 +97,17 @@ class LoopGuardModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> ModelResponse:
-        verdict, request = self._prepare(input, model_settings, tools, output_schema, args, kwargs)
+        verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
         if verdict.ending is None:
             response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
+            keep_notes(response.output, notes)
             self._pause_if_stopped(response.output, tools)
             return response
         if verdict.ending is Ending.ANSWER:
             with may_fail():
                 response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
                 if _accept_answer(response.output, output_schema, verdict):
+                    keep_notes(response.output, notes)
                     return response
         return ModelResponse(output=[_closing(verdict, output_schema)], usage=Usage(), response_id=None)
 
@@ -117,12 +121,13 @@ class LoopGuardModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> AsyncIterator[TResponseStreamEvent]:
-        verdict, request = self._prepare(input, model_settings, tools, output_schema, args, kwargs)
+        verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
         if verdict.ending is None:
             output: list[TResponseOutputItem] = []
             async with _closed_after(self._wrapped.stream_response(system_instructions, *request, **kwargs)) as events:
                 async for event in events:
-                    output = event.response.output if isinstance(event, ResponseCompletedEvent) else output
+                    if isinstance(event, ResponseCompletedEvent):
+                        keep_notes(output := event.response.output, notes)
                     yield event
             self._pause_if_stopped(output, tools)
             return
@@ -133,6 +138,7 @@ class LoopGuardModel(Model):
                 async with _closed_after(stream) as events:
                     async for event in events:
                         if isinstance(event, ResponseCompletedEvent):
+                            keep_notes(event.response.output, notes)
                             is_answered = _accept_answer(event.response.output, output_schema, verdict)
                         if is_answered or not isinstance(event, ResponseCompletedEvent):
                             yield event
@@ -140,29 +146,19 @@ class LoopGuardModel(Model):
             yield event
 
     def _prepare(
-        self,
-        items: _Input,
-        settings: ModelSettings,
-        tools: list[Tool],
-        schema: AgentOutputSchemaBase | None,
-        rest: tuple[Any, ...],
-        keywords: dict[str, Any],
-    ) -> tuple[Verdict, tuple[Any, ...]]:
-        """The verdict, and the arguments for the wrapped model. `keywords` is changed in place."""
-        last = items[-1] if isinstance(items, list) and items else None
+        self, items: _Input, settings: ModelSettings, tools: list[Tool], *rest: Any
+    ) -> tuple[Verdict, dict[str, str], tuple[Any, ...]]:
+        """The verdict, its note by the id of the last call, and the arguments for the wrapped model."""
+        last: Any = items[-1] if isinstance(items, list) and items else None
         verdict = self._hook.before_model(has_called=isinstance(last, dict) and "call_id" in last)
+        notes = {last["call_id"]: verdict.note} if verdict.note else {}
         settings = self._or_defaults(settings)
         with contained():
             _add_guardrail(tools)
-            if verdict.note:
-                items = _noted(ItemHelpers.input_to_new_input_list(items), verdict.note)
+            items = items if isinstance(items, str) else with_notes(items, notes)
         if verdict.ending:
-            settings, tools = replace(settings, tool_choice=None, parallel_tool_calls=None), []
-            if rest:
-                rest = ([], *rest[1:])
-            else:
-                keywords["handoffs"] = []
-        return verdict, (items, settings, tools, schema, *rest)
+            settings = replace(settings, tool_choice="none")
+        return verdict, notes, (items, settings, tools, *rest)
 
     def _pause_if_stopped(self, output: list[TResponseOutputItem], tools: list[Tool]) -> None:
         """The runner looks this response's calls up in the same list, which it makes anew for each turn."""
@@ -179,26 +175,25 @@ class LoopGuardModel(Model):
         is_unset = replace(settings, extra_args=None) == ModelSettings()
         return get_default_model_settings(self._given).resolve(settings) if is_unset else settings
 
-    def get_default_model_settings(self) -> ModelSettings | None:
-        return self._wrapped.get_default_model_settings()
-
-    def get_retry_advice(self, request: Any) -> Any:
-        return self._wrapped.get_retry_advice(request)
-
-    async def close(self) -> None:
-        await self._wrapped.close()
-
-    def _get_request_settings(self, *args: Any, **kwargs: Any) -> ModelSettings:
-        return self._wrapped._get_request_settings(*args, **kwargs)
-
-    async def _cleanup_on_run_end(self, owner: object) -> None:
-        await self._wrapped._cleanup_on_run_end(owner)
+    def _reports_dispatch(self, *, stream: bool) -> bool:
+        """Not passed on: the runner would wait for this object's report, and the wrapped model gives only its own."""
+        return False
 
     def __getattr__(self, name: str) -> Any:
         """The runner also looks for attributes that only some models have."""
         if name.startswith("__") or name in ("_given", "_wrapped"):
             raise AttributeError(name)
         return getattr(self._wrapped, name)
+
+
+def _passing_on(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._wrapped, name)(*args, **kwargs)
+
+
+# `Model` has a default for each of its methods, which `__getattr__` would never be asked for.
+for _name, _method in vars(Model).items():
+    if inspect.isfunction(_method) and not _name.startswith("__") and _name not in vars(LoopGuardModel):
+        setattr(LoopGuardModel, _name, _passing_on(_name))
 
 
 def stop_decision(result: RunResultBase | AgentsException) -> Decision | None:
@@ -229,13 +224,6 @@ def _needing_approval(tool: Tool) -> Tool:
         tool = copy.copy(tool)
         tool.needs_approval = True
     return tool
-
-
-def _noted(items: list[Any], note: str) -> list[Any]:
-    last = items[-1] if items else {}
-    if last.get("type") in ("function_call_output", "custom_tool_call_output"):
-        return [*items[:-1], {**last, "output": with_note(last["output"], note, block_type="input_text")}]
-    return [*items, {"role": "user", "content": note}]
 
 
 def _accept_answer(output: list[TResponseOutputItem], schema: AgentOutputSchemaBase | None, verdict: Verdict) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,6 @@ from pydantic_ai import (
     AgentRunResult,
     ApprovalRequired,
     DeferredToolRequests,
-    ModelRequest,
     ModelResponse,
     RunContext,
     TextPart,
@@ -27,6 +27,7 @@ from pydantic_ai.result import StreamedRunResult
 from .._engine.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
+from ._tool_choice import can_force_a_tool
 from ._verdict import Ending, Verdict, closing_message, stop_in, with_note
 
 __all__ = ["LoopGuardCapability", "stop_decision"]
@@ -64,6 +65,11 @@ class LoopGuardCapability(AbstractCapability[Any]):
     ) -> ModelResponse:
         has_results = any(isinstance(part, ToolReturnPart) for part in request_context.messages[-1].parts[-1:])
         verdict = self._verdict = self._hook.before_model(has_called=ctx.run_step > 1 or has_results)
+        if verdict.note:
+            with contained():
+                # The history and the request may each have their own copy.
+                parts = _noted(ctx.messages[-1].parts, verdict.note)
+                ctx.messages[-1].parts = request_context.messages[-1].parts = parts
         if verdict.ending is None:
             return await handler(request_context)
         if verdict.ending is Ending.ANSWER:
@@ -85,14 +91,11 @@ class LoopGuardCapability(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Only here does a change stay out of the history, whatever other capabilities do."""
-        with contained():
-            *earlier, last = request_context.messages
-            if self._verdict.note and isinstance(last, ModelRequest):
-                request_context = replace(request_context, messages=[*earlier, _noted(last, self._verdict.note)])
-            if self._verdict.ending:
-                return _without_tools(request_context)
-        return request_context
+        if self._verdict.ending is None:
+            return request_context
+        choice = "none" if _keeps_tools_if_forbidden(request_context) else "auto"
+        settings: Any = {**(request_context.model_settings or {}), "tool_choice": choice}
+        return replace(request_context, model_settings=settings)
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
@@ -111,24 +114,23 @@ def stop_decision(result: AgentRunResult[Any] | StreamedRunResult[Any, Any] | Ru
     return next(filter(None, (stop_in(message.metadata) for message in reversed(result.new_messages()))), None)
 
 
-def _noted(request: ModelRequest, note: str) -> ModelRequest:
-    parts = list(request.parts)
+def _noted(given: Sequence[Any], note: str) -> list[Any]:
+    parts = list(given)
     for index, part in reversed(list(enumerate(parts))):
         if isinstance(part, ToolReturnPart):
             text = with_note(part.model_response_str(wrap_if_error=False), note)
             content: Any = [text, *part.files] if part.files else text
             parts[index] = replace(part, content=content)
-            return replace(request, parts=parts)
-    return replace(request, parts=[*parts, UserPromptPart(note)])
+            return parts
+    return [*parts, UserPromptPart(note)]
 
 
-def _without_tools(request_context: ModelRequestContext) -> ModelRequestContext:
-    """The tools that carry a structured output stay."""
-    parameters = replace(request_context.model_request_parameters, function_tools=[], native_tools=[])
-    settings = request_context.model_settings and request_context.model_settings.copy()
-    if settings:
-        settings.pop("tool_choice", None)
-    return replace(request_context, model_request_parameters=parameters, model_settings=settings)
+def _keeps_tools_if_forbidden(request_context: ModelRequestContext) -> bool:
+    """Output tools are never forbidden. Unless it can force the one there is, Pydantic AI takes the others away."""
+    model = request_context.model
+    _, parameters = model.prepare_request(request_context.model_settings, request_context.model_request_parameters)
+    is_forced = len(parameters.output_tools) == 1 and not parameters.allow_text_output
+    return not parameters.output_tools or (is_forced and can_force_a_tool(model.model_name))
 
 
 def _is_answer(response: ModelResponse, request_context: ModelRequestContext) -> bool:

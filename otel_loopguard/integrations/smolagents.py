@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from smolagents.agents import ActionOutput, MultiStepAgent
+from smolagents.agents import ActionOutput, MultiStepAgent, ToolCallingAgent
 from smolagents.memory import ActionStep
 from smolagents.utils import AgentMaxStepsError
 
@@ -20,6 +19,7 @@ __all__ = ["LoopGuardCallback", "add_loopguard", "stop_decision"]
 
 _CURE = "Call SmolagentsInstrumentor().instrument(), from openinference.instrumentation.smolagents."
 _DECISION = "_loopguard_decision"
+_PLAIN_TEXT = " Write plain text, with no code and no call to final_answer."
 
 _Agent = TypeVar("_Agent", bound=MultiStepAgent)
 
@@ -64,35 +64,30 @@ def stop_decision(agent: MultiStepAgent) -> Decision | None:
 
 def _take_step(agent: MultiStepAgent, hook: Hook, step: ActionStep) -> Iterator[Any]:
     verdict = hook.before_model(has_called=step.step_number > 1)
-    answer = None
-    with _noted(agent, verdict.note):
-        if verdict.ending is None:
-            _guard_code_tools(agent)
-            yield from type(agent)._step_stream(agent, step)
-            return
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
-                reply = agent.provide_final_answer(agent.task or "")
-                # It reports a failed call as a list of blocks.
-                answer = reply.content.strip() if isinstance(reply.content, str) else None
-                step.token_usage = reply.token_usage
+    last = next((each for each in reversed(agent.memory.steps) if isinstance(each, ActionStep)), None)
+    if verdict.note and last:
+        last.observations = with_note(last.observations, verdict.note + (_PLAIN_TEXT if verdict.ending else ""))
+    if verdict.ending is None:
+        _guard_code_tools(agent)
+        yield from type(agent)._step_stream(agent, step)
+        return
+    answer = _final_answer(agent, step) if verdict.ending is Ending.ANSWER else None
     step.model_output = step.action_output = answer or verdict.closing
     setattr(step, _DECISION, verdict.stop)
     yield ActionOutput(output=step.action_output, is_final_answer=True)
 
 
-@contextmanager
-def _noted(agent: MultiStepAgent, note: str | None) -> Iterator[None]:
-    """The last step has the note for the length of the block."""
-    last = next((step for step in reversed(agent.memory.steps) if isinstance(step, ActionStep)), None)
-    if note is None or last is None:
-        yield
-        return
-    observations, last.observations = last.observations, with_note(last.observations, note)
-    try:
-        yield
-    finally:
-        last.observations = observations
+def _final_answer(agent: MultiStepAgent, step: ActionStep) -> str | None:
+    """Not by `provide_final_answer`, which sends another system prompt and no tools."""
+    with may_fail():
+        options: dict[str, Any] = {}
+        if isinstance(agent, ToolCallingAgent):
+            options = {"tools_to_call_from": agent.tools_and_managed_agents, "tool_choice": "none"}
+        reply = agent.model.generate(agent.write_memory_to_messages(), **options)
+        step.token_usage = reply.token_usage
+        if isinstance(reply.content, str) and not reply.tool_calls and "final_answer(" not in reply.content:
+            return reply.content.strip()
+    return None
 
 
 def _execute_tool_call(agent: Any, tool_name: str, arguments: Any) -> Any:

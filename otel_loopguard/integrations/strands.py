@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -21,9 +22,10 @@ from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopRe
 from strands.types.content import Message
 
 from .._engine.decision import Decision
-from ._hook import Hook, OnStop, Pause, check_tool
+from ._hook import Hook, OnStop, Pause, check_tool, current_stop
 from ._host import contained, may_fail
 from ._memory import ByObject
+from ._tool_choice import can_force_a_tool, no_tool
 from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardHooks", "stop_decision"]
@@ -77,16 +79,18 @@ class LoopGuardHooks(HookProvider):
             reply = event.interrupt(f"loopguard-{len(agent.messages)}", question)
             verdict = self._hook.after_reply(question, reply)
             agent.state.delete(METADATA_KEY)
-            if verdict.note and verdict.ending is None:
+        if verdict.note:
+            with contained():
                 _add_note(agent.messages[-1], verdict.note)
-                verdict = Verdict()
+                if sessions := agent._session_manager:  # which has stored the message without the note
+                    sessions.redact_latest_message(agent.messages[-1], agent)
         _run_of(agent).verdict = verdict
 
     def _after_tools(self, event: AfterToolsEvent) -> None:
         """Only from here can a run that should give a structured output end its turn without one."""
-        if event.end_turn or self._hook.on_stop in ("answer", "ask"):
+        if event.end_turn or self._hook.on_stop in ("answer", "ask") or current_stop() is None:
             return
-        if (verdict := self._hook.before_model(has_called=True, expects_spans=False)).ending:
+        if (verdict := self._hook.before_model(has_called=True)).ending:
             event.end_turn, _run_of(event.agent).verdict = verdict.closing, verdict
 
 
@@ -104,27 +108,21 @@ def _run_of(agent: Any) -> _Run:
 
 
 async def _call_model(context: InvokeModelContext, call: Any) -> AsyncGenerator[Any, None]:
-    """The context has copies of the messages, so the history stays as it is."""
     verdict = _run_of(context.agent).verdict
-    if verdict.note:
-        with contained():
-            _add_note(context.messages[-1], verdict.note)
     if verdict.ending is None:
         async with aclosing(call(context)) as events:
             async for event in events:
                 yield event
         return
-    outputs = [spec for spec in context.tool_specs if _is_output_tool(context.agent, spec["name"])]
+    outputs = [spec["name"] for spec in context.tool_specs if _is_output_tool(context.agent, spec["name"])]
     answer = None
     if verdict.ending is Ending.ANSWER:
         with may_fail():
-            choice: Any = {"any": {}} if outputs else None
-            last_call = context.replace(tool_specs=outputs, tool_choice=choice)
-            async with aclosing(call(last_call)) as events:
+            async with aclosing(call(_forbidding_tools(context, outputs))) as events:
                 async for event in events:
                     if not isinstance(event, ModelStopReason):
                         yield event
-                    elif _is_answer(event.message, {spec["name"] for spec in outputs}):
+                    elif _is_answer(event.message, set(outputs)):
                         answer = event
     yield answer or ModelStopReason(
         # After "end_turn", Strands would insist on the structured output, and then raise.
@@ -133,6 +131,20 @@ async def _call_model(context: InvokeModelContext, call: Any) -> AsyncGenerator[
         {"inputTokens": 0, "outputTokens": 0, "totalTokens": 0},
         {"latencyMs": 0},
     )
+
+
+def _forbidding_tools(context: InvokeModelContext, outputs: list[str]) -> InvokeModelContext:
+    """Strands has no choice that forbids tools, but its OpenAI and Anthropic models send their `params` as they are."""
+    model: Any = context.model
+    if outputs:
+        is_forced = can_force_a_tool(model.get_config().get("model_id"))
+        return context.replace(tool_choice={"tool": {"name": outputs[0]}}) if is_forced else context
+    if not {kind.__name__ for kind in type(model).__mro__} & {"OpenAIModel", "AnthropicModel"}:
+        return context
+    model = copy.copy(model)
+    params = {**(model.config.get("params") or {}), "tool_choice": no_tool(type(model).__name__)}
+    model.config = {**model.config, "params": params}
+    return context.replace(model=model, tool_choice=None)
 
 
 def _is_answer(message: Message, output_tools: set[str]) -> bool:

@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from string import ascii_lowercase
 
 import pytest
@@ -15,7 +16,14 @@ from pydantic import BaseModel
 
 import otel_loopguard
 from otel_loopguard import Budget, Decision, LoopGuardProcessor, Policy, ToolPolicy
-from tests.integrations.frameworks.model_server import ADVICE, ANSWER, GIVES_UP_AFTER, GUIDANCE, LAST_CALL
+from tests.integrations.frameworks.model_server import (
+    ADVICE,
+    ANSWER,
+    GIVES_UP_AFTER,
+    GUIDANCE,
+    LAST_CALL,
+    change_between,
+)
 
 MODEL = "gpt-4o-mini"
 tracer = trace.get_tracer("application")
@@ -106,7 +114,7 @@ class Obeys:
             return [future.result() for future in futures]
 
     def assert_advised_then_stopped(self, talk, outcome):
-        assert talk.advice_counts[:4] == [0, 0, 0, 1]
+        assert talk.advice_counts[:5] == [0, 0, 0, 1, 1]
         assert max(talk.advice_counts) == 1
         assert "No results found." in talk.last_result(3).partition(ADVICE)[0]
         assert ADVICE in talk.last_result(3)
@@ -173,7 +181,6 @@ class Obeys:
 class Hook(Obeys):
     """Holds for each module of `otel_loopguard.integrations`."""
 
-    keeps_advice_in_history = False
     calls_before_first_check = 0
 
     def test_advice_follows_all_the_results_of_a_turn(self, server):
@@ -216,9 +223,9 @@ class Hook(Obeys):
         [notice] = notices()
         assert "framework hook" in notice
 
-    def test_advice_stays_out_of_the_history(self, server):
+    def test_advice_stays_in_the_history(self, server):
         outcome = self.run(server.begin("recovers").task)
-        assert (ADVICE in json.dumps(outcome.history, default=repr)) is self.keeps_advice_in_history
+        assert ADVICE in json.dumps(outcome.history, default=repr)
 
 
 class Refuses:
@@ -263,13 +270,14 @@ class Refuses:
 class EndsWell:
     """`on_stop`, and a run that is stopped before it starts."""
 
-    withdraws_tools = True
+    forbids_tools = True
 
-    def test_the_model_gives_a_final_answer_without_tools(self, server, notices):
+    def test_the_model_gives_a_final_answer_with_its_tools_kept_and_forbidden(self, server, notices):
         talk = server.begin("stuck")
         outcome = self.run(talk.task, on_stop="answer")
         assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (ANSWER, "tool_repeat", 6)
-        assert (talk.tools_offered(5) == []) is self.withdraws_tools
+        assert change_between(*talk.requests[4:]) is None
+        assert (talk.tools_allowed(5) == []) is self.forbids_tools
         assert f"{LAST_CALL} {outcome.stop.message}" in json.dumps(talk.requests[5])
         assert notices() == []
 
@@ -281,7 +289,7 @@ class EndsWell:
 
     @pytest.mark.parametrize("script", ["fails_at_last", "never_answers"])
     def test_without_a_final_answer_the_run_closes(self, server, script):
-        if script == "fails_at_last" and not self.withdraws_tools:
+        if script == "fails_at_last" and not self.forbids_tools:
             pytest.skip("the call is the application's own, and so is its error")
         talk = server.begin(script)
         outcome = self.run(talk.task, on_stop="answer")
@@ -309,12 +317,14 @@ class EndsWell:
 
 class GivesStructure:
     raises = ()
+    forbids_other_tools = True
 
     def test_the_final_answer_has_the_output_type(self, server):
         talk = server.begin("stuck")
         outcome = self.run(talk.task, on_stop="answer", output_type=Terms)
         assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (Terms(days=30), "tool_repeat", 6)
-        assert "search" not in talk.tools_offered(5)
+        assert change_between(*talk.requests[4:]) is None
+        assert ("search" not in talk.tools_allowed(5)) is self.forbids_other_tools
 
     def test_a_structured_output_is_not_made_up(self, server):
         talk = server.begin("fails_at_last")
@@ -327,6 +337,18 @@ class GivesStructure:
             return self.run(task, **options).answer
         except self.raises as error:
             return str(error)
+
+
+class Converses:
+    """`converse(tasks, on_stop)` takes a turn for each task, from the history that the framework has stored."""
+
+    @pytest.mark.parametrize(("script", "on_stop"), [("recovers", None), ("stuck", None), ("stuck", "answer")])
+    def test_the_next_turn_begins_with_what_was_sent(self, server, telemetry, script, on_stop):
+        first, second = server.begin(script), server.begin("polls")
+        self.converse([first.task, second.task], on_stop)
+        assert second.advice_counts == [1] * 6
+        assert not any(change_between(*pair) for pair in pairwise(first.requests + second.requests))
+        assert [each.action for each in telemetry.decisions].count("warn") == 1
 
 
 class Asks:

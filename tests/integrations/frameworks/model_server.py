@@ -21,6 +21,7 @@ LONG_RUN = 45
 _OUTPUT_TOOLS = ("final_result", "Terms", "set_model_response")
 _NOTE = re.compile(r"\[loopguard\] (?!Stopped)")
 _TAG = re.compile(r"\[(\w+):(\d+)\]")
+_CALL_ID = re.compile(r"\bcall_m\d+\b")
 _ids = itertools.count(1)
 
 
@@ -62,6 +63,7 @@ class Conversation:
     output_tokens: int = 0
     tool_calls: int = 0
     in_step_with: threading.Barrier | None = None
+    is_history_checked: bool = True
 
     @property
     def task(self):
@@ -74,6 +76,12 @@ class Conversation:
 
     def tools_offered(self, turn):
         return _offered(self.requests[turn])
+
+    def tools_allowed(self, turn):
+        choice = self.requests[turn].get("tool_choice")
+        if isinstance(choice, dict):
+            return [choice.get("function", choice)["name"]]
+        return [] if choice == "none" else self.tools_offered(turn)
 
     def last_result(self, turn):
         """The text of the last tool result in that request."""
@@ -91,12 +99,12 @@ class ModelServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.conversations, self.refusals = {}, []
+        self.conversations, self.refusals, self.request_of_call = {}, [], {}
         self.untagged = self.begin("stuck")
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def begin(self, script):
-        conversation = Conversation(script, next(_ids))
+    def begin(self, script, **options):
+        conversation = Conversation(script, next(_ids), **options)
         self.conversations[conversation.number] = conversation
         return conversation
 
@@ -115,7 +123,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"])).decode()
         request = json.loads(body)
-        if problem := _misplaced_message(request) or _note_after_result(request):
+        problem = _misplaced_message(request) or _note_after_result(request) or self._changed_history(body, request)
+        if problem:
             self.server.refusals.append(problem)
             return self._send(json.dumps({"error": {"message": problem}}), status=400)
         tags = _TAG.findall(body)
@@ -128,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
             talk.in_step_with.wait(60)
         wanted = tool_calls(talk.script, turn, f"job-{talk.number}", any(talk.advice_counts), GUIDANCE in body)
         text, calls = _in_the_form_asked(body, request, wanted)
-        if LAST_CALL in body:
+        if LAST_CALL in _TAG.split(body)[-1]:  # in this turn
             if talk.script == "fails_at_last":
                 return self._send(json.dumps({"error": {"message": "no answer"}}), status=400)
             text, calls = (None, [SEARCH]) if talk.script == "never_answers" else _answer(request)
@@ -136,12 +145,24 @@ class _Handler(BaseHTTPRequestHandler):
         talk.input_tokens += usage[0]
         talk.output_tokens += usage[1]
         talk.tool_calls += len(calls)
-        calls = [(f"call_{next(_ids)}", name, arguments) for name, arguments in calls]
+        calls = [(f"call_m{next(_ids)}", name, arguments) for name, arguments in calls]
+        if talk.is_history_checked:
+            self.server.request_of_call.update({id_: request for id_, *_ in calls})
         reply = {"completions": _completion, "responses": _response, "messages": _message}[self.path.rpartition("/")[2]]
         answer = reply(request, text, calls, *usage)
         if not request.get("stream"):
             return self._send(json.dumps(answer))
         return self._send("".join(f"data: {json.dumps(event)}\n\n" for event in answer), "text/event-stream")
+
+    def _changed_history(self, body, request):
+        """Like Claude with signed thinking, take a call back only after all that stood before it when it was made.
+
+        Some frameworks drop the tools at a limit of their own, so only a conversation with our words in it counts.
+        """
+        earlier = list(filter(None, map(self.server.request_of_call.get, _CALL_ID.findall(body))))
+        if not _NOTE.search(body + json.dumps(earlier)):
+            return None
+        return next(filter(None, (change_between(each, request) for each in earlier)), None)
 
     def _send(self, text, content_type="application/json", status=200):
         self.send_response(status)
@@ -179,6 +200,20 @@ def _blocks(item):
 
 def _is_result(part):
     return part.get("role") == "tool" or part.get("type") in ("function_call_output", "tool_result")
+
+
+def change_between(earlier, later):
+    """What the later request does not send as the earlier one did."""
+    for key in ("tools", "system", "instructions"):
+        if earlier.get(key) != later.get(key):
+            return f"{key} changed"
+    # Agent Framework gives an earlier turn's messages the name of their agent.
+    before, now = (
+        [{**item, "name": None} if "role" in item else item for item in each.get("messages") or each["input"]]
+        for each in (earlier, later)
+    )
+    changes = (f"{old} became {new}" for old, new in zip(before, [*now, None], strict=False) if old != new)
+    return next(changes, None)
 
 
 def _misplaced_message(request):

@@ -7,7 +7,7 @@ from agent_framework.openai import OpenAIChatCompletionClient
 from pydantic import ValidationError
 
 from otel_loopguard.integrations.agent_framework import loopguard_middleware, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, GivesStructure, Outcome
+from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Converses, Everything, GivesStructure, Outcome
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def outcome_of(response):
     return Outcome(answer, stop_decision(response), response.to_dict())
 
 
-class TestRun(Everything, GivesStructure, Asks):
+class TestRun(Everything, GivesStructure, Asks, Converses):
     calls_before_pause = 6
 
     async def start(self, agent, task, **options):
@@ -53,6 +53,15 @@ class TestRun(Everything, GivesStructure, Asks):
             return stop_decision(paused), outcome_of(await self.start(agent, messages, session=session))
 
         return with_agent(pause_and_reply, "ask")
+
+    def converse(self, tasks, on_stop):
+        async def turns(agent):
+            session = agent.create_session()
+            for task in tasks:
+                await self.start(agent, task, session=session)
+                session = type(session).from_dict(session.to_dict())
+
+        with_agent(turns, on_stop)
 
 
 @pytest.mark.usefixtures("_content_on_spans")

@@ -15,6 +15,7 @@ from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
     Asks,
+    Converses,
     EndsWell,
     Everything,
     GivesStructure,
@@ -40,7 +41,7 @@ def outcome_of(output):
     return Outcome(output.content, stop_decision(output), [message.to_dict() for message in output.messages])
 
 
-class TestRun(Everything, GivesStructure, Asks):
+class TestRun(Everything, GivesStructure, Asks, Converses):
     calls_before_pause = 6
 
     def run(self, task, **options):
@@ -53,6 +54,11 @@ class TestRun(Everything, GivesStructure, Asks):
         for each in paused.active_requirements:
             each.reject(guidance) if guidance else each.confirm()
         return asked, outcome_of(agent.continue_run(paused, requirements=paused.requirements))
+
+    def converse(self, tasks, on_stop):
+        agent = make_agent(on_stop, db=InMemoryDb(), add_history_to_context=True)
+        for task in tasks:
+            agent.run(task)
 
 
 class TestStreamed(EndsWell):

@@ -13,6 +13,7 @@ from otel_loopguard.integrations.autogen import LoopGuardAgent, LoopGuardTermina
 from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
+    Converses,
     Everything,
     GivesStructure,
     Obeys,
@@ -65,8 +66,17 @@ class Runs:
         )
 
 
-class TestAgent(Runs, Everything, GivesStructure):
-    pass
+class TestAgent(Runs, Everything, GivesStructure, Converses):
+    def converse(self, tasks, on_stop):
+        async def turns(client):
+            state = None
+            for task in tasks:
+                agent = self.make(client, on_stop=on_stop)
+                if state:
+                    await agent.load_state(state)
+                state = (await outcome_of(agent, task)).history
+
+        with_client(turns)
 
 
 class TestTeam(Runs, Everything):
@@ -99,7 +109,6 @@ def test_a_final_answer_is_streamed_and_kept(server):
     [*_, chunk, message, _], state = with_client(work, stream_options={"include_usage": True})
     assert (chunk.type, chunk.content, message.content) == ("ModelClientStreamingChunkEvent", ANSWER, ANSWER)
     assert state["llm_context"]["messages"][-1]["content"] == ANSWER
-    assert "[loopguard]" not in str(state)
 
 
 def test_content_stays_off_the_spans(server, telemetry):

@@ -87,4 +87,4 @@ def test_it_uses_an_openai_compatible_address(server):
     talk = server.begin("parcel")
     with serving(OPENAI_MODEL="gpt-4o-mini") as url:
         assert text_of(post(f"{url}/chats/1/messages", text=talk.task)) == ANSWER
-    assert (len(talk.requests), talk.tools_offered(5)) == (6, [])
+    assert (len(talk.requests), talk.tools_allowed(5)) == (6, [])

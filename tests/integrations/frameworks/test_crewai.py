@@ -61,7 +61,6 @@ def run(task, on_stop=None):
 
 @pytest.mark.usefixtures("openinference")
 class TestCrew(Everything):
-    keeps_advice_in_history = True
     calls_after_stop = 1
     has_closing_message = False
     gives_up_after = 5  # by CrewAI's own rule

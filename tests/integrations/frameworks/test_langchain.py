@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolRetryMiddleware
+from langchain.agents.middleware import ToolRetryMiddleware, before_model
 from langchain.agents.structured_output import ToolStrategy
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -17,6 +17,7 @@ from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
     Asks,
+    Converses,
     Everything,
     GivesStructure,
     Outcome,
@@ -57,11 +58,16 @@ def openinference():
 
 
 @pytest.mark.usefixtures("openinference")
-class TestInvoke(Everything, GivesStructure, Asks):
+class TestInvoke(Everything, GivesStructure, Asks, Converses):
     run = staticmethod(run)
 
     def ask(self, task, guidance):
         return ask(task, guidance or True)
+
+    def converse(self, tasks, on_stop):
+        agent = make_agent(on_stop=on_stop, checkpointer=InMemorySaver())
+        for task in tasks:
+            run(task, agent, THREAD)
 
 
 @pytest.mark.usefixtures("openinference")
@@ -95,26 +101,52 @@ def test_a_thread_that_goes_on_without_a_new_message_has_no_stop(server, openinf
     assert (after.answer, after.stop) == (ANSWER, None)
 
 
-@pytest.mark.parametrize("mode", ["messages", "updates", "values"])
-def test_no_advice_is_streamed(server, openinference, mode):
+def test_no_advice_is_streamed_as_a_message(server, openinference):
     talk = server.begin("stuck")
-    streamed = str(list(make_agent(on_stop="answer").stream({"messages": [talk.task]}, stream_mode=mode)))
+    streamed = str(list(make_agent(on_stop="answer").stream({"messages": [talk.task]}, stream_mode="messages")))
     assert any(talk.advice_counts)
     assert ANSWER in streamed
     assert "found.\\n\\n[loopguard]" not in streamed
     assert "HumanMessage(content='[loopguard]" not in streamed
 
 
+def test_advice_is_given_after_a_message_that_other_middleware_adds(server, openinference):
+    remind = before_model(lambda *_: {"messages": ["Remember to cite the page that you have used."]}, name="remind")
+    talk = server.begin("recovers")
+    run(talk.task, create_agent(ChatOpenAI(model=MODEL), TOOLS, middleware=[remind, LoopGuardMiddleware()]))
+    assert talk.advice_counts == [0, 0, 0, 1, 1]
+
+
 def test_a_structured_answer_may_come_by_a_tool(server, openinference):
     talk = server.begin("stuck")
     outcome = run(talk.task, on_stop="answer", output_type=ToolStrategy(Terms))
-    assert (outcome.answer, outcome.stop.reason, talk.tools_offered(5)) == (Terms(days=30), "tool_repeat", ["Terms"])
+    assert (outcome.answer, outcome.stop.reason, talk.tools_allowed(5)) == (Terms(days=30), "tool_repeat", ["Terms"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "choice"), [("anthropic-chat", {"type": "none"}), ("amazon_bedrock_converse_chat", None)], ids=str
+)
+def test_tools_are_forbidden_in_the_words_of_the_models_client(server, openinference, kind, choice):
+    """These two clients take "none" for the name of a tool."""
+    choices = []
+
+    class Model(ChatOpenAI):
+        @property
+        def _llm_type(self):
+            return kind
+
+        def bind_tools(self, tools, tool_choice=None):
+            choices.append(tool_choice)
+            return super().bind_tools(tools)
+
+    assert run(server.begin("stuck").task, make_agent(Model(model=MODEL), "answer")).answer == ANSWER
+    assert choices[-1] == choice
 
 
 def test_after_a_no_the_model_gives_its_final_answer(server, openinference):
     talk = server.begin("stuck")
     _, outcome = ask(talk.task, False)
-    assert (outcome.answer, outcome.stop.reason, talk.tools_offered(5)) == (ANSWER, "tool_repeat", [])
+    assert (outcome.answer, outcome.stop.reason, talk.tools_allowed(5)) == (ANSWER, "tool_repeat", [])
 
 
 @pytest.mark.parametrize(("reply", "calls"), [(True, 4), ({"extra_tokens": 700, "guidance": "Be brief."}, 5)], ids=str)

@@ -5,7 +5,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
@@ -15,11 +15,14 @@ from openinference.instrumentation.langchain import LangChainInstrumentor, get_c
 from opentelemetry.trace import set_span_in_context
 
 from otel_loopguard import Policy, Quota, loop, stop
+from otel_loopguard.integrations.langchain import LoopGuardMiddleware
 from otel_loopguard.integrations.langgraph import add_loopguard_router, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
+    ONE_REFUND,
     TOOLS,
     Asks,
+    Converses,
     Everything,
     Outcome,
     assert_counts_past_the_attribute_limit,
@@ -37,16 +40,16 @@ def _instrumentor():
         yield
 
 
-def model_and_tools(start=lambda builder: builder.add_edge(START, "model")):
-    model = ChatOpenAI(model=MODEL).bind_tools(TOOLS)
+def model_and_tools(start=lambda builder: builder.add_edge(START, "model"), model=None):
+    model, prompt = (model or ChatOpenAI(model=MODEL)).bind_tools(TOOLS), SystemMessage("Be brief.")
     builder = StateGraph(MessagesState)
-    builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    builder.add_node("model", lambda state: {"messages": [model.invoke([prompt, *state["messages"]])]})
     builder.add_node("tools", ToolNode(TOOLS, handle_tool_errors=True))
     return start(builder)
 
 
 def usual_graph(checkpointer=None, builder=None, **options):
-    builder = builder or model_and_tools()
+    builder = builder or model_and_tools(model=options.get("model"))
     builder.add_conditional_edges("model", tools_condition)
     add_loopguard_router(builder, "tools", "model", **options)
     return builder.compile(checkpointer)
@@ -56,9 +59,7 @@ def outcome_of(state):
     return Outcome(state["messages"][-1].content, stop_decision(state), state["messages"])
 
 
-class TestInvoke(Everything, Asks):
-    keeps_advice_in_history = True
-
+class TestInvoke(Everything, Asks, Converses):
     def run(self, task, **options):
         return outcome_of(usual_graph(model=ChatOpenAI(model=MODEL), **options).invoke({"messages": [task]}))
 
@@ -67,10 +68,14 @@ class TestInvoke(Everything, Asks):
         asked = stop_decision(usual_graph(saver, on_stop="ask").invoke({"messages": [task]}, thread))
         return asked, outcome_of(usual_graph(saver, on_stop="ask").invoke(Command(resume=guidance or True), thread))
 
+    def converse(self, tasks, on_stop):
+        graph = usual_graph(InMemorySaver(), model=ChatOpenAI(model=MODEL), on_stop=on_stop or END)
+        for task in tasks:
+            graph.invoke({"messages": [task]}, {"configurable": {"thread_id": "1"}})
+
 
 class TestAinvokeWithoutAModel(Everything):
-    keeps_advice_in_history = True
-    withdraws_tools = False
+    forbids_tools = False
 
     def run(self, task, **options):
         return outcome_of(asyncio.run(usual_graph(**options).ainvoke({"messages": [task]})))
@@ -91,10 +96,9 @@ STARTS = {
 
 
 class TestAConditionalStart(Everything):
-    keeps_advice_in_history = True
-
     def run(self, task, **options):
-        graph = usual_graph(builder=model_and_tools(STARTS["map"]), model=ChatOpenAI(model=MODEL), **options)
+        model = ChatOpenAI(model=MODEL, streaming=True, stream_usage=True)
+        graph = usual_graph(builder=model_and_tools(STARTS["map"], model), model=model, **options)
         return outcome_of(graph.invoke({"messages": [task]}))
 
 
@@ -181,6 +185,13 @@ def test_inside_another_graph_it_keeps_that_graphs_callbacks(server):
     assert [each["total_tokens"] for each in usage.usage_metadata.values()] == [stop_decision(state).totals.tokens]
 
 
+def test_after_a_no_the_final_answer_has_the_nodes_tools_and_system_prompt(server):
+    saver, thread, talk = InMemorySaver(), {"configurable": {"thread_id": "1"}}, server.begin("stuck")
+    for given in ({"messages": [talk.task]}, Command(resume=False)):
+        state = usual_graph(saver, on_stop="ask", model=ChatOpenAI(model=MODEL)).invoke(given, thread)
+    assert (outcome_of(state).answer, talk.tools_allowed(5)) == (ANSWER, [])
+
+
 def test_after_a_wrong_reply_the_run_still_waits(server):
     graph, thread = usual_graph(InMemorySaver(), on_stop="ask"), {"configurable": {"thread_id": "1"}}
     graph.invoke({"messages": [server.begin("stuck").task]}, thread)
@@ -237,6 +248,41 @@ def test_a_tool_nodes_own_wrapper_still_runs(server):
     builder.add_edge(START, "model").add_conditional_edges("model", tools_condition)
     state = asyncio.run(builder.compile().ainvoke({"messages": [server.begin("stuck").task]}))
     assert (len(wrapped), stop_decision(state).reason) == (5, "tool_repeat")
+
+
+def test_a_tool_node_without_its_private_names_is_left_as_it_is_with_a_notice(server, notices, monkeypatch):
+    builder = model_and_tools()
+    with monkeypatch.context() as patch:
+        patch.delattr(ToolNode, "_afunc")
+        graph = usual_graph(builder=builder)
+    assert stop_decision(graph.invoke({"messages": [server.begin("stuck").task]})).reason == "tool_repeat"
+    [notice] = notices()
+    assert "wrap_tool_call=" in notice
+
+
+def test_a_tool_node_that_has_the_public_wrapper_checks_each_call_once(server, telemetry):
+    telemetry.use(Policy(tools=ONE_REFUND))
+    builder, talk = model_and_tools(), server.begin("refunds")
+    del builder.nodes["tools"]
+    builder.add_node(ToolNode(TOOLS, wrap_tool_call=LoopGuardMiddleware().wrap_tool_call))
+    usual_graph(builder=builder).invoke({"messages": [talk.task]})
+    assert (talk.last_result(1), "refused" in talk.last_result(3)) == ("Refunded.", True)
+
+
+@pytest.mark.parametrize("kind", [Annotated[list, add_messages], Annotated[list, operator.add], list], ids=str)
+def test_with_any_reducer_the_history_holds_what_the_final_answer_was_sent(server, kind):
+    def adding(state, messages):
+        return {"messages": (state["messages"] if kind is list else []) + messages}
+
+    model, talk = ChatOpenAI(model=MODEL).bind_tools(TOOLS), server.begin("stuck")
+    builder = StateGraph(TypedDict("State", {"messages": kind})).add_edge(START, "model")
+    builder.add_node("model", lambda state: adding(state, [model.invoke(state["messages"])]))
+    builder.add_node("tools", lambda state: adding(state, ToolNode(TOOLS).invoke(state)["messages"]))
+    state = usual_graph(builder=builder, model=model, on_stop="answer").invoke({"messages": [HumanMessage(talk.task)]})
+    assert [each.text for each in state["messages"]] == [
+        *(each["content"] or "" for each in talk.requests[5]["messages"]),
+        ANSWER,
+    ]
 
 
 @pytest.mark.parametrize("start", [name for name in STARTS if name != "function"])  # which names no nodes

@@ -8,7 +8,16 @@ from openai import DefaultAsyncHttpxClient
 from openinference.instrumentation.llama_index import LlamaIndexInstrumentor
 
 from otel_loopguard.integrations.llama_index import LoopGuardAgent, LoopGuardWorkflow, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, Outcome, Terms, instrumented
+from tests.integrations.frameworks.contract import (
+    MODEL,
+    TOOLS,
+    Asks,
+    Converses,
+    Everything,
+    Outcome,
+    Terms,
+    instrumented,
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -17,18 +26,24 @@ def _instrumentor():
         yield
 
 
-class TestAgent(Everything, Asks):
+def new_memory():
+    return ChatMemoryBuffer(token_limit=10**6, tokenizer_fn=str.split)
+
+
+class TestAgent(Everything, Asks, Converses):
     def make(self, llm, **options):
         return LoopGuardAgent(tools=TOOLS, llm=llm, streaming=False, **options)
 
     def run(self, task, **options):
         return self.ask(task, None, **{"on_stop": None, **options})[1]
 
-    def ask(self, task, guidance, on_stop="ask", **options):
+    def ask(self, task, guidance, on_stop="ask", memory=None, **options):
+        memory = memory or new_memory()
+
         async def main():
             async with DefaultAsyncHttpxClient() as client:
                 llm = OpenAI(MODEL, async_http_client=client, max_retries=0, additional_kwargs=self.llm_options)
-                memory, asked = ChatMemoryBuffer(token_limit=10**6, tokenizer_fn=str.split), None
+                asked = None
                 handler = self.make(llm, on_stop=on_stop, **options).run(task, memory=memory, max_iterations=50)
                 async for event in handler.stream_events():
                     if isinstance(event, InputRequiredEvent):
@@ -41,6 +56,11 @@ class TestAgent(Everything, Asks):
         return asyncio.run(main())
 
     llm_options = {}  # noqa: RUF012
+
+    def converse(self, tasks, on_stop):
+        memory = new_memory()
+        for task in tasks:
+            self.ask(task, None, on_stop, memory)
 
 
 class TestStreamingWorkflow(TestAgent):

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import closing
 
 import pytest
 from agents import (
@@ -8,6 +9,7 @@ from agents import (
     OpenAIResponsesModel,
     RunConfig,
     Runner,
+    SQLiteSession,
     function_tool,
     set_trace_processors,
 )
@@ -21,6 +23,7 @@ from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
     Asks,
+    Converses,
     Everything,
     GivesStructure,
     Obeys,
@@ -56,8 +59,8 @@ class Runs:
     calls_before_pause = 6
     raises = AgentsException
 
-    async def start(self, agent, task):
-        return await Runner.run(agent, task, max_turns=30)
+    async def start(self, agent, task, **options):
+        return await Runner.run(agent, task, max_turns=30, **options)
 
     def run(self, task, **options):
         return self.run_together([task], **options)[0]
@@ -69,6 +72,15 @@ class Runs:
                 return await asyncio.gather(*(self.start(agent, task) for task in tasks))
 
         return [outcome_of(result) for result in asyncio.run(together())]
+
+    def converse(self, tasks, on_stop):
+        async def turns():
+            async with AsyncOpenAI() as client:
+                with closing(SQLiteSession("1")) as session:
+                    for task in tasks:
+                        await self.start(make_agent(self.api(MODEL, client), on_stop), task, session=session)
+
+        asyncio.run(turns())
 
     def ask(self, task, guidance):
         async def pause_and_reply():
@@ -84,20 +96,20 @@ class Runs:
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRun(Runs, Everything, GivesStructure, Asks):
+class TestRun(Runs, Everything, GivesStructure, Asks, Converses):
     pass
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRunStreamed(Runs, Everything, GivesStructure, Asks):
-    async def start(self, agent, task):
-        result = Runner.run_streamed(agent, task, max_turns=30)
+class TestRunStreamed(Runs, Everything, GivesStructure, Asks, Converses):
+    async def start(self, agent, task, **options):
+        result = Runner.run_streamed(agent, task, max_turns=30, **options)
         assert [event async for event in result.stream_events()]
         return result
 
 
 @pytest.mark.usefixtures("openinference")
-class TestChatCompletionsWithTheClientInstrumentedToo(Runs, Obeys):
+class TestChatCompletionsWithTheClientInstrumentedToo(Runs, Obeys, Converses):
     api = OpenAIChatCompletionsModel
 
     @pytest.fixture(autouse=True)
@@ -123,11 +135,25 @@ def test_the_wrapper_does_not_change_the_request(server, openinference):
     assert {**plain, "prompt_cache_key": None} == {**wrapped, "prompt_cache_key": None}
 
 
+@pytest.mark.parametrize("name", ["get_live_input_mode", "get_retry_advice", "close", "only_this_model_has_it"])
+def test_the_wrapper_passes_on_a_method(name):
+    model = OpenAIResponsesModel(MODEL, None)
+    setattr(model, name, lambda *given: given)
+    assert getattr(LoopGuardModel(model), name)(1) == (1,)
+
+
+def test_a_model_without_the_wrapper_is_not_sent_the_kept_notes(server, openinference):
+    history = Runner.run_sync(make_agent(), server.begin("recovers", is_history_checked=False).task).to_input_list()
+    talk = server.begin("polls")
+    Runner.run_sync(Agent("plain", model=MODEL), [*history, {"role": "user", "content": talk.task}])
+    assert "loopguard" not in str(talk.requests[0])
+
+
 def test_agents_that_hand_off_for_ever_are_stopped_by_the_budget(server, telemetry, openinference):
     telemetry.use(Policy(budget=Budget(max_steps=4)))
     first, second = Agent("first"), Agent("second")
     first.handoffs, second.handoffs = [second], [first]
-    talk = server.begin("hands_off")
+    talk = server.begin("hands_off", is_history_checked=False)  # each agent has other tools
     result = Runner.run_sync(first, talk.task, run_config=RunConfig(model=LoopGuardModel(MODEL)))
     assert (stop_decision(result).reason, len(talk.requests)) == ("max_steps", 4)
 

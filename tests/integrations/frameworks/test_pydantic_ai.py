@@ -9,6 +9,7 @@ from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
     Asks,
+    Converses,
     Everything,
     GivesStructure,
     Outcome,
@@ -38,7 +39,7 @@ def make_agent(on_stop=None, **options):
     return Agent(f"openai-chat:{MODEL}", name="helper", tools=tools, capabilities=capabilities, **options)
 
 
-class TestRun(Everything, GivesStructure, Asks):
+class TestRun(Everything, GivesStructure, Asks, Converses):
     calls_before_pause = 6
     raises = RunCancelled
 
@@ -71,6 +72,17 @@ class TestRun(Everything, GivesStructure, Asks):
 
         return asyncio.run(pause_and_reply())
 
+    def converse(self, tasks, on_stop):
+        async def turns():
+            history = []
+            async with make_agent(on_stop) as agent:
+                for task in tasks:
+                    outcome = await self.run_async(agent, task, message_history=history)
+                    stored = ModelMessagesTypeAdapter.dump_json(outcome.history)
+                    history = ModelMessagesTypeAdapter.validate_json(stored)
+
+        asyncio.run(turns())
+
 
 class TestRunStream(TestRun):
     async def run_async(self, agent, task, **options):
@@ -85,9 +97,10 @@ def test_a_structured_output_is_not_made_up(server):
         make_agent(output_type=Terms).run_sync(talk.task)
     assert stop_decision(raised.value).reason == "tool_repeat"
     assert len(talk.requests) == 5
-    assert (
-        make_agent().run_sync(server.begin("polls").task, message_history=raised.value.all_messages()).output == ANSWER
+    after = make_agent(output_type=Terms).run_sync(
+        server.begin("polls").task, message_history=raised.value.all_messages()
     )
+    assert after.output == Terms(days=30)
 
 
 def test_a_validator_that_refuses_the_closing_message_does_not_keep_the_run_going(server):

@@ -6,6 +6,7 @@ from otel_loopguard.integrations.smolagents import LoopGuardCallback, add_loopgu
 from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
+    Converses,
     Everything,
     Hook,
     Outcome,
@@ -42,11 +43,16 @@ class TestCallback(Hook):
 
 
 @pytest.mark.usefixtures("openinference")
-class TestToolCallingAgent(Everything):
+class TestToolCallingAgent(Everything, Converses):
     kind = ToolCallingAgent
 
     def run(self, task, **options):
         return run(task, add_loopguard(make_agent(self.kind), **options))
+
+    def converse(self, tasks, on_stop):
+        agent = add_loopguard(make_agent(self.kind), on_stop=on_stop)
+        for task in tasks:
+            run(task, agent, reset=False)
 
 
 class TestCodeAgent(TestToolCallingAgent):
@@ -68,13 +74,14 @@ def test_it_stops_a_run_that_has_a_step_limit_of_its_own(server, openinference, 
 @pytest.mark.parametrize("max_steps", [5, 20])
 def test_a_stopped_agent_can_run_again(server, openinference, max_steps):
     agent = with_callback()
-    assert run(server.begin("stuck").task, agent, max_steps=max_steps).stop.reason == "tool_repeat"
+    talk = server.begin("stuck", is_history_checked=False)  # at its own limit, smolagents sends no tools
+    assert run(talk.task, agent, max_steps=max_steps).stop.reason == "tool_repeat"
     after = run(server.begin("polls").task, agent)
     assert (after.answer, after.stop) == (ANSWER, None)
 
 
 def test_a_check_that_refuses_the_closing_message_does_not_start_the_tools_again(server, openinference):
-    talk = server.begin("stuck")
+    talk = server.begin("stuck", is_history_checked=False)  # it ends at smolagents' own limit
     outcome = run(talk.task, with_callback(final_answer_checks=[lambda *_, **__: False]))
     assert (outcome.stop.reason, talk.tool_calls) == ("tool_repeat", 5)
 

@@ -1,11 +1,20 @@
 import pytest
 from strands import Agent, tool
 from strands.models.openai import OpenAIModel
-from strands.session import SnapshotSessionManager
+from strands.session import FileSessionManager, SnapshotSessionManager
 from strands.storage import LocalFileStorage
 
 from otel_loopguard.integrations.strands import LoopGuardHooks, stop_decision
-from tests.integrations.frameworks.contract import MODEL, TOOLS, Asks, Everything, GivesStructure, Outcome, Terms
+from tests.integrations.frameworks.contract import (
+    MODEL,
+    TOOLS,
+    Asks,
+    Converses,
+    Everything,
+    GivesStructure,
+    Outcome,
+    Terms,
+)
 from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE
 
 
@@ -21,7 +30,7 @@ def run(task, agent=None, on_stop=None, output_type=None, **options):
     return Outcome(result.structured_output or str(result).strip(), stop_decision(result), agent.messages)
 
 
-class TestAgent(Everything, GivesStructure, Asks):
+class TestAgent(Everything, GivesStructure, Asks, Converses):
     run = staticmethod(run)
 
     @pytest.fixture(autouse=True)
@@ -34,6 +43,10 @@ class TestAgent(Everything, GivesStructure, Asks):
             {"interruptResponse": {"interruptId": each.id, "response": guidance or True}} for each in paused.interrupts
         ]
         return stop_decision(paused), run(replies, stored_agent(self.folder, on_stop="ask"))
+
+    def converse(self, tasks, on_stop):
+        for task in tasks:  # this manager stores each message once, when it is added
+            run(task, make_agent(on_stop, session_manager=FileSessionManager("1", str(self.folder))))
 
 
 def stored_agent(folder, **options):
