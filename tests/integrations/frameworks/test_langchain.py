@@ -111,7 +111,7 @@ def test_no_advice_is_streamed_as_a_message(server, openinference):
 
 
 def test_advice_is_given_after_a_message_that_other_middleware_adds(server, openinference):
-    remind = before_model(lambda *_: {"messages": ["Remember to cite the page that you have used."]}, name="remind")
+    remind = before_model(lambda *_: {"messages": [("system", "Cite your pages.")]}, name="remind")
     talk = server.begin("recovers")
     run(talk.task, create_agent(ChatOpenAI(model=MODEL), TOOLS, middleware=[remind, LoopGuardMiddleware()]))
     assert talk.advice_counts == [0, 0, 0, 1, 1]

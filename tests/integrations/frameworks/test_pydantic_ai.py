@@ -97,9 +97,8 @@ def test_a_structured_output_is_not_made_up(server):
         make_agent(output_type=Terms).run_sync(talk.task)
     assert stop_decision(raised.value).reason == "tool_repeat"
     assert len(talk.requests) == 5
-    after = make_agent(output_type=Terms).run_sync(
-        server.begin("polls").task, message_history=raised.value.all_messages()
-    )
+    history = raised.value.all_messages()
+    after = make_agent(output_type=Terms).run_sync(server.begin("polls").task, message_history=history)
     assert after.output == Terms(days=30)
 
 
