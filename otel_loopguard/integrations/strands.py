@@ -137,8 +137,8 @@ def _forbidding_tools(context: InvokeModelContext, outputs: list[str]) -> Invoke
     """Strands has no choice that forbids tools, but its OpenAI and Anthropic models send their `params` as they are."""
     model: Any = context.model
     if outputs:
-        is_forced = can_force_a_tool(model.get_config().get("model_id"))
-        return context.replace(tool_choice={"tool": {"name": outputs[0]}}) if is_forced else context
+        choice: Any = {"tool": {"name": outputs[0]}}
+        return context.replace(tool_choice=choice) if can_force_a_tool(model.get_config().get("model_id")) else context
     if not {kind.__name__ for kind in type(model).__mro__} & {"OpenAIModel", "AnthropicModel"}:
         return context
     model = copy.copy(model)
