@@ -148,25 +148,36 @@ def run_agent(tracer, steps):
     agent.end()
 
 
-def make_and_encode(runs, at_once):
+def make_and_encode(runs, at_once, flushes):
+    """With `flushes`, each step of each agent is an export of its own."""
     provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
+    exports = []
+
+    def take_a_step(agent):
+        goes_on = next(agent, False)
+        if flushes:
+            exports.append(exporter.get_finished_spans())
+            exporter.clear()
+        return goes_on
+
     for start in range(0, len(runs), at_once):
         running = [run_agent(provider.get_tracer("benchmark"), steps) for steps in runs[start : start + at_once]]
         while running:
-            running = [agent for agent in running if next(agent, False)]
+            running = list(filter(take_a_step, running))
     spans = exporter.get_finished_spans()
-    return [protobuf(spans[start : start + SDK_BATCH]) for start in range(0, len(spans), SDK_BATCH)], len(spans)
+    exports += [spans[start : start + SDK_BATCH] for start in range(0, len(spans), SDK_BATCH)]
+    return list(map(protobuf, exports)), sum(map(len, exports))
 
 
-def against_the_sdk(runs, at_once):
+def against_the_sdk(runs, at_once, *, flushes=False):
     """The median of interleaved rounds, each with new traces."""
     replica, ratios, costs = Replica(), [], []
     try:
         replica.ask(2**100)
         for _ in range(ROUNDS):
             started = time.process_time()
-            bodies, spans = make_and_encode(runs, at_once)
+            bodies, spans = make_and_encode(runs, at_once, flushes)
             sdk, before = time.process_time() - started, cpu_seconds(replica)
             for body in bodies:
                 replica.post(body)
@@ -181,6 +192,7 @@ def against_the_sdk(runs, at_once):
 def cases(count, runs):
     yield "agents, one after another", against_the_sdk(runs, 1)
     yield "agents, 100 at once", against_the_sdk(runs, 100)
+    yield "agents, a flush each step", against_the_sdk(runs[:25], 25, flushes=True)
     iterations = turns(count)
     spans = [span for iteration in iterations for span in iteration]
     yield "batches", measure(batched(spans), count)

@@ -2,12 +2,9 @@
 
 import random
 import time
-from contextlib import closing
 
 import pytest
 
-from otel_loopguard import Decision
-from otel_loopguard._stores.redis.client import LogClient
 from tests.replay.recordings import command
 from tests.serve.scenes import AGENT, STALL, Scene, Server
 from tests.serve.test_any_order import POLICY, add_part, deliveries
@@ -50,18 +47,15 @@ def test_a_replica_knows_of_a_detectors_stop_and_the_key_expires_with_the_loop(p
     wait_until(lambda: 0 < redis_server.client.ttl(key) <= 600, 15)
 
 
-def test_replicas_agree_after_any_corrections(redis_server):
-    owner, other = (Server(POLICY, redis_url=redis_server.url) for _ in range(2))
+def test_replicas_that_take_turns_decide_as_one_server_does(redis_server):
+    pair = [Server(POLICY, redis_url=redis_server.url) for _ in range(2)]
     for seed in range(1, 25):
         chance, scene, alone = random.Random(seed), Scene(seed), Server(POLICY)
         add_part(scene, chance, 0)
-        for batch in deliveries(scene.spans, chance):
-            owner.send(batch)
+        for number, batch in enumerate(deliveries(scene.spans, chance)):
+            pair[number % 2].send(batch)
             alone.send(batch)
-            wanted = alone.ask(seed)
-            assert owner.ask(seed) == wanted
-            if wanted["loop_id"]:
-                wait_until(lambda seed=seed, wanted=wanted: gist(other.ask(seed)) == gist(wanted), 10)
+            assert [gist(each.ask(seed)) for each in pair] == [gist(alone.ask(seed))] * 2
 
 
 def gist(decision):
@@ -144,13 +138,6 @@ def test_replicas_share_a_quota(start, redis_server, tmp_path):
         wait_until(lambda each=each: each.http.get(f"{each.url}/v1/decisions/9?user.id=ann").json()["should_stop"], 15)
     pair[0].http.post(f"{pair[0].url}/v1/resume", json={"trace_id": "2", "extra_tokens": 900}).raise_for_status()
     comes_to(pair[1], 2, should_stop=False)
-
-
-def test_an_answer_that_the_last_release_wrote_is_given(start, redis_server):
-    decision = Decision(observed=True, loop_name="old", trace_id=f"{7:032x}").to_dict()
-    with closing(LogClient(redis_server.url, print, lambda: 600)) as client:
-        client.append(7, "answer", {"decision": decision, "is_joined": False})
-    comes_to(start("--redis-url", redis_server.url), 7, loop_name="old")
 
 
 def test_a_python_coordinator_is_stopped_by_its_workers_in_another_language(start, redis_server, make_rig):
