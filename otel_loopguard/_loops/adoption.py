@@ -18,8 +18,6 @@ from .loop import Loop
 from .records import keyword_record
 from .reference import Address
 
-_MAX_AWAITED = 256
-
 
 @keyword_record
 class SpanReceived(Fact):
@@ -67,7 +65,7 @@ def await_parents(change: Change, fact: ParentsAwaited) -> None:
     arrivals = change.tree.arrivals = change.tree.arrivals or Arrivals()
     others = [(span_id, each) for span_id, each in arrivals.awaited.items() if span_id not in fact.changes]
     changed = [(span_id, each) for span_id, each in fact.changes.items() if each is not None]
-    arrivals.awaited = dict([*others, *changed][-_MAX_AWAITED:])
+    arrivals.awaited = dict([*others, *changed])
     arrivals.last_calls = fact.last_calls
 
 

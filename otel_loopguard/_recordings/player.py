@@ -26,7 +26,8 @@ class Player:
 
     def play(self, node: SpanNode) -> None:
         self._open_around(node, self.trace.around(node))
-        self._end(node)
+        started = self._open[node.span.span_id]
+        self._end(node.span if isinstance(started, PlaceholderSpan) else started)
 
     def abandon(self) -> None:
         """End the loops of the placeholders, when no more spans will come."""
@@ -61,7 +62,7 @@ class Player:
             self.tracker.spans.traces[self.trace.id] = OpenTrace(self.trace.id)
         self.tracker.start(span, NO_CONTEXT)
 
-    def _end(self, node: SpanNode) -> None:
-        span = self._open.pop(node.span.span_id)
-        self.tracker.end(node.span if isinstance(span, PlaceholderSpan) else span)
+    def _end(self, span: RecordedSpan) -> None:
+        self.tracker.end(span)
         self.tracker.spans.spans.pop((self.trace.id, span.span_id), None)
+        del self._open[span.span_id]

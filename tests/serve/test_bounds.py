@@ -1,9 +1,10 @@
 import threading
+from collections import Counter
 
-from otel_loopguard import Policy
+from otel_loopguard import Budget, Policy
 from otel_loopguard._server.receiver_app import Bounds
 from otel_loopguard._stores import memory
-from tests.serve.scenes import STALL, Scene, Server
+from tests.serve.scenes import STALL, Scene, Server, lines_of
 
 
 def test_plain_traffic_and_finished_loops_do_not_push_out_a_running_loop():
@@ -55,6 +56,14 @@ def test_runs_that_only_share_a_session_do_not_push_each_other_out():
     for _ in STALL:
         server.send([scene.leaf({"session.id": "all"}, error_signal=4, parent=99) for scene in scenes])
     assert {server.ask(scene.trace_id)["reason"] for scene in scenes} == {"stalled"}
+
+
+def test_loops_whose_parents_are_all_lost_do_not_pile_up(journal):
+    server, scene = Server(Policy(budget=Budget(max_steps=None), detectors=[]), journal=journal), Scene()
+    for parent in range(1, 401):
+        server.send([scene.chat(parent=parent), scene.chat(parent=parent)])
+    events = Counter(line["event"] for line in lines_of(journal))
+    assert (events["loop_start"], events["loop_end"]) == (400, 400 - 256)
 
 
 def test_a_question_waits_only_for_its_own_trace():

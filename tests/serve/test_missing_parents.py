@@ -48,6 +48,14 @@ def test_the_loops_own_span_brings_its_target():
     assert reasons(Server().one_by_one(scene.spans)) == [None, None, None, "target_met"]
 
 
+def test_the_result_on_a_named_root_is_no_further_iteration():
+    scene = Scene()
+    with scene.span(name="work", error_signal=4):
+        scene.errors(8, 4)
+    last = Server().one_by_one(scene.spans)[-1]
+    assert (last["loop_name"], last["totals"]["iterations"]) == ("work", 2)
+
+
 def test_a_late_span_counts_but_takes_no_stop_back():
     spans = Scene().errors(9, 9, 5, 9, 3, 9, 9, 9, parent=99)
     late = [spans.pop(4), spans.pop(2)]

@@ -11,6 +11,7 @@ from ..._loops.arrivals import AwaitedParent
 from ..._loops.reference import LoopRef
 from ..._recordings.nodes import SpanNode
 
+_MAX_AWAITED = 256
 MAX_KEPT = 64
 """Of a parent's scores, and of its finished loops."""
 
@@ -59,6 +60,13 @@ class Parents:
         left.contains, left.uncharged = 0, {}  # these go up as the spans are played
         self._merge(left, self.edit(path[-1].parent_id))
         return known
+
+    def forget_oldest(self) -> list[LoopRef]:
+        """Parents that were lost would pile up. Returns the loops that nothing is awaited for any more."""
+        forgotten = [self.remove(span_id).loop for span_id in list(self.awaited)[:-_MAX_AWAITED]]
+        return [
+            loop for loop in forgotten if loop and not any(_is_same(each.loop, loop) for each in self.awaited.values())
+        ]
 
     def _offer(self, left: AwaitedParent, node: SpanNode) -> None:
         marks, own = node.marks, _owned_loop(left)

@@ -38,6 +38,7 @@ class PartPlayer(Player):
         self._placed: dict[int, OpenSpan] = {}
         """The placeholders that the tracker has now."""
         self._top_id = 0
+        """The missing span above the one that is being played. 0 if that leads to the root."""
 
     def play_all(self, nodes: list[SpanNode]) -> None:
         started_ns = min(node.span.start_ns for node in nodes)
@@ -66,7 +67,7 @@ class PartPlayer(Player):
         around = (each.span for each in above if each.is_open_around(node))
         self._open_around(node, around, self._top_id or MISSING_ROOT_ID)
         opened = self.tracker.spans.spans[self.trace.id, node.span.span_id]
-        self._end(node)
+        self._end(node.span)
         self._note(opened, parent, is_loose=is_loose)
         if is_loose and parent.loop is not None and not self._recorder.guard.find_loop(parent.loop):
             parent.loop = None  # the span only repeated a call that another loop has
@@ -101,18 +102,18 @@ class PartPlayer(Player):
         return self._loops.for_tracker(loop or self._trace_loop)
 
     def _placeholder(self) -> OpenSpan:
-        span_id, table, memory = self._top_id or MISSING_ROOT_ID, self.tracker.spans, self._memory
-        if span_id not in self._placed:
-            key = self.trace.id, span_id
-            span = memory.placeholders.get(span_id) or OpenSpan(
-                table, key, span_id, None, memory.calls, None, self.tracker
+        top_id, table, memory = self._top_id, self.tracker.spans, self._memory
+        if top_id not in self._placed:
+            key = self.trace.id, top_id or MISSING_ROOT_ID
+            span = memory.placeholders.get(top_id) or OpenSpan(
+                table, key, key[1], None, memory.calls, None, self.tracker
             )
-            span.contains = self._parents.edit(self._top_id).contains
+            span.contains = self._parents.edit(top_id).contains
             if memory.root_attributes:
                 span.report = Report(memory.root_attributes)
                 span.set_marks(span.marks, memory.root_attributes)
-            self._placed[span_id] = memory.placeholders[span_id] = table.spans[key] = span
-        return self._placed[span_id]
+            self._placed[top_id] = memory.placeholders[top_id] = table.spans[key] = span
+        return self._placed[top_id]
 
     def _start(self, span: RecordedSpan) -> None:
         key, table = (self.trace.id, span.span_id), self.tracker.spans
@@ -149,9 +150,8 @@ class PartPlayer(Player):
         for account in identity.accounts:
             if guard.quotas is not None and (use := uncharged.pop(account.quota.label, None)):
                 usage = Usage(use.tokens, cost_usd=use.cost_usd)
-                charge_quotas(
-                    guard.quotas, guard, UsageAdded(loop, time_ns, opened.id, usage, use.steps, 0, (account,))
-                )
+                added = UsageAdded(loop, time_ns, opened.id, usage, use.steps, 0, (account,))
+                charge_quotas(guard.quotas, guard, added)
         for label, use in uncharged.items():
             add_uncharged(self._parents.edit(self._top_id), label, use)
 
@@ -179,15 +179,17 @@ class PartPlayer(Player):
         parents, tops = self._parents, [node for node in self.trace.nodes.values() if node.span.has_remote_parent]
         for span_id, placeholder in self._placed.items():
             self.tracker.spans.spans.pop(placeholder.key, None)
-            parent = parents.edit(0 if span_id == MISSING_ROOT_ID else span_id)
+            parent = parents.edit(span_id)
             parent.contains = placeholder.contains
             self._adopt_finished(parent, last.end_ns)
             if not parent.ended_ns and not parent.contains:
-                parents.remove(0 if span_id == MISSING_ROOT_ID else span_id)
+                parents.remove(span_id)
         # Another process may never send its span, so only a scored loop stays open for that process's next request.
         for parent_id in {node.parent_id for node in tops} & parents.awaited.keys():
             if not parents.awaited[parent_id].scores and (parent := parents.remove(parent_id)).role == "owner":
                 self._loops.close(parent.loop, last.end_ns)
+        for loop in parents.forget_oldest():
+            self._loops.close(loop, last.end_ns, "abandoned")
         if root := next(iter(self.trace.roots), None):
             self._loops.close_trace(root.span, parents.awaited.get(0))
             for span_id in list(parents.awaited):
@@ -197,10 +199,8 @@ class PartPlayer(Player):
         placeholders = self._memory.placeholders
         self._memory.placeholders = {key: placeholders[key] for key in placeholders.keys() & parents.awaited.keys()}
         if tree := self._recorder.store.get(self.trace.id):
-            fact = ParentsAwaited(
-                tree.root.ref, last.end_ns, changes=parents.changes, last_calls=self._memory.last_calls()
-            )
-            self._recorder.guard.record([fact])
+            about, calls = (tree.root.ref, last.end_ns), self._memory.last_calls()
+            self._recorder.guard.record([ParentsAwaited(*about, changes=parents.changes, last_calls=calls)])
 
 
 def _holds(above: SpanNode, work: SpanNode) -> bool:

@@ -16,6 +16,8 @@ from ..._loops.tree import LoopTree
 from ..._recordings.nodes import SpanNode
 
 _MILLISECOND_NS = 1_000_000
+# Where parents are lost, each loop would seem to be inside the one before.
+_MAX_NESTING = 8
 
 
 class Work(NamedTuple):
@@ -79,7 +81,7 @@ def _place_among(work: Work, own: AwaitedParent, running: list[AwaitedParent], t
 
 
 def _begin(work: Work, outer: LoopRef) -> LoopRef:
-    node = work.node
+    node, outer = work.node, [*outer.outwards()][-_MAX_NESTING:][0]
     return LoopRef(
         "named" if node.is_iteration else "agent",
         f"{work.parent_id:016x}",
