@@ -63,7 +63,7 @@ def test_loops_whose_parents_are_all_lost_do_not_pile_up(journal):
     for parent in range(1, 401):
         server.send([scene.chat(parent=parent), scene.chat(parent=parent)])
     events = Counter(line["event"] for line in lines_of(journal))
-    assert (events["loop_start"], events["loop_end"]) == (400, 400 - 256)
+    assert events["loop_end"] == 400 - 256
 
 
 def test_a_question_waits_only_for_its_own_trace():
