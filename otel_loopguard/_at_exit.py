@@ -16,11 +16,12 @@ class Worker(Protocol):
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_feeders: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
-def finish_at_exit(worker: Worker) -> None:
-    """Call this in the process that starts the thread."""
-    _workers.add(worker)
+def finish_at_exit(worker: Worker, *, feeds_others: bool = False) -> None:
+    """Call this in the process that starts the thread. One that gives work to the others finishes before them."""
+    (_feeders if feeds_others else _workers).add(worker)
     _add_finalizer(os.getpid())
 
 
@@ -33,5 +34,6 @@ def _add_finalizer(process: int) -> None:
 
 @atexit.register
 def _finish_all() -> None:
-    for worker in list(_workers):
-        worker.finish()
+    for group in (_feeders, _workers):
+        for worker in list(group):
+            worker.finish()

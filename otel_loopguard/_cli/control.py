@@ -16,7 +16,7 @@ from .._engine.checks import PolicyError
 from .output import ACTION_STYLES, fail, plain, plain_table, print_json, stdout, warn
 
 if TYPE_CHECKING:
-    from .._stores.redis.commands import Verb
+    from .._guard.redis_commands import Verb
 
 commands = typer.Typer()
 
@@ -160,7 +160,7 @@ def _server(redis_url: str | None, serve_url: str | None, token: str | None) -> 
 
 @contextmanager
 def _failing_plainly() -> Iterator[None]:
-    from .._stores.redis.commands import CommandError
+    from .._guard.redis_commands import CommandError
 
     try:
         yield
@@ -190,7 +190,7 @@ def _command(
 
 def _send(verb: Verb, key: int | str, server: _Server, grant: Grant | None) -> _Result:
     if server.is_redis:
-        from .._stores.redis.commands import send_command
+        from .._guard.redis_commands import send_command
 
         trace_id, loop_id = (key, None) if isinstance(key, int) else (None, key)
         with _failing_plainly():
@@ -226,8 +226,8 @@ def _key(trace_id: str | None, loop_id: str | None) -> int | str:
 
 
 def _grant_to_quota(server: _Server, quota: str, key: str, grant: Grant, *, as_json: bool) -> None:
+    from .._guard.redis_commands import grant_to_quota
     from .._stores.quota_rows import quota_rows
-    from .._stores.redis.commands import grant_to_quota
 
     if not (grant.cost_usd or grant.tokens or grant.steps):
         fail("say how much more: give --extra-cost-usd, --extra-tokens or --extra-steps")
@@ -243,8 +243,8 @@ def _quota_rows(server: _Server) -> list[dict[str, Any]]:
     if not server.is_redis:
         return list(_call_serve(server, "quotas", None, "quotas")["quotas"])
 
+    from .._guard.redis_commands import read_quotas
     from .._stores.quota_rows import quota_rows
-    from .._stores.redis.commands import read_quotas
 
     with _failing_plainly():
         return quota_rows(read_quotas(server.url), time_ns())

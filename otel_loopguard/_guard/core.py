@@ -8,7 +8,7 @@ from functools import partial
 from .._engine.budget import Grant
 from .._engine.decision import Action, Decision, Finding
 from .._engine.policy import Policy
-from .._loops import answers
+from .._loops import answers, sharing
 from .._loops.answers import Question
 from .._loops.commands import commanded, resumed
 from .._loops.events import BlindSpotFound, Event, Publish
@@ -72,6 +72,8 @@ class GuardCore:
         if self.quotas is not None:
             known = filter(None, map(self.find_loop, loops))
             accounts = {*question.accounts, *(account for loop in known for account in loop.identity.accounts)}
+            if accounts:
+                self.store.catch_up(accounts)
             for account in used_up(self.quotas, accounts, question.now_ns):
                 self.quotas.grant(account, question.now_ns, grant.use)
         for loop in loops:
@@ -87,11 +89,15 @@ class GuardCore:
 
     def caught_up(self, question: Question) -> Question:
         """Exchange news with the other processes about all that the answer depends on."""
-        if self.store.is_shared and question.key:
-            keys = self._keys_behind(question)
-            # What was read can name further trees and quotas.
-            if self.store.catch_up(keys) and (further := self._keys_behind(question) - keys):
-                self.store.catch_up(further)
+        if not (self.store.is_shared and question.key):
+            return question
+        for fact in sharing.descriptions(self.store.get, question.loop) if question.loop else ():
+            self.record([fact])
+        is_up_to_date = self.store.catch_up(keys := self._keys_behind(question))
+        question = sharing.placed_question(self.store.get, question)
+        # What was read can name further trees and quotas.
+        if is_up_to_date and (further := self._keys_behind(question) - keys):
+            self.store.catch_up(further)
         return question
 
     def _prepared(self, question: Question) -> Question:
@@ -119,7 +125,8 @@ class GuardCore:
         accounts = question.accounts or (loop.identity.accounts if loop and loop.is_open else ())
         if self.quotas is None or not accounts:
             return question
-        verdict = quota_stop(self.quotas, accounts, subject.policy, question.now_ns)
+        is_enforced = loop.state.is_enforced if loop else subject.policy.mode == "enforce"
+        verdict = quota_stop(self.quotas, accounts, is_enforced, question.now_ns)
         is_warned = verdict.finding is None and loop is not None and loop.quota.action is Action.WARN
         return question if is_warned else question._replace(quota=verdict)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from .._engine.budget import Grant
@@ -14,7 +14,7 @@ from .._engine.decision import Decision
 from .._engine.policy import Policy
 from .._faults import Problems
 from .._loops.answers import Question
-from .._loops.events import Decided, Resumed, UsageAdded
+from .._loops.events import Decided, Event, Resumed, UsageAdded
 from .._loops.quotas import QuotaLedger, charge_quotas
 from .._loops.store import Store
 from .._outputs.callback import Callback
@@ -89,7 +89,12 @@ class Guard:
         metrics.watch(self._publisher, process_store.open_loops)
         self._publisher.add_listeners("telemetry", metrics.listeners())
         self._span_writer = SpanWriter(tracer_provider, self._problems)
-        self._publisher.add_listeners("telemetry", self._span_writer.listeners())
+        listeners = dict(self._span_writer.listeners())
+        # A shared store publishes when Redis has answered. Only a decision can wait until its span has ended.
+        self._span_listeners = {
+            kind: listeners.pop(kind) for kind in [*listeners] if store.is_shared and kind != Decided
+        }
+        self._publisher.add_listeners("telemetry", listeners)
         if on_decision is not None:
             self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
         self._webhook = WebhookSender(self._problems.report)
@@ -189,6 +194,14 @@ class Guard:
         if policy.quotas and isinstance(self._core.quotas, MemoryQuotas):
             self._problems.warn(QUOTAS_ARE_LOCAL)
 
+    def _write_on_spans(self, events: Sequence[Event]) -> None:
+        try:
+            for event in events:
+                if listener := self._span_listeners.get(type(event)):
+                    listener(event)
+        except Exception as error:
+            self._problems.fault("telemetry", error)
+
     def _open_outputs(
         self, journal: str | os.PathLike[str] | None, journal_max_mb: float | None, redis_url: str | None
     ) -> tuple[Store, QuotaLedger]:
@@ -196,11 +209,14 @@ class Guard:
         quotas: QuotaLedger = MemoryQuotas(self._problems.report)
         try:
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
+                from .._stores.redis.connection import Connection
                 from .._stores.redis.store import RedisStore
 
                 with self._checking():
-                    shared = RedisStore(process_store, redis_url, self._problems.report, self._publisher.publish)
-                    self._publisher.add_output("redis", shared)
+                    connection = Connection(redis_url)
+                    shared = RedisStore(process_store, connection, self._problems.report, lambda: self.policy)
+                    shared.on_applied = self._write_on_spans
+                    self._publisher.add_output("redis", shared, Decided)
                     store, quotas = shared, shared.quotas
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from .._outputs.journal import JournalWriter

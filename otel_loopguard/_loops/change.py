@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from .._engine.budget import Grant
+from .._engine.state import Verdict
 from .._engine.steps import Usage
 from .arrivals import Arrivals
 from .events import Decided, Event, LoopEnded, LoopStarted, UsageAdded
@@ -13,6 +15,17 @@ from .reference import Address, Key, LoopRef
 
 MAX_ENDED_LOOPS = 128
 _MAX_LISTED = 10_000
+
+
+class Unannounced(Struct, omit_defaults=True):
+    """What a command did to a loop: it began, got a verdict, was resumed or ended."""
+
+    loop_id: str
+    time_ns: int
+    depth: int = 0
+    verdict: Verdict | None = None
+    grant: Grant | None = None
+    has_ended: bool = False
 
 
 class Loops(Struct, omit_defaults=True, eq=False):
@@ -27,6 +40,12 @@ class Loops(Struct, omit_defaults=True, eq=False):
     arrivals: Arrivals | None = None
     """Only for spans that come over the network."""
     is_loaded: bool = False
+    # Only a shared tree has the rest.
+    is_observed: bool = False
+    """It has had more than commands."""
+    root_ns: int | None = None
+    """When the trace's root span began. It tells apart two runs with one trace id."""
+    unannounced: list[Unannounced] = []
 
     @property
     def root(self) -> Loop:

@@ -48,10 +48,13 @@ class LimitedCalls(Struct, omit_defaults=True):
     """The claims of one loop's latest turns, which may overlap in time."""
 
     turns: dict[str, dict[int, Claims]] = {}
+    imported: dict[int, Claims] = {}
+    """From Redis keys of format 1, which do not say of which turn a claim is."""
 
     def claims_on(self, loop: LoopRef, turn: str | None, call_key: int) -> Claims:
         calls = self.turns.setdefault(turn or "", {})
-        claims = calls.setdefault(stable_key(repr(((loop.key, loop.id), turn, call_key))), Claims())
+        key = stable_key(repr(((loop.key, loop.id), turn, call_key)))
+        claims = calls.setdefault(key, self.imported.pop(key, Claims()))
         if len(self.turns) > _REMEMBERED_TURNS:
             del self.turns[next(iter(self.turns))]
         if len(calls) > MAX_CALLS_IN_A_TURN:

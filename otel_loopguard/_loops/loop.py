@@ -34,6 +34,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
     is_open: bool = False
     is_started: bool = False
     has_work: bool = False
+    is_settled: bool = False
+    """Its settings are another process's, and hold although it has had no work."""
     is_scored_outside: bool = False
     """An agent whose span holds the iterations of the outer loop."""
     assembler: StepAssembler | None = None
@@ -81,7 +83,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
     def describe(self, ref: LoopRef, *, overrules: bool = False) -> None:
         """Take the loop's place from `ref`. Its name and policy are settled once it has had work."""
         self.described_by, own = ref, self.ref
-        if overrules or (not self.has_work and (ref.name or not own.name)):
+        if overrules or (not (self.has_work or self.is_settled) and (ref.name or not own.name)):
             self.state.set_policy(ref.policy, is_unenforced=_is_unenforced(ref))
             own = ref
         target = own.target if ref.target is None else ref.target

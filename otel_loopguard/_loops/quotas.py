@@ -7,7 +7,6 @@ from functools import partial
 from typing import Protocol
 
 from .._engine.decision import Action
-from .._engine.policy import Policy
 from .._engine.quota import Balance, Use
 from .._engine.state import GO_ON, Verdict
 from .events import Event, QuotaCharged, UsageAdded
@@ -41,7 +40,7 @@ def charge_quotas(ledger: QuotaLedger, recorder: Recorder, event: Event) -> None
         standing, share_before = quota._standing(balance), quota._standing(before).share
         recorder.publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
         if standing.share >= 1 or share_before < quota.warn_at <= standing.share:
-            verdict = _verdict(account, balance, loop.policy, time_ns)
+            verdict = _verdict(account, balance, loop.policy.mode == "enforce", time_ns)
             recorder.record([QuotaChecked(loop, time_ns, event.span_id, verdict=verdict)])
 
     for account in event.accounts:
@@ -52,15 +51,15 @@ def used_up(ledger: QuotaLedger, accounts: Iterable[Account], now_ns: int) -> li
     return [each for each in accounts if each.quota._standing(ledger.balance(each, now_ns)).share >= 1]
 
 
-def quota_stop(ledger: QuotaLedger, accounts: Iterable[Account], policy: Policy, now_ns: int) -> Verdict:
+def quota_stop(ledger: QuotaLedger, accounts: Iterable[Account], is_enforced: bool, now_ns: int) -> Verdict:
     """Read afresh for each question, so that it holds before a request's first call, and lifts when it renews."""
     for account in used_up(ledger, accounts, now_ns):
-        return _verdict(account, ledger.balance(account, now_ns), policy, now_ns)
+        return _verdict(account, ledger.balance(account, now_ns), is_enforced, now_ns)
     return GO_ON
 
 
-def _verdict(account: Account, balance: Balance, policy: Policy, now_ns: int) -> Verdict:
+def _verdict(account: Account, balance: Balance, is_enforced: bool, now_ns: int) -> Verdict:
     finding = account.quota._finding(account.quota._standing(balance), now_ns)
     if finding.may_stop:
-        return Verdict(Action.STOP, finding, policy.mode == "enforce")
+        return Verdict(Action.STOP, finding, is_enforced)
     return Verdict(Action.WARN, finding)

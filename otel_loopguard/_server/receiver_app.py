@@ -60,9 +60,12 @@ def receiver_app(
     store: Store = memory
     quotas: QuotaLedger = MemoryQuotas(problems.report)
     if redis_url:
+        from .._stores.redis.connection import Connection
         from .._stores.redis.store import RedisStore
 
-        store = shared = RedisStore(memory, redis_url, problems.report, publisher.publish)
+        store = shared = RedisStore(
+            memory, Connection(redis_url), problems.report, lambda: guard.policy, is_replica=True
+        )
         publisher.add_output("redis", shared)
         quotas = shared.quotas
     guard = GuardCore(policy, store, publisher.publish, quotas)

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from .._engine.budget import Grant
-from .._stores.redis.commands import CommandError, Outcome, Verb, send_command
+from .._guard.redis_commands import CommandError, Outcome, Verb, send_command
 from .._stores.redis.connection import Connection
 from .actions import ControlError
 

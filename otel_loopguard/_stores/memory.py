@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -29,13 +29,17 @@ _STOPS_PASSED_OVER = 8
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class Entry:
     tree: LoopTree
-    publish: Publish
+    publish: Publish | None = None
     """Where the tree's latest events went. Commands and eviction report there too."""
+    copy: object = None
+    """What a shared store knows of it."""
+    is_shared: bool = False
+    """Other processes may go on with its loops, so dropping it ends none of them."""
     changes: Serialiser = field(default_factory=Serialiser)
     touched: float = 0.0
-    group: OrderedDict[Key, _Entry] | None = None
+    group: OrderedDict[Key, Entry] | None = None
 
 
 class MemoryStore:
@@ -45,24 +49,37 @@ class MemoryStore:
 
     def __init__(self, max_loops: int = DEFAULT_MAX_LOOPS, expiry_seconds: float = DEFAULT_EXPIRY_SECONDS) -> None:
         self.max_loops, self.expiry_seconds = max_loops, expiry_seconds
-        self._entries: dict[Key, _Entry] = {}
+        self._entries: dict[Key, Entry] = {}
         self._filing = Serialiser()
         # Each from the least recently used. An idle tree has an open loop, but no open span: it awaits a request.
-        self._finished: OrderedDict[Key, _Entry] = OrderedDict()
-        self._idle: OrderedDict[Key, _Entry] = OrderedDict()
-        self._running: OrderedDict[Key, _Entry] = OrderedDict()
+        self._finished: OrderedDict[Key, Entry] = OrderedDict()
+        self._idle: OrderedDict[Key, Entry] = OrderedDict()
+        self._running: OrderedDict[Key, Entry] = OrderedDict()
 
     def get(self, key: Key) -> LoopTree | None:
         entry = self._entries.get(key)
         return entry.tree if entry else None
 
     def update(self, key: Key, facts: Sequence[Fact], publish: Publish, applied: Publish | None = None) -> None:
-        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(LoopTree.for_facts(key, facts), publish))
+        entry = self._entries.get(key) or self.entry(key, lambda: LoopTree.for_facts(key, facts))
         entry.publish = publish
         tree = entry.tree
         entry.changes.run(lambda: tree.apply(facts), publish if applied is None else partial(_both, applied, publish))
+        self.note_use(entry)
+
+    def find_entry(self, key: Key) -> Entry | None:
+        return self._entries.get(key)
+
+    def entry(self, key: Key, new_tree: Callable[[], LoopTree]) -> Entry:
+        """Follow it with `note_use`, which keeps the bounds."""
+        return self._entries.get(key) or self._entries.setdefault(key, Entry(new_tree()))
+
+    def discard(self, entry: Entry) -> None:
+        self._filing.run(lambda: self._drop(entry))
+
+    def note_use(self, entry: Entry) -> None:
         # A running tree is the last to go in any case, so its place need not be exact.
-        is_filed = entry.group is self._running and tree.root.has_span and monotonic() - entry.touched < 1
+        is_filed = entry.group is self._running and entry.tree.root.has_span and monotonic() - entry.touched < 1
         if not is_filed:
             self._filing.run(partial(self._file, entry), _abandon_all)
 
@@ -91,7 +108,7 @@ class MemoryStore:
             if entry.publish == publish and entry.group is not self._finished:
                 yield from (loop for loop in list(entry.tree.loops.values()) if loop.is_open)
 
-    def _file(self, entry: _Entry) -> list[tuple[_Entry, bool]]:
+    def _file(self, entry: Entry) -> list[tuple[Entry, bool]]:
         """Note that a tree was used. Returns those that made room for it, and whether each went before its time."""
         tree, entry.touched = entry.tree, monotonic()
         if self._entries.get(tree.key) is not entry:
@@ -103,7 +120,7 @@ class MemoryStore:
         entry.group[tree.key] = entry
         return dropped
 
-    def _make_room(self, now: float) -> list[tuple[_Entry, bool]]:
+    def _make_room(self, now: float) -> list[tuple[Entry, bool]]:
         dropped = []
         for group in (self._finished, self._idle, self._running):
             lifetime = self.expiry_seconds * (1 if group is self._finished else OPEN_EXPIRY_FACTOR)
@@ -115,7 +132,7 @@ class MemoryStore:
             dropped.append((self._drop(self._least_needed()), True))
         return dropped
 
-    def _least_needed(self) -> _Entry:
+    def _least_needed(self) -> Entry:
         # Joined loops have no end of their own, so idle ones pile up, and must leave room for fresh verdicts.
         is_crowded = len(self._finished) < self.max_loops * _FINISHED_SHARE
         if group := (is_crowded and self._idle) or self._finished or self._idle:
@@ -123,7 +140,7 @@ class MemoryStore:
         oldest = list(islice(self._running.values(), _STOPS_PASSED_OVER))
         return min(oldest, key=lambda entry: any(loop.state.verdict.is_stopped for loop in _loops(entry)))
 
-    def _drop(self, entry: _Entry) -> _Entry:
+    def _drop(self, entry: Entry) -> Entry:
         key = entry.tree.key
         if self._entries.get(key) is entry:
             del self._entries[key]
@@ -143,23 +160,23 @@ def _both(first: Publish, second: Publish, events: Sequence[Event]) -> None:
     second(events)
 
 
-def _loops(entry: _Entry) -> list[Loop]:
+def _loops(entry: Entry) -> list[Loop]:
     return list(entry.tree.loops.values())
 
 
-def _abandon_all(dropped: list[tuple[_Entry, bool]]) -> None:
+def _abandon_all(dropped: list[tuple[Entry, bool]]) -> None:
     for entry, is_early in dropped:
         _abandon(entry, is_early=is_early)
 
 
-def _abandon(entry: _Entry, *, is_early: bool) -> None:
+def _abandon(entry: Entry, *, is_early: bool) -> None:
     """Tell the outputs of the loops that were still open."""
     facts: list[Fact] = []
     for loop in reversed(_loops(entry)):
         if loop.is_open:
             facts += [BlindSpotSeen(loop.ref, loop.state.latest_ns, spot=EVICTED)] if is_early else []
             facts.append(LoopClosed(loop.ref, loop.state.latest_ns, ending="abandoned"))
-    if facts:
+    if facts and not entry.is_shared:
         entry.changes.run(lambda: entry.tree.apply(facts), entry.publish)
 
 

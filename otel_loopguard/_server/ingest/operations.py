@@ -48,7 +48,7 @@ class Operations:
         if not accounts or answer["should_stop"] or (answer["loop_id"] and not named):
             return answer
         self._guard.store.catch_up(accounts)
-        verdict = quota_stop(self._quotas, accounts, policy, time_ns())
+        verdict = quota_stop(self._quotas, accounts, policy.mode == "enforce", time_ns())
         if verdict.finding is None:
             return answer
         stop = LoopState.begin(policy, 0).decision(verdict).to_dict()

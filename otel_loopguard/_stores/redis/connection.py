@@ -7,31 +7,33 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ..._engine.checks import PolicyError
 from ..._untraced import untraced
-from .entries import FORMAT_VERSION
 
 DEFAULT_PREFIX = "loopguard"
+REPLY_SECONDS = 0.25
+CONNECT_SECONDS = 2.0
 _CLUSTER_PROBES = 32
-SOCKET_TIMEOUT_SECONDS = 1.0
-"""Only the syncer's thread waits this long. Callers give up on it much sooner."""
 
 
 class Call(NamedTuple):
     script: str
     name: str
-    """The key, without its prefix and version."""
-    arguments: tuple[Any, ...]
+    """The key, without its prefix and format."""
+    arguments: tuple[Any, ...] = ()
+    formats: tuple[int, ...] = (1,)
+    """The script is given the key in each of these."""
 
 
 class Connection:
-    """Used by one thread. It connects when it is first used, so a server that is down is no error here."""
+    """Used by one thread at a time. It connects when it is first used, so a server that is down is no error here."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, reply_seconds: float | None = None) -> None:
+        """The URL's own `socket_timeout` and `socket_connect_timeout` overrule the deadlines."""
         try:
             import redis
             from redis.backoff import NoBackoff
@@ -46,39 +48,48 @@ class Connection:
         if not re.fullmatch(r"[!-z|~]{1,100}", self._prefix):
             raise PolicyError("LOOPGUARD_REDIS_PREFIX must be up to 100 ASCII characters, with no spaces or braces")
         self._options: dict[str, Any] = {
-            "socket_timeout": SOCKET_TIMEOUT_SECONDS,
-            "socket_connect_timeout": SOCKET_TIMEOUT_SECONDS,
+            "socket_timeout": reply_seconds or REPLY_SECONDS,
+            "socket_connect_timeout": CONNECT_SECONDS,
             "retry": Retry(NoBackoff(), 0),
         }
-        self.address, self._secrets = _check_url(url, self._options)
+        self.address, settings = _check_url(url, self._options)
         """Without the user and the password."""
+        self._secrets = [str(value) for name, value in settings.items() if "password" in name and value]
+        self.reply_seconds: float = settings["socket_timeout"]
+        self.connect_seconds: float = max(settings["socket_connect_timeout"], self.reply_seconds)
+        self.is_open = False
         self._client: Any = None
         self._is_cluster = False
 
-    def key(self, name: str) -> str:
-        return f"{self._prefix}:v{FORMAT_VERSION}:{{{name}}}"
+    def open(self) -> None:
+        if not self.is_open:
+            self.run([Call("return 1", "probe")])
+            self.is_open = True
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """A reply or an error for each. Raises when the server was not reached."""
+        """A reply for each, or an error that concerns its key alone. Any other error is raised."""
         with untraced():
             replies = self._send(calls, by_hash=True)
             if not self._is_cluster and any(_is_error(reply, "MovedError", "MOVED") for reply in replies):
-                self.disconnect()
+                self._close_client()
                 self._is_cluster = True
                 replies = self._send(calls, by_hash=True)
             missed = [index for index, reply in enumerate(replies) if _is_error(reply, "NoScriptError", "NOSCRIPT")]
             for index, reply in zip(missed, self._send([calls[each] for each in missed], by_hash=False), strict=True):
                 replies[index] = reply
-            return replies
+        for reply in replies:
+            if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
+                raise reply
+        return replies
 
-    def scan(self, start: str) -> Iterator[str]:
-        """The names that start so. It goes through every key of the server."""
-        before = self.key("")[:-1]
-        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", before) + start + "*}"
+    def scan(self, start: str) -> list[str]:
+        """The names that start so, in any format. It goes through every key of the server."""
+        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix) + ":v?:{" + start + "*}"
         # A node of a cluster shows that it is one by passing on a key that is not its own.
-        self.run([Call("return 1", f"{start}{number}", ()) for number in range(_CLUSTER_PROBES)])
-        for key in self._connect().scan_iter(match=pattern, count=1000):
-            yield key.decode(errors="replace")[len(before) : -1]
+        self.run([Call("return 1", f"{start}{number}") for number in range(_CLUSTER_PROBES)])
+        with untraced():
+            keys = [key.decode(errors="replace") for key in self._connect().scan_iter(match=pattern, count=1000)]
+        return list(dict.fromkeys(key.partition("{")[2][:-1] for key in keys))
 
     def describe(self, error: BaseException) -> str:
         text = f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2]}"
@@ -87,14 +98,21 @@ class Connection:
         return text[:200].rstrip(". ")
 
     def disconnect(self) -> None:
+        self.is_open = False
+        self._close_client()
+
+    def forget_socket(self) -> None:
+        """After a fork, when the socket is the parent's."""
+        self._client, self.is_open = None, False
+
+    def _close_client(self) -> None:
         client, self._client = self._client, None
         if client is not None:
             with contextlib.suppress(Exception):
                 client.close()
 
-    def forget_socket(self) -> None:
-        """After a fork, when the socket is the parent's."""
-        self._client = None
+    def _keys(self, call: Call) -> list[str]:
+        return [f"{self._prefix}:v{number}:{{{call.name}}}" for number in call.formats]
 
     def _connect(self) -> Any:
         if self._client is None:
@@ -103,10 +121,10 @@ class Connection:
         return self._client
 
     def _send(self, calls: Sequence[Call], *, by_hash: bool) -> list[Any]:
-        commands = [
-            (*(("EVALSHA", _sha1(script)) if by_hash else ("EVAL", script)), 1, self.key(name), *arguments)
-            for script, name, arguments in calls
-        ]
+        commands = []
+        for call in calls:
+            script = ("EVALSHA", _sha1(call.script)) if by_hash else ("EVAL", call.script)
+            commands.append((*script, len(call.formats), *self._keys(call), *call.arguments))
         if len(commands) <= 1:
             try:
                 return [self._connect().execute_command(*command) for command in commands]
@@ -128,8 +146,8 @@ def _is_error(reply: object, class_name: str, code: str) -> bool:
     return isinstance(reply, Exception) and (type(reply).__name__ == class_name or str(reply).startswith(code))
 
 
-def _check_url(url: object, options: dict[str, Any]) -> tuple[str, list[str]]:
-    """The address, and the secrets in the URL. No error repeats any part of it."""
+def _check_url(url: object, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The address, and the options with the URL's own. No error repeats any part of it."""
     from redis import ConnectionPool
     from redis.connection import parse_url
 
@@ -140,13 +158,13 @@ def _check_url(url: object, options: dict[str, Any]) -> tuple[str, list[str]]:
     try:
         if not isinstance(url, str):
             raise TypeError
-        parts, settings = urlsplit(url), parse_url(url)  # type: ignore[no-untyped-call]
+        parts, settings = urlsplit(url), {**options, **parse_url(url)}  # type: ignore[no-untyped-call]
         is_local = parts.scheme == "unix"
         is_usable = parts.path if is_local else parts.hostname and re.fullmatch(r"/?\d*/?", parts.path)
-        if not is_usable or parts.fragment or "decode_responses" in settings:
+        has_deadlines = all(0 < settings[name] <= 3600 for name in ("socket_timeout", "socket_connect_timeout"))
+        if not (is_usable and has_deadlines) or parts.fragment or "decode_responses" in settings:
             raise ValueError
         ConnectionPool.from_url(url, **options).make_connection()  # checks the options, and does not connect
     except Exception:
         raise wrong from None
-    secrets = [str(value) for name, value in settings.items() if "password" in name and value]
-    return parts.path if is_local else f"{parts.hostname}:{parts.port or 6379}", secrets
+    return parts.path if is_local else f"{parts.hostname}:{parts.port or 6379}", settings

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import json
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic, time_ns
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from ..._engine.quota import Balance, Use, Window
+from ..._engine.quota import Balance, Quota, Use, Window
 from ..._locks import Serialiser
 from ..._loops.events import ReportProblem
 from ..._loops.identity import Account
 from ..memory_quotas import MAX_KEYS
 from .connection import Call
-from .entries import encode_account, to_json
-from .scripts import CHARGE
-from .syncer import ConnectionState, Exchange, Syncer
+from .scripts import CHARGE, READ_EVICTION_POLICY
+from .syncer import Exchange, Syncer
 
 MAX_CACHED_KEYS = 100_000
 _KEYS_IN_A_CALL = 64
@@ -32,6 +32,10 @@ _SECONDS_BETWEEN_CHECKS = 5.0
 _UNUSABLE_KEY = (
     "In Redis, a key holds something that is not a quota's count, so that quota is counted in this process alone. "
     "Choose another LOOPGUARD_REDIS_PREFIX."
+)
+_MAY_BE_EVICTED = (
+    "Redis has maxmemory-policy {}, so when it is full it can drop a quota's count, which then starts again from "
+    "nothing. Use a server with noeviction."
 )
 
 _Result = TypeVar("_Result")
@@ -93,6 +97,7 @@ class RedisQuotas:
         self._changes = Serialiser()
         self._writer, self._numbers = secrets.token_hex(8), itertools.count(1)
         self._checked_at = -_SECONDS_BETWEEN_CHECKS
+        self._knows_eviction_policy = False
 
     def balance(self, account: Account, now_ns: int) -> Balance:
         counter = self._counters.get(QuotaKey.at(account, now_ns))
@@ -110,30 +115,31 @@ class RedisQuotas:
             if key == QuotaKey.at(counter.account, now_ns):
                 yield counter.account, counter.balance
 
-    def unsent(self) -> list[QuotaKey]:
-        return list(self._unsent)
-
-    def check_all(self) -> None:
+    def _check_all(self) -> None:
         """The server has lost something, so see whether it has lost these."""
         if monotonic() - self._checked_at >= _SECONDS_BETWEEN_CHECKS:
             self._checked_at = monotonic()
             self._changes.run(lambda: self._unsent.update((key, None) for key in self._counters if _lasts(key)))
 
+    # What the syncer calls.
+
+    def unsent(self) -> Collection[Hashable]:
+        return list(self._unsent)
+
     def after_fork(self) -> None:
-        """What is unsent is the parent's to send."""
         for counter in self._counters.values():
             counter.batches = []
         self._writer, self._unsent, self._waiting = secrets.token_hex(8), {}, []
-
-    # The work of the syncer's thread.
-
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
 
     def exchange(self, asked: Collection[Hashable]) -> Exchange:
         if not self._unsent and not any(isinstance(each, Account | QuotaKey) for each in asked):
             return
         keys = self._run(partial(self._choose, asked))
+        if keys and not self._knows_eviction_policy:
+            (policy,) = yield [Call(READ_EVICTION_POLICY, keys[0].name)]
+            self._knows_eviction_policy = True
+            if policy not in (b"", b"noeviction"):
+                self._report("quotas", _MAY_BE_EVICTED.format(policy.decode()))
         while keys:
             calls = self._run(partial(self._calls, keys[:_KEYS_IN_A_CALL]))
             replies = (yield list(calls.values())) if calls else []
@@ -157,7 +163,7 @@ class RedisQuotas:
     def _after_adding(self, is_evicted: bool) -> None:
         if is_evicted:
             self._report("quotas", f"Over {MAX_KEYS:,} keys of quotas are waiting for Redis, so the oldest are lost.")
-        if self._syncer.state is not ConnectionState.UP or self._syncer.is_closed or len(self._waiting) > _MAX_WAITING:
+        if self._syncer.failure or self._syncer.is_closed or len(self._waiting) > _MAX_WAITING:
             self.go_on_alone()
         if not self._syncer.is_closed:
             self._syncer.wake()
@@ -219,7 +225,7 @@ class RedisQuotas:
             batch.number = batch.number or (next(self._numbers) if counter.batches else 0)
             seconds = 0 if end is None else max(0, end - time_ns() // 10**9) + _SECONDS_KEPT_AFTER_WINDOW
             known = counter.created_at, _encode(counter.confirmed)
-            account = to_json(encode_account(counter.account))
+            account = _encode_account(counter.account)
             arguments = self._writer, batch.number, seconds, account, *known, _encode(batch.added)
             calls[key] = Call(CHARGE, key.name, arguments)
         return calls
@@ -234,7 +240,7 @@ class RedisQuotas:
                 counter.confirmed = made[batch] = _plus(counter.confirmed, batch.added)
             else:
                 if counter.created_at not in (b"", reply[0]):
-                    self.check_all()
+                    self._check_all()
                 counter.created_at, counter.confirmed = reply[0], decode_balance(reply[1])
                 made[batch] = decode_balance(reply[2] or reply[1])
             counter.balance = _plus(counter.confirmed, *(each.added for each in counter.batches))
@@ -245,6 +251,16 @@ class RedisQuotas:
         done = [each for each in self._waiting if each.batch in made]
         self._waiting = [each for each in self._waiting if each.batch not in made]
         return [(each.then, _plus(made[each.batch], _negated(each.batch.added), each.added)) for each in done], again
+
+
+def decode_account(stored: list[Any]) -> Account:
+    settings, key = stored
+    return Account(Quota(**{each.name: settings[each.name] for each in fields(Quota) if each.name in settings}), key)
+
+
+def _encode_account(account: Account) -> str:
+    settings = {each.name: getattr(account.quota, each.name) for each in fields(Quota) if each.init}
+    return json.dumps([settings, account.key], separators=(",", ":"), default=str)
 
 
 def decode_balance(text: bytes) -> Balance:

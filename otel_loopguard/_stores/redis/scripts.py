@@ -1,81 +1,43 @@
-"""The Lua scripts. Each works on one key, so it is atomic, in a cluster too."""
+"""The Lua scripts. The keys of each have one hash tag, so it is atomic, in a cluster too."""
 
-# Appends the entries that the log does not have yet, and returns what the caller has not read.
-APPEND_AND_READ = """
-local key, IDS_IN_A_FIELD, ID_FIELDS = KEYS[1], 64, 64
-local known_life, cursor, last_id, seconds, checkpoint = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
-local head = redis.call('HMGET', key, 'life', 'last', 'checkpoint_at')
-local life, last, checkpoint_at = head[1], tonumber(head[2]) or 0, tonumber(head[3]) or 0
+# Saves a tree if the caller's version is the stored one, or else returns the stored tree. With no write, it only reads.
+# Returns what happened, the milliseconds that the key has left, and any version and tree that the caller lacks.
+EXCHANGE = """
+local key, old_key, known, new = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local WRITER, VERSION, REMEMBERED_WRITERS = 12, 24, 256
+local head = redis.call('HMGET', key, 'writes', 'turn')
+local writes = head[1] or ''
+local version = string.sub(writes, 1, VERSION)
+local old_last = writes == '' and redis.call('HGET', old_key, 'last')
+if old_last then version = 'format 1: ' .. old_last end
 
-local function ids_field(number) return 'ids:' .. math.floor((number - 1) / IDS_IN_A_FIELD) % ID_FIELDS end
-
--- A restart makes a new life. A failover can lose the end of the log, which others then write over.
-if cursor > 0 then
-  if life ~= known_life or cursor > last then return {'lost'} end
-  if last - cursor < IDS_IN_A_FIELD * (ID_FIELDS - 1) then
-    local at = (cursor - 1) % IDS_IN_A_FIELD * (#last_id + 1)
-    if string.sub(redis.call('HGET', key, ids_field(cursor)) or '', at + 1, at + #last_id) ~= last_id then
-      return {'lost'}
-    end
+if new then
+  if string.find(writes, new, 1, true) then return {'saved', redis.call('PTTL', key)} end
+  local writer, time = string.sub(new, 1, WRITER), redis.call('TIME')
+  local now = time[1] * 1000 + math.floor(time[2] / 1000)
+  local turn_holder, turn_end = string.match(head[2] or '', '(%x+) (%d+)')
+  local has_turn = not turn_holder or turn_holder == writer or tonumber(turn_end) < now
+  if has_turn and version == known then
+    local others = string.gsub(writes, writer .. '%x+ ', '')
+    writes = string.sub(new .. ' ' .. others, 1, (VERSION + 1) * REMEMBERED_WRITERS)
+    redis.call('HSET', key, 'tree', ARGV[3], 'writes', writes, 'turn', '')
+    redis.call('EXPIRE', key, ARGV[4])
+    if old_last then redis.call('EXPIRE', old_key, 0) end
+    return {'saved', ARGV[4] * 1000}
+  elseif has_turn and writes ~= '' then
+    -- The loser is next, or else a busy writer could keep it out for ever.
+    redis.call('HSET', key, 'turn', string.format('%s %d', writer, now + ARGV[5]))
   end
 end
 
-local writes = {}
-local function write(field, value) writes[#writes + 1] = field; writes[#writes + 1] = value end
-
-if #ARGV > 5 then
-  local fields, ids, changed, before = {}, {}, {}, last
-  for index = 0, math.min(math.floor(last / IDS_IN_A_FIELD), ID_FIELDS - 1) do fields[index + 1] = 'ids:' .. index end
-  for index, value in ipairs(redis.call('HMGET', key, unpack(fields))) do ids[fields[index]] = value or '' end
-  -- Searching the text is cheaper for a few entries, and a set for many.
-  local seen, has_many = {}, #ARGV > 5 + 2 * 24
-  for _, value in pairs(has_many and ids or {}) do
-    for id in string.gmatch(value, '%x+ ') do seen[id] = true end
-  end
-  local function is_known(id)
-    if has_many then return seen[id] end
-    for _, value in pairs(ids) do
-      if string.find(value, id, 1, true) then return true end
-    end
-  end
-  for index = 6, #ARGV, 2 do
-    local id = ARGV[index] .. ' '
-    if not is_known(id) then
-      last = last + 1
-      local field = ids_field(last)
-      ids[field], changed[field] = ((last - 1) % IDS_IN_A_FIELD > 0 and ids[field] or '') .. id, true
-      write(tostring(last), ARGV[index + 1])
-    end
-  end
-  for field in pairs(changed) do write(field, ids[field]) end
-  if last > before then write('last', last) end
-  if not life then
-    life = table.concat(redis.call('TIME'), '.')
-    write('life', life)
-  end
+if version == known then return {'same', redis.call('PTTL', key)} end
+if version == '' then return {'missing', 0} end
+if not old_last then return {'newer', redis.call('PTTL', key), version, redis.call('HGET', key, 'tree')} end
+local old, entries = redis.call('HMGET', old_key, 'checkpoint', 'checkpoint_at'), {}
+for number = (tonumber(old[2]) or 0) + 1, tonumber(old_last) do
+  entries[#entries + 1] = redis.call('HGET', old_key, tostring(number))
 end
-
-local trims = checkpoint ~= '' and cursor > checkpoint_at
-if trims then
-  write('checkpoint', checkpoint)
-  write('checkpoint_at', cursor)
-end
-if #writes > 0 then
-  redis.call('HSET', key, unpack(writes))
-  redis.call('EXPIRE', key, seconds)
-end
-if trims then
-  for number = checkpoint_at + 1, cursor do redis.call('HDEL', key, tostring(number)) end
-  checkpoint_at = cursor
-end
-
-local entries = {}
-for number = math.max(cursor, checkpoint_at) + 1, last do
-  entries[#entries + 1] = redis.call('HGET', key, tostring(number))
-end
-if cursor == last then return {} end
-local state = cursor < checkpoint_at and redis.call('HGET', key, 'checkpoint') or ''
-return {life, last, checkpoint_at, state, table.concat(entries, '\\n'), redis.call('PTTL', key)}
+return {'format 1', redis.call('PTTL', old_key), version, old[1] or '', entries}
 """
 
 # Adds a batch of charges to a quota's six totals, unless its writer has sent it before.
@@ -130,12 +92,19 @@ return {life or '', show(totals), after_batch}
 
 READ_QUOTA = "return redis.call('HMGET', KEYS[1], 'account', 'totals')"
 
-# Whether a log has this text in it.
+# A user who may not run INFO gets nothing.
+READ_EVICTION_POLICY = """
+local info = redis.pcall('INFO', 'memory')
+return type(info) == 'string' and string.match(info, 'maxmemory_policy:(%S+)') or ''
+"""
+
+# Whether a tree, in either format, has this text in it.
 HAS_TEXT = """
-local head = redis.call('HMGET', KEYS[1], 'last', 'checkpoint_at', 'checkpoint')
-if string.find(head[3] or '', ARGV[1], 1, true) then return 1 end
-for number = (tonumber(head[2]) or 0) + 1, tonumber(head[1]) or 0 do
-  if string.find(redis.call('HGET', KEYS[1], tostring(number)) or '', ARGV[1], 1, true) then return 1 end
+local function has_text(key, field) return string.find(redis.call('HGET', key, field) or '', ARGV[1], 1, true) end
+if has_text(KEYS[1], 'tree') or has_text(KEYS[2], 'checkpoint') then return 1 end
+local old = redis.call('HMGET', KEYS[2], 'last', 'checkpoint_at')
+for number = (tonumber(old[2]) or 0) + 1, tonumber(old[1]) or 0 do
+  if has_text(KEYS[2], tostring(number)) then return 1 end
 end
 return 0
 """

@@ -1,212 +1,263 @@
-"""The store of a processor that shares its loops: the process's memory, kept in line with logs in Redis."""
+"""The store of a guard that shares its loops: trees in memory, each a copy of a value in Redis."""
 
 from __future__ import annotations
 
-import copy
-import functools
-import re
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import os
+import time
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar, cast
+from urllib.parse import quote
 
-from ..._locks import is_in_finaliser
-from ..._loops.answers import FindTree, Question, find_loop
-from ..._loops.claims import ClaimEvent, ClaimKey
+from ..._engine.policy import Policy
+from ..._loops.encoding import load_tree
 from ..._loops.events import Event, Publish, ReportProblem
-from ..._loops.facts import Fact, LoopOpened, StopRequested
-from ..._loops.identity import NOBODY, Account
-from ..._loops.reference import Key, LoopRef
+from ..._loops.facts import Fact
+from ..._loops.identity import Account
+from ..._loops.reference import Key
 from ..._loops.tree import LoopTree
-from ..memory import MemoryStore
-from .claims import claim_name
-from .client import LogClient, subject_loop
-from .entries import encode_remote_parent
-from .follower import Follower, is_superseded, may_be_shared
-from .logged_tree import LOGGED_SPAN
-from .recorder import ClaimNoted, Command, is_brake
-from .syncer import ConnectionState
+from ..memory import Entry, MemoryStore
+from .connection import Call, Connection
+from .quotas import RedisQuotas
+from .scripts import EXCHANGE
+from .syncer import MAX_WAIT_SECONDS, Exchange, Syncer
+from .tree_copy import NOT_STORED, Announcements, TreeCopy, Write
 
-_TRACE_ID = re.compile(r"[0-9a-fA-F]{32}")
-_MAX_LOOPS_WITH_QUOTAS = 16
+MAX_BACKLOG = 20_000
+_KEYS_IN_A_CALL = 64
+_EXPIRY_MARGIN_SECONDS = 1.0
+_TURN_PAUSE_SECONDS = 0.001
+_BACKLOG_IS_FULL = (
+    "Over {:,} updates are waiting for Redis. Later ones count in this process, but may never reach the others."
+)
+_UNUSABLE_KEY = (
+    "In Redis, a key holds something that is not a loop ({}), so that loop is judged in this process alone. "
+    "Choose another LOOPGUARD_REDIS_PREFIX."
+)
+_UNSAVED = "A loop cannot be saved to Redis ({}), so it is judged in this process alone."
+
+_Result = TypeVar("_Result")
 
 
 class RedisStore:
-    """A `LoopStore`, a `ClaimLedger` and an `Output`. After `close`, the loops in memory go on alone."""
+    """A `Store` and an `Output`. After `close`, the loops in memory go on alone.
 
-    def __init__(self, memory: MemoryStore, url: str, report_problem: ReportProblem, publish: Publish) -> None:
-        self.client = LogClient(url, report_problem, lambda: memory.expiry_seconds)
-        self._memory, self._publish = memory, publish
-        self.claims, self.quotas = self, self.client.quotas
-        self._follower = self.client.local_loops = Follower(memory, self.client)
-        self._waiting = threading.local()
+    Args:
+        policy: Gives the policy in force, whose detectors judge the trees that are loaded.
+        is_replica: Any span may go to another process, so nothing is announced before it is saved. Commands are
+            announced here too.
+    """
 
-    def apply(self, facts: Sequence[Fact], publish: Publish) -> None:
-        first = facts[0]
-        if self.client.syncer.is_closed:
-            self._memory.apply(facts, publish)
-            return
-        if isinstance(first, Command):
-            self.client.record(first)
-            if not self._acts_at_once(first):
-                return  # it comes back through the log, to every process that has the loop
-        for ref in first.loop.outwards():
-            is_new = may_be_shared(ref) and self._memory.find(ref.key) is None
-            if is_new and (cached := self.client.logs.get(ref.key)) and cached.counts_last_asked_for:
-                self._follower.start_from_log(ref, cached.counts_last_asked_for)
-        self._memory.apply(facts, publish, self._follower.judges)
+    is_shared = True
 
-    def find(self, key: Key) -> LoopTree | None:
-        return self._memory.find(key)
+    def __init__(
+        self,
+        memory: MemoryStore,
+        connection: Connection,
+        report_problem: ReportProblem,
+        policy: Callable[[], Policy],
+        *,
+        is_replica: bool = False,
+    ) -> None:
+        self._memory, self._report, self._policy, self._is_replica = memory, report_problem, policy, is_replica
+        self.get, self.find_inner, self.publisher_of = memory.get, memory.find_inner, memory.publisher_of
+        self.forget = memory.forget
+        self.on_applied: Publish = lambda events: None
+        """Is given all events at once, while their spans can still be written to."""
+        self.syncer = Syncer(connection, report_problem)
+        self.quotas = RedisQuotas(self.syncer, report_problem)
+        self.syncer.works = (self.quotas, self)
+        self.after_fork()
 
-    def find_inner(self, loop_id: str) -> LoopRef | None:
-        if loop := self._memory.find_inner(loop_id):
-            return loop
-        with self.client.lock:  # no span hook asks this
-            logs = (cached.confirmed.logged for cached in reversed(self.client.logs.values()))
-            found = next((logged.ref(logged.loops[loop_id]) for logged in logs if loop_id in logged.loops), None)
-        return found and replace(found, span_id=LOGGED_SPAN)
+    def update(self, key: Key, facts: Sequence[Fact], publish: Publish, applied: Publish | None = None) -> None:
+        entry = self._memory.entry(key, lambda: LoopTree.for_facts(key, facts))
 
-    def publisher_of(self, key: Key) -> Publish | None:
-        return self._memory.publisher_of(key)
+        def pass_on(result: tuple[Sequence[Event], Announcements]) -> None:
+            events, announcements = result
+            self.on_applied(events)
+            if applied is not None:
+                applied(events)
+            _announce(announcements)
 
-    def forget(self, trace_id: int) -> None:
-        self._memory.forget(trace_id)
+        entry.changes.run(partial(self._add, entry, facts, publish), pass_on)
+        self._memory.note_use(entry)
+        if not self.syncer.is_closed:
+            self.syncer.wake()
+        if self._backlog == MAX_BACKLOG:
+            self._report("redis", _BACKLOG_IS_FULL.format(MAX_BACKLOG))
 
-    def refresh(self, question: Question) -> tuple[FindTree, Question]:
-        with self._turn_to_wait() as may_wait:
-            return self._refresh(question) if may_wait and question.key else (self._memory.find, question)
-
-    def claim(self, key: ClaimKey, limit: int) -> bool:
-        with self._turn_to_wait() as may_wait:
-            if self.client.syncer.is_closed:
-                return self._memory.claims.claim(key, limit)
-            tree = key.address[0]
-            entry_id = self.client.append(tree, "claim", [claim_name(key), limit])
-            if may_wait:
-                self.client.read([tree], with_links=False)
-            with self.client.lock:
-                return not self.client.log(tree).with_pending.claims.was_refused(entry_id)
-
-    def note(self, key: ClaimKey, event: ClaimEvent) -> None:
-        if self.client.syncer.is_closed:
-            self._memory.claims.note(key, event)
-        self.client.record(ClaimNoted(key, event))
+    def catch_up(self, keys: Collection[Key | Account]) -> bool:
+        return self.syncer.sync(keys)
 
     def listen(self, event: Event) -> None:
-        self._follower.listen(event)
+        """It is an output only to be flushed and closed."""
 
     def flush(self, timeout_seconds: float) -> bool:
-        return self.client.flush(timeout_seconds)
+        return self.syncer.flush(timeout_seconds)
 
     def close(self) -> None:
-        self.client.close()
+        self.syncer.finish()
+        self.syncer.close()
 
-    @contextmanager
-    def _turn_to_wait(self) -> Iterator[bool]:
-        """A callback or a finaliser may ask in the middle of another question, or of an exchange with the server."""
-        syncer, was_waiting = self.client.syncer, getattr(self._waiting, "is_active", False)
-        self._waiting.is_active = True
+    # What the syncer calls.
+
+    def unsent(self) -> Collection[Hashable]:
+        return list(self._unsent)
+
+    def exchange(self, asked: Collection[Hashable]) -> Exchange:
+        """A key with no copy is only read. A copy is sent until it is saved."""
+        wanted: dict[TreeCopy | Key, None] = dict.fromkeys(list(self._unsent))
+        for key in asked:
+            if isinstance(key, Key):
+                entry = self._memory.find_entry(key)
+                wanted[_run(entry, partial(self._copy_of, entry)) if entry else key] = None
+        queue = list(wanted)
+        for start in range(0, len(queue), _KEYS_IN_A_CALL):
+            yield from self._bring_up_to_date(queue[start : start + _KEYS_IN_A_CALL])
+        self._backlog = 0
+
+    def go_on_alone(self) -> None:
+        for copy in list(self._unsent):
+            copy.entry.changes.run(copy.announce_now, _announce)
+
+    def after_fork(self) -> None:
+        self._unsent: dict[TreeCopy, None] = {}
+        self._backlog, self._process = 0, os.getpid()
+
+    def _add(self, entry: Entry, facts: Sequence[Fact], publish: Publish) -> tuple[Sequence[Event], Announcements]:
+        copy, self._backlog = self._copy_of(entry), self._backlog + 1
+        may_wait = self._backlog < MAX_BACKLOG and not (self.syncer.is_closed or copy.is_unshared)
+        events = copy.add(facts, publish, may_wait=may_wait)
+        entry.is_shared = not (copy.is_private or copy.is_unshared)
+        if not may_wait:
+            return events, [*copy.announce_now(), (publish, events)]
+        self._unsent[copy] = None
+        return events, copy.announce_now() if copy.is_private or self.syncer.failure else []
+
+    def _copy_of(self, entry: Entry) -> TreeCopy:
+        copy = cast(TreeCopy | None, entry.copy)
+        if copy is None or copy.process != self._process:
+            copy = entry.copy = TreeCopy(entry, is_replica=self._is_replica)
+        return copy
+
+    def _bring_up_to_date(self, wanted: list[TreeCopy | Key]) -> Exchange:
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        # What was sent before and got no answer holds none of the facts that have come since.
+        resent = {each.write for each in wanted if isinstance(each, TreeCopy) and each.write}
+        while sent := [sending for each in wanted if (sending := self._prepare(each))]:
+            if time.monotonic() > deadline:
+                raise TimeoutError("other processes kept changing a loop")
+            replies = yield [self._call(*sending) for sending in sent]
+            wanted = []
+            for (each, version, write), reply in zip(sent, replies, strict=True):
+                copy = self._receive(each, version, write, reply)
+                is_saved = not isinstance(reply, Exception) and reply[0] == b"saved"
+                if copy is not None and (write in resent if is_saved else copy.has_unsent):
+                    wanted.append(copy)
+            if any(copy.write for copy in wanted if isinstance(copy, TreeCopy)):
+                time.sleep(_TURN_PAUSE_SECONDS)  # it is another process's turn to save
+
+    def _prepare(self, wanted: TreeCopy | Key) -> tuple[TreeCopy | Key, bytes, Write | None] | None:
+        if not isinstance(wanted, TreeCopy):
+            return wanted, NOT_STORED, None
+
+        def prepare() -> tuple[TreeCopy, bytes, Write | None] | Exception:
+            try:
+                return wanted, wanted.version, wanted.next_write(self._memory.expiry_seconds)
+            except Exception as error:
+                return error
+
+        prepared = None if wanted.is_unshared else _run(wanted.entry, prepare)
+        if isinstance(prepared, Exception):
+            self._report("redis", _UNSAVED.format(self.syncer.connection.describe(prepared)))
+            wanted.is_unshared, prepared = True, None
+        if prepared is None:
+            self._settle(wanted, _run(wanted.entry, wanted.announce_now))
+        return prepared
+
+    def _call(self, wanted: TreeCopy | Key, version: bytes, write: Write | None) -> Call:
+        name = tree_name(wanted.key if isinstance(wanted, TreeCopy) else wanted)
+        turn_milliseconds = round(self.syncer.connection.reply_seconds * 1000)
+        written = (write.version, write.value, write.seconds_to_keep, turn_milliseconds) if write else ()
+        return Call(EXCHANGE, name, (version, *written), formats=(2, 1))
+
+    def _receive(self, wanted: TreeCopy | Key, version: bytes, write: Write | None, reply: Any) -> TreeCopy | None:
+        key = wanted.key if isinstance(wanted, TreeCopy) else wanted
         try:
-            yield not (was_waiting or syncer.is_own_thread or syncer.is_closed or is_in_finaliser())
-        finally:
-            self._waiting.is_active = was_waiting
-
-    def _acts_at_once(self, command: Command) -> bool:
-        """A stop of one of this process's loops does, and so does any command for a trace that the log is not of."""
-        tree, cached = self._memory.find(command.loop.key), self.client.logs.get(command.loop.key)
-        if tree is None or tree.own(command.loop) is None:
-            return False
-        is_own_stop = isinstance(command, StopRequested) and not is_brake(command)
-        return is_own_stop or (cached is not None and is_superseded(tree, cached))
-
-    def _refresh(self, question: Question) -> tuple[FindTree, Question]:
-        key, own = question.key, question.loop
-        if isinstance(key, str) and _TRACE_ID.fullmatch(key) and self._memory.find(key) is None:
-            self.client.read([key, int(key, 16)], with_links=False)
-            if self.client.find(key) is None and self.client.find(int(key, 16)):
-                key = int(key, 16)  # the id of a trace's loop
-                question = question._replace(key=key)
-        if own is not None and own.span_id != LOGGED_SPAN:
-            self._describe(own)
-        is_about_trace = isinstance(key, int) and (own is None or own.kind == "trace")
-        state = self.client.read(self._keys_behind(question), with_links=is_about_trace or own is None)
-        is_elsewhere = own is not None and own.span_id == LOGGED_SPAN
-        from_log = key if is_elsewhere or (is_about_trace and not self._has_all_of(key)) else None
-
-        @functools.cache
-        def find(wanted: Key) -> LoopTree | None:
-            local = self._memory.find(wanted)
-            return local if local and wanted != from_log else self._logged_tree(wanted, key, state) or local
-
-        if from_log is not None and is_about_trace:
-            question = self._seen_from_worker(question)
-        is_local = from_log is None and self._memory.find(key) is not None
-        if not is_local and (subject := subject_loop(find, question)):
-            if subject.is_open and not question.accounts:
-                question = question._replace(accounts=subject.identity.accounts)  # a quota may have renewed since
-            is_callers = subject.ref.key == key and (isinstance(key, str) or question.is_inside)
-            if is_callers and (cached := self.client.logs.get(key)):
-                cached.counts_last_asked_for = subject.state
-        return find, question
-
-    def _describe(self, own: LoopRef) -> None:
-        """A coordinator may have no work of its own, and still its policy and target are the loop's."""
-        trace = own.outermost
-        if (tree := self._memory.find(trace.key)) is None or tree.root.ref.remote_parent != trace.remote_parent:
-            self._memory.apply([LoopOpened(trace, trace.started_ns)], self.publisher_of(trace.key) or self._publish)
-        if own.kind == "named" and find_loop(self._memory.find, own):
-            self.client.record(LoopOpened(own, own.started_ns))  # its target may be new
-        elif trace.root_ns is not None or trace.target is not None:
-            self.client.record(LoopOpened(trace, trace.started_ns))
-
-    def _keys_behind(self, question: Question) -> list[Key | Account]:
-        tree = self._memory.find(question.key)
-        loops = [*(question.loop.outwards() if question.loop else ())]
-        if tree is not None and isinstance(question.key, str):
-            loops += tree.root.ref.outwards()
-        elif tree is not None and len(loops) <= 1:
-            loops += filter(None, (*list(tree.listed.values()), tree.last_ended))
-        # A caller who is in no span is told of the quotas that the loop is charged to.
-        own = filter(None, (find_loop(self._memory.find, loop) for loop in loops[-_MAX_LOOPS_WITH_QUOTAS:]))
-        accounts = [account for loop in own if loop.is_open for account in loop.identity.accounts]
-        return [question.key, *(loop.key for loop in loops), *question.accounts, *accounts]
-
-    def _has_all_of(self, trace_id: Key) -> bool:
-        tree = self._memory.find(trace_id)
-        if tree is None:
-            return False
-        with self.client.lock:
-            if is_superseded(tree, self.client.log(trace_id)):
-                return tree.root.has_span
-            return self._follower.judges(tree.root) and self.client.is_sole_writer(trace_id)
-
-    def _seen_from_worker(self, question: Question) -> Question:
-        """A caller under a span of another process is inside whichever loop that span is in."""
-        if question.loop is not None:
-            parent = encode_remote_parent(question.loop) if question.is_inside else None
-        else:
-            parent = None if question.remote_parent is None else (f"{question.remote_parent:016x}", question.now_ns)
-        if parent is None:
-            return question
-        with self.client.lock:
-            logged = self.client.log(question.key).with_pending.logged
-            host = logged.host(parent)
-            return question._replace(loop=logged.ref(host) if host else question.loop, is_inside=True)
-
-    def _logged_tree(self, key: Key, asked: Key, state: ConnectionState) -> LoopTree | None:
-        """With what only this process knows."""
-        tree, local = self.client.find(key, state), self._memory.find(key)
-        if tree is None:
+            stored = self._stored_tree(key, reply)
+        except Exception as error:
+            self._report("redis", _UNUSABLE_KEY.format(type(error).__name__))
+            if isinstance(wanted, TreeCopy):
+                wanted.is_unshared = True
+                self._prepare(wanted)
             return None
-        for own in list(local.loops.values()) if local else ():
-            if own.ref.id in tree.loops:
-                loop = tree.loops[own.ref.id] = copy.copy(tree.loops[own.ref.id])
-                loop.blind_spots, loop.is_scored_outside = own.blind_spots, own.is_scored_outside
-                if own.identity is not NOBODY:
-                    loop.identity, loop.quota = own.identity, own.quota
-        if isinstance(key, str) and isinstance(asked, int):
-            loop = tree.loops[key] = copy.copy(tree.root)
-            loop.ref = replace(loop.ref, trace_id=asked)
-        tree.root = tree.loops[tree.root.ref.id]
-        return tree
+        if isinstance(wanted, TreeCopy):
+            copy = wanted
+        elif stored is not None:
+            entry = self._memory.entry(key, lambda: stored)
+            copy = _run(entry, partial(self._copy_of, entry))
+        else:
+            return None
+
+        def take() -> tuple[Announcements, bool]:
+            # With two guards in a process, the other may have had the same reply first.
+            is_current = copy.version == version and copy.write is write
+            return self._take_reply(copy, reply, stored) if is_current else ([], True)
+
+        announcements, is_kept = _run(copy.entry, take)
+        self._memory.note_use(copy.entry) if is_kept else self._memory.discard(copy.entry)
+        self._settle(copy, announcements)
+        return copy
+
+    def _stored_tree(self, key: Key, reply: Any) -> LoopTree | None:
+        if isinstance(reply, Exception):
+            raise reply
+        if reply[0] == b"format 1":
+            from .format_1 import imported_tree
+
+            return load_tree(imported_tree(key, *reply[3:]), self._policy())
+        return load_tree(reply[3], self._policy()) if reply[0] == b"newer" else None
+
+    def _take_reply(self, copy: TreeCopy, reply: list[Any], stored: LoopTree | None) -> tuple[Announcements, bool]:
+        """Returns also whether anything is left of the copy."""
+        outcome, milliseconds_left, *rest = reply
+        if outcome == b"missing":
+            return [], copy.take_absence(was_lost=time.monotonic() < copy.kept_until)
+        announcements = copy.confirm(copy.write) if outcome == b"saved" and copy.write else []
+        if stored is not None:
+            copy.take_stored(rest[0], stored)
+            copy.is_changed |= outcome == b"format 1"
+        copy.entry.is_shared = not (copy.is_private or copy.is_unshared)
+        # Another process may end the loop at any moment, which shortens its key's life.
+        seconds = min(milliseconds_left / 1000, float("inf") if copy.is_private else self._memory.expiry_seconds)
+        copy.kept_until = time.monotonic() + seconds - _EXPIRY_MARGIN_SECONDS
+        return copy.announce_now() if copy.is_unshared else announcements, True
+
+    def _settle(self, copy: TreeCopy, announcements: Announcements) -> None:
+        """A copy counts as unsent until its events are announced, so that a flush waits for both."""
+
+        def file() -> None:
+            if copy.has_unsent:
+                self._unsent[copy] = None
+            else:
+                self._unsent.pop(copy, None)
+
+        _announce(announcements)
+        copy.entry.changes.run(file)
+
+
+def tree_name(key: Key) -> str:
+    return f"trace:{key:032x}" if isinstance(key, int) else f"id:{quote(key, safe='')}"
+
+
+def _announce(announcements: Announcements) -> None:
+    for publish, events in announcements:
+        if events:
+            publish(events)
+
+
+def _run(entry: Entry, work: Callable[[], _Result]) -> _Result:
+    result: SimpleQueue[_Result] = SimpleQueue()
+    entry.changes.run(work, result.put)
+    return result.get(timeout=MAX_WAIT_SECONDS)

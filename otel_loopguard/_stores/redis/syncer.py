@@ -1,206 +1,245 @@
-"""The one thread that talks to the server. Callers only wait for it, which bounds DNS and connecting too."""
+"""Decides which thread talks to the server, and when. A question makes its own round trip; a thread does the rest."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
+import weakref
 from collections.abc import Collection, Generator, Hashable, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from math import inf
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import Any, Protocol
 
+from ..._at_exit import finish_at_exit
+from ..._locks import is_in_finaliser
 from ..._loops.events import ReportProblem
-from .connection import SOCKET_TIMEOUT_SECONDS, Call, Connection
+from .connection import Call, Connection
 
-WAIT_SECONDS = 0.08
-"""It leaves a call time to answer from what the process knows, within 100 ms."""
-RETRY_SECONDS = 0.25
+MAX_WAIT_SECONDS = 5.0
+"""For other threads and processes, while the server answers."""
+_RETRY_SECONDS = 0.25
+_GATHER_SECONDS = 0.005
+"""A question often follows a span at once, and sends its facts for nothing."""
 _IDLE_SECONDS = 5.0
+_MAX_PASSES = 4
 
 Exchange = Generator[list[Call], list[Any], None]
 """Yields the calls of each round trip, and is sent their replies."""
 
 
-class ConnectionState(Enum):
-    UP = auto()
-    LATE = auto()
-    """No reply in time. The server may only be busy."""
-    DOWN = auto()
-
-
 class Work(Protocol):
     """Something that is kept in the server. It picks its own keys from those that are asked for."""
 
-    def has_unsent(self) -> bool: ...
+    def unsent(self) -> Collection[Hashable]: ...
 
     def exchange(self, asked: Collection[Hashable]) -> Exchange:
-        """Bring these keys up to date, and some of those that have something to send."""
+        """Bring these keys up to date, and send what is waiting."""
 
     def go_on_alone(self) -> None:
         """The exchange has failed."""
 
+    def after_fork(self) -> None:
+        """What is unsent is the parent's to send."""
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, eq=False)
 class _Request:
     keys: Collection[Hashable]
-    reply: SimpleQueue[bool] = field(default_factory=SimpleQueue)
-
-    def wait(self, seconds: float) -> bool | None:
-        """Whether the keys are up to date, or None if that is not known yet."""
-        try:
-            return self.reply.get(timeout=max(0.0, seconds))
-        except Empty:
-            return None
+    has_succeeded: bool | None = None
 
 
 class Syncer:
-    """The thread starts when there is something to do, and ends when there has been nothing for a while."""
+    """One thread at a time talks to the server, for all that are waiting."""
 
-    def __init__(self, url: str, report_problem: ReportProblem, wait_seconds: float | None = None) -> None:
+    def __init__(self, connection: Connection, report_problem: ReportProblem) -> None:
         self.works: Sequence[Work] = ()
-        self.connection = Connection(url)
-        self.wait_seconds = wait_seconds or WAIT_SECONDS
+        self.connection, self._report = connection, report_problem
         self.is_closed = False
-        self.failure = ""
-        """Why the last attempt failed."""
-        self._report, self._outage_notice = report_problem, ""
-        self.start_afresh()
+        self._start_afresh()
+        _syncers.add(self)
 
-    def start_afresh(self) -> None:
-        """Also after a fork, when the thread and the socket are the parent's."""
-        self.state = ConnectionState.UP
-        self.connection.forget_socket()
-        self._requests: SimpleQueue[_Request | None] = SimpleQueue()
-        self._is_running = threading.Lock()  # never waited for
-        self._thread: threading.Thread | None = None
-        self._retry_at = self._replied_at = 0.0
-        self._sent_at: float | None = None
+    def wake(self) -> None:
+        """There is something to send. A span hook may call this."""
+        if self._talker == threading.get_ident():
+            self._has_follow_up = True
+        if not self._is_woken:
+            self._is_woken = True
+            self._signal()
 
-    @property
-    def is_own_thread(self) -> bool:
-        return self._thread is not None and self._thread.ident == threading.get_ident()
+    def sync(self, keys: Collection[Hashable]) -> bool:
+        """Whether the keys were brought up to date. In an outage it does not wait at all."""
+        return not self.failure and self._ask(keys, self.connection.connect_seconds)
 
-    def wake(self, request: _Request | None = None) -> None:
-        """A span hook may call this."""
-        if request is not None or self._requests.empty():
-            self._requests.put(request)
-        if self._is_running.acquire(blocking=False):
-            self._thread = threading.Thread(target=self._run, name="loopguard-redis", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError:  # the interpreter is exiting, or is out of threads
-                self._thread = None
-                self._is_running.release()
+    def flush(self, timeout_seconds: float) -> bool:
+        """In an outage it tries once more, briefly."""
+        if not (keys := [key for work in self.works for key in work.unsent()]):
+            return True
+        seconds = self.connection.reply_seconds if self.failure else self.connection.connect_seconds
+        return self._ask(keys, min(seconds, timeout_seconds))
 
-    def sync(self, keys: Collection[Hashable], seconds: float) -> ConnectionState:
-        """UP if the keys were brought up to date in time. In an outage it does not wait at all."""
-        if self.state is not ConnectionState.UP:
-            return self.state
-        self.wake(request := _Request(keys))
-        return ConnectionState.UP if request.wait(seconds) else self._give_up_waiting()
-
-    def flush(self, keys: Collection[Hashable], timeout_seconds: float) -> bool:
-        """Gives up as soon as any call on a silent server, but not on one that has replied and is merely busy."""
-        started, patience = monotonic(), self.wait_seconds
-        deadline = started + timeout_seconds
-        self.wake(request := _Request(keys))
-        while (is_done := request.wait(min(patience, deadline - monotonic()))) is None:
-            has_replied = self._replied_at > started
-            patience = self.wait_seconds + has_replied * SOCKET_TIMEOUT_SECONDS - self._seconds_without_reply()
-            if patience <= 0 or monotonic() >= deadline or not (has_replied or self.state is ConnectionState.UP):
-                self._give_up_waiting()
-                return False
-        return is_done
+    def finish(self) -> None:
+        self.flush(MAX_WAIT_SECONDS)
 
     def close(self) -> None:
         self.is_closed = True
-        self._requests.put(None)
+        for work in self.works:
+            work.go_on_alone()
+        self._signals.put(None)
+        if not self._is_running.locked():
+            self.connection.disconnect()
 
-    def _seconds_without_reply(self) -> float:
-        sent_at = self._sent_at
-        return inf if self._thread is None else 0.0 if sent_at is None else monotonic() - sent_at
+    def after_fork(self) -> None:
+        self._start_afresh()
+        self.connection.forget_socket()
+        for work in self.works:
+            work.after_fork()
 
-    def _give_up_waiting(self) -> ConnectionState:
-        if self.state is ConnectionState.UP and self._seconds_without_reply() >= self.wait_seconds / 2:
-            self._note_outage(ConnectionState.LATE, f"no reply in {self.wait_seconds * 1000:.0f} ms")
-        return ConnectionState.DOWN if self.state is ConnectionState.DOWN else ConnectionState.LATE
+    def _start_afresh(self) -> None:
+        self.failure = ""
+        """Why the server cannot be used, if it cannot."""
+        self._reported: set[type] = set()
+        self._requests: list[_Request] = []
+        self._turns = threading.Condition()
+        self._talker: int | None = None
+        self._signals: SimpleQueue[None] = SimpleQueue()
+        self._is_running = threading.Lock()  # never waited for
+        self._is_woken: bool = False
+        self._has_follow_up: bool = False
 
-    def _note_outage(self, state: ConnectionState, failure: str) -> None:
-        is_news, self.state, self.failure = self.state is ConnectionState.UP, state, failure
-        self._outage_notice = self._outage_notice or (
-            f"Redis at {self.connection.address} cannot be used ({failure}). Until it can, loops go on under what "
-            "this process sees of them, and under their limits. Updates are sent when it is back."
-        )
-        if is_news:
-            self._report("redis", self._outage_notice)
-
-    def _run(self) -> None:
+    def _ask(self, keys: Collection[Hashable], connect_seconds: float) -> bool:
+        # A callback, a finaliser or a signal handler can ask in the middle of an exchange.
+        if self.is_closed or self._talker == threading.get_ident() or is_in_finaliser():
+            return False
+        self._requests.append(request := _Request(keys))
         try:
-            while (requests := self._next_requests()) is not None:
-                is_done = self._serve([key for request in requests for key in request.keys])
-                for request in requests:
-                    request.reply.put(is_done)
-            if self.is_closed:
-                self.connection.disconnect()
+            # No time-out bounds a name lookup, so connecting is left to the thread.
+            if self.connection.is_open or not self._signal(is_urgent=True):
+                self._take_turn(request)
+            else:
+                self._wait_for_thread(request, connect_seconds)
         finally:
-            self._is_running.release()
-        if not self.is_closed and not self._requests.empty():
-            self.wake()
+            self._requests.remove(request)
+        return bool(request.has_succeeded)
 
-    def _next_requests(self) -> list[_Request] | None:
-        """Waits until someone asks, or something is due to be sent. None ends the thread."""
-        requests: list[_Request | None] = []
-        while not self.is_closed:
-            while not self._requests.empty():
-                requests.append(self._requests.get())
-            if asked := list(filter(None, requests)):
-                return asked
-            has_work = any(work.has_unsent() for work in self.works)
-            if (pause := self._retry_at - monotonic() if has_work else _IDLE_SECONDS) <= 0:
-                return []
-            try:
-                requests = [self._requests.get(timeout=pause)]
-            except Empty:
-                if not has_work:
-                    break
-        return None
+    def _wait_for_thread(self, request: _Request, seconds: float) -> None:
+        with self._turns:
+            if self._turns.wait_for(lambda: request.has_succeeded is not None, seconds):
+                return
+        if self.connection.is_open:
+            self._take_turn(request)
+        elif not self.failure and seconds >= self.connection.connect_seconds:
+            self._go_on_alone(ConnectionError(f"not connected after {seconds:g} s"))
 
-    def _serve(self, keys: list[Hashable]) -> bool:
+    def _take_turn(self, request: _Request) -> None:
+        with self._turns:
+            self._turns.wait_for(lambda: self._talker is None or request.has_succeeded is not None, MAX_WAIT_SECONDS)
+            if self._talker is not None or request.has_succeeded is not None:
+                return
+            self._talker = threading.get_ident()
         try:
-            self._exchange([work.exchange(keys) for work in self.works])
+            served = [each for each in self._requests if each.has_succeeded is None]
+            has_succeeded = self._talk([key for each in served for key in each.keys])
+            for each in served if has_succeeded else list(self._requests):
+                each.has_succeeded = has_succeeded
+        finally:
+            with self._turns:
+                self._talker = None
+                self._turns.notify_all()
+
+    def _talk(self, keys: Collection[Hashable]) -> bool:
+        try:
+            self.connection.open()
+            # What is announced can make more to send, as usage makes a charge to a quota.
+            for _ in range(_MAX_PASSES):
+                self._has_follow_up = False
+                self._exchange([work.exchange(keys) for work in self.works])
+                if not self._has_follow_up:
+                    break
+                keys = ()
         except Exception as error:
             self.connection.disconnect()
-            self._retry_at = monotonic() + RETRY_SECONDS
-            with contextlib.suppress(Exception):  # nothing may end this thread while callers count on it
-                self._note_outage(ConnectionState.DOWN, self.connection.describe(error))
-                for work in self.works:
-                    work.go_on_alone()
+            with contextlib.suppress(Exception):  # nothing may end the thread while callers count on it
+                self._go_on_alone(error)
             return False
+        self.failure = ""
+        self._reported.clear()
         return True
 
     def _exchange(self, exchanges: list[Exchange]) -> None:
         """All of them share each round trip."""
         waiting = {exchange: calls for exchange in exchanges if (calls := next(exchange, None))}
         while waiting:
-            replies = iter(self._send([call for calls in waiting.values() for call in calls]))
+            replies = iter(self.connection.run([call for calls in waiting.values() for call in calls]))
             sent, waiting = waiting, {}
             for exchange, calls in sent.items():
                 with contextlib.suppress(StopIteration):
                     waiting[exchange] = exchange.send([next(replies) for _ in calls])
 
-    def _send(self, calls: Sequence[Call]) -> list[Any]:
-        """An error that concerns one key alone is returned. Any other is an outage."""
-        self._sent_at = monotonic()
+    def _go_on_alone(self, error: Exception) -> None:
+        self.failure = self.connection.describe(error)
+        # The first failure is often only a time-out, and a later one names the cause.
+        if type(error) not in self._reported:
+            self._reported.add(type(error))
+            self._report(
+                "redis",
+                f"Redis at {self.connection.address} cannot be used ({self.failure}). Until it can, loops go on under "
+                "what this process sees of them, and under their limits. Updates are sent when it is back.",
+            )
+        for work in self.works:
+            work.go_on_alone()
+        self.wake()
+
+    def _signal(self, *, is_urgent: bool = False) -> bool:
+        """Whether there is a thread to hear it. An urgent signal is two, of which the second ends the pause."""
+        for _ in range(1 + is_urgent):
+            self._signals.put(None)
+        if not self.is_closed and self._is_running.acquire(blocking=False):
+            finish_at_exit(self, feeds_others=True)
+            try:
+                threading.Thread(target=self._run, name="loopguard-redis", daemon=True).start()
+            except RuntimeError:  # the interpreter is exiting, or is out of threads
+                self._is_woken = False
+                self._is_running.release()
+                return False
+        return True
+
+    def _run(self) -> None:
+        """It ends when there has been nothing to do for a while."""
         try:
-            replies = self.connection.run(calls)
+            while self._hears_signal(_IDLE_SECONDS) and not self.is_closed:
+                self._hears_signal(_RETRY_SECONDS if self.failure else _GATHER_SECONDS)
+                self._is_woken = False
+                if not self.is_closed and self._has_work():
+                    self._take_turn(_Request(()))
+                if self._has_work():
+                    self.wake()
+            if self.is_closed:
+                self.connection.disconnect()
         finally:
-            self._sent_at = None
-        self._replied_at = monotonic()
-        for reply in replies:
-            if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
-                raise reply
-        self.state, self._retry_at = ConnectionState.UP, 0.0
-        return replies
+            self._is_running.release()
+        if not self._signals.empty():
+            self._signal()
+
+    def _hears_signal(self, seconds: float) -> bool:
+        try:
+            self._signals.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
+
+    def _has_work(self) -> bool:
+        awaits_connection = self._requests and not self.connection.is_open
+        return bool(self.failure or awaits_connection) or any(work.unsent() for work in self.works)
+
+
+_syncers: weakref.WeakSet[Syncer] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for syncer in list(_syncers):
+        syncer.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -8,7 +8,7 @@ from openinference.instrumentation.langchain import LangChainInstrumentor
 from pydantic_ai import Agent
 
 from otel_loopguard._stores.redis import syncer
-from otel_loopguard._stores.redis.commands import send_command
+from otel_loopguard._guard.redis_commands import send_command
 from otel_loopguard.integrations.langchain import LoopGuardMiddleware
 from tests.integrations.frameworks import test_langchain, test_pydantic_ai
 from tests.integrations.frameworks.contract import MODEL, TOOLS, instrumented, tracer

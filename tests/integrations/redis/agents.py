@@ -23,9 +23,8 @@ from otel_loopguard import (
     decision,
     should_stop,
 )
-from otel_loopguard._stores.redis import syncer
 
-syncer.WAIT_SECONDS = 20  # the machine may be loaded
+os.environ["LOOPGUARD_REDIS_URL"] += "" if "?" in os.environ["LOOPGUARD_REDIS_URL"] else "?socket_timeout=20"
 CALL = {"gen_ai.usage.input_tokens": 7, "gen_ai.operation.name": "chat"}
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from otel_loopguard._sources.open_spans import SpanTable
 from otel_loopguard._stores.memory import MemoryStore
-from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import redis_server  # noqa: F401
 
 
@@ -28,9 +27,7 @@ def make_process(make_rig, redis_server, monkeypatch):  # noqa: F811
             for module in modules:
                 if name in vars(module):
                     monkeypatch.setattr(module, name, own)
-        rig = make_rig(policy, redis_url=url or redis_server.url, **options)
-        if not is_hasty:
-            client_of(rig).syncer.wait_seconds = 20
-        return rig
+        deadline = "" if is_hasty else "?socket_timeout=20"
+        return make_rig(policy, redis_url=(url or redis_server.url) + deadline, **options)
 
     return make

@@ -12,8 +12,8 @@ from opentelemetry import context, propagate
 AGENTS = Path(__file__).with_name("agents.py")
 
 
-def client_of(rig):
-    return rig.guard._tracker.store.client
+def store_of(rig):
+    return rig.guard._core.store
 
 
 def headers():

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from otel_loopguard._stores.redis.commands import read_quotas
+from otel_loopguard._guard.redis_commands import read_quotas
 from tests.integrations.redis.tasks import AGENTS, in_parallel
 from tests.support.rig import trace_id
 

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from otel_loopguard import Policy, Quota
+from otel_loopguard._guard.redis_commands import read_quotas
 from otel_loopguard._stores.redis import quotas
-from otel_loopguard._stores.redis.commands import read_quotas
 from otel_loopguard._stores.redis.connection import Call, Connection
 from otel_loopguard._stores.redis.scripts import CHARGE
 from tests.integrations.redis.tasks import client_of, in_parallel, verdicts
@@ -95,7 +95,7 @@ def test_it_lasts_for_its_window_whatever_the_expiry(make_process, redis_server)
 def test_it_renews_at_the_turn_of_its_window(make_process, redis_server, monkeypatch):
     policy = Policy(quotas=[Quota(per="user.id", window="hour", max_steps=2)], detectors=[])
     rig, outsider = make_process(policy), make_process()
-    for module in ("_sources.questions", "_stores.redis.quotas", "_stores.redis.commands"):
+    for module in ("_sources.questions", "_stores.redis.quotas", "_guard.redis_commands"):
         monkeypatch.setattr(f"otel_loopguard.{module}.time_ns", lambda: rig.clock)
     rig.clock = (rig.clock // (3600 * SECOND) + 2) * 3600 * SECOND - SECOND
     with rig.span("request", {"user.id": "ada"}) as root, rig.agent():

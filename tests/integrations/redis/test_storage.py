@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from otel_loopguard import Budget, Policy, Quota, loop
+from otel_loopguard._guard.redis_commands import read_quotas, send_command
 from otel_loopguard._stores.redis import cached_log
-from otel_loopguard._stores.redis.commands import read_quotas, send_command
 from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
