@@ -10,7 +10,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from otel_loopguard import load_policy
+from otel_loopguard import Policy, decision, load_policy
 from otel_loopguard._cli.app import app
 
 if sys.version_info >= (3, 11):
@@ -77,3 +77,14 @@ def test_every_key_of_the_loop_file_is_read(tmp_path):
     assert_holds(plan, json.loads((HERE / "loop.plan.json").read_text(encoding="utf-8")))
     assert "unknown" not in warnings
     assert cli("lint", path)[0][0]["findings"] == []
+
+
+def test_a_policy_that_release_0_2_0_tuned_opens_and_still_judges(make_rig):
+    policy = load_policy(HERE / "tuned.policy.toml")
+    written = tomllib.loads((HERE / "tuned.policy.toml").read_text(encoding="utf-8"))
+    assert_holds(policy.loops["agent"], written["loops"]["agent"])
+    rig = make_rig(Policy(risk=policy.loops["agent"].risk, detectors=()))
+    with rig.agent():
+        for _ in range(40):
+            rig.step("sql", "select name from singers order by age", "[('Ann',), ('Bo',)]")
+        assert decision().reason == "risk"
