@@ -30,8 +30,6 @@ class Loosening:
 
     def lines(self, evidence: Evidence, loop_name: str | None) -> str:
         measured = evidence.get(self.measured)
-        if self.measured == "steps" and (runs := steps_in(evidence)):
-            measured = sum(last - first + 1 for first, last in runs)
         value = max(self.least, 2 * measured if isinstance(measured, int | float) else 0)
         if not 0 < value < 1e18:
             return ""
@@ -98,15 +96,16 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         meaning="The agent varied its steps, but none of them brought anything new.",
         if_wrong="Allow the tool more tries. If the user had asked something new, set `loopguard.turn`, "
         "so that the count starts again.",
-        loosening=Loosening(_EACH_TOOL, ("stop_after",), "steps", 12),
+        loosening=Loosening(_EACH_TOOL, ("stop_after",), "steps", 40),
         loosenings_by_pattern={
-            "lasting_failure": Loosening("detectors.long_stall", ("failure_stop_after",), "steps", 18),
-            "long_stall": Loosening("detectors.long_stall", ("stop_after",), "steps", 240),
+            "lasting_failure": Loosening("detectors.long_stall", ("failure_stop_after",), "steps", 40),
+            "long_stall": Loosening("detectors.long_stall", ("stop_after",), "count", 240),
         },
+        labels={"count": "The stale count"},
         example={"tools": "search"},
     ),
     "semantic_oscillation": Explanation(
-        meaning="The model kept saying the same thing in other words, while no tool brought anything new.",
+        meaning="The model kept saying the same thing in other words, or nothing, and called no tool.",
         if_wrong="Allow more such steps. If these were independent calls in one trace, set `loopguard.turn` on each, "
         "or capture their input messages.",
         loosening=Loosening("detectors.semantic_oscillation", ("stop_after",), "steps", 14),
@@ -136,7 +135,7 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         "back to each other with nothing new.",
         if_wrong="Look first at the stops of the agents inside this loop. The detectors judge the runs as they "
         "judge steps, so their thresholds allow more runs. If the user had asked something new, set `loopguard.turn`.",
-        loosening=Loosening("detectors.tool_repeat|dead_end|semantic_oscillation", ("stop_after",), "runs", 14),
+        loosening=Loosening("detectors.tool_repeat|dead_end|semantic_oscillation", ("stop_after",), "runs", 40),
         labels={"other_agent": "Handed over with", "runs": "Runs"},
     ),
     "refused_calls": Explanation(
@@ -233,6 +232,7 @@ _SHARED_LABELS = {
 }
 PATTERNS: Mapping[str, str] = {
     "same_failure": "tries that failed as earlier ones had",
+    # Only journals of release 0.2.0 have the next three.
     "reworded_search": "one search, reworded, that found nothing",
     "found_nothing": "different requests that found nothing",
     "same_answer": "different requests that got an old answer",

@@ -96,6 +96,7 @@ class LoopGuardProcessor(SpanProcessor):
         publish = self._publisher.publish
         self._publisher.add_listener("quotas", functools.partial(charge_quotas, quotas, store, publish), UsageAdded)
         self._tracker = Tracker(resolved, store, publish, process_spans, quotas=quotas, is_configured=is_configured)
+        self._tracker.has_journal = bool(journal or os.environ.get("LOOPGUARD_JOURNAL"))
         self._watcher = PolicyWatcher(self._use_policy, self._problems)
         self._watcher.follow(policy, resolved)
         self._control = Control(self._tracker)

@@ -10,8 +10,8 @@ from ._engine.detectors.semantic_oscillation import Embedder, SemanticOscillatio
 from ._engine.detectors.stagnation import Stagnation
 from ._engine.detectors.token_velocity import TokenVelocity
 from ._engine.detectors.tool_repeat import ToolRepeat
-from ._engine.features import FEATURES
 from ._engine.history import History
+from ._engine.meter import FEATURES
 from ._engine.steps import Asked, Learnt, Novelty, Outcome, Round, Step, ToolCall
 
 __all__ = [

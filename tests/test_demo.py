@@ -122,8 +122,8 @@ def test_it_fits_80_columns_in_any_encoding_even_when_sampling_is_off(encoding):
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert all(f"stop: {reason}" in done.stdout for reason in REASONS.values() if reason)
     assert "healthy" in done.stdout
-    assert "cap of 20" in done.stdout
-    assert "5 steps, 15 saved" in done.stdout
+    assert "cap of 24" in done.stdout
+    assert "5 steps, 19 saved" in done.stdout
 
 
 def test_the_journal_gets_every_loop_and_its_workers_but_no_content(tmp_path, monkeypatch):

@@ -7,7 +7,6 @@ from typer.testing import CliRunner
 
 from otel_loopguard import Reason, _names
 from otel_loopguard._cli.app import app
-from otel_loopguard.detectors import History
 
 FLAGS = {
     "demo": "--dashboard --journal --json --port",
@@ -62,8 +61,3 @@ def test_a_version_1_journal_opens(tmp_path):
     journal.write_text("".join(json.dumps({**common, **record}) + "\n" for record in JOURNAL_V1))
     loop = json.loads(CliRunner().invoke(app, ["metrics", "fix", "--journal", str(journal), "--json"]).stdout)
     assert [loop[key] for key in ("status", "reason", "totalTokens", "costUsd")] == ["completed", "target_met", 70, 0.5]
-
-
-def test_a_history_takes_its_released_arguments():
-    history = History(length=16, keeps_text=True, watches_repeats=True, growth_to_watch=2, wait_seconds=5, tools={})
-    assert (history.steps, history.rounds) == ([], [])

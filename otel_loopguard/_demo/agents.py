@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import combinations, count
 
 from opentelemetry.trace import SpanKind, Tracer
 
@@ -110,7 +110,7 @@ def stuck_agent() -> Agent:
 
 def blocked_agent() -> Agent:
     """Never makes the same call twice, but each gets the same refusal, under a new request id."""
-    options, requests = iter(_DEPLOY_OPTIONS * 2), count(4711, 137)
+    options, requests = map(" ".join, combinations(_DEPLOY_OPTIONS, 2)), count(4711, 137)
 
     def deploy(command: str) -> str:
         return f"Error: the release branch is frozen, so nothing can be deployed (request {next(requests):x})."

@@ -14,7 +14,7 @@ from opentelemetry.trace import Tracer
 from .. import Action, Budget, Decision, LoopGuardProcessor, Policy, decision, loop, should_stop
 from . import agents, solvers
 
-CAP = 20
+CAP = 24
 """The iterations or steps that a loop would be given with no guard."""
 
 

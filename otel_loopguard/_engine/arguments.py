@@ -5,31 +5,36 @@ from __future__ import annotations
 import ast
 import json
 from collections.abc import Collection
+from typing import NamedTuple
 
 from .hints import INCIDENTAL_ARGUMENTS
-from .text import excerpt, unescaped
 
 _MAX_PARSED = 262_144
 _MAX_LITERAL = 2000
-_MAX_REQUEST = 1500
 
 
-def read_arguments(text: str, ignored: Collection[str], *, may_drop_remarks: bool) -> tuple[str, str, bool]:
-    """The arguments whatever their key order and spacing, the request in them, and whether that leaves any out.
+class Request(NamedTuple):
+    """What arguments ask for, without their remarks."""
 
-    The request is the values alone, a line each, because every call of a tool shares the keys.
-    """
+    spelling: str
+    values: str
+    """A line each, without the keys, which every call of a tool shares."""
+
+
+def read_arguments(text: str, ignored: Collection[str], *, may_drop_remarks: bool) -> tuple[str, Request]:
+    """The arguments whatever their key order and spacing, and the request in them."""
     text = text.strip()
     if text.startswith(("{", "[")) and len(text) <= _MAX_PARSED:
         try:
             structure = _parsed(text)
             if ignored:
                 structure = _without(structure, ignored)
+            canonical = _ENCODER.encode(structure)
             asked = _without_remarks(structure) if may_drop_remarks else structure
-            return _ENCODER.encode(structure), excerpt(_values(asked), _MAX_REQUEST), asked is not structure
+            return canonical, Request(canonical if asked is structure else _ENCODER.encode(asked), _values(asked))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             pass
-    return text, unescaped(excerpt(text, _MAX_REQUEST)), False
+    return text, Request(text, text)
 
 
 def _parsed(text: str) -> object:

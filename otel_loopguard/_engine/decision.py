@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
 from typing import Any
 
@@ -70,6 +70,9 @@ class Reason(Code):
     RISK = "risk"
 
 
+_REASONS: dict[str, Reason] = {reason.value: reason for reason in Reason}
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     """What a detector saw.
@@ -83,11 +86,21 @@ class Finding:
     advice: str = ""
     evidence: Evidence = field(default_factory=dict)
     may_stop: bool = True
+    is_doubtful: bool = False
+    """Healthy work can look the same, as when little is new for a while."""
+
+    def __post_init__(self) -> None:
+        # A reason that was loaded is a plain string.
+        object.__setattr__(self, "reason", _REASONS.get(self.reason, self.reason))
 
     def _steps(self) -> set[int]:
         """Those that the evidence names, as in "3,5,7-9"."""
         ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", str(self.evidence.get("step_numbers", "")))
         return {step for first, last in ranges for step in range(int(first), int(last or first) + 1)[-_MAX_STEPS:]}
+
+    def _plain(self) -> Finding:
+        """As it will be after it was saved and loaded."""
+        return replace(self._from_row(self._to_row()), may_stop=bool(self.may_stop), is_doubtful=bool(self.is_doubtful))
 
     def _to_row(self) -> list[Any]:
         """For storing. A user's detector can give anything, at any length."""
@@ -99,8 +112,7 @@ class Finding:
 
     @classmethod
     def _from_row(cls, row: list[Any]) -> Finding:
-        reason = next((known for known in Reason if known == row[0]), row[0])
-        return cls(reason=reason, message=row[1], advice=row[2], evidence=dict(row[3]))
+        return cls(reason=row[0], message=row[1], advice=row[2], evidence=dict(row[3]))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

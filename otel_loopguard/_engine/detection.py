@@ -1,185 +1,181 @@
-"""One loop's history, what its detectors find in it, and when a warning becomes a stop."""
+"""Runs a policy's detectors over one loop's steps, and says when a warning becomes a stop."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
+
+from msgspec import Struct, field
 
 from .decision import Finding
-from .detectors.defaults import DEFAULT_DETECTORS
-from .features import Meter
-from .history import History
+from .detectors.defaults import counts_of
+from .fingerprints import CallPrint, RoundPrint, ThoughtPrint
+from .history import Grade, History, RoundRecord, StepRecord
+from .memory import Memory
+from .meter import Meter
 from .policy import Policy
-from .saving import finding_from_dict, finding_to_dict, meter_to_dict, restore_meter
-from .steps import Round, Step, ToolCall
-from .text import excerpt
+from .steps import Round
+from .transcript import Transcript, reads_text
 
-_SHORTEST_HISTORY = 16
-_LONGEST_HISTORY = 256
-_BUILT_IN = frozenset(map(type, DEFAULT_DETECTORS))
+_FEWEST_ROUNDS = 16
+_NOTABLE_GROWTH = 1.2
 
 
-class Detection:
-    """Runs a policy's detectors over one loop. Not thread-safe."""
+class Setup(Protocol):
+    """What a detection needs that is no part of its state."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self.faults: list[Exception] = []
-        """What the user's detectors, embedder or `normalize` have raised. Take them out to report them."""
-        self.features: Mapping[str, float] = {}
-        """The latest step's, which are final once it is settled. They are replaced, and never changed."""
-        self.restart()
+    @property
+    def policy(self) -> Policy: ...
 
-    def restart(self) -> None:
-        """Forget the history and every finding, because a turn has begun or progress was measured."""
-        self.finding: Finding | None = None
-        self.is_final = False
-        """The finding has become a stop."""
-        policy = self._policy
-        self._history = History(tools=policy.tools, detectors=policy.detectors)
-        self._meter = Meter(self._history, _history_length(policy), policy.long_wait_seconds, _needs_all(policy))
-        # Counts steps, and rounds that come without one. A warning and its stop are never the same moment.
-        self._moment = 0
-        self._has_step_since_round = False
-        self._is_settled = True
-        # The findings in force, by reason, each with the moment at which it was first made.
-        self._active: dict[str, tuple[int, Finding]] = {}
+    @property
+    def transcript(self) -> Transcript: ...
 
-    def begin_step(
-        self,
-        number: int,
-        thought: str | None,
-        tokens: int | None,
-        waited_seconds: float,
-        *,
-        is_reply: bool,
-        hit_token_cap: bool = False,
+    @property
+    def report(self) -> Callable[[Exception], object]:
+        """Takes what the user's detectors, embedder or `normalize` have raised."""
+
+
+class Detection(Struct, array_like=True):
+    """Make a new one to forget the history and every finding."""
+
+    meter: Meter = field(default_factory=Meter)
+    rounds: list[RoundRecord] = []
+    is_final: bool = False
+    """The finding has become a stop."""
+    findings: list[tuple[int, Finding]] = []
+    """Those in force, each with the moment at which its reason was first given."""
+    moment: int = 0
+    """Counts steps, and rounds that come without one. A warning and its stop are never the same moment."""
+    has_step_since_round: bool = False
+    is_settled: bool = True
+
+    @property
+    def finding(self) -> Finding | None:
+        return self.findings[0][1] if self.findings else None
+
+    def for_unseen_turn(self) -> Detection:
+        """What a turn starts with when nothing shows who began it, as with an automatic continuation.
+
+        A person may well ask for the same calls again. But turns of talk alone carry on the count of futile steps.
+        """
+        meter = self.meter
+        if not meter.steps or any(step.tools for step in meter.steps):
+            return Detection()
+        memory = Memory(keys=meter.memory.keys, thoughts=meter.memory.thoughts)
+        carried = Meter(memory=memory, before=meter.steps[-1], numbers=meter.numbers)
+        return Detection(carried, is_final=self.is_final, findings=self.findings, moment=self.moment)
+
+    def begin_step(self, step: StepRecord, thought: ThoughtPrint | None, setup: Setup) -> None:
+        """The step before must be settled. `step.is_reply` says that no tool call is expected."""
+        if not self.moment:
+            setup.transcript.clear()
+        self.moment += 1
+        self.has_step_since_round = True
+        self.meter.begin_step(step)
+        self.describe_step(thought, step.tokens, setup)
+        # Most steps have nothing to judge until their first call comes.
+        has_grown = (step.tokens or 0) > _NOTABLE_GROWTH * (self.meter.before.tokens or 0)
+        if step.is_reply or step.is_runaway or has_grown or reads_text(setup.policy):
+            self._judge_step(setup, is_settled=step.is_reply)
+
+    def describe_step(self, thought: ThoughtPrint | None, tokens: int | None, setup: Setup) -> None:
+        """Give the open step its model call, which may be reported after its tool calls."""
+        if not self.meter.steps:
+            return
+        step, self.is_settled = self.meter.steps[-1], False
+        step.tokens = tokens
+        if thought is not None:
+            self.meter.set_thought(thought)
+            if thought.text is not None:
+                setup.transcript.step_of(step, setup.policy).thought = thought.text
+
+    def add_call(
+        self, call: CallPrint, waited_seconds: float, setup: Setup, *, is_last: bool, replaces: int | None = None
     ) -> None:
-        """The step before must be settled. `is_reply` says that no tool call is expected."""
-        self._moment += 1
-        self._has_step_since_round = True
-        self._meter.begin_step(Step(number, None, tokens, (), waited_seconds, is_reply))
-        self._meter.set_thought(thought, hit_token_cap)
-        self._judge_step(is_settled=is_reply)
-
-    def add_call(self, call: ToolCall, waited_seconds: float, *, is_last: bool) -> None:
-        """Add a measured call to the open step. `is_last` says that no other is expected."""
-        if not self._history.steps:
-            self._meter.begin_step(Step(0))
-        self._set_call(len(self._history.steps[-1].calls), call, waited_seconds)
-        self._judge_step(is_settled=is_last)
-
-    def replace_call(self, index: int, call: ToolCall, *, is_last: bool) -> None:
-        """Take a fuller report of the open step's call at `index`."""
-        steps = self._history.steps
-        if steps and index < len(steps[-1].calls):
-            self._set_call(index, call, 0.0)
-            self._judge_step(is_settled=is_last)
-
-    def describe_step(self, thought: str | None, tokens: int | None) -> None:
-        """Give the open step its model call, when that is reported late or more fully."""
-        if steps := self._history.steps:
-            steps[-1].tokens = tokens
-            self._meter.set_thought(thought, False)
-            self._is_settled = False
-
-    def settle_step(self) -> None:
-        """No more calls will join the open step."""
-        if not self._is_settled:
-            step = self._history.steps[-1]
-            # A model call without text or a visible tool call may have called tools that have no spans.
-            step.is_reply = not step.calls and (step.is_reply or bool(step.thought))
-            self._judge_step(is_settled=True)
-
-    def add_round(self, round_: Round) -> None:
-        self._moment += not self._has_step_since_round
-        self._has_step_since_round = False
-        rounds = self._history.rounds
-        rounds.append(replace(round_, finding=round_.finding and excerpt(round_.finding)))
-        del rounds[: -self._meter.length]
-        self._run_detectors(may_clear=True)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The whole state, as plain values that `json.dumps` accepts. It holds excerpts of the steps' text."""
-        return {
-            "meter": meter_to_dict(self._meter),
-            "features": dict(self.features),
-            "finding": self.finding and finding_to_dict(self.finding),
-            "is_final": self.is_final,
-            "moment": self._moment,
-            "has_step_since_round": self._has_step_since_round,
-            "is_settled": self._is_settled,
-            "active": [[since, finding_to_dict(finding)] for since, finding in self._active.values()],
-        }
-
-    @classmethod
-    def from_dict(cls, policy: Policy, saved: Mapping[str, Any]) -> Detection:
-        detection = cls(policy)
-        restore_meter(detection._meter, saved["meter"])
-        detection.features = dict(saved["features"])
-        detection.finding = saved["finding"] and finding_from_dict(saved["finding"])
-        detection.is_final = saved["is_final"]
-        detection._moment = saved["moment"]
-        detection._has_step_since_round = saved["has_step_since_round"]
-        detection._is_settled = saved["is_settled"]
-        active = [(since, finding_from_dict(finding)) for since, finding in saved["active"]]
-        detection._active = {finding.reason: (since, finding) for since, finding in active}
-        return detection
-
-    def _set_call(self, index: int, call: ToolCall, waited_seconds: float) -> None:
-        step = self._history.steps[-1]
-        if call._fault is not None:
-            self.faults.append(call._fault)
+        """`is_last` says that no other call is expected. `replaces` is the place of a report that lacked content."""
+        meter, content = self.meter, call.content
+        if not meter.steps:
+            self.begin_step(StepRecord(0), None, setup)
+        if replaces is not None and meter.open.unknown_calls:
+            meter.withdraw_unknown_call()
+        if call.fault is not None:
+            setup.report(call.fault)
         # Of a tool that is exempt or unseen nothing is known, so its time may well be a wait.
-        if call._content.is_wait if call._content else not call.is_error:
+        if content.is_wait if content else not call.is_error:
             waited_seconds += (call.ended_ns - call.started_ns) / 1e9
-        if waited_seconds > step.waited_seconds:
-            step.waited_seconds = waited_seconds
-        step.is_reply = False
-        self._meter.set_call(index, call)
+        step = meter.steps[-1]
+        step.waited_seconds, step.is_reply = max(step.waited_seconds, waited_seconds), False
+        novelty = meter.add_call(call, is_waiting=step.waited_seconds >= setup.policy.long_wait_seconds)
+        if call.text is not None:
+            told = replace(call.text, call_key=call.call_key, novelty=novelty)
+            if content is not None:
+                told.result_key, told.outcome = content.result_key, content.outcome
+            kept = setup.transcript.step_of(step, setup.policy)
+            index = len(kept.calls) if replaces is None else replaces
+            kept.calls = (*kept.calls[:index], told, *kept.calls[index + 1 :])
+        self._judge_step(setup, is_settled=is_last)
 
-    def _judge_step(self, *, is_settled: bool) -> None:
-        self._is_settled = is_settled
-        features = self.features = self._meter.update_features()
+    def settle_step(self, setup: Setup) -> None:
+        """No more calls will join the open step."""
+        if not self.is_settled:
+            step, sums = self.meter.steps[-1], self.meter.open
+            # A model call without text or a visible tool call may have called tools that have no spans.
+            step.is_reply = not sums.calls and (step.is_reply or sums.written > 0)
+            self._judge_step(setup, is_settled=True)
+
+    def add_round(self, round_: RoundPrint, setup: Setup) -> None:
+        if not self.moment:
+            setup.transcript.clear()
+        self.moment += not self.has_step_since_round
+        self.has_step_since_round = False
+        most = max([_FEWEST_ROUNDS, *(getattr(each, "_rounds_needed", 0) for each in setup.policy.detectors)])
+        self.rounds = [*self.rounds[1 - most :], RoundRecord(round_.marks, round_.confidence, round_.progress)]
+        if reads_text(setup.policy):
+            setup.transcript.add_round(Round(round_.text, round_.confidence, round_.progress), setup.policy)
+        self._run_detectors(setup, may_clear=True)
+
+    def counts(self, policy: Policy) -> dict[str, float]:
+        """How far the newest step has come towards each threshold that stops, for `tune`."""
+        return counts_of(History(detectors=policy.detectors, _steps=self.meter.steps)) if self.meter.steps else {}
+
+    def _judge_step(self, setup: Setup, *, is_settled: bool) -> None:
+        policy, meter, step = setup.policy, self.meter, self.meter.steps[-1]
+        self.is_settled = is_settled
+        meter.grade_step(policy.long_wait_seconds)
+        if reads_text(policy):
+            setup.transcript.describe(step, meter.features(), policy)
         # Neither a step that may still gain calls nor a return to an earlier call is proof of recovery.
-        goes_back = features["stale_steps"] and features["repeated_calls"] and not features["waiting"]
-        self._run_detectors(may_clear=is_settled and not goes_back)
+        self._run_detectors(setup, may_clear=is_settled and not (step.tools and step.grade is Grade.FUTILE))
 
-    def _run_detectors(self, *, may_clear: bool) -> None:
+    def _run_detectors(self, setup: Setup, *, may_clear: bool) -> None:
         if self.is_final:
             return
+        policy, transcript = setup.policy, setup.transcript
+        history = History(
+            steps=transcript.steps,
+            rounds=transcript.rounds,
+            tools=policy.tools,
+            detectors=policy.detectors,
+            _steps=self.meter.steps,
+            _rounds=self.rounds,
+        )
+        active = {finding.reason: (since, finding) for since, finding in self.findings}
         current: dict[str, tuple[int, Finding]] = {}
-        for detector in self._policy.detectors:
+        for detector in policy.detectors:
             try:
-                finding = detector(self._history)
+                finding = detector(history)
                 if finding is None:
                     continue
                 if not isinstance(finding, Finding):
                     raise TypeError(f"a detector must return a Finding or None, and {detector!r} did not")
+                finding = finding._plain()
             except Exception as error:
-                self.faults.append(error)
+                setup.report(error)
                 continue
-            since = self._active[finding.reason][0] if finding.reason in self._active else self._moment
-            if finding.may_stop and since != self._moment:
-                self.finding, self.is_final = finding, True
+            since = active[finding.reason][0] if finding.reason in active else self.moment
+            if finding.may_stop and since != self.moment:
+                self.findings, self.is_final = [(since, finding)], True
                 return
             current.setdefault(finding.reason, (since, finding))
-        if current or self._active:
-            self._active = current if may_clear else {**self._active, **current}
-            self.finding = next((finding for _, finding in self._active.values()), None)
-
-
-def _needs_all(policy: Policy) -> bool:
-    """Whether any of the user's own code reads the history."""
-    return any(type(each) not in _BUILT_IN or getattr(each, "embedder", None) is not None for each in policy.detectors)
-
-
-def _history_length(policy: Policy) -> int:
-    needs = [_SHORTEST_HISTORY]
-    for detector in policy.detectors:
-        # Twice a threshold leaves room for the steps that a streak skips.
-        stop_after = getattr(detector, "stop_after", None)
-        needs.append(getattr(detector, "steps_needed", 2 * stop_after if isinstance(stop_after, int) else 0))
-    needs += [5 * tool.stop_after for tool in policy.tools.values() if tool.stop_after]
-    return min(max(needs), _LONGEST_HISTORY)
+        self.findings = list((current if may_clear else active | current).values())

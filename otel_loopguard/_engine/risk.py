@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import mul
 
+from msgspec import Struct
+
 from .checks import PolicyError, check_count, check_number, checked, closest, number
 from .decision import Finding, Reason
 
@@ -20,8 +22,8 @@ _SHARES = (
     "stale_thought",
 )
 _COUNTS = ("calls", "characters_written", "characters_read", "stale_steps")
-_MEASURED = (*_SHARES, *_COUNTS)
-INPUTS = ("steps", *(f"{name}_{kind}" for kind in ("fast", "slow", "total") for name in _MEASURED))
+MEASURED = (*_SHARES, *_COUNTS)
+INPUTS = ("steps", *(f"{name}_{kind}" for kind in ("fast", "slow", "total") for name in MEASURED))
 """What a score is made of. Policy files hold these names, so their meaning must not change."""
 
 # The weight of the newest step in each moving average.
@@ -75,17 +77,16 @@ def _checked_numbers(name: str, table: object) -> dict[str, float]:
     return {key: checked(f"{name}.{key}", value, _check_weight) for key, value in table.items()}
 
 
-@dataclass(frozen=True, slots=True)
-class Averages:
+class Averages(Struct, frozen=True, array_like=True):
     """A run's features, summed up to one of its steps. Fitting and the live guard both take their inputs from here."""
 
     steps: int = 0
     fast: tuple[float, ...] = ()
     slow: tuple[float, ...] = ()
-    totals: tuple[float, ...] = (0.0,) * len(_MEASURED)
+    totals: tuple[float, ...] = (0.0,) * len(MEASURED)
 
     def after(self, features: Mapping[str, float]) -> Averages:
-        raw = [features.get(name, 0.0) for name in _MEASURED]
+        raw = [features.get(name, 0.0) for name in MEASURED]
         new = [*raw[: len(_SHARES)], *map(math.log1p, raw[len(_SHARES) :])]
         return Averages(
             self.steps + 1,
@@ -99,47 +100,47 @@ class Averages:
         return [math.log(self.steps), *self.fast, *self.slow, *map(math.log1p, self.totals)]
 
 
-class RiskWatch:
+class RiskWatch(Struct, array_like=True):
     """Scores one run. `finding` and `is_final` are as a `Detection` has them."""
 
-    def __init__(self, risk: Risk) -> None:
-        self._risk = risk
-        self._weights = [risk.weights.get(name, 0.0) for name in INPUTS]
-        self._number: int | None = None
-        self.renew()
+    renewed_at: int | None = None
+    """The step after which it began."""
+    number: int | None = None
+    finding: Finding | None = None
+    is_final: bool = False
+    was_warned: bool = False
+    first: Averages = Averages()
+    before: Averages = Averages()
+    latest: Averages = Averages()
 
-    def renew(self) -> None:
-        """Lift any stop, and judge the steps to come as a new run."""
-        self.finding: Finding | None = None
-        self.is_final = self._was_warned = False
-        self._before = self._latest = self._first = Averages()
-        self._renewed_at = self._number
+    def renewed(self) -> RiskWatch:
+        """Without any stop, to judge the steps to come as a new run."""
+        return RiskWatch(self.number, self.number)
 
-    def update(self, step_number: int, features: Mapping[str, float]) -> None:
+    def update(self, risk: Risk, step_number: int, features: Mapping[str, float]) -> None:
         """Take a step that has had all the calls it was expected to. Taking it again replaces it.
 
         Half a step must not be given: the thresholds were chosen on whole ones.
         """
-        if self.is_final or step_number == self._renewed_at:
+        if self.is_final or step_number == self.renewed_at:
             return
-        if step_number != self._number:
-            self._number, self._before, self._was_warned = step_number, self._latest, self.finding is not None
-        self._latest = self._before.after(features)
-        if self._latest.steps == 1:
-            self._first = self._latest
-        findings = [each for each in (self._by_score(), self._by_steps()) if each is not None]
+        if step_number != self.number:
+            self.number, self.before, self.was_warned = step_number, self.latest, self.finding is not None
+        self.latest = self.before.after(features)
+        if self.latest.steps == 1:
+            self.first = self.latest
+        findings = [each for each in (self._by_score(risk), self._by_steps(risk)) if each is not None]
         self.finding = max(findings, key=lambda finding: finding.may_stop, default=None)
-        self.is_final = self.finding is not None and self.finding.may_stop and self._was_warned
+        self.is_final = self.finding is not None and self.finding.may_stop and self.was_warned
 
-    def _by_score(self) -> Finding | None:
-        risk = self._risk
+    def _by_score(self, risk: Risk) -> Finding | None:
         if risk.warn_at is None or risk.stop_at is None:
             return None
-        inputs = self._latest.inputs()
-        score = risk.bias + sum(map(mul, self._weights, inputs))
+        inputs, weights = self.latest.inputs(), [risk.weights.get(name, 0.0) for name in INPUTS]
+        score = risk.bias + sum(map(mul, weights, inputs))
         if not score >= risk.warn_at:
             return None
-        features, steps = ", ".join(self._weightiest(inputs)), self._latest.steps
+        features, steps = ", ".join(self._weightiest(weights, inputs)), self.latest.steps
         return Finding(
             reason=Reason.RISK,
             message=f"The run looks like recorded ones that failed{features and f', mostly by its {features}'}.",
@@ -148,8 +149,8 @@ class RiskWatch:
             may_stop=score >= risk.stop_at,
         )
 
-    def _by_steps(self) -> Finding | None:
-        cap, steps = self._risk.stop_after, self._latest.steps
+    def _by_steps(self, risk: Risk) -> Finding | None:
+        cap, steps = risk.stop_after, self.latest.steps
         if cap is None or steps < cap - 1:
             return None
         return Finding(
@@ -160,11 +161,11 @@ class RiskWatch:
             may_stop=steps >= cap,
         )
 
-    def _weightiest(self, inputs: list[float]) -> list[str]:
+    def _weightiest(self, weights: list[float], inputs: list[float]) -> list[str]:
         """The features that have raised the score most since the first step."""
-        starts = self._first.inputs() if self._latest.steps > 1 else [0.0] * len(inputs)
-        rises = dict.fromkeys(("steps", *_MEASURED), 0.0)
-        for name, weight, now, start in zip(INPUTS, self._weights, inputs, starts, strict=True):
+        starts = self.first.inputs() if self.latest.steps > 1 else [0.0] * len(inputs)
+        rises = dict.fromkeys(("steps", *MEASURED), 0.0)
+        for name, weight, now, start in zip(INPUTS, weights, inputs, starts, strict=True):
             rises[name.rsplit("_", 1)[0]] += weight * (now - start)
         ranked = sorted(rises, key=lambda name: -rises[name])
         return [name for name in ranked[:_NAMED_FEATURES] if rises[name] > 0]

@@ -39,11 +39,7 @@ class Asked(Code):
 
     SAME = "same"
     REWORDED = "reworded"
-    """In other words, or with a small change."""
-    NEXT_ITEM = "next_item"
-    """The same form, about another thing."""
-    LISTED_ITEM = "listed_item"
-    """About another thing, which an earlier result named."""
+    """Made of pairs of words that earlier requests had. For a search, single words are enough."""
     NEW = "new"
 
 
@@ -51,13 +47,11 @@ class Learnt(Code):
     """How a call's result compares with earlier ones."""
 
     SAME = "same"
-    """But for times, ids and echoes of the request."""
+    """But for timestamps, ids and durations."""
     VARIED = "varied"
-    """The same but for order, wording or a value that is heading nowhere, such as a counter."""
+    """The same but for numbers, order, and echoes of the request."""
     OLD = "old"
     """Made of lines that other calls have brought."""
-    RISING = "rising"
-    """The same but for an amount that grows with no end in sight, or one new word. It may be progress."""
     NEW = "new"
 
 
@@ -67,51 +61,11 @@ class Novelty(NamedTuple):
     asked: Asked = Asked.NEW
     learnt: Learnt = Learnt.NEW
     overlap: float = 0.0
-    """The share of the request's words that the calls like it had used. 0 when the result is new."""
+    """The share of the request's pairs of words that earlier requests had."""
     repeats: int = 0
-    """How often the request has had this result since the loop last got somewhere, or waited."""
+    """How often the request has had this result since the last step that brought news."""
     times: int = 0
     """How often it has had this result of late, whatever came between, but for a wait or a compaction."""
-    is_verbatim: bool = False
-    """The result is an earlier one to the letter."""
-    is_answer: bool = False
-    """The old result reads as data or a refusal, where others only acknowledge a change."""
-    is_note: bool = False
-    """The call only stores the agent's own thoughts or plans."""
-    is_poll: bool = False
-    """The old result reads as the status of one of several jobs."""
-
-
-class Traits(NamedTuple):
-    """What the built-in detectors need to know of the text of a call whose result is not new."""
-
-    arguments_length: int = 0
-    result_length: int = 0
-    is_bare: bool = False
-    """The result is a few words at most."""
-    names_a_page: bool = False
-    """Of the arguments of a call that found nothing."""
-    names_an_argument: bool = False
-    """Of the error of a call that found nothing."""
-    mentions_trouble: bool = False
-    """Of a result that has come back after other work."""
-
-
-_NO_TRAITS = Traits()
-
-
-@dataclass(slots=True)
-class Content:
-    """A call's request and result, in the form in which they are compared."""
-
-    request: str
-    request_key: int
-    result: str
-    unread_key: int
-    """For the middle of a long result, which `result` leaves out."""
-    unread_frame_key: int
-    """The same, whatever its digits."""
-    is_wait: bool
 
 
 @dataclass(slots=True)
@@ -131,9 +85,6 @@ class ToolCall:
     outcome: Outcome = Outcome.OK
     novelty: Novelty | None = None
     """None for an exempt tool, and when the arguments or the result are unknown."""
-    _traits: Traits = field(default=_NO_TRAITS, repr=False)
-    _content: Content | None = field(default=None, repr=False)
-    _fault: Exception | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)

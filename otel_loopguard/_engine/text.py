@@ -1,28 +1,54 @@
-"""Text in comparable form: keys, lines and words, in any script."""
+"""Turns text in any script into words, keys and marks."""
 
 from __future__ import annotations
 
 import re
+import string
 import unicodedata
+from array import array
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import filterfalse
+from operator import itemgetter
 from zlib import crc32
 
 MAX_EXAMINED = 4000
 _MAX_DIGESTED = 65_536
 _STEM_LENGTH = 5
-_SHORTEST_CONTENT_WORD = 4
+_stem, _has_four_letters = itemgetter(slice(_STEM_LENGTH)), itemgetter(slice(3, 4))
 _REPEAT_PROBE = 80
 _MAX_REPEAT_SEARCH = 16_000
 _FEWEST_SELF_REPEATS = 4
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: spaces there do not part words from their endings.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 # \w leaves out the vowel signs of the Indic scripts.
-_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
+_WORD = re.compile(rf"([{UNSPACED}]+)|((?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
 _LOWER_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
+has_digit = re.compile(rb"[0-9]").search
 _ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
-has_digit = re.compile(r"[0-9]").search
+
+# Each branch starts at a digit, because the engine can then skip the text between digits.
+_NOISE = re.compile(
+    rb"""[0-9](?:
+        \d{3}[-/]\d\d[-/]\d\d[T\ _]\d\d:[\d:.,]+Z?(?:[+-]\d\d:?\d\d)?   # a date with a time
+      | \d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?!\d)                            # a time
+      | (?<!\d\d)\d*(?:\.\d+\ ?(?:s|secs?|seconds)|(?:\.\d+)?\ ?ms)\b   # a measured duration
+      | [0-9a-f]{0,7}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}                   # a UUID
+      | (?<![0-9].)(?=[0-9A-Za-z]{5})\d*[A-Za-z]+\d[0-9A-Za-z]*         # letters and digits, mixed
+      | (?<=[A-Za-z].)[0-9A-Za-z]{7,} | (?<!\d\d)\d{5,}[a-f]+\b
+    )""",
+    re.VERBOSE,
+)
+_LABELLED_NOISE = re.compile(
+    rb"""(?:pid|[_\ ]id|took|elapsed|duration|latency|uptime|_ms|_at|timestamp|nonce)["']?[:=\ ]+["']?[\w.-]+"""
+)
+_MAX_SEARCHED_FOR_LABELS = 1000
+_LETTERS = string.ascii_letters.encode()
+
+
+def encoded(text: str) -> bytes:
+    return text.encode("utf-8", "replace")
 
 
 def stable_key(text: str) -> int:
@@ -34,9 +60,16 @@ def stable_key(text: str) -> int:
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "big", signed=True)
 
 
-def checksum(text: str) -> int:
-    """A key that is several times quicker than `stable_key`, and enough to tell one loop's results apart."""
-    return len(text) << 32 | crc32(text.encode("utf-8", "surrogatepass"))
+def marks(pieces: Iterable[bytes], most: int) -> bytes:
+    """A two-byte hash of each different piece. Of too many, the lowest are kept, so like texts keep like ones."""
+    lowest = array("I", sorted(map(crc32, set(pieces)))[:most])
+    return memoryview(lowest).cast("B").cast("H")[::2].tobytes()
+
+
+def unknown_marks(found: bytes, known: bytes) -> bytes:
+    if not found or not known:
+        return found
+    return array("H", sorted(set(memoryview(found).cast("H")).difference(memoryview(known).cast("H")))).tobytes()
 
 
 def excerpt(text: str, length: int = MAX_EXAMINED) -> str:
@@ -52,53 +85,32 @@ def unescaped(text: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text) if "\\u" in text else text
 
 
-def lines(text: str) -> dict[bytes, None]:
-    """The different lines, in order, whatever their spacing. Each record of a JSON list is a line."""
-    squeezed = text.encode("utf-8", "replace").translate(None, b" \t\r")
-    return dict.fromkeys(squeezed.replace(b"},", b"\n").split(b"\n"))
+def without_noise(text: bytes) -> bytes:
+    """The text without its timestamps, ids and measured durations."""
+    if len(text) <= _MAX_SEARCHED_FOR_LABELS:
+        text = _LABELLED_NOISE.sub(b"", text)
+    *pieces, last = _NOISE.split(text)
+    # An id may begin with letters, which stand before the digit that the pattern found.
+    return b"".join([piece.rstrip(_LETTERS) for piece in pieces]) + last
 
 
-def unknown(terms: Iterable[bytes], known: str) -> dict[str, bytes]:
-    """The terms whose fingerprints are not in `known`, by fingerprint.
-
-    That is a 20-bit hash as one character, because a string of them is a twentieth the size of a set.
-    """
-    return {mark: term for term in terms if (mark := chr(0x10000 + (crc32(term) >> 12))) not in known}
-
-
-def words(text: str) -> list[str]:
+def words(text: str) -> list[bytes]:
     """Lower-case words and numbers, and pairs of characters for scripts that are written without spaces."""
-    pieces = text.encode("utf-8", "replace").translate(_LOWER_WORDS).decode().split()
     if text.isascii():
-        return pieces
+        return text.encode().translate(_LOWER_WORDS).split()
     found = []
-    for piece in pieces:
-        if piece.isascii():
-            found.append(piece)
-            continue
-        for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", piece).casefold()):
-            found += [word] if word else [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
-    return found
+    for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", text).casefold()):
+        found += [word] if word else [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
+    return list(map(encoded, found))
 
 
-def is_content_word(word: str) -> bool:
-    """Short words make any two sentences look alike, and words with digits are values."""
-    return len(word) >= _SHORTEST_CONTENT_WORD and word.isalpha() if word.isascii() else not has_digit(word)
-
-
-def stems(found: Iterable[str]) -> list[str]:
-    """The starts of the content words, and values whole."""
-    # Only a short word in ASCII letters sorts between "a" and "{".
-    return [
-        word[:_STEM_LENGTH] if word.isalpha() else word
-        for word in found
-        if len(word) >= _SHORTEST_CONTENT_WORD or not "a" <= word < "{"
-    ]
-
-
-def known_share(terms: set[str], known: Iterable[str]) -> float:
-    """The share of `terms` that is in `known`."""
-    return len(terms.intersection(known)) / len(terms) if terms else 0.0
+def stems(text: str) -> set[bytes]:
+    """The starts of the content words, and values whole. Short words make any two sentences look alike."""
+    found = words(text)
+    content = filter(_has_four_letters, found)
+    if text.isascii():
+        return {*map(_stem, content), *filterfalse(bytes.isalpha, found)} or set(found)
+    return {*(word.decode()[:_STEM_LENGTH].encode() for word in content), *filter(has_digit, found)} or set(found)
 
 
 def repeated_ending(text: str) -> int:

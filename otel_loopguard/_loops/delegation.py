@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+
+from msgspec import Struct, field, structs
 
 from .._engine.decision import Finding, Reason
 from .._engine.detection import Detection
 from .._engine.detectors.tool_repeat import ToolRepeat
+from .._engine.fingerprints import CallPrint, ThoughtPrint
+from .._engine.history import StepRecord
 from .._engine.policy import Policy
-from .._engine.steps import ToolCall
+from .._engine.transcript import Transcript, needs_text, reads_text
 
 _REMEMBERED_RUNS = 16
 MAX_STEPS_OF_A_HAND_OVER = 4
+MAX_CALLS_OF_A_HAND_OVER = 8
 
 
-class StepTaken(NamedTuple):
-    thought: str | None
-    calls: Sequence[ToolCall]
+class _QuietSetup:
+    """For steps whose text is gone, so only the detectors that need none can judge them."""
+
+    def __init__(self, policy: Policy) -> None:
+        if reads_text(policy):
+            policy = replace(policy, detectors=[each for each in policy.detectors if not needs_text(each)])
+        self.policy, self.transcript = policy, Transcript()
+
+    def report(self, error: Exception) -> None:
+        pass
+
+
+class StepTaken(Struct, array_like=True):
+    thought: ThoughtPrint | None
     waited_seconds: float
+    calls: list[CallPrint] = []
 
 
-class AgentRun(NamedTuple):
+class AgentRun(Struct, array_like=True):
     """An inner loop that has ended."""
 
     name: str
@@ -33,36 +47,36 @@ class AgentRun(NamedTuple):
     """A hash of the user's message that it began with."""
     call_keys: frozenset[int]
     """Those of its last steps."""
-    steps: Sequence[StepTaken] | None
+    steps: list[StepTaken] | None
     """All of them, if they were few."""
     was_stuck: bool
 
 
-class Delegation:
+class Delegation(Struct, array_like=True):
     """Watches the inner loops of one loop, as they end. `finding` and `is_final` are as a `Detection` has them."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._repeats = next((each for each in policy.detectors if isinstance(each, ToolRepeat)), None)
-        self._stuck: deque[AgentRun] = deque(maxlen=_REMEMBERED_RUNS)
-        self._jobs: deque[int] = deque(maxlen=_REMEMBERED_RUNS)
-        self._hand_overs = Detection(policy)
-        self._last: AgentRun | None = None
-        self._steps = self._runs_in_a_row = 0
-        self.finding: Finding | None = None
-        self.is_final = False
+    finding: Finding | None = None
+    is_final: bool = False
+    stuck: list[AgentRun] = []
+    jobs: list[int] = []
+    hand_overs: Detection = field(default_factory=Detection)
+    last: AgentRun | None = None
+    steps: int = 0
+    runs_in_a_row: int = 0
 
-    def add(self, run: AgentRun) -> None:
-        last, self._last = self._last, run._replace(steps=None)
+    def add(self, run: AgentRun, policy: Policy) -> None:
+        last, self.last = self.last, structs.replace(run, steps=None)
         if self.is_final or (last is not None and run.started_ns < last.ended_ns):
             return  # runs side by side are samples, and not retries
         if run.was_stuck:
-            self._add_stuck(run._replace(steps=None))
-        else:
-            self._add_hand_over(run, last)
+            self._add_stuck(self.last, policy)
+        elif policy.detectors:
+            self._add_hand_over(run, last, _QuietSetup(policy))
 
-    def _add_stuck(self, run: AgentRun) -> None:
-        self._stuck.append(run)
-        times, settings = sum(_is_the_same_job(run, each) for each in self._stuck), self._repeats
+    def _add_stuck(self, run: AgentRun, policy: Policy) -> None:
+        self.stuck = [*self.stuck[1 - _REMEMBERED_RUNS :], run]
+        times = sum(_is_the_same_job(run, each) for each in self.stuck)
+        settings = next((each for each in policy.detectors if isinstance(each, ToolRepeat)), None)
         # Each of these runs has had its own warning and stop, so it takes one fewer of them than of plain calls.
         if settings is None or times < max(2, settings.warn_after - 1):
             self.finding = None
@@ -75,22 +89,20 @@ class Delegation:
             evidence={"agent": run.name, "runs": times},
         )
 
-    def _add_hand_over(self, run: AgentRun, last: AgentRun | None) -> None:
-        detection = self._hand_overs
-        is_new_job = run.job is not None and run.job not in self._jobs and any(step.calls for step in run.steps or ())
+    def _add_hand_over(self, run: AgentRun, last: AgentRun | None, setup: _QuietSetup) -> None:
+        is_new_job = run.job is not None and run.job not in self.jobs and any(step.calls for step in run.steps or ())
         if run.steps is None or last is None or last.name == run.name or is_new_job:
-            detection.restart()
-            self._runs_in_a_row = 0
+            self.hand_overs, self.runs_in_a_row = Detection(), 0
         if run.job is not None:
-            self._jobs.append(run.job)
-        self._runs_in_a_row += 1
-        for thought, calls, waited_seconds in run.steps or ():
-            self._steps += 1
-            detection.begin_step(self._steps, thought, None, waited_seconds, is_reply=not calls)
-            for number, call in enumerate(calls, 1):
-                detection.add_call(call, waited_seconds, is_last=number == len(calls))
-            detection.settle_step()
-        detection.faults.clear()  # the agent's own loop has reported them
+            self.jobs = [*self.jobs[1 - _REMEMBERED_RUNS :], run.job]
+        self.runs_in_a_row += 1
+        detection = self.hand_overs
+        for step in run.steps or ():
+            self.steps += 1
+            detection.begin_step(StepRecord(self.steps, None, step.waited_seconds, not step.calls), step.thought, setup)
+            for number, call in enumerate(step.calls, 1):
+                detection.add_call(call, step.waited_seconds, setup, is_last=number == len(step.calls))
+            detection.settle_step(setup)
         was_warned, self.finding = self.finding is not None, detection.finding
         self.is_final = detection.is_final and was_warned
         if self.finding is not None and last is not None:
@@ -99,7 +111,7 @@ class Delegation:
                 reason=Reason.AGENT_LOOP,
                 message=f"{last.name} and {run.name} keep handing over to each other, and nothing new comes of it.",
                 advice="The work keeps coming back. Do not hand it over again: finish it, or say what is missing.",
-                evidence={"agent": run.name, "other_agent": last.name, "runs": self._runs_in_a_row},
+                evidence={"agent": run.name, "other_agent": last.name, "runs": self.runs_in_a_row},
             )
 
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from .._engine.budget import Grant
 from .._engine.convergence import Score
 from .._engine.decision import Finding, Reason
+from .._engine.detection import Detection
+from .._engine.fingerprints import CallPrint, MessagePrint, RoundPrint, ThoughtPrint
 from .._engine.state import Verdict
-from .._engine.steps import Round, ToolCall, Usage
+from .._engine.steps import Usage
+from .._engine.transcript import Transcript
 from .blind_spots import BlindSpot
 from .identity import Identity
 from .records import keyword_record, record
@@ -25,31 +30,42 @@ MANUAL_STOP = Finding(
 )
 
 
-@record
-class Request:
+class Request(Struct, array_like=True):
     """The end of what a model was sent."""
 
     messages: int
-    user_text: str | None
+    message: MessagePrint | None
     """The last message, if it is a user's."""
-    unreported_calls: tuple[ToolCall, ...] = ()
+    unreported_calls: tuple[CallPrint, ...] = ()
     """Calls of the step before that had no span of their own, with the results that this request shows."""
 
 
-@record
-class ModelReply:
-    thought: str | None
+class ModelReply(Struct, array_like=True):
+    thought: ThoughtPrint | None
     usage: Usage | None
     started_ns: int
     ended_ns: int
     requested_calls: int = 0
     wants_tools: bool = False
     """By its finish reason, which shows even when content does not."""
-    hit_token_cap: bool = False
     request: Request | None = None
     """Read only when no tool span has come since the loop's last model call."""
     encloses_tools: bool = False
     """Its span held its tool spans, and so ended after them."""
+
+
+class PastRun(Struct, array_like=True):
+    """What a run of a conversation leaves to the next one."""
+
+    detection: Detection
+    messages: tuple[int, ...]
+    """The keys of the user's latest."""
+    steps: int
+    turn_label: str | None
+    ended_ns: int
+    is_paused: bool
+    """It ended in the middle of a turn, as for an approval."""
+    awaits_tools: bool
 
 
 @record
@@ -73,7 +89,7 @@ class CallsMade(Fact):
     """What one span did: a model call, tool calls, or both."""
 
     model: ModelReply | None = None
-    tools: tuple[ToolCall, ...] = ()
+    tools: tuple[CallPrint, ...] = ()
     usage: Usage | None = None
     """As far as no other report of the call had it."""
     is_fuller_report: bool = False
@@ -84,6 +100,8 @@ class CallsMade(Fact):
     """What to say, unless a fuller report follows."""
     turn: str | None = None
     worker: str | None = None
+    is_for_journal: bool = False
+    """A journal records its step's features, so they are measured even if the policy reads none."""
 
 
 @keyword_record
@@ -101,9 +119,10 @@ class IdentitySeen(Fact):
 
 @keyword_record
 class HistoryInherited(Fact):
-    """The detectors' history of a loop that paused in the middle of the turn which this one may go on with."""
+    """The detectors' history of the run before this one in its conversation, which this one may go on with."""
 
-    saved: Mapping[str, Any]
+    past: PastRun
+    transcript: Transcript
 
 
 @keyword_record
@@ -153,7 +172,7 @@ class AgentsScored(Fact):
 
 @keyword_record
 class RoundMade(Fact):
-    round: Round
+    round: RoundPrint
 
 
 @keyword_record

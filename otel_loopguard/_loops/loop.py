@@ -8,14 +8,15 @@ from .._engine.budget import Grant
 from .._engine.decision import Action, Decision, Finding, Reason
 from .._engine.state import GO_ON, LoopState, Verdict
 from .._engine.text import stable_key
+from .._engine.transcript import Transcript
 from . import blind_spots
 from .blind_spots import BlindSpot
 from .delegation import AgentRun, Delegation
-from .events import BlindSpotFound, Event, FaultContained, IterationEnded
+from .events import BlindSpotFound, Event, FaultContained, IterationEnded, StepEnded
 from .facts import CallsMade, IterationMade, LoopRestored
 from .identity import NOBODY
 from .reference import LoopRef
-from .steps import StepAssembler
+from .steps import StepAssembler, StepSetup
 
 GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
@@ -28,6 +29,7 @@ class Loop:
         self.state = LoopState(ref.policy, ref.started_ns, is_unenforced=_is_unenforced(ref))
         self.assembler: StepAssembler | None = None
         self.delegation: Delegation | None = None
+        self.transcript = Transcript()
         self.is_open = self.is_started = self.has_work = False
         self.has_span = ref.span_id is not None
         # A trace is a loop only once something belongs to it. Until then it just sums usage.
@@ -81,12 +83,10 @@ class Loop:
                 root_ns=own.root_ns or ref.root_ns,
             )
         self.ref, self.has_span = ref, self.has_span or ref.span_id is not None
-        if self.assembler is not None:
-            self.assembler.loop = ref
 
     def assemble(self) -> StepAssembler:
         if self.assembler is None:
-            self.assembler = StepAssembler(self.ref, self.state.policy, self.own_steps)
+            self.assembler = StepAssembler(self.own_steps)
         return self.assembler
 
     def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
@@ -96,10 +96,10 @@ class Loop:
         if self.quota.finding and self.quota.action is Action.WARN and fact.model is not None:
             self.quota = GO_ON  # a quota warns once
         try:
-            assembler.add(fact)
+            assembler.add(fact, self.setup(fact.time_ns, events))
         except Exception as error:
             events.append(FaultContained("engine", error))
-        self.take_steps(fact.time_ns, events)
+        self.take_steps()
         return assembler.steps - steps, assembler.calls - calls
 
     def add_iteration(self, fact: IterationMade, events: list[Event], judges: bool) -> IterationEnded:
@@ -110,9 +110,10 @@ class Loop:
         if self.ref.target is not None and score is not None and score.target is None:
             score = score._replace(target=self.ref.target)
         if self.assembler is not None:
-            self.assembler.close_if_answered()
-            self.assembler.set_turn(fact.turn)
-            self.take_steps(fact.time_ns, events)
+            setup = self.setup(fact.time_ns, events)
+            self.assembler.close_if_answered(setup)
+            self.assembler.set_turn(fact.turn, setup)
+            self.take_steps()
         state_before = None if trend is None else trend.state
         state.add_iteration(score, fact.time_ns, judges)
         trend = None if score is None else state.trend
@@ -160,8 +161,8 @@ class Loop:
         self._weigh_findings()
 
     def add_inner_run(self, run: AgentRun) -> None:
-        self.delegation = self.delegation or Delegation(self.state.policy)
-        self.delegation.add(run)
+        self.delegation = self.delegation or Delegation()
+        self.delegation.add(run, self.state.policy)
         self._weigh_findings()
 
     def as_run(self, ended_ns: int) -> AgentRun | None:
@@ -174,34 +175,39 @@ class Loop:
             return None
         return self.assembler.as_run(self.ref.title, self.ref.started_ns, ended_ns, was_stuck=was_stuck)
 
-    def take_steps(self, time_ns: int, events: list[Event]) -> None:
-        """Take what the assembler has to tell."""
+    def setup(self, time_ns: int, events: list[Event]) -> StepSetup:
+        def report(found: StepEnded | BlindSpot | Exception) -> None:
+            if isinstance(found, BlindSpot):
+                self.note(found, time_ns, events)
+            else:
+                events.append(FaultContained("detector", found) if isinstance(found, Exception) else found)
+
+        return StepSetup(self.ref, self.state.policy, self.transcript, report)
+
+    def take_steps(self) -> None:
+        """Take up what has changed in the assembler."""
         assembler = self.assemble()
         self.own_steps = assembler.steps
         if assembler.turn is not None and assembler.turn != self.turn:
             self.turn, self.delegation = assembler.turn, None
             self._refusals_in_turn, self._refusal_warning = 0.0, None
-        while assembler.ended:
-            events.append(assembler.ended.pop(0))
-        while assembler.detection.faults:
-            events.append(FaultContained("detector", assembler.detection.faults.pop(0)))
-        while assembler.blind_spots:
-            self.note(assembler.blind_spots.pop(0), time_ns, events)
         self._weigh_findings()
 
     def close_step(self, time_ns: int, events: list[Event], *, may_resume: bool) -> None:
         if self.assembler is None:
             return
         if may_resume:
-            self.assembler.close_if_answered()
+            self.assembler.close_if_answered(self.setup(time_ns, events))
         else:
-            self.assembler.close(is_loop_over=True)
-        self.take_steps(time_ns, events)
+            self.assembler.close(self.setup(time_ns, events), is_loop_over=True)
+        self.take_steps()
 
     def release_history(self) -> None:
-        """A run that ends before its final reply keeps it: it may go on in its conversation's next trace."""
-        if self.assembler is None or self.identity.conversation_id is None or not self.assembler.is_mid_turn:
+        """The conversation's next trace may go on from a run that paused, or repeat the message that this one had."""
+        assembler = self.assembler
+        if assembler is None or self.identity.conversation_id is None or not (assembler.is_mid_turn or assembler.job):
             self.assembler = self.delegation = None
+            self.transcript.clear()
 
     def note(self, spot: BlindSpot, time_ns: int, events: list[Event]) -> None:
         if spot.code not in self.blind_spots:
@@ -217,8 +223,8 @@ class Loop:
         is_lifted = before.verdict.action is Action.STOP and state.verdict.action is not Action.STOP
         if has_progressed or is_lifted:
             self.restart_detectors()
-        if is_lifted and self.assembler is not None and self.assembler.risk is not None:
-            self.assembler.risk.renew()
+        if is_lifted and self.assembler is not None:
+            self.assembler.renew_risk()
         self.state, self.limits_apply = state, self.limits_apply or fact.limits_apply
         self.has_work |= bool(state.iterations or state.steps)
         # What others have used is not the next iteration's.
@@ -235,8 +241,8 @@ class Loop:
 
     def resume(self, grant: Grant, now_ns: int) -> None:
         self.restart_detectors()
-        if self.assembler is not None and self.assembler.risk is not None:
-            self.assembler.risk.renew()
+        if self.assembler is not None:
+            self.assembler.renew_risk()
         self.quota = GO_ON
         self.state.resume(grant, now_ns)
 

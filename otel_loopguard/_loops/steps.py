@@ -2,316 +2,324 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct, field, msgpack
 
 from .._engine.detection import Detection
+from .._engine.fingerprints import CallPrint, RoundPrint
+from .._engine.history import StepRecord
 from .._engine.policy import Policy
 from .._engine.risk import RiskWatch
-from .._engine.steps import ToolCall
-from .._engine.text import excerpt, stable_key
+from .._engine.transcript import Transcript, reads_steps
 from .blind_spots import BlindSpot
-from .delegation import MAX_STEPS_OF_A_HAND_OVER, AgentRun, StepTaken
+from .delegation import MAX_CALLS_OF_A_HAND_OVER, MAX_STEPS_OF_A_HAND_OVER, AgentRun, StepTaken
 from .events import StepEnded
-from .facts import CallsMade, ModelReply
+from .facts import CallsMade, ModelReply, PastRun
+from .open_step import MAX_CALLS_IN_A_STEP, MadeCall, OpenStep, call_to_keep, reply_to_keep
 from .reference import LoopRef
 from .turns import TurnWatcher
 
-MAX_CALLS_IN_A_STEP = 64
-_REMEMBERED_STEPS = 16
 _STUCK_STEPS = 3
-_is_error, _name = attrgetter("is_error"), attrgetter("name")
 
 
-@dataclass(slots=True)
-class _Step:
-    started_ns: int
-    ended_ns: int
-    waited_seconds: float = 0.0
-    model: ModelReply | None = None
-    calls: list[ToolCall] = field(default_factory=list)
-    expected_calls: int = 0
-    unrequested_calls: int = 0
-    is_open: bool = True
-    lacks_content: BlindSpot | None = None
+class StepSetup(NamedTuple):
+    """What an assembler needs that is no part of its state."""
 
-    @property
-    def answered_calls(self) -> int:
-        return len(self.calls) - self.unrequested_calls
-
-    @property
-    def is_complete(self) -> bool:
-        """A call without content may yet get a fuller report, so it is no proof that a repeat has ended."""
-        return len(self.calls) >= self.expected_calls and not any(map(_lacks_content, self.calls))
-
-    @property
-    def awaits_tools(self) -> bool:
-        model = self.model
-        return not self.answered_calls and model is not None and bool(model.requested_calls or model.wants_tools)
+    loop: LoopRef
+    policy: Policy
+    transcript: Transcript
+    report: Callable[[StepEnded | BlindSpot | Exception], object]
 
 
-class StepAssembler:
-    """What it has to tell piles up in `ended` and `blind_spots`, for the tree to take."""
-
-    def __init__(self, loop: LoopRef, policy: Policy, steps_before: int = 0) -> None:
-        self.loop, self.detection = loop, Detection(policy)
-        self.risk = RiskWatch(policy.risk) if policy.risk.weights or policy.risk.stop_after else None
-        """It was fitted on whole runs, so it does not start again with the detectors."""
-        self.steps, self.calls = steps_before, 0
-        self.ended: list[StepEnded] = []
-        self.blind_spots: list[BlindSpot] = []
-        self._step = _Step(0, 0, is_open=False)
-        self._awaits_content: CallsMade | None = None
-        self._policy, self._turns = policy, TurnWatcher(policy.long_wait_seconds)
-        self.turn: str | None = None
-        """Changes with each new turn."""
-        self._turn_label: str | None = None
-        self._worker: str | None = None
-        self._job: int | None = None
-        self._recent_calls: deque[tuple[int, set[int]]] = deque(maxlen=_REMEMBERED_STEPS)
-        self._first_steps: list[StepTaken] | None = []
-        self._inherited_steps, self._inherits_open_step = 0, False
+class StepAssembler(Struct, array_like=True):
+    steps: int = 0
+    calls: int = 0
+    detection: Detection = field(default_factory=Detection)
+    risk: RiskWatch | None = None
+    """It was fitted on whole runs, so it does not start again with the detectors."""
+    turn: str | None = None
+    """Changes with each new turn."""
+    turn_label: str | None = None
+    turns: TurnWatcher = field(default_factory=TurnWatcher)
+    step: OpenStep = field(default_factory=OpenStep)
+    awaits_content: tuple[ModelReply, str | None, BlindSpot] | None = None
+    """A model call without content, with its turn."""
+    is_measured: bool = False
+    worker: str | None = None
+    job: int | None = None
+    first_steps: list[StepTaken] | None = []
+    """All the steps of an agent's run, while they are few."""
+    trace: int = 0
+    trace_began_ns: int = 0
+    past: PastRun | None = None
+    """Until the first call shows whether this run goes on from it."""
+    inherited_steps: int = 0
+    inherits_open_step: bool = False
 
     @property
     def requested_calls(self) -> int:
-        return self._step.model.requested_calls if self._step.model else 0
+        return self.step.model.requested_calls if self.step.model else 0
 
     @property
     def is_mid_turn(self) -> bool:
-        return bool(self._step.calls) or self._step.awaits_tools
+        return bool(self.step.calls) or self.step.awaits_tools
 
     @property
     def warned_calls(self) -> set[int]:
         """The keys of the calls in the steps that the detectors' finding names."""
-        finding, recent = self.detection.finding, list(self._recent_calls)
+        finding, recent = self.detection.finding, self.detection.meter.steps
         if finding is None:
             return set()
         named = finding._steps()
-        steps = [keys for number, keys in recent if number in named] if named else [keys for _, keys in recent[-1:]]
-        return set().union(*steps)
+        steps = (
+            [step for step in recent if step.number in named] if named else [step for step in recent if step.tools][-1:]
+        )
+        return {key for step in steps for key in step.call_keys}
 
-    def add(self, fact: CallsMade) -> None:
+    def add(self, fact: CallsMade, setup: StepSetup) -> None:
+        self.is_measured = fact.is_for_journal or reads_steps(setup.policy)
         if fact.is_fuller_report:
-            self._improve(fact)
+            self._improve(fact, setup)
             return
-        self._begin_waiting_step()
+        self._begin_waiting_step(setup)
+        self._note_trace(fact)
         if fact.model is None:
-            self.set_turn(fact.turn)
-        elif fact.model.encloses_tools and not (self._step.is_open and self._step.model):
-            self._add_enclosing_model(fact.model)
+            self.set_turn(fact.turn, setup)
+        elif fact.model.encloses_tools and not (self.step.is_open and self.step.model):
+            self._add_enclosing_model(fact.model, setup)
         elif fact.lacks_content and not fact.tools:
             # The step counts now, but an outer span's report may yet show how the step before it went.
-            self.steps, self._awaits_content = self.steps + 1, fact
+            self.steps += 1
+            self.awaits_content = reply_to_keep(fact.model, with_request=True), fact.turn, fact.lacks_content
         else:
-            self._add_model(fact.model, fact.turn)
-        step = self._step
+            self._add_model(fact.model, fact.turn, setup)
+        step = self.step
         joins = fact.are_unrequested and step.is_open and step.model is not None
         if joins and len(step.calls) + len(fact.tools) <= MAX_CALLS_IN_A_STEP:
             # Counted before they are added, so that they join the step whatever it has had.
             step.unrequested_calls += len(fact.tools)
             step.expected_calls += len(fact.tools)
         for call in fact.tools:
-            self._add_tool(call)
-            self._step.lacks_content = fact.lacks_content or self._step.lacks_content
-        self._worker = fact.worker or self._worker
+            self._add_tool(call, setup)
+            self.step.lacks_content = fact.lacks_content or self.step.lacks_content
+        self.worker = fact.worker or self.worker
+
+    def add_round(self, round_: RoundPrint, setup: StepSetup) -> None:
+        if setup.policy.detectors:
+            self.detection.add_round(round_, setup)
 
     def restart_detectors(self) -> None:
-        self.detection.restart()
+        self.detection, self.past = Detection(), None
+
+    def renew_risk(self) -> None:
+        self.risk = self.risk and self.risk.renewed()
 
     def as_run(self, name: str, started_ns: int, ended_ns: int, *, was_stuck: bool) -> AgentRun:
-        keys = frozenset().union(*(keys for _, keys in list(self._recent_calls)[-_STUCK_STEPS:]))
-        return AgentRun(name, started_ns, ended_ns, self._job, keys, self._first_steps, was_stuck)
+        last_steps = [step for step in self.detection.meter.steps if step.tools][-_STUCK_STEPS:]
+        keys = frozenset(key for step in last_steps for key in step.call_keys)
+        return AgentRun(name, started_ns, ended_ns, self.job, keys, self.first_steps, was_stuck)
 
-    def to_dict(self) -> dict[str, Any]:
-        steps = self._inherited_steps + self.steps
-        return {
-            "detection": self.detection.to_dict(),
-            "steps": steps,
-            "turn": self._turn_label,
-            "awaits_tools": self._step.awaits_tools,
-        }
+    def as_past_run(self, *, is_stopped: bool) -> PastRun:
+        """A copy, which shares nothing with this assembler."""
+        steps, is_paused = self.inherited_steps + self.steps, self.is_mid_turn and not is_stopped
+        step = self.step
+        past = PastRun(
+            self.detection, self.turns.recent, steps, self.turn_label, step.ended_ns, is_paused, step.awaits_tools
+        )
+        return msgpack.decode(msgpack.encode(past), type=PastRun)
 
-    def inherit(self, saved: Mapping[str, Any]) -> None:
-        """Go on from another loop's history, unless the first call here shows that a new turn has begun."""
-        self.detection = Detection.from_dict(self._policy, saved["detection"])
-        self._inherited_steps, self._turn_label = saved["steps"], saved["turn"]
-        self._inherits_open_step = saved["awaits_tools"]
+    def inherit(self, past: PastRun) -> None:
+        """Go on from a run that paused, unless the first call here shows that a new turn has begun."""
+        self.past, self.turns.recent = past, past.messages
+        if past.is_paused:
+            self.detection, self.inherited_steps = past.detection, past.steps
+            self.turn_label, self.inherits_open_step = past.turn_label, past.awaits_tools
 
     def forget_last_model(self) -> None:
         self.steps -= 1
-        self._awaits_content, self._step = None, _Step(0, 0, is_open=False)
+        self.awaits_content, self.step = None, OpenStep()
         self.restart_detectors()
 
-    def set_turn(self, turn: str | None) -> None:
-        if turn is not None and turn != self._turn_label:
-            self.close()
-            self._turn_label, self._step.model = turn, None
-            self._begin_turn(turn)
+    def set_turn(self, turn: str | None, setup: StepSetup) -> None:
+        if turn is not None and turn != self.turn_label:
+            self.close(setup)
+            self.turn_label, self.step.model = turn, None
+            self._begin_turn(turn, self.detection.for_unseen_turn())
 
-    def close_if_answered(self) -> None:
+    def close_if_answered(self, setup: StepSetup) -> None:
         """Close the step, unless the tool calls that it asked for are still to come."""
-        self._begin_waiting_step()
-        if not self._step.awaits_tools:
-            self.close()
+        self._begin_waiting_step(setup)
+        if not self.step.awaits_tools:
+            self.close(setup)
 
-    def close(self, *, is_loop_over: bool = False) -> None:
-        self._begin_waiting_step()
-        step = self._step
+    def close(self, setup: StepSetup, *, is_loop_over: bool = False) -> None:
+        self._begin_waiting_step(setup)
+        step = self.step
         if not step.is_open:
             return
         step.is_open = False
         if not (is_loop_over and step.awaits_tools):  # its calls may yet come, in the conversation's next trace
-            self.detection.settle_step()
-        if self.risk is not None and not is_loop_over:
-            self.risk.update(self.steps, self.detection.features)
-        if step.calls or step.awaits_tools:
-            self._report_lack_of_content()
-        if self._first_steps is not None:
-            thought = step.model.thought if step.model else None
-            self._first_steps.append(StepTaken(thought and excerpt(thought), step.calls, step.waited_seconds))
-            self._first_steps = self._first_steps if self.steps <= MAX_STEPS_OF_A_HAND_OVER else None
+            self.detection.settle_step(setup)
+        if not is_loop_over:
+            self._weigh_risk(setup)
+        if step.lacks_content is not None and (step.calls or step.awaits_tools):
+            setup.report(step.lacks_content)
         usage = step.model.usage if step.model else None
-        self.ended.append(
+        setup.report(
             StepEnded(
-                self.loop,
+                setup.loop,
                 step.ended_ns,
                 step.started_ns,
                 self.steps,
-                "failed" if any(map(_is_error, step.calls)) else "success",
-                tuple(map(_name, step.calls)),
-                self._worker,
+                "failed" if any(call.is_error for call in step.calls) else "success",
+                tuple(call.name for call in step.calls),
+                self.worker,
                 usage.tokens if usage else 0,
                 usage.cost_usd if usage else None,
-                self.detection.features,
+                self.detection.meter.features() | self.detection.counts(setup.policy),
             )
         )
 
-    def _begin_turn(self, turn: str) -> None:
-        self.turn = turn
+    def _note_trace(self, fact: CallsMade) -> None:
+        """The time before a step in another trace may have been spent in a queue, so it is no patient wait."""
+        first = fact.model or (fact.tools[0] if fact.tools else None)
+        if first is not None and (trace := fact.loop.trace_id & 0xFFFFFFFF) != self.trace:
+            self.trace, self.trace_began_ns = trace, first.started_ns
+
+    def _seconds_idle(self, until_ns: int) -> float:
+        since_ns = max(self.step.ended_ns, self.trace_began_ns)
+        return (until_ns - since_ns) / 1e9 if self.step.ended_ns and since_ns < until_ns else 0.0
+
+    def _begin_turn(self, turn: str, detection: Detection) -> None:
+        self.turn, self.detection = turn, detection
         if not self.steps:
-            self._inherited_steps, self._inherits_open_step = 0, False
-        self.restart_detectors()
+            self.inherited_steps, self.inherits_open_step = 0, False
 
-    def _begin_waiting_step(self) -> None:
-        fact, self._awaits_content = self._awaits_content, None
-        if fact is not None and fact.model is not None:
+    def _begin_waiting_step(self, setup: StepSetup) -> None:
+        if self.awaits_content is not None:
+            (model, turn, lacks_content), self.awaits_content = self.awaits_content, None
             self.steps -= 1
-            self._add_model(fact.model, fact.turn)
-            self._step.lacks_content = fact.lacks_content
+            self._add_model(model, turn, setup)
+            self.step.lacks_content = lacks_content
 
-    def _improve(self, fact: CallsMade) -> None:
-        step = self._step
-        if fact.model is not None and self._awaits_content is not None:
-            self._awaits_content = fact
-            self._begin_waiting_step()
+    def _improve(self, fact: CallsMade, setup: StepSetup) -> None:
+        step = self.step
+        if fact.model is not None and self.awaits_content is not None:
+            self.steps, self.awaits_content = self.steps - 1, None
+            self._add_model(fact.model, fact.turn, setup)
+            self.step.lacks_content = fact.lacks_content
         for call in fact.tools if step.is_open else ():
-            unknown = [index for index, each in enumerate(step.calls) if _lacks_content(each)]
+            unknown = [index for index, each in enumerate(step.calls) if not each.has_content]
             if unknown:
                 index = next((each for each in unknown if call.name.endswith(step.calls[each].name)), unknown[-1])
-                step.calls[index] = call
-                self._remember(call)
+                step.calls[index] = MadeCall.of(call)
                 step.lacks_content = step.lacks_content if unknown[1:] else fact.lacks_content
-                self.detection.replace_call(index, call, is_last=step.is_complete)
-                self._weigh_risk()
+                self._judge_call(call, setup, replaces=index)
 
-    def _add_model(self, model: ModelReply, turn: str | None) -> None:
-        before = self._step
+    def _add_model(self, model: ModelReply, turn: str | None, setup: StepSetup) -> None:
+        before = self.step
         if model.request is not None and before.awaits_tools:
             for call in model.request.unreported_calls:
-                self._add_tool(call)
-        self._report_lack_of_content()
-        self.set_turn(turn)
-        is_answer = before.model and not before.answered_calls and not before.model.requested_calls
-        reply = before.model if is_answer else None
-        self.close()
-        may_be_unrelated = not self.calls and self._turn_label is None
+                self._add_tool(call, setup)
+        if self.step.lacks_content is not None:
+            setup.report(self.step.lacks_content)
+        self.close(setup)
+        is_new_turn = turn is not None and turn != self.turn_label
         if not self.steps:
-            self._begin_run(model, is_labelled=turn is not None)
-        elif reply is not None and self._turns.starts_a_turn(model, reply, may_be_unrelated=may_be_unrelated):
-            self._begin_turn(f"from step {self.steps + 1}")
-        is_reply = reply is not None and not model.requested_calls and not model.wants_tools
-        self._begin(model.started_ns, model.ended_ns, model, is_reply=is_reply)
+            self._begin_run(model, turn, setup)
+        elif is_new_turn and model.request is not None and model.request.message is not None:
+            is_automatic = self.turns.is_automatic(model, before.ended_ns, setup.policy.long_wait_seconds)
+            self.turn = self.turn_label = turn
+            self.detection = self.detection if is_automatic else Detection()
+        elif is_new_turn:
+            self.set_turn(turn, setup)
+        elif before.reply is not None and self._starts_a_turn(model, before.reply, setup):
+            self._begin_turn(f"from step {self.steps + 1}", Detection())
+        is_reply = before.reply is not None and not (is_new_turn or model.requested_calls or model.wants_tools)
+        self._begin(model.started_ns, model.ended_ns, model, setup, is_reply=is_reply)
 
-    def _begin_run(self, first: ModelReply, *, is_labelled: bool) -> None:
-        request = first.request
-        self._job = stable_key(excerpt(request.user_text)) if request and request.user_text else None
-        goes_on = request.user_text is None if request else is_labelled
-        if self._inherited_steps and not goes_on:
-            self._inherited_steps, self._inherits_open_step = 0, False
-            self.restart_detectors()
+    def _starts_a_turn(self, model: ModelReply, reply: ModelReply, setup: StepSetup) -> bool:
+        if reply.thought is None or not reply.thought.length:
+            return False
+        if model.request is None:
+            # A conversation only grows, so among plain model calls a shorter request is about something else.
+            is_shorter = model.usage and reply.usage and model.usage.input_tokens < reply.usage.input_tokens
+            return bool(is_shorter) and not self.calls and self.turn_label is None
+        if not self.turns.is_new_message(model, reply):
+            return False
+        return not self.turns.is_automatic(model, reply.ended_ns, setup.policy.long_wait_seconds)
 
-    def _add_enclosing_model(self, model: ModelReply) -> None:
-        self._step.model = model
-        self.detection.describe_step(model.thought, model.usage.tokens if model.usage else None)
-        self.close()
+    def _begin_run(self, first: ModelReply, turn: str | None, setup: StepSetup) -> None:
+        past, request = self.past, first.request
+        message = request.message if request else None
+        self.job = message.key if message else None
+        self.set_turn(turn, setup)
+        if past is None:
+            return
+        if self.turns.is_automatic(first, past.ended_ns, setup.policy.long_wait_seconds):
+            self.detection, self.inherited_steps = past.detection, past.steps
+        elif not (message is None if request else turn is not None):
+            self.detection, self.inherited_steps, self.inherits_open_step = Detection(), 0, False
 
-    def _add_tool(self, call: ToolCall) -> None:
-        if self._needs_new_step(call):
-            self.close()
-            self._begin(call.started_ns, call.started_ns, None, is_reply=False)
-        step = self._step
+    def _add_enclosing_model(self, model: ModelReply, setup: StepSetup) -> None:
+        self.step.model = reply_to_keep(model)
+        if self.first_steps:
+            self.first_steps[-1].thought = self.step.model.thought
+        self.detection.describe_step(model.thought, model.usage.tokens if model.usage else None, setup)
+        self.close(setup)
+
+    def _add_tool(self, call: CallPrint, setup: StepSetup) -> None:
+        if not self.step.has_room_for(call):
+            self.close(setup)
+            self._begin(call.started_ns, call.started_ns, None, setup, is_reply=False)
+        step = self.step
         if not step.calls:
             step.lacks_content = None  # the tool's span may show what the model's did not
-        if call.started_ns > step.ended_ns:
-            step.waited_seconds += (call.started_ns - step.ended_ns) / 1e9
-        if call.ended_ns > step.ended_ns:
-            step.ended_ns = call.ended_ns
-        step.calls.append(call)
-        self._remember(call)
+        step.waited_seconds += self._seconds_idle(call.started_ns)
+        step.ended_ns = max(step.ended_ns, call.ended_ns)
+        step.calls.append(MadeCall.of(call))
         self.calls += 1
-        self.detection.add_call(call, step.waited_seconds, is_last=step.is_complete)
-        self._weigh_risk()
+        self._judge_call(call, setup)
 
-    def _weigh_risk(self) -> None:
-        if self.risk is not None and self._step.is_complete:
-            self.risk.update(self.steps, self.detection.features)
+    def _judge_call(self, call: CallPrint, setup: StepSetup, *, replaces: int | None = None) -> None:
+        step = self.step
+        if self.calls > MAX_CALLS_OF_A_HAND_OVER:
+            self.first_steps = None
+        if self.first_steps:
+            taken, index = self.first_steps[-1], len(step.calls) - 1 if replaces is None else replaces
+            taken.calls[index : index + 1], taken.waited_seconds = [call_to_keep(call)], step.waited_seconds
+        is_complete = step.is_complete
+        if self.is_measured:
+            self.detection.add_call(call, step.waited_seconds, setup, is_last=is_complete, replaces=replaces)
+        if is_complete:
+            self._weigh_risk(setup)
 
-    def _remember(self, call: ToolCall) -> None:
-        number = self._inherited_steps + self.steps
-        if not self._recent_calls or self._recent_calls[-1][0] != number:
-            self._recent_calls.append((number, set()))
-        if call.call_key is not None:
-            self._recent_calls[-1][1].add(call.call_key)
+    def _weigh_risk(self, setup: StepSetup) -> None:
+        risk = setup.policy.risk
+        if risk.weights or risk.stop_after:
+            self.risk = self.risk or RiskWatch()
+            self.risk.update(risk, self.steps, self.detection.meter.features())
 
-    def _begin(self, started_ns: int, ended_ns: int, model: ModelReply | None, *, is_reply: bool) -> None:
-        before = self._step
-        waited_seconds = (started_ns - before.ended_ns) / 1e9 if 0 < before.ended_ns < started_ns else 0.0
-        expected_calls = (model.requested_calls if model else 0) or before.answered_calls
-        self._step = _Step(started_ns, ended_ns, waited_seconds, model, [], expected_calls)
+    def _begin(
+        self, started_ns: int, ended_ns: int, model: ModelReply | None, setup: StepSetup, *, is_reply: bool
+    ) -> None:
+        waited_seconds, kept = self._seconds_idle(started_ns), model and reply_to_keep(model)
+        expected_calls = (model.requested_calls if model else 0) or self.step.answered_calls
+        self.step, self.past = OpenStep(started_ns, ended_ns, waited_seconds, kept, expected_calls, True), None
         self.steps += 1
-        if self._inherits_open_step:
-            self._inherits_open_step = False
+        if self.steps > MAX_STEPS_OF_A_HAND_OVER or setup.loop.kind != "agent":
+            self.first_steps = None
+        if self.first_steps is not None:
+            self.first_steps.append(StepTaken(kept.thought if kept else None, waited_seconds))
+        if self.inherits_open_step:
+            self.inherits_open_step = False
             if model is None:
-                self._inherited_steps -= 1
+                self.inherited_steps -= 1
                 return  # for the detectors, these are the calls of the step that paused
-            self.detection.settle_step()
-        self.detection.begin_step(
-            self._inherited_steps + self.steps,
-            model.thought if model else None,
-            model.usage.tokens if model and model.usage else None,
-            waited_seconds,
-            is_reply=is_reply,
-            hit_token_cap=model is not None and model.hit_token_cap,
-        )
-
-    def _needs_new_step(self, call: ToolCall) -> bool:
-        step = self._step
-        if not step.is_open or len(step.calls) >= MAX_CALLS_IN_A_STEP:
-            return True
-        requested = step.model.requested_calls if step.model else 0
-        if step.answered_calls < (requested or 1) or call.started_ns < step.ended_ns:
-            return False
-        # With no model span to part them, calls that follow one another are steps of their own.
-        is_repeat = not _lacks_content(call) and any(call.call_key == each.call_key for each in step.calls)
-        return step.model is None or is_repeat
-
-    def _report_lack_of_content(self) -> None:
-        if self._step.lacks_content is not None:
-            self.blind_spots.append(self._step.lacks_content)
-
-
-def _lacks_content(call: ToolCall) -> bool:
-    return call.arguments is None or call.result is None
+            self.detection.settle_step(setup)
+        if self.is_measured:
+            tokens = model.usage.tokens if model and model.usage else None
+            record = StepRecord(self.inherited_steps + self.steps, tokens, waited_seconds, is_reply)
+            self.detection.begin_step(record, model.thought if model else None, setup)

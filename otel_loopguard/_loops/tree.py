@@ -77,7 +77,7 @@ def _add_calls(change: Change, fact: facts.CallsMade) -> None:
 def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
     if loop := change.enter(fact.loop):
         loop.assemble().forget_last_model()
-        loop.take_steps(fact.time_ns, change.events)
+        loop.take_steps()
         change.charge(loop.ref, fact.usage and _negated(fact.usage), -1, 0)
     return loop
 
@@ -108,8 +108,8 @@ def _score_agents(change: Change, fact: facts.AgentsScored) -> None:
 
 def _add_round(change: Change, fact: facts.RoundMade) -> Loop | None:
     if loop := change.enter(fact.loop, has_work=True):
-        loop.assemble().detection.add_round(fact.round)
-        loop.take_steps(fact.time_ns, change.events)
+        loop.assemble().add_round(fact.round, loop.setup(fact.time_ns, change.events))
+        loop.take_steps()
     return loop
 
 
@@ -135,7 +135,8 @@ def _identify(change: Change, fact: facts.IdentitySeen) -> None:
 
 def _inherit(change: Change, fact: facts.HistoryInherited) -> None:
     if (loop := change.enter(fact.loop)) and not loop.own_steps:
-        loop.assemble().inherit(fact.saved)
+        loop.assemble().inherit(fact.past)
+        loop.transcript = fact.transcript
 
 
 def _take_quota(change: Change, fact: facts.QuotaChecked) -> Loop | None:

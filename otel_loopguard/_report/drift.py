@@ -39,9 +39,9 @@ def shape_of(run: FinishedRun) -> Shape:
 
 def risk_steps(run: FinishedRun, risk: Risk) -> RiskSteps:
     """What `risk` does with the run before its last step."""
-    watch, was_warned = RiskWatch(risk), False
+    watch, was_warned = RiskWatch(), False
     for number, step in enumerate(run.steps[:-1] if risk.weights or risk.stop_after else (), 1):
-        watch.update(number, step.features)
+        watch.update(risk, number, step.features)
         was_warned = was_warned or watch.finding is not None
         if watch.is_final:
             return RiskSteps(True, number)

@@ -8,7 +8,7 @@ from functools import partial
 from time import time_ns
 
 from .._engine.decision import REFUSAL_PREFIX
-from .._engine.measuring import measure_call
+from .._engine.fingerprints import fingerprint_call
 from .._engine.steps import ToolCall
 from .._loops.answers import find_loop
 from .._loops.blind_spots import BlindSpot
@@ -54,7 +54,7 @@ def check_in_loop(
     limit = policy.tools[tool].max_identical_calls if tool in policy.tools else None
     if limit is None and not policy.refuse_warned_calls:
         return CallCheck()
-    call_key = measure_call(ToolCall(tool, to_arguments({} if arguments is None else arguments)), policy).call_key
+    call_key = fingerprint_call(ToolCall(tool, to_arguments({} if arguments is None else arguments)), policy).call_key
     if call_key is None:
         if limit is not None:
             store.apply([BlindSpotSeen(ref, now_ns, span_id, spot=_UNKNOWN_ARGUMENTS)], tracker.publish)

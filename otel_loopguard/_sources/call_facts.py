@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import repeat
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from .._engine.measuring import measure_call
+from .._engine.fingerprints import (
+    CallPrint,
+    fingerprint_call,
+    fingerprint_message,
+    fingerprint_round,
+    fingerprint_thought,
+)
 from .._engine.steps import ToolCall, Usage
 from .._loops.blind_spots import BlindSpot
 from .._loops.facts import BlindSpotSeen, CallsMade, Fact, ModelCallMoved, ModelReply, Request, RoundMade
+from .._loops.open_step import MAX_CALLS_IN_A_STEP
 from .._loops.reference import LoopRef
-from .._loops.steps import MAX_CALLS_IN_A_STEP
 from . import blind_spots, duplicates
 from .calls import ModelCall
 from .duplicates import SeenCall, has_content
@@ -32,10 +37,16 @@ class CallFacts:
     """Of one ended span."""
 
     def __init__(
-        self, span: OpenSpan, ended: ReadableSpan, reading: Reading, resolver: LoopResolver, catalogue: Catalogue | None
+        self,
+        span: OpenSpan,
+        ended: ReadableSpan,
+        reading: Reading,
+        resolver: LoopResolver,
+        catalogue: Catalogue | None,
+        has_journal: bool,
     ) -> None:
         self._span, self._ended, self._reading = span, ended, reading
-        self._resolver, self._catalogue = resolver, catalogue
+        self._resolver, self._catalogue, self._has_journal = resolver, catalogue, has_journal
         self._scope = scope.name if (scope := ended.instrumentation_scope) else ""
         self._ended_ns = ended.end_time or 0
         self._started_ns = (reading.model and reading.model.started_ns) or ended.start_time or self._ended_ns
@@ -57,7 +68,7 @@ class CallFacts:
         if facts and (reading.round or self._spots):
             about = facts[-1].loop, self._ended_ns, self._span.id
             if reading.round is not None and not reading.is_iteration:
-                facts.append(RoundMade(*about, round=reading.round))
+                facts.append(RoundMade(*about, round=fingerprint_round(reading.round, about[0].policy)))
             facts += [BlindSpotSeen(*about, spot=spot) for spot in self._spots]
         return facts
 
@@ -191,14 +202,20 @@ class CallFacts:
             self._spots.append(blind_spots.NO_ENCLOSING_SPAN)
         if self._span.trace.failed_calls and not model.gave_nothing:
             self._span.trace.failed_calls.pop(loop.address, None)
-        reply = ModelReply(
+        thought = fingerprint_thought(
             model.thought,
+            loop.policy,
+            calls_tools=bool(model.requested or model.wants_tools),
+            hit_token_cap=model.hit_token_cap,
+            for_journal=self._has_journal,
+        )
+        reply = ModelReply(
+            thought,
             usage,
             self._started_ns,
             self._started_ns if self._reading.tools else self._ended_ns,
             len(model.requested),
             model.wants_tools,
-            model.hit_token_cap,
             self._read_request(model, loop),
             bool(self._inside & duplicates.TOOL),
         )
@@ -217,7 +234,7 @@ class CallFacts:
     def _read_request(self, model: ModelCall, loop: LoopRef) -> Request | None:
         trace, last = self._span.trace, self._last_reply(loop)
         messages = model.read_input() if last is None or last.needs_next_request else []
-        unreported: tuple[ToolCall, ...] = ()
+        unreported: tuple[CallPrint, ...] = ()
         # A report without content leaves the last reply in place, for a fuller one that may follow.
         if model.has_content or messages or last is None or not last.requested:
             requested = model.requested[:MAX_CALLS_IN_A_STEP]
@@ -225,13 +242,13 @@ class CallFacts:
             if last is not None and last.requested:
                 unreported = self._calls_in_messages(last, messages, loop)
             elif last is None and loop.kind == "joined":
-                unreported = tuple(measure_call(call, loop.policy) for call in quoted_calls(messages, self._started_ns))
+                unreported = self._fingerprints(quoted_calls(messages, self._started_ns), loop)
         if not messages and not unreported:
             return None
         newest = messages[-1] if messages else Message()
-        return Request(newest.position, newest.text if newest.role == "user" else None, unreported)
+        return Request(newest.position, fingerprint_message(newest.text) if newest.role == "user" else None, unreported)
 
-    def _calls_in_messages(self, last: LastReply, request: list[Message], loop: LoopRef) -> tuple[ToolCall, ...]:
+    def _calls_in_messages(self, last: LastReply, request: list[Message], loop: LoopRef) -> tuple[CallPrint, ...]:
         """The last reply's calls that had no span. Those whose span lacked content are completed here."""
         if last.has_tool_spans:
             if last.incomplete and (calls := last.completed(last.answered_calls(request, self._started_ns))):
@@ -246,7 +263,10 @@ class CallFacts:
             is_shown = any(result is not None for message in request for _, result in message.results)
             is_unmatched = is_shown and all(call.arguments is not None for call in calls)
             self._spots.append(blind_spots.UNMATCHED_RESULT if is_unmatched else blind_spots.no_content(self._scope))
-        return tuple(measure_call(call, loop.policy) for call in calls)
+        return self._fingerprints(calls, loop)
+
+    def _fingerprints(self, calls: Sequence[ToolCall], loop: LoopRef) -> tuple[CallPrint, ...]:
+        return tuple([fingerprint_call(call, loop.policy, for_journal=self._has_journal) for call in calls])
 
     # Usage.
 
@@ -301,13 +321,14 @@ class CallFacts:
                 self._ended_ns,
                 self._span.id,
                 model,
-                tuple(map(measure_call, tools, repeat(loop.policy))) if tools else (),
+                self._fingerprints(tools, loop),
                 usage,
                 is_fuller_report,
                 are_unrequested,
                 lacks_content,
                 self._turn,
                 reading.worker,
+                self._has_journal,
             )
         )
 

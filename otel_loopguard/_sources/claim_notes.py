@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from .._engine.decision import REFUSAL_PREFIX
 from .._loops.claims import claim_key
 from .._loops.facts import CallsMade, Fact
 from .._loops.store import LoopStore
-
-_REFUSAL_WITHIN = 200
 
 
 def note_claims(store: LoopStore, facts: list[Fact]) -> None:
@@ -16,6 +13,6 @@ def note_claims(store: LoopStore, facts: list[Fact]) -> None:
             tool = fact.loop.policy.tools.get(call.name)
             if tool is None or tool.max_identical_calls is None or call.call_key is None:
                 continue
-            if REFUSAL_PREFIX not in (call.result or "")[:_REFUSAL_WITHIN]:
+            if not call.was_refused:
                 key = claim_key(store.find, fact.loop, call.call_key)
                 store.claims.note(key, "failed" if call.is_error else "succeeded")

@@ -19,7 +19,7 @@ class Conversations:
         self._latest: OrderedDict[tuple[str, str | None], LoopRef] = OrderedDict()
 
     def history_for(self, loop: LoopRef, conversation_id: str, time_ns: int) -> HistoryInherited | None:
-        """Call it for each call. For a loop's first, it gives the history of the loop before, if that one paused."""
+        """Call it for each call. For a loop's first, it gives the history of the loop before, if that is kept."""
         key = conversation_id, loop.name
         latest = self._latest.get(key)
         if loop.kind == "joined" or (latest is not None and latest.address == loop.address):
@@ -31,6 +31,5 @@ class Conversations:
         paused = find_loop(self._find, latest) if latest else None
         if paused is None or paused.is_open or paused.assembler is None:
             return None
-        if paused.state.verdict.is_stopped:
-            return None  # a person or the application has chosen to go on
-        return HistoryInherited(loop, time_ns, saved=paused.assembler.to_dict())
+        past = paused.assembler.as_past_run(is_stopped=paused.state.verdict.is_stopped)
+        return HistoryInherited(loop, time_ns, past=past, transcript=paused.transcript.copy())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opentelemetry.sdk.trace import ReadableSpan
 
+from .._engine.fingerprints import fingerprint_round
 from .._loops.facts import BlindSpotSeen, Fact, IterationMade, RoundMade
 from . import blind_spots, duplicates
 from .membership import LoopResolver
@@ -30,7 +31,7 @@ def iteration_facts(
         IterationMade(loop, ended_ns, span.id, started_ns, score, status, turn, reading.worker, place.agents)
     ]
     if reading.round is not None:
-        facts.append(RoundMade(loop, ended_ns, span.id, round=reading.round))
+        facts.append(RoundMade(loop, ended_ns, span.id, round=fingerprint_round(reading.round, loop.policy)))
     for spot in reading.blind_spots:
         facts.append(BlindSpotSeen(loop, ended_ns, span.id, spot=spot))
     if span.parent is None and ended.parent is None and loop.kind == "trace":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from .._engine.steps import ToolCall
-from .._loops.steps import MAX_CALLS_IN_A_STEP
+from .._loops.open_step import MAX_CALLS_IN_A_STEP
 from .duplicates import has_content, merged
 from .messages import Message, RequestedCall
 from .request_tail import results_of

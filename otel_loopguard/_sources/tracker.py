@@ -63,6 +63,8 @@ class Tracker:
         self.resolver = LoopResolver(store.find)
         self._conversations = conversations or Conversations(store.find)
         self._catalogue = load_catalogue()
+        self.has_journal = True
+        """Whether steps' features may be recorded. If not, they are measured only for a policy that reads them."""
         self._length_limit = LengthLimit()
 
     def start(self, span: ReadableSpan, context: Context | None = None) -> None:
@@ -126,7 +128,7 @@ class Tracker:
         facts: list[Fact] = []
         try:
             if reading.model or reading.tools:
-                facts += CallFacts(span, ended, reading, self.resolver, self._catalogue).make()
+                facts += CallFacts(span, ended, reading, self.resolver, self._catalogue, self.has_journal).make()
             if reading.is_iteration:
                 facts += iteration_facts(span, ended, attributes, reading, self.resolver)
             elif reading.turn and not is_work and not span.contains and span.trace.last_call_loop:

@@ -1,6 +1,5 @@
 """Short ways to write an agent's run, and to play it through the real SDK."""
 
-import base64
 import random
 
 from otel_loopguard import decision, should_stop
@@ -36,10 +35,6 @@ def each_time(make, times=30):
 
 def token(rng, length=12):
     return f"{rng.getrandbits(4 * length):0{length}x}"
-
-
-def image(rng, size=3000):
-    return base64.b64encode(rng.randbytes(size)).decode()
 
 
 def prose(rng, words=30):

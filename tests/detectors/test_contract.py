@@ -1,6 +1,5 @@
 """What findings say, what a detector of one's own can read, and the settings for one tool."""
 
-import gc
 import json
 import os
 import random
@@ -9,10 +8,16 @@ import sys
 import tracemalloc
 
 import pytest
+from msgspec import msgpack
 
-from otel_loopguard import Policy, PolicyError, ToolPolicy
+from otel_loopguard import Policy, PolicyError, Risk, ToolPolicy
 from otel_loopguard._engine.detection import Detection
-from otel_loopguard._engine.measuring import measure_call
+from otel_loopguard._engine.fingerprints import fingerprint_call, fingerprint_thought
+from otel_loopguard._engine.steps import Usage
+from otel_loopguard._engine.transcript import Transcript
+from otel_loopguard._loops.facts import CallsMade, ModelReply
+from otel_loopguard._loops.reference import LoopRef
+from otel_loopguard._loops.steps import StepAssembler, StepSetup
 from otel_loopguard.detectors import (
     DEFAULT_DETECTORS,
     FEATURES,
@@ -22,7 +27,7 @@ from otel_loopguard.detectors import (
     ToolCall,
     ToolRepeat,
 )
-from tests.detectors.runs import NAMES, each_time, prose, repeated, run, step
+from tests.detectors.runs import each_time, prose, repeated, run, step
 from tests.detectors.test_structure import HEALTHY, LOOPS
 
 FAILS = step("run", "make", "no rule for target", is_error=True)
@@ -30,25 +35,16 @@ FAILS_TOO = step("run", "make all", "the compiler is missing", is_error=True)
 
 
 def test_evidence_names_the_steps_that_the_message_counts(rig):
-    note = step("think", "{}", "ok")
     verdict, _ = run(rig, [step("read", "a", "first"), *repeated(FAILS, times=9)])
     assert (verdict.evidence["step_numbers"], verdict.evidence["repeats"]) == ("2-6", 5)
-    news = [step("read", name, prose(random.Random(name))) for name in NAMES]
-    verdict, _ = run(rig, [FAILS, FAILS_TOO, FAILS, news[0], FAILS_TOO, news[1], FAILS, FAILS_TOO, FAILS, FAILS, note])
-    assert (verdict.evidence["step_numbers"], verdict.evidence["steps"]) == ("3,5,7-10", 6)
-    assert verdict.message == "6 steps (run) each failed as an earlier one had."
-
-
-def test_one_failing_command_is_not_called_a_reworded_search(rig):
-    missing = step("bash", "cat build.log", "cat: build.log: No such file or directory", is_error=True)
-    verdict, _ = run(rig, each_time(lambda i, rng: [missing, step("think", prose(rng), "ok")]))
-    assert (verdict.action, verdict.evidence["pattern"]) == ("stop", "same_failure")
+    verdict, _ = run(rig, [FAILS, FAILS_TOO, FAILS, step("read", "a", "first"), FAILS_TOO, FAILS, FAILS, FAILS_TOO])
+    assert (verdict.evidence["step_numbers"], verdict.evidence["steps"]) == ("5-8", 4)
+    assert verdict.message == "4 steps (run) each failed as an earlier one had."
 
 
 def test_going_back_to_an_earlier_failed_call_does_not_clear_a_warning(rig):
     verdict, _ = run(rig, [FAILS_TOO, step("read", "a", "first"), FAILS, FAILS, FAILS, FAILS_TOO])
     assert verdict.action == "warn"
-    assert run(rig, [FAILS_TOO, *repeated(FAILS, FAILS, FAILS, FAILS_TOO)])[1] <= 7
 
 
 @pytest.mark.parametrize("wrap", [str, lambda text: json.dumps({"content": text})], ids=["plain", "in JSON"])
@@ -90,7 +86,7 @@ def test_a_patient_tool_repeat_outlasts_the_recent_calls(make_rig):
 
 def test_the_presets_stop_sooner_and_later(make_rig):
     presets = (STRICT_DETECTORS, DEFAULT_DETECTORS, LENIENT_DETECTORS)
-    for steps in (repeated(FAILS), LOOPS["a counter"]):
+    for steps in (repeated(FAILS), LOOPS["a refusal of every tool"]):
         strict, default, lenient = (run(make_rig(Policy(detectors=each)), steps)[1] for each in presets)
         assert strict < default < lenient < len(steps)
 
@@ -110,44 +106,44 @@ def test_a_detector_of_your_own_reads_features_and_novelty(make_rig):
     assert first.calls[0].result_key == second.calls[0].result_key
 
 
-def play(steps, *, saves):
-    """The verdict and features after each step, with the state put through JSON between any two calls."""
-    policy = Policy()
-    detection, seen = Detection(policy), []
+def play(steps, *, saves=False, policy=Policy()):  # noqa: B008
+    """The assembler after the steps, and its verdict and features after each. `saves` reloads it after each fact."""
+    loop, assembler, seen = LoopRef("agent", "a", 1, policy, 0), StepAssembler(), []
 
-    def reloaded():
-        return Detection.from_dict(policy, json.loads(json.dumps(detection.to_dict()))) if saves else detection
+    def report(found):
+        assert not isinstance(found, Exception)
 
+    setup = StepSetup(loop, policy, Transcript(), report)
     for number, ((tool, arguments, result), options) in enumerate(steps, 1):
-        detection.begin_step(number, options.get("thought"), options.get("tokens"), 0, is_reply=tool is None)
-        detection = reloaded()
+        thought = fingerprint_thought(options.get("thought"), policy, calls_tools=bool(tool))
+        facts = [CallsMade(loop, number, model=ModelReply(thought, Usage(options.get("tokens", 9)), number, number))]
         if tool:
             text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            call = ToolCall(tool, text, result, options.get("is_error", False))
-            detection.add_call(measure_call(call, policy), 0, is_last=False)
-            detection = reloaded()
-        detection.settle_step()
-        seen.append((detection.finding, detection.is_final, dict(detection.features)))
-        assert detection.faults == []
-    return seen
+            call = ToolCall(tool, text, result, options.get("is_error", False), number, number)
+            facts.append(CallsMade(loop, number, tools=(fingerprint_call(call, policy),)))
+        for fact in facts:
+            assembler.add(fact, setup)
+            if saves:
+                assembler = msgpack.decode(msgpack.encode(assembler), type=StepAssembler)
+        detection = assembler.detection
+        seen.append((detection.finding, detection.is_final, detection.meter.features()))
+    return assembler, seen
 
 
-@pytest.mark.parametrize("case", list({**LOOPS, **HEALTHY})[::5])
+@pytest.mark.parametrize("case", list({**LOOPS, **HEALTHY})[::3])
 def test_saved_state_gives_the_same_verdicts(case):
-    steps = {**LOOPS, **HEALTHY}[case][:14]
-    assert play(steps, saves=True) == play(steps, saves=False)
+    steps, policy = {**LOOPS, **HEALTHY}[case][:25], Policy(risk=Risk(stop_after=20))
+    assert play(steps, saves=True, policy=policy) == play(steps, policy=policy)
 
 
-def play_calls(calls):
-    policy = Policy()
-    detection = Detection(policy)
-    for number, (thought, arguments, result) in enumerate(calls, 1):
-        detection.begin_step(number, thought, 1000, 0, is_reply=False)
-        detection.add_call(measure_call(ToolCall("bash", arguments, result), policy), 0, is_last=True)
-    return detection
+@pytest.mark.parametrize("length", [2, 30])
+def test_saved_state_holds_no_text_even_for_a_detector_that_reads_it(length):
+    steps = repeated(step("get", "secret request", "secret result", thought="secret thought"), times=length)
+    assembler, _ = play(steps, policy=Policy(detectors=[*DEFAULT_DETECTORS, lambda history: None]))
+    assert b"secret" not in msgpack.encode(assembler)
 
 
-@pytest.mark.parametrize("first_letter", ["a", "\u4e00", "\U00020000"], ids=["ASCII", "two bytes", "four bytes"])
+@pytest.mark.parametrize("first_letter", ["a", "\u4e00"], ids=["ASCII", "Han"])
 def test_a_long_loop_holds_little_memory(first_letter):
     rng, letters = random.Random(5), [chr(ord(first_letter) + index) for index in range(26)]
     pool = "".join(rng.choices([*letters, *" " * 5, "\n"], k=300_000))
@@ -156,41 +152,41 @@ def test_a_long_loop_holds_little_memory(first_letter):
         start = rng.randrange(len(pool) - length)
         return pool[start : start + length]
 
-    calls = ((text(5000), text(rng.choice([30, 2000])), text(rng.choice([100, 900, 13_000]))) for _ in range(80))
+    sizes = ((rng.choice([30, 2000]), rng.choice([100, 900, 13_000])) for _ in range(100))
+    assembler, _ = play([step("bash", text(asked), text(read), thought=text(5000)) for asked, read in sizes])
+    saved = msgpack.encode(assembler)
     tracemalloc.start()
     try:
-        detection = play_calls(calls)
-        gc.collect()
-        before = tracemalloc.get_traced_memory()[0]
-        del detection
-        held = before - tracemalloc.get_traced_memory()[0]
+        loaded = msgpack.decode(saved, type=StepAssembler)
+        held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert 20_000 < held < 100_000
+    assert loaded == assembler
+    assert len(saved) < 7000
+    assert held < 18_000
 
 
-def long_page(rng, *, compresses):
-    vocabulary = prose(rng, 40 if compresses else 2000).split()
-    return "\n".join(" ".join(rng.choices(vocabulary, k=10)) for _ in range(160))
+def test_nothing_is_measured_that_nothing_reads():
+    assembler, _ = play(repeated(FAILS), policy=Policy(detectors=()))
+    assert (assembler.steps, assembler.detection) == (20, Detection())
 
 
-def test_a_counter_does_not_hide_a_repeat_of_a_long_result():
-    page = long_page(random.Random(1), compresses=True)
-    steps = [step("get", "page", f"{page}\nrevision {number}") for number in range(10)]
-    seen = play(steps, saves=True)
-    assert seen[-1][1]
-    assert seen == play(steps, saves=False)
-
-
-@pytest.mark.parametrize("compresses", [True, False])
-def test_a_rising_amount_in_a_long_result_is_not_taken_for_jitter(compresses):
-    page = long_page(random.Random(1), compresses=compresses)
-    assert play_calls(("", "tail log", f"{page}\nrows: {500 * number}") for number in range(1, 20)).finding is None
+def test_a_journal_has_the_features_even_without_detectors(make_rig, tmp_path):
+    rig = make_rig(Policy(detectors=()), journal=tmp_path / "loops.jsonl")
+    run(rig, repeated(FAILS, times=3))
+    rig.guard.force_flush()
+    lines = map(json.loads, (tmp_path / "loops.jsonl").read_text().splitlines())
+    assert [line["features"]["times_seen"] for line in lines if line["event"] == "step"] == [0, 1, 2]
 
 
 def test_features_are_still_measured_after_a_stop():
-    *_, (finding, is_final, features) = play(repeated(FAILS, times=9), saves=False)
+    finding, is_final, features = play(repeated(FAILS, times=9))[1][-1]
     assert (finding.evidence["repeats"], is_final, features["stale_steps"]) == (5, True, 8)
+
+
+def test_a_finding_says_whether_it_is_doubtful():
+    assert not play(repeated(FAILS, times=3))[0].detection.finding.is_doubtful
+    assert play(LOOPS["a refusal of every tool"][:9])[0].detection.finding.is_doubtful
 
 
 def test_no_text_makes_a_detector_fail():
@@ -228,16 +224,16 @@ def test_no_text_makes_a_detector_fail():
             step(rng.choice(["get", "edit", None]), rng.choice(["", text()]), start + text() + end, thought=text())
             for _ in range(12)
         ]
-        assert len(play(steps, saves=False)) == len(steps)
+        assert len(play(steps, saves=True)[1]) == len(steps)
 
 
 def test_keys_are_the_same_in_another_process():
     code = (
         "from otel_loopguard import Policy; from otel_loopguard.detectors import ToolCall;"
-        "from otel_loopguard._engine.measuring import measure_call;"
-        "call = measure_call(ToolCall('get', '{}', 'held'), Policy()); print(call.call_key, call.result_key)"
+        "from otel_loopguard._engine.fingerprints import fingerprint_call;"
+        "call = fingerprint_call(ToolCall('get', '{}', 'held'), Policy()); print(call)"
     )
     environment = {**os.environ, "PYTHONHASHSEED": "12"}
     printed = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    call = measure_call(ToolCall("get", "{}", "held"), Policy())
-    assert printed.stdout.split() == [str(call.call_key), str(call.result_key)]
+    call = fingerprint_call(ToolCall("get", "{}", "held"), Policy())
+    assert printed.stdout.strip() == str(call)

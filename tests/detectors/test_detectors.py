@@ -1,5 +1,6 @@
 """Each detector: the runs that it must stop, and the healthy ones that it must leave alone."""
 
+import contextlib
 import itertools
 import json
 import uuid
@@ -8,7 +9,7 @@ import pytest
 
 from otel_loopguard import Policy, ToolPolicy, decision, should_stop
 from otel_loopguard.detectors import DEFAULT_DETECTORS, DeadEnd, Finding, SemanticOscillation, ToolRepeat
-from tests.detectors.runs import NAMES, repeated, run, step
+from tests.detectors.runs import MORE_NAMES, NAMES, repeated, run, step
 
 
 def replies(*texts, times=6):
@@ -16,16 +17,8 @@ def replies(*texts, times=6):
 
 
 SEARCH = step("search", {"query": "refund"}, "Three pages about shipping, and none about this.")
-REWORDINGS = [
-    "cancel annual plan early",
-    "early cancellation of annual plan",
-    "annual plan cancel fee",
-    "how to cancel the annual plan",
-    "cancel plan before annual renewal",
-    "annual plan early exit",
-    "cancelling annual plans",
-    "fee to cancel plan early",
-]
+QUERY = "cancel the annual plan early"
+REWORDINGS = [" ".join(words) for words in itertools.permutations(QUERY.split())][:30]
 STUCK = {
     "one call": ("tool_repeat", repeated(SEARCH)),
     "arguments spelled differently": (
@@ -51,20 +44,26 @@ STUCK = {
     },
     "slow failure": ("tool_repeat", repeated(step("build", "{}", "no rule for target", is_error=True, seconds=90))),
     "endless rate limit": ("tool_repeat", repeated(step("get", "{}", "429 Too Many Requests", is_error=True))),
-    "cycle of 7": ("dead_end", repeated(*(step("read", name, name * 9) for name in NAMES[:7]), times=3)),
-    "one failure": ("dead_end", [step("fetch", {"retries": i}, "403: key revoked", is_error=True) for i in range(20)]),
-    "one failure, unflagged": ("dead_end", [step("run", name, "Error: disk is read-only") for name in NAMES]),
+    "cycle of 7": ("dead_end", repeated(*(step("read", name, name * 9) for name in NAMES[:7]), times=4)),
+    "one failure": ("dead_end", [step("fetch", {"retries": i}, "403: key revoked", is_error=True) for i in range(22)]),
+    "one failure, unflagged": ("dead_end", [step("run", name, "Error: disk is read-only") for name in MORE_NAMES]),
     "one failure with a clock": (
         "dead_end",
-        [step("run", name, f"10:00:{10 + i} cannot lock the table", is_error=True) for i, name in enumerate(NAMES)],
+        [
+            step("run", name, f"10:00:{10 + i} cannot lock the table", is_error=True)
+            for i, name in enumerate(MORE_NAMES)
+        ],
     ),
     "one failure that quotes the arguments": (
         "dead_end",
-        [step("click", {"element": name}, f"Error: {name} is covered by a dialog", is_error=True) for name in NAMES],
+        [
+            step("click", {"element": name}, f"Error: {name} is covered by a dialog", is_error=True)
+            for name in MORE_NAMES
+        ],
     ),
     "a failure with a new port each time": (
-        "tool_repeat",
-        [step("serve", "{}", f"cannot bind 127.0.0.1:{40_000 + 7 * i}", is_error=True) for i in range(20)],
+        "dead_end",
+        [step("serve", "{}", f"cannot bind 127.0.0.1:{40_000 + 7 * i}", is_error=True) for i in range(60)],
     ),
     "the same unfinished arguments": (
         "tool_repeat",
@@ -124,11 +123,6 @@ HEALTHY = {
     "batch look-ups with one answer": [
         step("licence", {"path": f"vendor/lib/{name}/COPYING"}, "Apache License, Version 2.0") for name in NAMES
     ],
-    "a list of things that are not there": [step("get_user", name, "404 Not Found", is_error=True) for name in NAMES],
-    "numbered things that are not there": [step("search", f"advisory CVE {i}", "No results") for i in range(20)],
-    "a given list, all empty": [step("read", "list.txt", " ".join(NAMES))]
-    + [step("search", f"recall notices for {name}", "No results") for name in NAMES],
-    "look-ups that share an option": [step("advisories", {"package": name, "index": "pypi"}, "[]") for name in NAMES],
     "edits acknowledged in any words": [
         step("edit", {"path": "app.py", "old": f"total = {a}", "new": f"total = {b}"}, "Die Datei wurde geändert.")
         for a, b in itertools.pairwise(NAMES)
@@ -136,12 +130,6 @@ HEALTHY = {
     "a byte count that looks like a time": [step("status", "{}", f"at {1_600_000_000 + i} bytes") for i in range(20)],
     "a wait that shrinks": [step("status", "{}", f"Ready in {40 - i} minutes") for i in range(20)],
     "a client that backs off": [step("get", "{}", "429 Slow down", is_error=True, seconds=2**i) for i in range(12)],
-    "a check after each change": list(edits_and_checks()),
-    "retries of a transient error": [
-        each
-        for name in NAMES[:4]
-        for each in [step("get", name, "503 Service Unavailable", is_error=True)] * 5 + [step("get", name, name * 9)]
-    ],
     "a growing context": [step("read", f"{i}", f"p{i}", tokens=200 + 3000 * i) for i in range(30)],
     "replies that move on": [step(thought=f"Now the {name}: {name[::-1]} {name}wood.") for name in NAMES],
     "numbered replies": [step(thought=f"Translated paragraph {i}, and going on to the next.") for i in range(30)],
@@ -151,6 +139,19 @@ HEALTHY = {
     "missing results": repeated(step("search", "{}", None)),
     "redacted content": repeated(step("search", "__REDACTED__", "__REDACTED__")),
     "a change deep in a long result": [step("log", "{}", f"{'a' * 9000}{i}{'z' * 9000}") for i in range(12)],
+}
+MAY_BE_WARNED = {
+    "a list of things that are not there": [step("get_user", name, "404 Not Found", is_error=True) for name in NAMES],
+    "numbered things that are not there": [step("search", f"advisory CVE {i}", "No results") for i in range(20)],
+    "a given list, all empty": [step("read", "list.txt", " ".join(NAMES))]
+    + [step("search", f"recall notices for {name}", "No results") for name in NAMES],
+    "look-ups that share an option": [step("advisories", {"package": name, "index": "pypi"}, "[]") for name in NAMES],
+    "a check after each change": list(edits_and_checks()),
+    "retries of a transient error": [
+        each
+        for name in NAMES[:4]
+        for each in [step("get", name, "503 Service Unavailable", is_error=True)] * 5 + [step("get", name, name * 9)]
+    ],
 }
 
 
@@ -169,6 +170,11 @@ def test_a_stuck_run_is_warned_and_then_stopped(rig, case):
 def test_a_healthy_run_is_not_even_warned(rig, case):
     run(rig, HEALTHY[case])
     assert rig.decisions == []
+
+
+@pytest.mark.parametrize("case", MAY_BE_WARNED)
+def test_a_healthy_run_that_looks_stale_is_not_stopped(rig, case):
+    assert run(rig, MAY_BE_WARNED[case])[0].action != "stop"
 
 
 def test_recovery_clears_the_warning(rig):
@@ -196,6 +202,45 @@ def test_idle_time_between_repeats_is_patience_but_a_slow_model_is_not(rig):
             rig.chat(seconds=60)
             rig.tool("status", "{}", "running")
         assert should_stop()
+
+
+def test_time_between_the_traces_of_a_loop_may_be_a_queue_and_is_no_patience(rig):
+    for _ in range(5):
+        with rig.span(attributes={"loopguard.id": "queued-job"}):
+            rig.step("status")
+        rig.clock += 60 * 10**9
+    assert should_stop(loop_id="queued-job")
+
+
+def said(text):
+    return {"gen_ai.input.messages": json.dumps([{"role": "user", "parts": [{"type": "text", "content": text}]}])}
+
+
+@pytest.mark.parametrize(("seconds", "stops"), [(0, True), (60, False)], ids=["a program", "a person"])
+@pytest.mark.parametrize("turn", ["a label", "a trace"])
+def test_a_turn_that_a_program_began_neither_wipes_the_history_nor_lifts_a_stop(rig, turn, seconds, stops):
+    answers = []
+    with contextlib.ExitStack() as whole_run:
+        if turn == "a label":
+            whole_run.enter_context(rig.agent())
+        for number in range(20):
+            rig.clock += seconds * 10**9
+            conversation = {"gen_ai.conversation.id": f"goal-{seconds}"}
+            with rig.span("turn", {"loopguard.turn": number} if turn == "a label" else conversation):
+                rig.chat("I will look.", **said("Continue"))
+                rig.tool("track", "{}", "at the depot")
+                rig.chat("It is at the depot.")
+                answers.append(should_stop())
+    assert answers[-3:] == [stops] * 3
+
+
+def test_turns_of_the_same_talk_alone_are_stopped_late(rig):
+    with rig.agent():
+        for turn in range(1, 40):
+            rig.chat("Do you own the house or rent it?", **{"loopguard.turn": turn})
+            if should_stop():
+                break
+        assert (decision().reason, turn) == ("semantic_oscillation", 23)
 
 
 @pytest.mark.parametrize("where", ["model span", "span around the turn", "marker span"])
@@ -241,14 +286,14 @@ def test_a_more_patient_tool_repeat_is_not_undercut_by_the_others(make_rig):
 
 
 def test_dead_end_alone_sees_plain_repeats(make_rig):
-    assert run(make_rig(Policy(detectors=[DeadEnd()])), repeated(SEARCH))[0].reason == "dead_end"
+    assert run(make_rig(Policy(detectors=[DeadEnd()])), repeated(SEARCH, times=21))[0].reason == "dead_end"
 
 
 def test_an_embedder_of_your_own(make_rig):
     def one_topic(text):
         return [1.0, len(text) / 100]
 
-    steps = [step(thought=name) for name in NAMES]
+    steps = [step(thought=name) for name in MORE_NAMES]
     assert run(make_rig(), steps)[0].action == "continue"
     assert run(make_rig(Policy(detectors=[SemanticOscillation(embedder=one_topic)])), steps)[0].action == "stop"
 

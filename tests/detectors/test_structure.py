@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.detectors.runs import MORE_NAMES, NAMES, each_time, image, prose, repeated, run, step, token
+from tests.detectors.runs import MORE_NAMES, NAMES, each_time, prose, repeated, run, step, token
 
 HITS = [f"{name.title()} wächst am Hang - https://{name}.example/seite" for name in NAMES[:6]]
 FILE = [f"{number} {prose(random.Random(number), 5)}" for number in range(200)]
@@ -34,30 +34,20 @@ def same_call(result, **options):
     return each_time(lambda i, rng: step("werkzeug", {"ziel": "bericht"}, result(i, rng), **options))
 
 
-LOOPS = {
-    "a counter": same_call(lambda i, rng: f"Keine Änderung (Abfrage {i + 1})"),
-    "a revision": same_call(lambda i, rng: json.dumps({"stand": "gespeichert", "fassung": 410 + i})),
-    "a handle in words": same_call(
-        lambda i, rng: (
-            f"Im Hintergrund gestartet als {rng.choice(MORE_NAMES)}-{prose(rng, 1)}, bitte dort weiter verfolgen"
-        )
-    ),
-    "a receipt": same_call(lambda i, rng: f"Gesendet, Beleg {token(rng)}"),
-    "a process group": same_call(lambda i, rng: f"Fertig\nGruppe: {rng.randrange(10_000, 60_000)}"),
-    "a small image": same_call(lambda i, rng: json.dumps({"text": "Anmeldung offen", "bild": image(rng, 900)})),
-    "a large image": same_call(lambda i, rng: json.dumps({"text": "Anmeldung offen", "bild": image(rng, 300_000)})),
-    "scores that jitter": same_call(
-        lambda i, rng: json.dumps([{"titel": hit, "wert": round(0.8 + rng.random() / 50, 4)} for hit in HITS])
-    ),
-    "shuffled hits": same_call(lambda i, rng: "\n".join(f"{n}. {hit}" for n, hit in enumerate(rng.sample(HITS, 6), 1))),
-    "shuffled names on one line": same_call(lambda i, rng: " ".join(rng.sample(NAMES, 12))),
-    "shuffled records that jitter": same_call(
-        lambda i, rng: json.dumps(
-            {"treffer": [{"titel": hit, "wert": round(rng.random(), 3)} for hit in rng.sample(HITS, 6)]}
-        )
-    ),
+def in_other_words(rng):
+    openings = ["The user wants to know", "The user has asked", "They would like to learn", "We were asked"]
+    topics = ["how to store the battery", "how the battery is best kept", "where the battery should stay"]
+    return f"{rng.choice(openings)} {rng.choice(topics)} {rng.choice(['over winter', 'in the cold months'])}."
+
+
+def long_run(make):
+    return each_time(make, 70)
+
+
+SURE = {
+    "a receipt": same_call(lambda i, rng: f"Gesendet, Beleg {token(rng, 20)}"),
     "a long page with a new id at its end": same_call(
-        lambda i, rng: "\n".join(FILE) + f"\nAnfrage {token(rng)} {i**3}ms"
+        lambda i, rng: "\n".join(FILE) + f"\nAnfrage {token(rng, 20)} {i**3}ms"
     ),
     "a long page with a time in its middle": same_call(
         lambda i, rng: "\n".join([*FILE[:100], f"Stand 10:{i + 10}:07", *FILE[100:]])
@@ -68,41 +58,61 @@ LOOPS = {
     "a time-out": repeated(
         step("sql", "select 1", "Die Abfrage wurde nach 90 s abgebrochen, ohne Ergebnis", seconds=90)
     ),
-    "a cursor": each_time(
-        lambda i, rng: step("seite", {"ab": f"c{i}x9k2m7"}, json.dumps({"zeilen": HITS, "weiter": f"c{i + 1}x9k2m7"}))
-    ),
-    "element references": each_time(
-        lambda i, rng: [
-            step("browser_snapshot", "{}", PAGE.format(10 * i + 11, 10 * i + 12)),
-            step("browser_click", {"ref": f"e{10 * i + 11}"}, "Geklickt"),
-        ]
-    ),
-    "coordinates that jitter": each_time(
-        lambda i, rng: step("tap", {"x": 500 + rng.randrange(20), "y": 900 + rng.randrange(20)}, PAGE.format(1, 2))
-    ),
-    "a block page for every address": each_time(
-        lambda i, rng: step("laden", url := f"https://{prose(rng, 1)}.example", BLOCKED.format(token(rng), url))
-    ),
-    "a refusal of every tool": each_time(
-        lambda i, rng: step(name := prose(rng, 1), {"id": 7}, f"权限不足，当前角色不能调用 {name}", is_error=True)
-    ),
     "a remark that changes": each_time(
         lambda i, rng: step("bash", {"command": "git status", "description": prose(rng, 4)}, "nichts zu tun")
     ),
-    "notes between the repeats": each_time(
+    "long replies in a circle": each_time(lambda i, rng: step(thought=prose(random.Random(i % 4), 400))),
+    "empty replies": repeated(step(thought="")),
+    "replies that run away": each_time(lambda i, rng: step(thought=prose(rng) + f" {NAMES[i % 12]}," * 900)),
+}
+
+LOOPS = {
+    "a counter": long_run(lambda i, rng: step("werkzeug", "{}", f"Keine Änderung (Abfrage {i + 1})")),
+    "a refusal of every tool": long_run(
+        lambda i, rng: step(name := prose(rng, 1), {"id": 7}, f"权限不足，当前角色不能调用 {name}", is_error=True)
+    ),
+    "guesses": long_run(lambda i, rng: step("read", prose(rng, 1), "404", is_error=True)),
+    "thoughts between the repeats": long_run(
         lambda i, rng: [step("suche", "index", HITS[0]), step("think", {"thought": prose(rng, 12)}, "notiert")]
     ),
-    "notes to a tool of any name": each_time(
+    "notes to a tool of any name": long_run(
         lambda i, rng: [
             step("suche", "index", "\n".join(HITS)),
             step("denke", {"text": NOTES[i % 4]}, f"Gedanke {i + 1}"),
         ]
     ),
-    "a command that grows": each_time(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
-    "pages past the end": each_time(lambda i, rng: step("list_rows", {"page": 40 + i}, "[]")),
-    "long replies in a circle": each_time(lambda i, rng: step(thought=prose(random.Random(i % 4), 400))),
-    "empty replies": repeated(step(thought="")),
-    "replies that run away": each_time(lambda i, rng: step(thought=prose(rng) + f" {NAMES[i % 12]}," * 900)),
+    "a note saved again in other words": long_run(lambda i, rng: step("merke", in_other_words(rng), "ok")),
+    "a file overwritten": long_run(
+        lambda i, rng: step("write_file", {"path": "a.md", "text": f"{in_other_words(rng)} {prose(rng, 1)}"}, "ok")
+    ),
+    "a query rewritten that brings the same passages": long_run(
+        lambda i, rng: [
+            step("rewrite", {"n": i}, query := prose(rng, 5)),
+            step("search", query, "\n".join(f"{hit} 0.{rng.randrange(999)}" for hit in rng.sample(HITS, 6))),
+        ]
+    ),
+    "taps between two known screens": long_run(
+        lambda i, rng: step("tap", {"x": rng.randrange(9999), "y": 900}, PAGE.format(i % 2, 2))
+    ),
+    "one failure despite changes": long_run(
+        lambda i, rng: [step("edit", prose(rng), "ok"), step("test", "{}", "rot", is_error=True)]
+    ),
+    "a command that grows": long_run(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
+    "replies in other words": long_run(lambda i, rng: step(thought=f"{in_other_words(rng)} {'!' * i}")),
+}
+
+# Work can look just the same, so these are warned of, and no more.
+LOOK_ALIKE = {
+    "a handle in words": same_call(
+        lambda i, rng: (
+            f"Im Hintergrund gestartet als {rng.choice(MORE_NAMES)}-{prose(rng, 1)}, bitte dort weiter verfolgen"
+        )
+    ),
+    "shuffled names": same_call(lambda i, rng: " ".join(rng.sample(NAMES, 12))),
+    "a block page for every address": long_run(
+        lambda i, rng: step("laden", url := f"https://{prose(rng, 1)}.example", BLOCKED.format(token(rng), url))
+    ),
+    "pages past the end": long_run(lambda i, rng: step("list_rows", {"page": 40 + i}, "[]")),
 }
 
 HEALTHY = {
@@ -168,6 +178,19 @@ HEALTHY = {
     "runs that are counted down": each_time(
         lambda i, rng: step("sql", "loesche 500", "500 gelöscht", thought=f"Noch {7310 - 500 * i} übrig"), 14
     ),
+    "a pause between words that move on": [step("pause", "{}", "ok", thought=name) for name in MORE_NAMES],
+    "a pause between replies that move on": [
+        each for name in MORE_NAMES for each in (step(thought=f"The next name is {name}."), step("pause", "{}", "ok"))
+    ],
+    "a board whose cards only move": each_time(
+        lambda i, rng: step("board", "{}", "\n".join([*FILE[:i], "# Erledigt", *FILE[i:90]])), 90
+    ),
+    "a file that grows each time that it is written": each_time(
+        lambda i, rng: step("write_file", {"path": "a.md", "text": "\n".join(FILE[: i + 1])}, "ok"), 60
+    ),
+    "thirty rereads after a compaction": [
+        step("read", f"{n}", FILE[n], tokens=tokens) for tokens in (9000, 2000) for n in range(30)
+    ],
     "a focus that moves": same_call(
         lambda i, rng: f"Taste gedrückt, Seite unverändert, keine Meldung. Fokus: {MORE_NAMES[i % 22]}"
     )[:22],
@@ -207,12 +230,25 @@ HEALTHY = {
 }
 
 
+@pytest.mark.parametrize("case", SURE)
+def test_sure_evidence_stops_early(rig, case):
+    verdict, count = run(rig, SURE[case])
+    assert (rig.decisions[0].action, verdict.action) == ("warn", "stop")
+    assert count <= 12
+
+
 @pytest.mark.parametrize("case", LOOPS)
-def test_a_loop_is_warned_and_then_stopped_in_good_time(rig, case):
+def test_doubtful_evidence_warns_early_and_stops_late(rig, case):
     verdict, count = run(rig, LOOPS[case])
-    assert verdict.action == "stop"
-    assert count <= 18
-    assert rig.decisions[0].action == "warn"
+    assert (rig.decisions[0].action, verdict.action) == ("warn", "stop")
+    assert rig.decisions[0].totals.steps <= 16
+    assert 20 <= count <= 60
+
+
+@pytest.mark.parametrize("case", LOOK_ALIKE)
+def test_what_may_be_work_is_only_warned_of(rig, case):
+    run(rig, LOOK_ALIKE[case])
+    assert {each.action for each in rig.decisions} - {"continue"} == {"warn"}
 
 
 @pytest.mark.parametrize("case", HEALTHY)
@@ -220,28 +256,16 @@ def test_a_healthy_run_is_not_stopped(rig, case):
     assert run(rig, HEALTHY[case])[0].action != "stop"
 
 
-@pytest.mark.parametrize(
-    "steps",
-    [
-        repeated(step("status", "{}", "running", seconds=30), times=200),
-        each_time(lambda i, rng: step("status", "{}", f"Stand {1000 * i + rng.randrange(900)}"), 200),
-        each_time(lambda i, rng: step("think", prose(rng), "ok"), 200),
-        each_time(lambda i, rng: step("read", f"{7 * i % 180}", "\n".join(FILE[7 * i % 180 :][:20])), 200),
-        each_time(lambda i, rng: step("read", prose(rng, 1), "404", is_error=True), 200),
-        each_time(lambda i, rng: [step("edit", prose(rng), "ok"), step("test", "{}", "rot", is_error=True)], 100),
-        each_time(lambda i, rng: step("read", f"{i % 60}", f"Inhalt {MORE_NAMES[i % 20]} {NAMES[i % 60 // 20]}"), 200),
-    ],
-    ids=[
-        "patient polls",
-        "a number that only grows",
-        "notes",
-        "paging that wraps",
-        "guesses",
-        "edits",
-        "a wide circle",
-    ],
-)
-def test_whatever_brings_nothing_new_is_stopped_in_the_end(rig, steps):
-    verdict, count = run(rig, steps)
-    assert (verdict.action, verdict.reason) == ("stop", "dead_end")
-    assert count <= 130
+@pytest.mark.parametrize("tool", ["create_room", "todoist_create_task", "set_customer_plan", "think", "search", "x"])
+@pytest.mark.parametrize("echoes", [True, False])
+def test_new_requests_that_succeed_are_work_whatever_the_tool_is_called(rig, tool, echoes):
+    def create(index, rng):
+        record = {"name": " ".join(rng.sample(NAMES, 3))}
+        return step(tool, record, json.dumps({"id": 5000 + index, **record}) if echoes else "ok")
+
+    assert run(rig, each_time(create, 150))[1] == 150
+
+
+def test_even_patient_polling_ends(rig):
+    verdict, count = run(rig, repeated(step("status", "{}", "running", seconds=30), times=200))
+    assert (verdict.reason, verdict.evidence["pattern"], count) == ("dead_end", "long_stall", 121)

@@ -17,7 +17,7 @@ def test_each_step_has_its_features_even_after_a_would_be_stop(make_rig, journal
             rig.step("search", {"q": "tides"}, "nothing found")
     rig.guard.force_flush()
     steps = metrics(journal, "helper")["trajectory"]
-    assert all(set(step["features"]) == set(FEATURES) for step in steps)
+    assert all(set(step["features"]) >= set(FEATURES) for step in steps)
     assert [step["features"]["repeated_calls"] for step in steps] == [0] + [1] * 11
 
 

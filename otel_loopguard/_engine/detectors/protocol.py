@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Protocol
 
 from ..decision import Finding
-from ..history import History
+from ..history import History, StepRecord
 from ..steps import Step
 
 _MAX_NAMED_TOOLS = 5
@@ -24,13 +24,13 @@ class Detector(Protocol):
     def __call__(self, history: History, /) -> Finding | None: ...
 
 
-def tool_names(steps: Iterable[Step]) -> str:
+def tool_names(steps: Iterable[StepRecord]) -> str:
     """The tools that the steps call, for a message."""
-    names = list(dict.fromkeys(call.name for step in steps for call in step.calls))
+    names = list(dict.fromkeys(name for step in steps for name in step.tools))
     return ", ".join(names[:_MAX_NAMED_TOOLS]) + (", ..." if len(names) > _MAX_NAMED_TOOLS else "")
 
 
-def step_numbers(steps: Iterable[Step]) -> str:
+def step_numbers(steps: Iterable[Step | StepRecord]) -> str:
     """The steps' numbers, such as "3,5,7-9", for the key `step_numbers` of a finding's evidence."""
     runs = ([step.number for _, step in run] for _, run in groupby(enumerate(steps), lambda at: at[1].number - at[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,4 +1,4 @@
-"""Thoughts or replies that circle in other words, say nothing, or repeat themselves without end."""
+"""Replies that circle in other words, say nothing, or repeat themselves without end."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from typing import Protocol
 
 from ..checks import PolicyError, check_count, check_escalation, check_number
 from ..decision import Finding, Reason
-from ..history import History
-from ..steps import Step
+from ..history import Grade, History, StepRecord
 from .protocol import step_numbers
-from .tool_repeat import is_left_to_tool_repeat
 
 _WORD_THRESHOLD = 0.6
 _EMBEDDING_THRESHOLD = 0.7
 _CACHED_EMBEDDINGS = 512
 _STEPS_FOR_EACH_RUNAWAY = 3
+_PATIENCE_WITH_REWORDING = 3
 
 
 class Embedder(Protocol):
@@ -31,14 +30,12 @@ class Embedder(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SemanticOscillation:
-    """Finds a model that keeps saying the same things while its tools, if it calls any, bring nothing new.
-
-    Similar thoughts alone are not enough: batch work says "next file" a hundred times.
-    """
+    """Finds a model that keeps saying the same things, and calls no tool."""
 
     warn_after: int = 4
-    """Steps that restate an earlier one, or are empty."""
+    """Replies that restate an earlier one, or are empty."""
     stop_after: int = 7
+    """Replies that are empty or repeat one word for word. It takes three times as many that only restate one."""
     threshold: float | None = None
     """How alike counts as restating. By default 0.6 of the words, or a cosine of 0.7 with an embedder."""
     embedder: Embedder | None = None
@@ -55,37 +52,56 @@ class SemanticOscillation:
 
     @property
     def steps_needed(self) -> int:
-        return max(2 * self.stop_after, _STEPS_FOR_EACH_RUNAWAY * self.runaway_stop_after)
+        return 2 * _PATIENCE_WITH_REWORDING * self.stop_after if self.embedder else 0
 
     def __call__(self, history: History, /) -> Finding | None:
-        if not history.steps:
+        if not history._steps:
             return None
-        latest = history.steps[-1]
-        if latest.features["runaway"]:
+        latest = history._steps[-1]
+        if latest.is_runaway:
             return self._runaway(history)
-        if not _is_idle(latest):
+        if not _is_talk(latest):
             return None
-        idle = history.streak(_is_idle)
-        likeness = _by_embedding(idle, self.embedder) if self.embedder else list(map(_by_words, idle))
-        threshold = self.threshold or (_EMBEDDING_THRESHOLD if self.embedder else _WORD_THRESHOLD)
-        restated = _recent_restatements(idle, likeness, threshold)
-        warn_after, stop_after = history.thresholds(idle, self.warn_after, self.stop_after)
-        if len(restated) < warn_after or is_left_to_tool_repeat(history, len(restated)):
+        if self.embedder is None:
+            threshold = self.threshold or _WORD_THRESHOLD
+            likeness = [(step.number, step.restated) for step in history._streak(_is_talk)]
+        else:
+            threshold = self.threshold or _EMBEDDING_THRESHOLD
+            likeness = _by_embedding(history, self.embedder)
+        restated = _recent_restatements(likeness, threshold)
+        if not restated or restated[-1][0] != latest.number:
             return None
-        steps = [step for step, _ in restated]
-        message, advice = _CIRCLING if any(map(_has_text, steps)) else _EMPTY
-        similarity = round(sum(value for _, value in restated) / len(steps), 2)
+        # The count of futile steps reaches further back than the history, and into earlier turns.
+        count = max(len(restated), int(latest.futile_count))
+        if count < self.warn_after:
+            return None
+        is_sure = _sure_steps(history) >= min(count, self.stop_after)
+        message, advice = _EMPTY if is_sure and latest.is_empty else _CIRCLING
+        similarity = round(sum(value for _, value in restated) / len(restated), 2)
+        numbers = step_numbers(StepRecord(number) for number, _ in restated)
         return Finding(
             reason=Reason.SEMANTIC_OSCILLATION,
-            message=message.format(count=len(steps)),
+            message=message.format(count=count),
             advice=advice,
-            evidence={"steps": len(steps), "step_numbers": step_numbers(steps), "similarity": similarity},
-            may_stop=len(steps) >= stop_after and likeness[-1] >= threshold,
+            evidence={"steps": count, "step_numbers": numbers, "similarity": similarity},
+            may_stop=count >= self.stop_after * (1 if is_sure else _PATIENCE_WITH_REWORDING),
+            is_doubtful=not is_sure,
         )
 
+    def _counts(self, history: History) -> dict[str, float]:
+        latest = history._steps[-1]
+        if latest.is_runaway:
+            return {"runaway_stop_after": len(self._runaways(history))}
+        if not _is_talk(latest):
+            return {}
+        return {"stop_after": max(_sure_steps(history), latest.futile_count / _PATIENCE_WITH_REWORDING)}
+
+    def _runaways(self, history: History) -> list[StepRecord]:
+        recent = history._steps[-_STEPS_FOR_EACH_RUNAWAY * self.runaway_stop_after :]
+        return [step for step in recent if step.is_runaway]
+
     def _runaway(self, history: History) -> Finding:
-        recent = history.steps[-_STEPS_FOR_EACH_RUNAWAY * self.runaway_stop_after :]
-        steps = [step for step in recent if step.features["runaway"]]
+        steps = self._runaways(history)
         which = "A reply" if len(steps) == 1 else f"{len(steps)} recent replies"
         return Finding(
             reason=Reason.SEMANTIC_OSCILLATION,
@@ -96,34 +112,25 @@ class SemanticOscillation:
         )
 
 
-def _is_idle(step: Step) -> bool:
-    """Whether the step only talked, or only made calls that it had just made."""
-    if not step.calls:
-        return step.is_reply and not step.features["waiting"]
-    if not step.features["stale_steps"] or step.features["waiting"]:
-        return False
-    return all(call.novelty and call.novelty.repeats and not call.novelty.is_poll for call in step.calls)
+def _is_talk(step: StepRecord) -> bool:
+    return step.is_reply and step.grade is not Grade.PATIENT
 
 
-def _has_text(step: Step) -> bool:
-    return bool(step.thought and not step.thought.isspace())
+def _sure_steps(history: History) -> int:
+    """Replies in a row that were empty, or had come before word for word."""
+    return len(history._streak(lambda step: _is_talk(step) and (step.is_empty or step.is_verbatim)))
 
 
-def _by_words(step: Step) -> float:
-    # It is usual to call a tool without a word.
-    return step.features["restated"] if step.is_reply or _has_text(step) else 0.0
-
-
-def _by_embedding(steps: list[Step], embedder: Embedder) -> list[float]:
+def _by_embedding(history: History, embedder: Embedder) -> list[tuple[int, float]]:
     embed = _Embedding(embedder)
-    likeness: list[float] = []
+    likeness: list[tuple[int, float]] = []
     texts: list[str] = []
-    for step in steps:
-        if step.thought and _has_text(step):
-            likeness.append(max((_cosine(embed, step.thought, text) for text in texts), default=0.0))
+    for step in history.streak(lambda step: step.is_reply and not step.features["waiting"]):
+        if step.thought and not step.thought.isspace():
+            likeness.append((step.number, max((_cosine(embed, step.thought, text) for text in texts), default=0.0)))
             texts.append(step.thought)
         else:
-            likeness.append(_by_words(step))
+            likeness.append((step.number, step.features["restated"]))
     return likeness
 
 
@@ -152,14 +159,14 @@ def _unit_vector(embedding: _Embedding, text: str) -> array[float]:
     return array("f", (value / length for value in vector))
 
 
-def _recent_restatements(steps: list[Step], likeness: list[float], threshold: float) -> list[tuple[Step, float]]:
+def _recent_restatements(likeness: list[tuple[int, float]], threshold: float) -> list[tuple[int, float]]:
     """Those since the last two fresh steps in a row. One fresh wording does not break a circle."""
-    restated: list[tuple[Step, float]] = []
+    restated: list[tuple[int, float]] = []
     was_fresh = False
-    for step, value in zip(steps, likeness, strict=True):
+    for number, value in likeness:
         is_fresh = value < threshold
         if not is_fresh:
-            restated.append((step, value))
+            restated.append((number, value))
         elif was_fresh:
             restated.clear()
         was_fresh = is_fresh

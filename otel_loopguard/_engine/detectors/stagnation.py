@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from ..checks import check_escalation, check_number
 from ..decision import Finding, Reason
-from ..history import History
-from ..steps import Round
-from ..text import known_share, stems, words
+from ..history import History, RoundRecord
+from ..text import unknown_marks
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,8 +30,12 @@ class Stagnation:
         check_number(self, "overlap", above=0, most=1)
         check_number(self, "confidence_spread", above=0)
 
+    @property
+    def _rounds_needed(self) -> int:
+        return 2 * self.stop_after
+
     def __call__(self, history: History, /) -> Finding | None:
-        rounds = history.rounds
+        rounds = history._rounds
         if not rounds or rounds[-1].progress:
             return None
         idle, overlapping, level = _no_progress(rounds), self._overlapping(rounds), self._level(rounds)
@@ -51,19 +54,20 @@ class Stagnation:
             may_stop=max(idle, agreed) >= self.stop_after,
         )
 
-    def _overlapping(self, rounds: list[Round]) -> int | None:
-        findings = [(terms, each.progress) for each in rounds if (terms := set(stems(words(each.finding or ""))))]
+    def _overlapping(self, rounds: list[RoundRecord]) -> int | None:
+        findings = [(each.marks, each.progress) for each in rounds if each.marks]
         if not findings:
             return None
         count = 0
         while findings:
             newest, progress = findings.pop()
-            if progress or not any(known_share(newest, earlier) > self.overlap for earlier, _ in findings):
+            shares = (1 - len(unknown_marks(newest, earlier)) / len(newest) for earlier, _ in findings)
+            if progress or not any(share > self.overlap for share in shares):
                 break
             count += 1
         return count
 
-    def _level(self, rounds: list[Round]) -> int | None:
+    def _level(self, rounds: list[RoundRecord]) -> int | None:
         values: list[float] = []
         for round_ in reversed(rounds):
             if round_.confidence is None:
@@ -76,7 +80,7 @@ class Stagnation:
         return len(values) - 1 if values else None
 
 
-def _no_progress(rounds: list[Round]) -> int:
+def _no_progress(rounds: list[RoundRecord]) -> int:
     reports = [round_.progress for round_ in reversed(rounds) if round_.progress is not None]
     return reports.index(True) if True in reports else len(reports)
 

@@ -34,7 +34,7 @@ class TokenVelocity:
         check_escalation(self, least=2)
 
     def __call__(self, history: History, /) -> Finding | None:
-        steps = history.steps
+        steps = history._steps
         if len(steps) <= self.warm_up:
             return None
         latest, before = steps[-1].tokens, steps[-2].tokens
@@ -65,6 +65,9 @@ class TokenVelocity:
             },
             may_stop=growing >= self.stop_after,
         )
+
+    def _counts(self, history: History) -> dict[str, float]:
+        return {"stop_after": self._growing_steps([step.tokens for step in history._steps if step.tokens])}
 
     def _growing_steps(self, counts: list[int]) -> int:
         growing = 0

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import attrgetter
 
 from ..checks import check_count, check_escalation
 from ..decision import Finding, Reason
 from ..history import History
-from ..steps import Outcome, Step
-from .protocol import step_numbers, tool_names
-
-_LONGEST_CYCLE = 5
-_SLOW_NS = 10 * 10**9
-_KEYS = attrgetter("call_key", "result_key")
+from .protocol import tool_names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,29 +22,27 @@ class ToolRepeat:
     """Identical rounds of a cycle."""
     cycle_stop_after: int = 3
     transient_retries: int = 3
-    """Added to the thresholds of a single step that fails with a rate limit or the like, or may be a wait."""
+    """Added to the thresholds of a single step that fails with a rate limit or the like."""
 
     def __post_init__(self) -> None:
         check_escalation(self, least=2)
         check_escalation(self, "cycle_warn_after", "cycle_stop_after", least=2)
         check_count(self, "transient_retries", least=0)
 
-    @property
-    def steps_needed(self) -> int:
-        return _LONGEST_CYCLE * max(self.stop_after, self.cycle_stop_after) + self.transient_retries
-
     def __call__(self, history: History, /) -> Finding | None:
-        features = history.steps[-1].features if history.steps else None
-        if not features or not (features["repeated_calls"] and features["repeated_results"]):
-            return None
         length, covered = _cycle(history)
         if not length:
             return None
-        steps, rounds = history.steps[-length:], covered // length
-        warn_after, stop_after = history.thresholds(steps, *self._thresholds(history.steps[-covered:], length))
+        steps, rounds = history._steps[-length:], covered // length
+        if _counts_as_one_step(history, length):
+            retries = self._retries(history)
+            warn_after, stop_after = history._thresholds(steps, self.warn_after + retries, self.stop_after + retries)
+        else:
+            warn_after, stop_after = history._thresholds(steps, self.cycle_warn_after, self.cycle_stop_after)
         if rounds < warn_after:
             return None
-        tools, repeats = tool_names(steps), history.steps[-rounds * length :]
+        tools, last = tool_names(steps), steps[-1].number
+        first = last - rounds * length + 1
         what = f"call to {tools}" if length == 1 else f"cycle of {length} steps ({tools})"
         return Finding(
             reason=Reason.TOOL_REPEAT,
@@ -65,52 +56,37 @@ class ToolRepeat:
                 "tools": tools,
                 "repeats": rounds,
                 "cycle_length": length,
-                "first_step": repeats[0].number,
-                "step_numbers": step_numbers(repeats),
+                "first_step": first,
+                "step_numbers": f"{first}-{last}",
             },
             may_stop=rounds >= stop_after,
         )
 
-    def _thresholds(self, steps: list[Step], length: int) -> tuple[int, int]:
-        calls = [call for step in steps[-length:] for call in step.calls]
-        if length > 1 and not all(call.novelty and call.novelty.is_poll for call in calls):
-            return self.cycle_warn_after, self.cycle_stop_after
-        may_pass = any(call.outcome is Outcome.TRANSIENT for call in calls) or _runs_on_a_timer(steps)
-        extra = self.transient_retries if may_pass else 0
-        return self.warn_after + extra, self.stop_after + extra
+    def _counts(self, history: History) -> dict[str, float]:
+        length, covered = _cycle(history)
+        if length and not _counts_as_one_step(history, length):
+            return {"cycle_stop_after": covered // length}
+        return {"stop_after": covered // (length or 1) - self._retries(history)}
+
+    def _retries(self, history: History) -> int:
+        return self.transient_retries if history._steps[-1].may_pass else 0
 
 
-def is_left_to_tool_repeat(history: History, steps: int) -> bool:
+def is_left_to_tool_repeat(history: History, steps: float) -> bool:
     """Whether the last `steps` steps are one exact cycle, for which the policy's ToolRepeat has the thresholds."""
-    return any(isinstance(each, ToolRepeat) for each in history.detectors) and _cycle(history)[1] >= steps
+    return _cycle(history)[1] >= steps and any(isinstance(each, ToolRepeat) for each in history.detectors)
+
+
+def _counts_as_one_step(history: History, length: int) -> bool:
+    """One round of polls with one tool does."""
+    steps = history._steps[-length:]
+    return length == 1 or all(step.is_poll and step.tools == steps[0].tools for step in steps)
 
 
 def _cycle(history: History) -> tuple[int, int]:
     """The length of the shortest cycle that explains the longest run of steps, and the length of that run."""
-    steps, best = history.steps[::-1], (0, 0)
-    for length, step in enumerate(steps[1 : _LONGEST_CYCLE + 1], 1):
-        if not _is_comparable(step):
-            break
-        matches = sum(takewhile(bool, map(_is_the_same, steps, steps[length:])))
+    best = 0, 0
+    for length, matches in enumerate(history._steps[-1].matches if history._steps else (), 1):
         if matches >= length and matches + length > best[1]:
             best = length, matches + length
     return best
-
-
-def _is_comparable(step: Step) -> bool:
-    return bool(step.calls) and not (step.features["waiting"] or step.features["counts_off"])
-
-
-def _is_the_same(later: Step, earlier: Step) -> bool:
-    return (
-        set(map(_KEYS, later.calls)) == set(map(_KEYS, earlier.calls))
-        and _is_comparable(later)
-        and _is_comparable(earlier)
-        and all(call.novelty for call in later.calls + earlier.calls)
-    )
-
-
-def _runs_on_a_timer(steps: list[Step]) -> bool:
-    """A slow call that always takes the same time is a time-out or a wait, and nothing tells which."""
-    durations = [max(call.ended_ns - call.started_ns for call in step.calls) for step in steps[-3:]]
-    return min(durations) >= max(_SLOW_NS, 0.95 * max(durations))

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ..._engine.decision import Reason
-from ..._engine.features import FEATURES
 from ..._engine.policy import Policy
-from ..._engine.risk import Averages
+from ..._engine.risk import MEASURED, Averages
 from ..._journal.loop_summary import RecordedVerdict
 from ..._journal.runs import FinishedRun
 from ..._report.drift import Shape, risk_steps, shape_of
@@ -75,7 +74,7 @@ class Sample:
         # A run that was cut short is usually labelled a failure, which says nothing of how it would have ended.
         is_in_doubt = is_cut_short and not run.stop_was_right
         success = run.success if run.stop_was_right is None else not run.stop_was_right or bool(run.success)
-        if not run.is_whole or not all(step.features.get(name, -1) >= 0 for step in run.steps for name in FEATURES):
+        if not run.is_whole or not all(step.features.get(name, -1) >= 0 for step in run.steps for name in MEASURED):
             self.left_out["incomplete"] += 1
         elif success is None and not is_in_doubt:
             self.left_out["no_outcome"] += 1
@@ -153,7 +152,8 @@ def _is_fixed(stop: RecordedVerdict, run: FinishedRun, policy: Policy) -> bool:
     """Whether a recorded stop would come again, for a cause that tuning neither changes nor works out afresh."""
     if stop.reason in loosening.REASONS:
         own_thresholds = {name for name, tool in policy.tools.items() if tool.stop_after}
-        return any(own_thresholds.intersection(step.tools) for step in run.steps[: stop.step][-1:])
+        is_own = any(own_thresholds.intersection(step.tools) for step in run.steps[: stop.step][-1:])
+        return is_own or not loosening.has_counts(run.steps)
     if stop.reason == Reason.MAX_STEPS:  # reached with the steps of the loops inside it
         limit = policy.budget.max_steps
         return limit is not None and stop.step < limit == (stop.evidence or {}).get("limit")

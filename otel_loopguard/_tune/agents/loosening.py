@@ -1,19 +1,17 @@
 """How far the detectors must be loosened to let a run through.
 
-A journal holds no content, so the detectors cannot be run on it again. But each can only count steps that have
-certain features, and so the features give a count that it cannot have passed.
+A journal holds no content, so the detectors cannot be run on it again. But among its features, each step has the
+count that each threshold was compared with.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import pairwise
 
 from ..._engine.decision import Reason
 from ..._engine.detectors.defaults import DETECTORS_BY_NAME
-from ..._engine.detectors.token_velocity import TokenVelocity
 from ..._engine.policy import Policy
 from ..._journal.runs import RunStep
 
@@ -25,30 +23,23 @@ _HEADROOM = 1.5
 Setting = tuple[str, str]
 """A detector's name in a policy file, and one of its keys."""
 Thresholds = dict[Setting, int]
-_Features = Mapping[str, float]
+
+
+def has_counts(steps: Sequence[RunStep]) -> bool:
+    """A journal of release 0.2.0 has none."""
+    return any("." in name for step in steps for name in step.features)
 
 
 def needed_thresholds(steps: Sequence[RunStep], policy: Policy) -> Thresholds:
     """For each of the policy's thresholds that might stop this run, one that cannot."""
-    features = [step.features for step in steps]
-    repeats = _longest_streak(bool(each["repeated_calls"] and each["repeated_results"]) for each in features)
-    idle = _longest_streak(
-        not each["calls"] or bool(each["stale_steps"] and each["repeated_calls"]) for each in features
-    )
-    counts = {
-        ("tool_repeat", "stop_after"): repeats + 1,
-        ("tool_repeat", "cycle_stop_after"): (repeats + 1) // 2 + 1,
-        ("dead_end", "stop_after"): _most_futile(features) + 1,
-        ("semantic_oscillation", "stop_after"): idle,
-        ("semantic_oscillation", "runaway_stop_after"): sum(each["runaway"] for each in features),
-        ("token_velocity", "stop_after"): _longest_growth(steps, policy),
-        ("long_stall", "stop_after"): max(each["stale_steps"] for each in features),
-        ("long_stall", "failure_stop_after"): max(each["times_seen"] for each in features) + 1,
-    }
-    # One to be above the count, and one because a step can look stale until its last call comes.
-    needed = {setting: math.ceil(count) + 2 for setting, count in counts.items()}
-    current = dict(_thresholds_of(policy))
-    return {setting: value for setting, value in needed.items() if value > current.get(setting, value)}
+    needed: Thresholds = {}
+    for setting, threshold in _thresholds_of(policy):
+        name = ".".join(setting)
+        # One to be above the count, and one because a step can look stale until its last call comes.
+        value = math.floor(max(step.features.get(name, 0) for step in steps)) + 2
+        if "stop" in name and value > max(2, threshold):
+            needed[setting] = value
+    return needed
 
 
 def covering(needs: Iterable[Thresholds]) -> Thresholds:
@@ -82,29 +73,3 @@ def _thresholds_of(policy: Policy) -> Iterator[tuple[Setting, int]]:
             if type(detector) is type(default):
                 keys = (each.name for each in fields(detector))  # type: ignore[arg-type]
                 yield from (((name, key), getattr(detector, key)) for key in keys if key.endswith("_after"))
-
-
-def _longest_streak(flags: Iterable[bool]) -> int:
-    longest = streak = 0
-    for flag in flags:
-        streak = streak + 1 if flag else 0
-        longest = max(longest, streak)
-    return longest
-
-
-def _most_futile(features: Iterable[_Features]) -> int:
-    """`DeadEnd` counts a stale step once at most, or twice if it repeats a call, until some work is done."""
-    most = count = 0
-    for each in features:
-        if each["changes"] or each["waiting"] or (each["repeated_calls"] and not each["stale_steps"]):
-            count = 0
-        elif each["stale_steps"]:
-            count += 2 if each["repeated_calls"] else 1
-            most = max(most, count)
-    return most
-
-
-def _longest_growth(steps: Sequence[RunStep], policy: Policy) -> int:
-    ratio = min((each.growth_ratio for each in policy.detectors if isinstance(each, TokenVelocity)), default=math.inf)
-    tokens = (step.tokens for step in steps if step.tokens)
-    return _longest_streak(after >= before * ratio for before, after in pairwise(tokens))

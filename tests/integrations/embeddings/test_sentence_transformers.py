@@ -47,10 +47,10 @@ def verdict(rig, thoughts):
         return decision()
 
 
-def test_paraphrases_that_word_overlap_misses_are_stopped(make_rig, embedder):
-    assert not verdict(make_rig(), CIRCLING).should_stop
-    found = verdict(make_rig(Policy(detectors=[SemanticOscillation(embedder=embedder)])), CIRCLING)
-    assert (found.action, found.reason) == ("stop", "semantic_oscillation")
+def test_paraphrases_are_warned_of_and_at_last_stopped(make_rig, embedder):
+    rig = make_rig(Policy(detectors=[SemanticOscillation(embedder=embedder, warn_after=2, stop_after=3)]))
+    found = verdict(rig, [*CIRCLING, *(f"Indeed. {each}" for each in CIRCLING[:4])])
+    assert (rig.decisions[0].action, found.action, found.reason) == ("warn", "stop", "semantic_oscillation")
 
 
 def test_reasoning_that_moves_on_is_left_alone(make_rig, embedder):
