@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct, msgpack
 
 from .._engine.policy import Policy
+from .._engine.transcript import Transcript
 from .reference import LoopKind, LoopRef
 from .tree import LoopTree
 
@@ -43,11 +44,15 @@ def save_tree(tree: LoopTree) -> bytes:
             refs.append(_SavedRef(ref.trace_id.to_bytes(16, "big"), outer, **_plain_fields(ref)))
         return places[ref]
 
-    return msgpack.encode(_Saved(refs, Raw(msgpack.encode(tree, enc_hook=place_of))))
+    encoded = msgpack.encode(tree, enc_hook=lambda each: None if isinstance(each, Transcript) else place_of(each))
+    return msgpack.encode(_Saved(refs, Raw(encoded)))
 
 
-def load_tree(data: bytes, policy: Policy) -> LoopTree:
-    """`policy` is this process's. Raises `msgspec.DecodeError` for bytes that are no tree."""
+def load_tree(data: bytes, policy: Policy, before: LoopTree | None = None) -> LoopTree:
+    """`policy` is this process's, and `before` its earlier copy of the tree, whose loops pass on their text.
+
+    Raises `msgspec.DecodeError` for bytes that are no tree.
+    """
     saved = msgpack.decode(data, type=_Saved)
     refs: list[LoopRef] = []
     for each in saved.refs:
@@ -58,8 +63,11 @@ def load_tree(data: bytes, policy: Policy) -> LoopTree:
         trace_id = int.from_bytes(each.trace_id, "big")
         refs.append(LoopRef(trace_id=trace_id, policy=own, outer=outer, **_plain_fields(each)))
         refs[-1].is_loaded = True
-    tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=lambda _, place: refs[place])
+    tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=lambda kind, at: kind() if at is None else refs[at])
     tree.is_loaded = True
+    for earlier in list(before.loops.values()) if before else ():
+        if loop := tree.own(earlier.ref):
+            loop.transcript = earlier.transcript
     return tree
 
 
