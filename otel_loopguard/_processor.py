@@ -57,6 +57,7 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         )
         is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
         self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
+        self._tracker.has_journal = bool(journal or os.environ.get("LOOPGUARD_JOURNAL"))
         self._ends_early = False
         self._span_writer.find_span = process_spans.find_span
         _processors.append(weakref.ref(self, _forget))

@@ -10,7 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from .._engine.decision import REFUSAL_PREFIX
-from .._engine.measuring import measure_call
+from .._engine.fingerprints import fingerprint_call
 from .._engine.steps import ToolCall
 from .._loops import answers
 from .._loops.answers import Question
@@ -63,7 +63,7 @@ def check_call(guard: GuardCore, question: Question, tool: str, arguments: objec
     limit = policy.tools[tool].max_identical_calls if tool in policy.tools else None
     if limit is None and not policy.refuse_warned_calls:
         return CallCheck()
-    call_key = measure_call(ToolCall(tool, to_arguments({} if arguments is None else arguments)), policy).call_key
+    call_key = fingerprint_call(ToolCall(tool, to_arguments({} if arguments is None else arguments)), policy).call_key
     if call_key is None:
         if limit is not None:
             guard.record([BlindSpotSeen(*about, spot=_UNKNOWN_ARGUMENTS)])

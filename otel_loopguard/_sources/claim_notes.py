@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from .._engine.decision import REFUSAL_PREFIX
 from .._loops.answers import limited_call
 from .._loops.facts import CallsMade, Fact, LimitedCallEnded
 from .._loops.store import Recorder
-
-_REFUSAL_WITHIN = 200
 
 
 def note_claims(recorder: Recorder, facts: list[Fact]) -> None:
@@ -16,6 +13,6 @@ def note_claims(recorder: Recorder, facts: list[Fact]) -> None:
             tool = fact.loop.policy.tools.get(call.name)
             if tool is None or tool.max_identical_calls is None or call.call_key is None:
                 continue
-            if REFUSAL_PREFIX not in (call.result or "")[:_REFUSAL_WITHIN]:
+            if not call.was_refused:
                 holder, limited = limited_call(recorder.store.get, fact.loop, call.call_key)
                 recorder.record([LimitedCallEnded(holder, fact.time_ns, call=limited, has_failed=call.is_error)])
