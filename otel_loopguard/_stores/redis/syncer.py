@@ -52,6 +52,8 @@ class _Request:
 class Syncer:
     """One thread at a time talks to the server, for all that are waiting."""
 
+    _is_woken: bool
+
     def __init__(self, connection: Connection, report_problem: ReportProblem) -> None:
         self.works: Sequence[Work] = ()
         self.connection, self._report = connection, report_problem
@@ -104,8 +106,7 @@ class Syncer:
         self._talker: int | None = None
         self._signals: SimpleQueue[None] = SimpleQueue()
         self._is_running = threading.Lock()  # never waited for
-        self._is_woken: bool = False
-        self._has_follow_up: bool = False
+        self._is_woken = self._has_follow_up = False
 
     def _ask(self, keys: Collection[Hashable], connect_seconds: float) -> bool:
         # A callback, a finaliser or a signal handler can ask in the middle of an exchange.

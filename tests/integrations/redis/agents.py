@@ -96,14 +96,15 @@ def run_command(*arguments):
 
 
 def fork_with_quota():
-    provider, tracer, _ = start(Policy(quotas=[Quota(max_steps=100)]))
+    """The children return without flushing."""
+    _, tracer, _ = start(Policy(quotas=[Quota(max_steps=100)]))
 
     def call():
         tracer.start_span("chat", attributes=CALL).end()
 
     for _ in range(10):
         call()
-        process = multiprocessing.get_context("fork").Process(target=lambda: (call(), provider.force_flush()))
+        process = multiprocessing.get_context("fork").Process(target=call)
         process.start()
         process.join()
 

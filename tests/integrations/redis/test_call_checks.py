@@ -41,9 +41,9 @@ def test_of_parallel_duplicates_in_four_processes_one_is_allowed(redis_server):
     assert sorted(order for each in allowed for order in each) == list(range(40))
 
 
-def test_claims_outlast_checkpoints_and_a_restart_but_not_a_reset(make_process, redis_server):
+def test_claims_outlast_many_others_and_a_restart_but_not_a_reset(make_process, redis_server):
     first = make_process(POLICY)
-    assert all(check(first, order=order) for order in range(80))
+    assert all(check(first, order=order) for order in range(600))
     assert not check(make_process(POLICY), order=0)
     redis_server.client.flushall()
     assert not check(first, order=1)

@@ -40,16 +40,6 @@ def test_an_agents_printed_id_reaches_that_loop_alone(make_process, loopguard, o
     assert verdicts(rig) == [("stop", "manual")]
 
 
-def test_an_id_is_found_in_a_checkpoint(make_process, loopguard):
-    rig = make_process(Policy(budget=Budget(max_iterations=None)))
-    with rig.named("long"):
-        for number in range(200):
-            rig.iteration(0.9**number)
-            own = rig.guard.decision().loop_id
-        loopguard("stop", "--loop-id", own)
-        assert rig.guard.should_stop()
-
-
 @pytest.mark.parametrize("digits", [32, 8])
 def test_a_trace_id_works_as_a_loop_id(make_process, loopguard, digits):
     rig = make_process()

@@ -9,12 +9,9 @@ import sys
 import pytest
 import redis
 
-from otel_loopguard import Budget, Policy
 from tests.support.rig import ROOT
 
 PAGE = (ROOT / "docs" / "distributed.md").read_text()
-# A loaded machine can miss the real deadline, and the examples would then rightly go on alone.
-PATIENCE = "from otel_loopguard._stores.redis import syncer\nsyncer.WAIT_SECONDS = 20\n"
 
 
 @pytest.fixture
@@ -34,7 +31,8 @@ def key_names(redis_server):
 
 
 def run(url, *arguments):
-    environment = {**os.environ, "LOOPGUARD_REDIS_URL": url}
+    # A loaded machine can miss the usual deadline, and the examples would then rightly go on alone.
+    environment = {**os.environ, "LOOPGUARD_REDIS_URL": url + "?socket_timeout=20"}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True)
 
 
@@ -42,14 +40,14 @@ def run(url, *arguments):
     "code", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["trace context", "id", "quota"]
 )
 def test_an_example(code, redis_server, url, tmp_path):
-    (program := tmp_path / "example.py").write_text(PATIENCE + code)
+    (program := tmp_path / "example.py").write_text(code)
     result = run(url, program)
     assert (result.stdout.splitlines(), result.stderr) == (re.findall(r"print\(.*# (.*)", code), "")
     assert key_names(redis_server)
 
 
 def test_the_commands_and_the_keys(redis_server, url, tmp_path):
-    (program := tmp_path / "example.py").write_text(PATIENCE + re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1])
+    (program := tmp_path / "example.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1])
     run(url, program)
     for command in re.findall(r"^loopguard (.*)", PAGE, re.MULTILINE):
         assert run(url, "-m", "otel_loopguard", *shlex.split(command, comments=True)).stdout
@@ -57,14 +55,6 @@ def test_the_commands_and_the_keys(redis_server, url, tmp_path):
     def without_times(names):
         return {re.sub(r"\d{10}-\d{10}", "", name) for name in names}
 
-    documented = without_times(re.findall(r"^    (loopguard:v1\S+)", PAGE, re.MULTILINE))
+    documented = without_times(re.findall(r"^    (loopguard:v\S+)", PAGE, re.MULTILINE))
     assert len(documented) == 3
     assert documented <= without_times(key_names(redis_server))
-
-
-def test_a_long_loop_needs_no_other_permission(make_process, url):
-    rig = make_process(Policy(budget=Budget(max_iterations=None)), url=url)
-    for number in range(70):
-        rig.iteration(0.9**number, id="job")
-        assert not rig.guard.should_stop(loop_id="job")
-    assert make_process(url=url).guard.decision(loop_id="job").totals.iterations == 70

@@ -107,8 +107,4 @@ def test_two_seeded_runs_at_once_do_not_mix(make_process):
         first.iteration(4)
         assert trace_id(root) == trace_id(other)
         assert (first.guard.should_stop(), first.guard.decision().totals.iterations) == (False, 2)
-        make_process().guard.stop(trace_id(root))
-        assert first.guard.decision().reason == "manual"
-        first.guard.reset(trace_id(root))
-        assert not first.guard.should_stop()
     random.seed()

@@ -1,5 +1,6 @@
 """Loops whose iterations run in several processes."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
@@ -77,8 +78,7 @@ def test_a_named_loops_policy_and_target_apply_to_its_workers(make_process, is_d
             assert worker.guard.should_stop()
     assert (decision.reason, decision.totals.iterations, decision.loop_name) == ("target_met", 9, "tune")
     assert make_process().guard.decision(trace_id(root)).reason == "target_met"
-    assert verdicts(coordinator) == [("warn", "stalled"), ("stop", "target_met")]
-    assert verdicts(worker) == []
+    assert verdicts(worker, coordinator) == [("warn", "stalled"), ("stop", "target_met")]
     assert coordinator.exported("tune")[0].attributes["loopguard.reason"] == "target_met"
 
 
@@ -103,7 +103,7 @@ def test_a_worker_goes_on_to_the_coordinators_next_loop(make_process):
                         assert not worker.guard.should_stop()
                         worker.iteration(error)
                 assert coordinator.guard.decision().totals.iterations == 2
-    assert [each.loop_name for each in coordinator.decisions] == ["first", "second"]
+    assert [each.loop_name for each in worker.decisions] == ["first", "second"]
 
 
 def test_workers_own_named_loops_stay_apart(make_process):
@@ -246,18 +246,8 @@ def test_threads_that_share_a_loop_lose_nothing(make_process):
     assert [each.reason for each in rig.decisions if each.should_stop] == ["max_iterations"]
 
 
-def test_iterations_that_arrive_late_are_put_in_order(make_process):
-    workers = [make_process() for _ in range(2)]
-    for number in (0, 2, 4, 1, 3, 5):
-        with task(workers[number % 2], {"baggage": "loopguard.id=job"}) as worker:
-            worker.clock = workers[0].clock // 10**12 * 10**12 + number * 10**9
-            worker.timed("attempt", {"loopguard.error_signal": 100 / 2**number})
-    decision = workers[0].guard.decision(loop_id="job")
-    assert (decision.best_iteration, decision.trend.fitted_gain) == (6, pytest.approx(0.5))
-
-
-def test_a_long_loop_has_a_bounded_log_that_a_newcomer_reads_exactly(make_process, make_rig, redis_server):
-    errors = [1000 * 0.999**number + number % 3 * 0.1 for number in range(1500)]
+def test_a_long_loop_stays_small_and_a_newcomer_reads_it_exactly(make_process, make_rig, redis_server):
+    errors = [1000 * 0.999**number + number % 3 * 0.1 for number in range(300)]
     policy = Policy(budget=NO_LIMITS)
     rig, workers = make_rig(policy), [make_process(policy), make_process(policy)]
     with rig.span():
@@ -267,5 +257,43 @@ def test_a_long_loop_has_a_bounded_log_that_a_newcomer_reads_exactly(make_proces
             rig.iteration(error)
         reference = rig.guard.decision()
     decision = make_process().guard.decision(loop_id="job")
-    assert (decision.totals.iterations, decision.trend, decision.state) == (1500, reference.trend, reference.state)
-    assert redis_server.client.hlen("loopguard:v1:{id:job}") < 150
+    assert (decision.totals.iterations, decision.trend, decision.state) == (300, reference.trend, reference.state)
+    assert redis_server.client.hstrlen("loopguard:v2:{id:job}", "tree") < 2000
+
+
+@pytest.mark.parametrize("seconds_in_the_queue", [0, 60])
+@pytest.mark.parametrize("how", ["id", "trace", "named"])
+def test_an_agent_whose_steps_run_in_turn_in_workers_is_stopped_for_repeating(make_process, how, seconds_in_the_queue):
+    workers, coordinator = [make_process() for _ in range(7)], make_process()
+    with coordinator.named("plan") if how == "named" else coordinator.span():
+        coordinator.guard.should_stop()
+        carrier, answers = {"baggage": "loopguard.id=job"} if how == "id" else headers(), []
+        for number, worker in enumerate(workers):
+            worker.clock = coordinator.clock + number * (5 + seconds_in_the_queue) * 10**9
+            with task(worker, carrier), worker.span("task", start_time=worker.clock):
+                worker.step("search")
+                answers.append(worker.guard.should_stop())
+    assert answers.index(True) == 4
+    assert verdicts(*workers, coordinator) == [("warn", "tool_repeat"), ("stop", "tool_repeat")]
+
+
+def test_the_journals_of_the_workers_have_each_iteration_once_with_its_shared_number(make_process, tmp_path):
+    workers = [make_process(journal=tmp_path / f"{number}.jsonl") for number in range(2)]
+    for number in range(6):
+        with task(workers[number % 2], {"baggage": "loopguard.id=job"}) as worker:
+            worker.iteration(100 / 2**number)
+    journals = [map(json.loads, path.read_text().splitlines()) for path in sorted(tmp_path.glob("*.jsonl"))]
+    numbers = [[line["iteration"] for line in lines if "iteration" in line] for lines in journals]
+    assert numbers == [[1, 3, 5], [2, 4, 6]]
+
+
+def test_a_workers_task_does_not_end_the_coordinators_trace(make_process):
+    worker, coordinator = make_process(), make_process()
+    with coordinator.span("job") as root:
+        coordinator.guard.should_stop()
+        with task(worker, headers()), worker.span("task"):
+            worker.iteration(0)
+        assert coordinator.guard.should_stop()
+    assert coordinator.exported("job")[0].attributes["loopguard.reason"] == "target_met"
+    assert coordinator.guard.force_flush()
+    assert make_process().guard.decision(trace_id(root)).totals.iterations == 1

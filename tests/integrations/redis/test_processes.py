@@ -89,7 +89,7 @@ def test_the_stop_and_reset_commands(python, make_process):
     assert [each.reason for each in rig.decisions] == ["manual"]
 
 
-def test_a_forked_child_does_not_charge_again_what_its_parent_has_yet_to_send(python, redis_server):
+def test_a_forked_child_sends_its_own_charges_as_it_exits_and_not_its_parents(python, redis_server):
     result = python(AGENTS, "fork_with_quota")
     assert result.returncode == 0, result.stderr
     assert [balance.used.steps for _, balance in read_quotas(redis_server.url)] == [20]

@@ -9,7 +9,7 @@ from otel_loopguard._guard.redis_commands import read_quotas
 from otel_loopguard._stores.redis import quotas
 from otel_loopguard._stores.redis.connection import Call, Connection
 from otel_loopguard._stores.redis.scripts import CHARGE
-from tests.integrations.redis.tasks import client_of, in_parallel, verdicts
+from tests.integrations.redis.tasks import in_parallel, store_of, verdicts
 from tests.support.redis_server import wait_until
 from tests.support.rig import SECOND, trace_id
 
@@ -53,7 +53,7 @@ def test_charges_that_timed_out_count_once(make_process, redis_server):
     redis_server.freeze()
     with rig.span("request", {"user.id": "ada"}):
         rig.chat()
-    wait_until(lambda: "Timeout" in client_of(rig).syncer.failure)
+    wait_until(lambda: "Timeout" in store_of(rig).syncer.failure)
     assert request(rig, 3) == 3
     redis_server.thaw()
     wait_until(rig.guard.force_flush)
@@ -63,9 +63,9 @@ def test_charges_that_timed_out_count_once(make_process, redis_server):
 @pytest.mark.parametrize("outage", ["freeze", "kill"])
 def test_in_an_outage_it_holds_on_local_counts(make_process, redis_server, outage):
     assert request(make_process(TEN_STEPS), 4) == 4
-    rig = make_process(TEN_STEPS)
+    rig = make_process(TEN_STEPS, is_hasty=True)
     assert request(rig) == 1
-    client_of(rig).syncer.wait_seconds = 0.08
+    wait_until(rig.guard.force_flush)
     getattr(redis_server, outage)()
     assert request(rig, 20) == 5
     assert verdicts(rig) == [("warn", "quota"), ("stop", "quota")]
@@ -95,7 +95,7 @@ def test_it_lasts_for_its_window_whatever_the_expiry(make_process, redis_server)
 def test_it_renews_at_the_turn_of_its_window(make_process, redis_server, monkeypatch):
     policy = Policy(quotas=[Quota(per="user.id", window="hour", max_steps=2)], detectors=[])
     rig, outsider = make_process(policy), make_process()
-    for module in ("_sources.questions", "_stores.redis.quotas", "_guard.redis_commands"):
+    for module in ("_sources.questions", "_guard.ids", "_stores.redis.quotas", "_guard.redis_commands"):
         monkeypatch.setattr(f"otel_loopguard.{module}.time_ns", lambda: rig.clock)
     rig.clock = (rig.clock // (3600 * SECOND) + 2) * 3600 * SECOND - SECOND
     with rig.span("request", {"user.id": "ada"}) as root, rig.agent():
@@ -122,7 +122,7 @@ def test_counts_that_are_dropped_from_memory_are_read_again(make_process, monkey
     monkeypatch.setattr(quotas, "MAX_CACHED_KEYS", 3)
     rig = make_process(TEN_STEPS)
     assert [request(rig, 6, user=str(number % 6)) for number in range(12)] == [6] * 6 + [4] * 6
-    assert len(list(client_of(rig).quotas.balances(time.time_ns()))) <= 4
+    assert len(list(store_of(rig).quotas.balances(time.time_ns()))) <= 4
 
 
 def test_a_hash_stays_small_however_many_processes_come_and_go(redis_server):
@@ -157,3 +157,10 @@ def test_a_key_that_holds_something_else_costs_that_quota_its_sharing(make_proce
     assert [request(rig, 20), request(rig, user="bob")] == [10, 1]
     assert steps(redis_server) == {"bob": 1}
     assert caplog.text.count("LOOPGUARD_REDIS_PREFIX") == 1
+
+
+@pytest.mark.parametrize(("eviction", "notices"), [("noeviction", 0), ("volatile-lru", 1), ("allkeys-lru", 1)])
+def test_it_says_once_if_the_server_can_drop_a_count(make_process, redis_server, caplog, eviction, notices):
+    redis_server.client.config_set("maxmemory-policy", eviction)
+    assert request(make_process(TEN_STEPS), 3) == 3
+    assert caplog.text.count(f"maxmemory-policy {eviction}") == notices

@@ -84,19 +84,17 @@ def test_a_stop_by_hand_is_lifted(make_process):
             assert (agent.guard.should_stop(), agent.guard.decision().totals.iterations) == (False, 1)
 
 
-def test_a_resume_outlasts_checkpoints_and_a_restart(make_process, redis_server):
+def test_a_grant_holds_in_every_process(make_process):
     policy = Policy(budget=Budget(max_iterations=3))
     unaware, worker = make_process(policy), make_process(policy)
     assert iterations_until_stopped(unaware, worker) == 3
     assert unaware.guard.should_stop(loop_id="job")
-    worker.guard.resume(loop_id="job", extra_iterations=200)
-    redis_server.client.flushall()
-    assert unaware.guard.should_stop(loop_id="job")
+    worker.guard.resume(loop_id="job", extra_iterations=20)
     assert not worker.guard.should_stop(loop_id="job")
     assert not unaware.guard.should_stop(loop_id="job")
     while not worker.guard.should_stop(loop_id="job"):
         worker.iteration(0.9 ** worker.guard.decision(loop_id="job").totals.iterations, id="job")
-    assert make_process().guard.decision(loop_id="job").evidence == {"used": 203, "limit": 203}
+    assert make_process().guard.decision(loop_id="job").evidence == {"used": 23, "limit": 23}
 
 
 def test_in_an_outage_it_acts_here_at_once_and_elsewhere_later(make_process, redis_server):

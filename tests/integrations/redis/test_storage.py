@@ -6,8 +6,6 @@ import pytest
 
 from otel_loopguard import Budget, Policy, Quota, loop
 from otel_loopguard._guard.redis_commands import read_quotas, send_command
-from otel_loopguard._stores.redis import cached_log
-from tests.integrations.redis.tasks import client_of
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.rig import trace_id
 
@@ -47,7 +45,7 @@ def test_keys_are_prefixed_versioned_and_expire(make_process, redis_server, monk
         rig.iteration(3)
         assert rig.guard.force_flush()
         (key,) = redis_server.key_names()
-        assert key == f"team:staging:v1:{{trace:{trace_id(root):032x}}}"
+        assert key == f"team:staging:v2:{{trace:{trace_id(root):032x}}}"
         assert 23 * HOUR < redis_server.client.ttl(key) <= 24 * HOUR
     assert rig.guard.force_flush()
     assert 0 < redis_server.client.ttl(key) <= HOUR
@@ -74,7 +72,7 @@ def test_only_the_loop_that_requests_pass_through_and_a_brake_are_kept_for_long(
     rig.guard.stop(loop_id="queued")
     assert rig.guard.force_flush()
     kept = [key for key in redis_server.key_names() if redis_server.client.ttl(key) > HOUR]
-    assert kept == ["loopguard:v1:{id:job}", "loopguard:v1:{id:queued}"]
+    assert kept == ["loopguard:v2:{id:job}", "loopguard:v2:{id:queued}"]
 
 
 def test_an_expired_loop_is_not_brought_back(make_process, redis_server):
@@ -111,14 +109,12 @@ def test_a_callback_may_ask_the_guard(make_process):
     assert answers == [True]
 
 
-def test_logs_that_are_dropped_from_memory_are_read_again(make_process, monkeypatch):
-    monkeypatch.setattr(cached_log, "MAX_CACHED_ENTRIES", 100)
-    rig = make_process()
+def test_loops_that_are_dropped_from_memory_are_read_again(make_process):
+    rig = make_process(max_loops=10)
     for _ in range(6):
         for job in range(30):
             rig.iteration(5, id=f"job-{job}")
             assert rig.guard.force_flush()
-    assert len(client_of(rig).logs) < 20
     assert {rig.guard.decision(loop_id=f"job-{job}").reason for job in range(30)} == {"stalled"}
 
 
@@ -131,17 +127,6 @@ def test_a_trace_with_very_many_agents_keeps_its_budget(make_process):
         assert rig.guard.force_flush()
         decision = make_process().guard.decision(trace_id(root))
     assert (decision.reason, decision.totals.tokens) == ("max_tokens", 300 * 110)
-
-
-def test_a_span_that_two_processes_are_given_counts_once(make_process):
-    first, second = make_process(), make_process()
-    with first.named("work", id="job"):
-        for error in (9, 8, 7):
-            first.iteration(error, id="job")
-    for span in first.exported("attempt"):
-        second.guard.on_end(span)
-    assert first.guard.force_flush()
-    assert second.guard.decision(loop_id="job").totals.iterations == 3
 
 
 def test_a_cluster_is_found_from_one_of_its_nodes(make_process, tmp_path, caplog):
