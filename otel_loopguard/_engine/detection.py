@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec import Struct, field
 
 from .decision import Finding
-from .detectors.defaults import counts_of
+from .detectors.defaults import DEFAULT_DETECTORS, counts_of
 from .fingerprints import CallPrint, RoundPrint, ThoughtPrint
 from .history import Grade, History, RoundRecord, StepRecord
 from .memory import Memory
@@ -75,8 +75,7 @@ class Detection(Struct, array_like=True):
         self.meter.begin_step(step)
         self.describe_step(thought, step.tokens, setup)
         # Most steps have nothing to judge until their first call comes.
-        has_grown = (step.tokens or 0) > _NOTABLE_GROWTH * (self.meter.before.tokens or 0)
-        if step.is_reply or step.is_runaway or has_grown or reads_text(setup.policy):
+        if step.is_reply or step.is_runaway or self._has_grown(step) or reads_text(setup.policy):
             self._judge_step(setup, is_settled=step.is_reply)
 
     def describe_step(self, thought: ThoughtPrint | None, tokens: int | None, setup: Setup) -> None:
@@ -145,8 +144,14 @@ class Detection(Struct, array_like=True):
         meter.grade_step(policy.long_wait_seconds)
         if reads_text(policy):
             setup.transcript.describe(step, meter.features(), policy)
+        is_plain = not (step.grade or step.is_reply or step.is_runaway or step.failures or self._has_grown(step))
+        if is_plain and not self.findings and policy.detectors is DEFAULT_DETECTORS:
+            return  # none of them finds anything in such a step, and most steps are such
         # Neither a step that may still gain calls nor a return to an earlier call is proof of recovery.
         self._run_detectors(setup, may_clear=is_settled and not (step.tools and step.grade is Grade.FUTILE))
+
+    def _has_grown(self, step: StepRecord) -> bool:
+        return (step.tokens or 0) > _NOTABLE_GROWTH * (self.meter.before.tokens or 0)
 
     def _run_detectors(self, setup: Setup, *, may_clear: bool) -> None:
         if self.is_final:

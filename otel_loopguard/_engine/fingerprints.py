@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 from zlib import crc32
 
@@ -39,6 +40,7 @@ _REFUSAL_WITHIN = 200
 _SHORT_TEXT = 400
 _MOST_REQUEST_MARKS = 64
 _MOST_MARKS = 48
+_EXAMINED_REQUEST = 600
 _EXAMINED_THOUGHT = 200
 _EXAMINED_REPLY = 2000
 _RUNAWAY_LENGTH = 2000
@@ -168,9 +170,9 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
     except Exception as error:
         found.fault = error
         return found
-    name_key, asked = crc32(encoded(name)), words(excerpt(request.values))
-    result_key, frame_key, result_marks, steady = _read_result(result, [*asked, *words(name)])
-    short = steady.decode(errors="replace") if len(steady) <= _SHORT_TEXT else ""
+    name_key, asked = crc32(encoded(name)), words(excerpt(request.values, _EXAMINED_REQUEST))
+    result_key, frame_key, result_marks, steady = _read_result(result, asked, name)
+    short = steady.decode(errors="replace").lower() if len(steady) <= _SHORT_TEXT else ""
     file = named_file(canonical) if kind is ToolKind.OVERWRITES and "append" not in canonical else None
     kind = ToolKind.PAUSES if _SLEEP.fullmatch(request.values) else kind
     is_prose = _PROSE.search(f" {request.values[:_SHORT_TEXT]} ") is not None
@@ -203,9 +205,9 @@ def fingerprint_thought(
     kept, text = excerpt(text) if reads_text(policy) else None, text.strip()
     found = ThoughtPrint(len(text), crc32(encoded(excerpt(text))), _ending_key(text), text=kept)
     if text and (for_journal or reads_steps(policy)):
-        examined = excerpt(text, _EXAMINED_THOUGHT if calls_tools else _EXAMINED_REPLY)
+        examined = words(excerpt(text, _EXAMINED_THOUGHT if calls_tools else _EXAMINED_REPLY))
         shortest = _RUNAWAY_LENGTH_AT_THE_CAP if hit_token_cap else _RUNAWAY_LENGTH
-        found.marks, found.numbers = marks(stems(examined), _MOST_MARKS), tuple(_numbers(examined)[:3])
+        found.marks, found.numbers = marks(stems(examined), _MOST_MARKS), _first_numbers(examined)
         found.is_runaway = len(text) >= shortest and repeated_ending(text) >= shortest
     return found
 
@@ -221,7 +223,7 @@ def fingerprint_message(text: str | None) -> MessagePrint | None:
 
 def fingerprint_round(round_: Round, policy: Policy) -> RoundPrint:
     finding = round_.finding and excerpt(round_.finding)
-    found = marks(stems(finding), _MOST_MARKS) if finding and policy.detectors else b""
+    found = marks(stems(words(finding)), _MOST_MARKS) if finding and policy.detectors else b""
     return RoundPrint(found, round_.confidence, round_.progress, finding if reads_text(policy) else None)
 
 
@@ -234,19 +236,23 @@ def _numbers(text: str) -> list[int]:
     return [int(number) for number in _NUMBER.findall(text) if len(number) < 10]
 
 
+def _first_numbers(found: list[bytes]) -> tuple[int, ...]:
+    return tuple([int(number) for number in islice(filter(bytes.isdigit, found), 3) if len(number) < 10])
+
+
 def _pairs(found: list[bytes]) -> Iterable[bytes]:
     return map(b" ".join, zip(found, found[1:] or found, strict=False))
 
 
 def _request_marks(request: str, asked: list[bytes]) -> bytes:
     """None is left out, so that a request which differs in one word has a new mark."""
-    if len(asked) <= _MOST_REQUEST_MARKS and len(request) <= MAX_EXAMINED:
+    if len(asked) <= _MOST_REQUEST_MARKS and len(request) <= _EXAMINED_REQUEST:
         return marks(_pairs(asked), _MOST_REQUEST_MARKS)
     sentences = encoded(request).replace(b". ", b"\n").split(b"\n", _MOST_REQUEST_MARKS - 1)
     return marks(sentences, _MOST_REQUEST_MARKS)
 
 
-def _read_result(result: str, asked: list[bytes]) -> tuple[int, int, bytes, bytes]:
+def _read_result(result: str, asked: list[bytes], name: str) -> tuple[int, int, bytes, bytes]:
     """Its key, the key of its frame, its marks, and the examined text without its noise."""
     middle_key = 0
     if len(result) > 2 * MAX_EXAMINED:
@@ -260,7 +266,7 @@ def _read_result(result: str, asked: list[bytes]) -> tuple[int, int, bytes, byte
     text = _FRACTION.sub(b"", steady)
     pieces: Iterable[bytes]
     if len(steady) <= _SHORT_TEXT:
-        found, echoes = words(text.decode(errors="replace")), set(asked)
+        found, echoes = words(text.decode(errors="replace")), {*asked, *words(name)}
         pieces, frame = _pairs(found), [word for word in found if word not in echoes and not has_digit(word)]
     else:
         # Each field of a record counts as a line.
@@ -298,7 +304,7 @@ def _is_wait(call: ToolCall, outcome: Outcome, request: str, short_result: str) 
         return False
     if outcome is Outcome.TRANSIENT:
         # A client backs off from a rate limit. A time-out is the work itself failing.
-        return "429" in short_result or "limit" in short_result.lower()
+        return "429" in short_result or "limit" in short_result
     if says_still_running(short_result) or (not request.strip() and '""' in (call.arguments or "")):
         return True
     asked_for = (number * unit for number in _numbers(request[:_SHORT_TEXT]) for unit in (1, 60, 0.001))

@@ -15,10 +15,10 @@ INCIDENTAL_ARGUMENTS = frozenset(
 ) | frozenset(("intent", "timeout", "timeout_ms", "nonce", "request_id", "idempotency_key", "attempt"))
 """Arguments that do not change what a call asks for, unless it is a call that writes."""
 
-says_still_running = re.compile(r"\bstill\b|running|pending|in.progress|queued|not ready|keep waiting", re.I).search
+says_still_running = re.compile(r"\bstill\b|running|pending|in.progress|queued|not ready|keep waiting").search
 shows_progress = re.compile(
     r"\d ?(?:%|bytes|rows|records|files)|\d(?: ?/ ?| [^\W\d]{2,3} |[^\x00-\x7f]{1,4})\d"
-    r"|(?:total|percent|progress|bytes|rows|done|processed)\w{0,12}\W{1,4}\d"
+    r"|(?<![a-z])(?:total|percent|progress|bytes|rows|done|processed)\w{0,12}\W{1,4}\d"
 ).search
 asks_to_go_on = re.compile(r"continu|go on|keep going|proceed|resume|继续|続け", re.IGNORECASE).search
 named_file = re.compile(r'"(?:file_?)?(?:path|name)": "[^"]+"', re.IGNORECASE).search

@@ -46,7 +46,7 @@ class StepAssembler(Struct, array_like=True):
     step: OpenStep = field(default_factory=OpenStep)
     awaits_content: tuple[ModelReply, str | None, BlindSpot] | None = None
     """A model call without content, with its turn."""
-    is_measured: bool = False
+    is_for_journal: bool = False
     worker: str | None = None
     job: int | None = None
     first_steps: list[StepTaken] | None = []
@@ -79,7 +79,7 @@ class StepAssembler(Struct, array_like=True):
         return {key for step in steps for key in step.call_keys}
 
     def add(self, fact: CallsMade, setup: StepSetup) -> None:
-        self.is_measured = fact.is_for_journal or reads_steps(setup.policy)
+        self.is_for_journal = fact.is_for_journal
         if fact.is_fuller_report:
             self._improve(fact, setup)
             return
@@ -178,7 +178,7 @@ class StepAssembler(Struct, array_like=True):
                 self.worker,
                 usage.tokens if usage else 0,
                 usage.cost_usd if usage else None,
-                self.detection.meter.features() | self.detection.counts(setup.policy),
+                self.detection.meter.features() | self.detection.counts(setup.policy) if self.is_for_journal else {},
             )
         )
 
@@ -291,7 +291,7 @@ class StepAssembler(Struct, array_like=True):
             taken, index = self.first_steps[-1], len(step.calls) - 1 if replaces is None else replaces
             taken.calls[index : index + 1], taken.waited_seconds = [call_to_keep(call)], step.waited_seconds
         is_complete = step.is_complete
-        if self.is_measured:
+        if self.is_for_journal or reads_steps(setup.policy):
             self.detection.add_call(call, step.waited_seconds, setup, is_last=is_complete, replaces=replaces)
         if is_complete:
             self._weigh_risk(setup)
@@ -319,7 +319,7 @@ class StepAssembler(Struct, array_like=True):
                 self.inherited_steps -= 1
                 return  # for the detectors, these are the calls of the step that paused
             self.detection.settle_step(setup)
-        if self.is_measured:
+        if self.is_for_journal or reads_steps(setup.policy):
             tokens = model.usage.tokens if model and model.usage else None
             record = StepRecord(self.inherited_steps + self.steps, tokens, waited_seconds, is_reply)
             self.detection.begin_step(record, model.thought if model else None, setup)
