@@ -22,6 +22,7 @@ from ._loops.events import Decided, Resumed, UsageAdded
 from ._loops.quotas import QuotaLedger, charge_quotas
 from ._loops.store import LoopStore
 from ._outputs.callback import Callback
+from ._outputs.decision_spans import DecisionSpans
 from ._outputs.metrics import metrics_for
 from ._outputs.publisher import Publisher
 from ._outputs.spans import SpanWriter
@@ -87,8 +88,9 @@ class LoopGuardProcessor(SpanProcessor):
         metrics = metrics_for(meter_provider)
         metrics.watch(self._publisher, process_store.open_loops)
         self._publisher.add_listeners("telemetry", metrics.listeners())
-        span_writer = SpanWriter(tracer_provider, process_spans.find_span, self._problems)
-        self._publisher.add_listeners("telemetry", span_writer.listeners())
+        self._publisher.add_listeners("telemetry", SpanWriter(process_spans.find_span).listeners())
+        decision_spans = DecisionSpans(tracer_provider, process_spans.find_span, self._problems)
+        self._publisher.add_output("telemetry", decision_spans, Decided)
         if on_decision is not None:
             self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
         self._webhook = WebhookSender(self._problems.report)

@@ -1,12 +1,9 @@
 """The Langfuse exporter: its settings, and the order in which things are sent."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os
 import re
-import sys
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
@@ -14,6 +11,7 @@ from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.trace import get_current_span
 
 from ._langfuse_client import Client, DeliveryError, OtlpSession
 from ._langfuse_mapping import Mapper, scores_of
@@ -70,7 +68,7 @@ class LangfuseExporter(SpanExporter):
         """The result is that of the spans. A score that is refused is only logged."""
         if self._is_shut_down:
             return SpanExportResult.FAILURE
-        if not self._has_warned and sys._getframe(1).f_code.co_name == "on_end":
+        if not self._has_warned and _is_called_inside_the_trace(spans):
             self._has_warned = True
             _logger.warning(_IN_THE_LOOP)
         observations = self._mapper.observations_of(spans)
@@ -93,6 +91,11 @@ class LangfuseExporter(SpanExporter):
                 self._scores.close()
             self._client.close()
             self._otlp.shutdown()  # type: ignore[no-untyped-call]
+
+
+def _is_called_inside_the_trace(spans: Sequence[ReadableSpan]) -> bool:
+    """`SimpleSpanProcessor` exports each span alone as it ends, while its parent is the current span."""
+    return len(spans) == 1 and spans[0].parent == get_current_span().get_span_context()
 
 
 def _key(argument: str, given: str | None) -> str:

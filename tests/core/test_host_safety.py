@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from opentelemetry.sdk.trace import ConcurrentMultiSpanProcessor
+from opentelemetry.sdk.trace import ConcurrentMultiSpanProcessor, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import set_span_in_context, use_span
 
 from otel_loopguard import Budget, LoopGuardProcessor, Policy, decision, should_stop
@@ -48,6 +50,29 @@ def test_the_concurrent_processor_with_one_worker_does_not_deadlock(make_rig):
         assert [each.reason for each in pool.map(rig.run_errors, [[3] * 9] * 2)] == ["stalled"] * 2
     while len(rig.exported("loopguard.decision")) < 4:  # the test's time-out ends a hang
         time.sleep(0.01)
+
+
+def test_a_decisions_span_that_is_held_up_is_exported_when_the_flush_returns():
+    is_flushing = threading.Event()
+
+    class HoldsUpDecisions(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            if span.name == "loopguard.decision":
+                is_flushing.wait()
+
+        def force_flush(self, timeout_millis=0):
+            is_flushing.set()
+            return True
+
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=600_000))
+    provider.add_span_processor(HoldsUpDecisions())
+    provider.add_span_processor(LoopGuardProcessor(tracer_provider=provider))
+    with provider.get_tracer("tests").start_as_current_span("run", attributes={"loopguard.name": "fix"}):
+        provider.get_tracer("tests").start_span("attempt", attributes={"loopguard.error_signal": 0}).end()
+    assert provider.force_flush()
+    assert "loopguard.decision" in [span.name for span in exporter.get_finished_spans()]
+    provider.shutdown()
 
 
 def test_a_callback_may_ask_the_guard_and_start_spans(make_rig):
