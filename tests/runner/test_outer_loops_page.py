@@ -23,10 +23,12 @@ def test_the_commands(project):
         assert (program, project.cli(*arguments).exit_code) == ("loopguard", 0)
 
 
-@pytest.mark.parametrize(("index", "ending"), [(0, ("goal-reached", 1)), (1, ("no-progress", 4))])
-def test_the_loops_pass_lint_and_run(project, monkeypatch, index, ending):
-    assert len(blocks("toml")) == 2
-    project.write("loop.toml", blocks("toml")[index])
+@pytest.mark.parametrize(("count", "ending"), [(1, ("goal-reached", 1)), (2, ("no-progress", 4))])
+def test_the_loops_pass_lint_and_run(project, monkeypatch, count, ending):
+    text = "\n".join(blocks("toml")[:count])
+    if count == 2:  # an open-ended loop counts no errors, and hands back without progress
+        text = re.sub("error_pattern.*", "", text).replace('on = ["', 'on = ["no-progress", "')
+    project.write("loop.toml", text)
     for name in ("conventions.md", "task.md", "ledger.md", "find-ideas.sh"):
         project.write(name, "")
     project.write("benchmark.sh", "if [ $LOOPFORGE_ITERATION = 1 ]; then echo FASTER: by half; fi")
