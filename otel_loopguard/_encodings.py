@@ -1,14 +1,17 @@
-"""Users' text files are UTF-8, or UTF-16 as Windows tools save it."""
-
-from __future__ import annotations
+"""The one place where the bytes of a user's file become text."""
 
 import codecs
+import json
+
+
+def decoder_for(head: bytes, errors: str = "strict") -> codecs.IncrementalDecoder:
+    """For a file that starts with `head`: UTF-8, or UTF-16 as Windows tools save it. It drops the byte order mark."""
+    return codecs.getincrementaldecoder(json.detect_encoding(head))(errors)
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    return decoder_for(data, errors).decode(data, final=True)
 
 
 def is_utf16(data: bytes) -> bool:
     return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-
-def decode(data: bytes, errors: str = "strict") -> str:
-    """Without the byte order mark."""
-    return data.decode("utf-16" if is_utf16(data) else "utf-8-sig", errors)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ._engine import checks
-from ._engine.checks import PolicyError, checked
+from ._engine.checks import InputError, PolicyError, checked
 from ._engine.detectors.defaults import DETECTORS_BY_NAME
 from ._engine.detectors.protocol import Detector
 from ._engine.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
@@ -19,7 +19,7 @@ from ._engine.risk import Risk
 from ._engine.tool_policy import ToolPolicy
 from ._engine.webhook import Webhook
 from ._faults import Problems
-from ._toml import TomlError, read_toml
+from ._toml import read_toml
 
 FORMAT_VERSION = 1
 
@@ -56,7 +56,7 @@ def _load(path: str | os.PathLike[str], *, may_be_empty: bool) -> Policy:
         loops = _table(table, "loops", "")
         overrides = {name: _override(_table(loops, name, "loops."), base, f"loops.{name}.") for name in loops}
         return replace(base, loops=overrides, **_top_level(table))
-    except (PolicyError, TomlError) as error:
+    except InputError as error:
         raise PolicyError(f"{os.fspath(path)}: {error}") from None
 
 

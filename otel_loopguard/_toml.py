@@ -1,12 +1,11 @@
-"""Reads a TOML file as editors really save it."""
-
-from __future__ import annotations
+"""Reads a TOML file."""
 
 import sys
 from pathlib import Path
 from typing import Any
 
 from ._encodings import decode
+from ._engine.checks import InputError
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -16,23 +15,20 @@ else:
 _MAX_BYTES = 1 << 20
 
 
-class TomlError(ValueError):
-    """The message has the cause but not the file's name, which the caller adds."""
-
-
 def read_toml(path: Path) -> dict[str, Any]:
+    """An `InputError` has the cause, and the caller adds the file's name."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise TomlError(f"cannot read the file ({error.strerror})") from None
+        raise InputError(f"cannot read the file ({error.strerror})") from None
     if len(data) > _MAX_BYTES:
-        raise TomlError("the file is over 1 MiB, so it is not a settings file")
+        raise InputError("the file is over 1 MiB, so it is not a settings file")
     try:
         return tomllib.loads(decode(data))
     except UnicodeDecodeError as error:
-        raise TomlError(f"byte {error.start} is not valid text. Save the file as UTF-8") from None
+        raise InputError(f"byte {error.start} is not valid text. Save the file as UTF-8") from None
     except RecursionError:
-        raise TomlError("not valid TOML: it is nested too deeply") from None
+        raise InputError("not valid TOML: it is nested too deeply") from None
     except ValueError as error:
-        raise TomlError(f"not valid TOML: {error}") from None
+        raise InputError(f"not valid TOML: {error}") from None

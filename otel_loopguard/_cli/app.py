@@ -1,26 +1,35 @@
 """Puts the commands together. Each command imports its heavy parts only when it runs."""
 
-from __future__ import annotations
-
 import gc
 import io
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from .._engine.checks import InputError
 from . import control, dashboard, demo, doctor, journal, replay, runner, serve, tune
-from .output import stdout
+from .output import fail, say
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            fail(error)
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (demo, doctor, replay, tune, journal, dashboard, serve, control, runner):
     app.add_typer(module.commands)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        stdout.print(f"loopguard {version('otel-loopguard')}")
+        say(f"loopguard {version('otel-loopguard')}")
         raise typer.Exit
 
 

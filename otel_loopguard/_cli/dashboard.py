@@ -1,14 +1,12 @@
 """`loopguard dashboard`."""
 
-from __future__ import annotations
-
 import os
 from typing import Annotated
 
 import typer
 
 from .journal_option import JournalOption, journal_path
-from .output import fail, printable, stderr, warn
+from .output import fail, note, warn
 
 commands = typer.Typer()
 
@@ -48,7 +46,7 @@ def dashboard(
 ) -> None:
     """Watch a journal's loops live, in a browser."""
     from .._server.dashboard import dashboard_app
-    from .._server.hosting import ServerError, bind, serve, url_of
+    from .._server.hosting import bind, serve, url_of
 
     path = journal_path(journal)
     if path.is_dir():
@@ -57,14 +55,11 @@ def dashboard(
         redis_url = redis_url or os.environ.get("LOOPGUARD_REDIS_URL")
     elif redis_url:
         fail("--redis-url is for stopping and resuming loops, so it needs --allow-writes or a token.")
-    try:
-        app = dashboard_app(
-            path, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes, redis_url=redis_url
-        )
-        listener = bind(host, port)
-    except ServerError as error:
-        fail(error)
+    app = dashboard_app(
+        path, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes, redis_url=redis_url
+    )
+    listener = bind(host, port)
     if not path.exists():
         warn(f"{path} does not exist yet. Its loops will show once a program writes to it.")
-    stderr.print(f"The dashboard of {printable(path)} is at {url_of(listener)} (Ctrl-C ends it)", soft_wrap=True)
+    note(f"The dashboard of {path} is at {url_of(listener)} (Ctrl-C ends it)")
     serve(app, listener)

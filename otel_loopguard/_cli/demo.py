@@ -1,7 +1,5 @@
 """`loopguard demo`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -12,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from .output import fail, plain, print_json, stderr, stdout, warn
+from .output import fail, note, print_json, stdout, warn
 
 commands = typer.Typer()
 
@@ -39,54 +37,34 @@ def demo(
     if not dashboard:
         _run_loops(journal, as_json)
         return
+    from .._server.dashboard import running_dashboard
+
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         if journal is None:
             journal = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loopguard-demo-")), "demo.jsonl")
-        url = _start_dashboard(stack, journal, port)
-        stderr.print(plain(f"The dashboard is at {url}", "bold"), end="\n\n", soft_wrap=True)
+        url = stack.enter_context(running_dashboard(journal, host="127.0.0.1", port=port))
+        note(f"The dashboard is at {url}", "bold")
+        note("")
         _run_loops(journal, as_json, _DASHBOARD_PAUSE_SECONDS)
-        stderr.print(plain(f"The dashboard stays at {url} until you press Ctrl-C."), soft_wrap=True)
+        note(f"The dashboard stays at {url} until you press Ctrl-C.")
         while True:
             time.sleep(3600)
 
 
-def _start_dashboard(stack: contextlib.ExitStack, journal: Path, port: int) -> str:
-    from .._server.dashboard import running_dashboard
-    from .._server.hosting import ServerError
-
-    try:
-        return stack.enter_context(running_dashboard(journal, host="127.0.0.1", port=port))
-    except ServerError as error:
-        fail(error)
-
-
 def _run_loops(journal: Path | None, as_json: bool, pause_seconds: float = 0.0) -> None:
     from .._demo import scenarios, view
-    from .telemetry import Telemetry
+    from .telemetry import guarded_provider
 
-    try:
-        telemetry = Telemetry("loopguard-demo")
-        guard = scenarios.add_guard(telemetry.tracer_provider, telemetry.meter_provider, journal)
-    except (ValueError, OSError, ImportError) as error:
-        fail(error)
-    outcomes = []
-    try:
+    results = []
+    with guarded_provider("loopguard-demo", scenarios.POLICY, journal, note, warn) as provider:
         if not as_json:
-            stdout.print(view.introduction())
-        for outcome in scenarios.run_scenarios(telemetry.tracer_provider, pause_seconds):
-            outcomes.append(outcome)
+            stdout.print(view.INTRODUCTION)
+        for result in scenarios.run_scenarios(provider, pause_seconds):
+            results.append(result)
             if as_json:
-                print_json(view.as_json(outcome))
+                print_json(view.as_json(result))
                 sys.stdout.flush()
             else:
-                stdout.print(view.card(outcome, ascii_only=stdout.options.ascii_only))
+                stdout.print(view.card(result, ascii_only=stdout.options.ascii_only))
         if not as_json:
-            stdout.print(view.total(outcomes))
-    finally:
-        guard.force_flush()  # first, so that a dead endpoint cannot hold up the journal
-        telemetry.close()
-    for is_delivered, line in telemetry.reports():
-        if is_delivered:
-            stderr.print(plain(line), soft_wrap=True)
-        else:
-            warn(line)
+            stdout.print(view.total(results))

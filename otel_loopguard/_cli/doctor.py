@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from .._engine.checks import PolicyError
 from .._policy_file import resolve_policy
 from .output import fail, plain, print_json, stdout, warn
 from .policy_option import PolicyOption
@@ -45,11 +44,9 @@ def doctor(
     from .._doctor.diagnosis import diagnose
     from .._doctor.recordings import survey_recordings
     from .._doctor.survey import Survey
-    from .._recordings.errors import RecordingError
 
-    survey = Survey()
+    settings, survey = resolve_policy(policy), Survey()
     try:
-        settings = resolve_policy(policy)
         if _is_a_command(target[0]):
             os.environ.update({"LOOPGUARD_POLICY": str(policy.resolve())} if policy else {})
             warnings = survey_command(target, settings, survey, keeps_stdout=not as_json)
@@ -57,8 +54,6 @@ def doctor(
             warnings = survey_recordings(target, settings, survey)
             if not survey.counts["spans"]:
                 fail(f"There are no spans in {', '.join(target)}. Give a recording of traces.")
-    except (PolicyError, RecordingError) as error:
-        fail(error)
     except OSError as error:
         fail(f"{target[0]} could not be run: {error.strerror}.")
     diagnosis = diagnose(survey)

@@ -10,7 +10,7 @@ import typer
 
 from .._journal.words import counted
 from .journal_option import JournalOption, reading
-from .output import fail, plain, print_json, stdout, warn
+from .output import fail, print_json, say, warn
 
 if TYPE_CHECKING:
     from .._journal.journal import Journal
@@ -70,7 +70,7 @@ def feedback(
     else:
         about = usable[0][0] if len(usable) == 1 else counted(len(usable), "id")
         skipped = f", and skipped {len(problems):,}" if problems else ""
-        stdout.print(plain(f"Added feedback on {about}{skipped}."), soft_wrap=True)
+        say(f"Added feedback on {about}{skipped}.")
 
 
 def _answers(**options: tuple[bool, bool]) -> dict[str, bool]:

@@ -1,7 +1,5 @@
 """What every command prints with. Users' text is data here: never markup, and never a terminal escape."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys
@@ -40,6 +38,16 @@ def plain_table(*headings: str) -> Table:
     return table
 
 
+def say(value: object = "", style: str = "") -> None:
+    """One line of the command's result."""
+    stdout.print(plain(value, style), soft_wrap=True)
+
+
+def note(value: object, style: str = "") -> None:
+    """One line that is no part of the result."""
+    stderr.print(plain(value, style), soft_wrap=True)
+
+
 def print_json(value: object) -> None:
     """One object on one line."""
     sys.stdout.write(json.dumps(value) + "\n")
@@ -49,7 +57,11 @@ def warn(message: object) -> None:
     stderr.print(Text.assemble(("warning: ", "yellow"), printable(message)), soft_wrap=True)
 
 
+def print_error(message: object) -> None:
+    stderr.print(Text.assemble(("error: ", "red"), printable(message)), soft_wrap=True)
+
+
 def fail(message: object) -> NoReturn:
     """End the command because of what it was given. Say the cause and the cure."""
-    stderr.print(Text.assemble(("error: ", "red"), printable(message)), soft_wrap=True)
+    print_error(message)
     raise typer.Exit(EXIT_BAD_INPUT)

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from .._engine.checks import PolicyError
 from .._policy_file import resolve_policy
-from .output import ACTION_STYLES, fail, plain, print_json, stderr, stdout, warn
+from .output import ACTION_STYLES, fail, note, plain, print_json, say, stderr, stdout, warn
 from .policy_option import PolicyOption
 
 if TYPE_CHECKING:
     from .._recordings.recording import Progress
-    from .._replay.timeline import Line
+    from .._replay.printout import Line
 
 commands = typer.Typer()
 
+_FILES_HELP = "OTLP, a download of Jaeger, Tempo or Langfuse, or console spans. - is standard input."
 _EXIT_STOPPED = 1
 _SECONDS_BETWEEN_LINES = 3.0
 _NO_LOOPS = (
@@ -33,10 +33,7 @@ _NO_LOOPS = (
 def replay(
     files: Annotated[
         list[str],
-        typer.Argument(
-            metavar="FILE",
-            help="OTLP, a download of Jaeger, Tempo or Langfuse, or console spans. - is standard input.",
-        ),
+        typer.Argument(metavar="FILE", help=_FILES_HELP),
     ],
     policy: PolicyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each trace.")] = False,
@@ -49,35 +46,31 @@ def replay(
     ] = False,
 ) -> None:
     """Show what the guard would have done with recorded traces."""
-    from .._recordings.errors import RecordingError
     from .._recordings.files import name_of
-    from .._recordings.recording import open_recording
+    from .._recordings.recording import open_recording, temporary_database
     from .._replay.player import Replay
-    from .._replay.printout import open_printout
+    from .._replay.printout import Printout
 
-    try:
-        settings = resolve_policy(policy)
-        with open_printout(as_json=as_json) as printout:
-            with showing_progress() as progress, open_recording(progress) as recording:
-                for path in files:
-                    recording.add(path)
-                replayed = Replay(recording, settings)
-                for trace in replayed:
-                    printout.add(trace)
-            for entry in printout:
-                print_json(entry) if as_json else _show(entry)
-    except (PolicyError, RecordingError) as error:
-        fail(error)
+    settings = resolve_policy(policy)
+    with temporary_database() as database:
+        printout = Printout(database, as_json=as_json)
+        with showing_progress() as progress, open_recording(progress) as recording:
+            for path in files:
+                recording.add(path)
+            replayed = Replay(recording, settings)
+            for trace in replayed:
+                printout.add(trace)
+        for entry in printout:
+            print_json(entry) if as_json else _show(entry)
     for message in (*recording.warnings, *replayed.warnings):
         warn(message)
-    summary = printout.summary
-    if not summary.traces:
+    if not printout.traces:
         fail(f"There are no spans in {', '.join(map(name_of, files))}. Give a recording of traces.")
     if not as_json:
-        stdout.print(plain(summary.describe(replayed.after_stop), "bold"), soft_wrap=True)
-    if not summary.loops:
+        say(printout.summary(replayed.after_stop), "bold")
+    if not printout.loops:
         (fail if fail_on_stop else warn)(_NO_LOOPS)
-    if fail_on_stop and summary.stopped:
+    if fail_on_stop and printout.stopped:
         raise typer.Exit(_EXIT_STOPPED)
 
 
@@ -95,7 +88,7 @@ def showing_progress() -> Iterator[Progress]:
             status.start()
         elif stage != last_stage or time.monotonic() - last_time > _SECONDS_BETWEEN_LINES:
             last_stage, last_time = stage, time.monotonic()
-            stderr.print(plain(line), soft_wrap=True)
+            note(line)
 
     try:
         yield show

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -19,15 +17,15 @@ from rich.text import Text
 from .._journal.words import counted
 from . import schedule
 from .evaluate import evaluate
-from .loop_input import LoopArgument, as_bad_input
-from .output import EXIT_BAD_INPUT, fail, plain, print_json, printable, stdout, warn
+from .output import EXIT_BAD_INPUT, fail, plain, print_error, print_json, printable, say, stdout, warn
+from .schedule import LoopArgument
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import TracerProvider
+    from opentelemetry.sdk.trace import TracerProvider
 
     from .._runner.loop_file import LoopFile
     from .._runner.rules import LintFinding
-    from .._runner.run import Outcome
+    from .._runner.run import RunResult
 
 commands = typer.Typer()
 
@@ -45,10 +43,9 @@ def init(name: Annotated[Path, typer.Argument(metavar="NAME", help="The loop's n
     """Write a complete loop around an agent's command. It overwrites nothing."""
     from .._runner.scaffold import write_loop
 
-    with as_bad_input():
-        path = write_loop(name)
-    stdout.print(plain(f"Wrote {path}. Put your agent and your tests in [act] and [verify], then:"), soft_wrap=True)
-    stdout.print(plain(f"  loopguard run {shlex.quote(str(path))} --dry-run"), soft_wrap=True)
+    path = write_loop(name)
+    say(f"Wrote {path}. Put your agent and your tests in [act] and [verify], then:")
+    say(f"  loopguard run {shlex.quote(str(path))} --dry-run")
 
 
 @commands.command()
@@ -67,8 +64,7 @@ def lint(
     from .._runner import rules
     from .._runner.loop_file import LoopError, find_loops, read_loop
 
-    with as_bad_input():
-        files = dict.fromkeys(file for path in paths or [Path()] for file in find_loops(path))
+    files = dict.fromkeys(file for path in paths or [Path()] for file in find_loops(path))
     failing, status = rules.SEVERITIES[rules.SEVERITIES.index(fail_at.value) :], 0
     for file in files:
         try:
@@ -77,8 +73,7 @@ def lint(
             status = EXIT_BAD_INPUT
             if as_json:
                 print_json({"path": str(file), "error": str(error)})
-            with contextlib.suppress(typer.Exit):  # the other files still get their report
-                fail(error)
+            print_error(error)  # the other files still get their report
             continue
         for warning in loop.warnings:
             warn(f"{file}: {warning}")
@@ -100,12 +95,12 @@ def list_rules(
     """List what `lint` looks for."""
     from .._runner.rules import RULES
 
-    for rule in RULES:
+    for code, (severities, finds) in RULES.items():
         if as_json:
-            print_json(rule._asdict())
+            print_json({"code": code, "severities": severities.split("/"), "finds": finds})
         else:
-            severities = (f"{'/'.join(rule.severities):<13}", _SEVERITY_STYLES[rule.severities[0]])
-            stdout.print(Text.assemble(f"{rule.code}  ", severities, rule.finds), soft_wrap=True)
+            style = _SEVERITY_STYLES[severities.partition("/")[0]]
+            stdout.print(Text.assemble(f"{code}  ", (f"{severities:<13}", style), finds), soft_wrap=True)
 
 
 @commands.command()
@@ -121,68 +116,47 @@ def run(
     from .._runner import plan
     from .._runner.loop_file import read_only_loop
 
-    with as_bad_input():
-        loop = read_only_loop(file)
-        for caution in plan.cautions(loop):
-            warn(caution)
-        plan.refuse_if_unsafe(loop)
-        for problem in plan.missing_programs(loop):
-            (warn if dry_run else fail)(problem)
-        if dry_run:
-            _print_plan(plan.describe(loop), as_json)
-            return
-        if os.name != "posix":
-            fail("`loopguard run` needs process groups, which Windows lacks. Run it under WSL.")
-        from .._runner.run import Runner
+    loop = read_only_loop(file)
+    for caution in plan.cautions(loop):
+        warn(caution)
+    plan.refuse_if_unsafe(loop)
+    for problem in plan.missing_programs(loop):
+        (warn if dry_run else fail)(problem)
+    if dry_run:
+        _print_plan(plan.describe(loop), as_json)
+        return
+    if os.name != "posix":
+        fail("`loopguard run` needs process groups, which Windows lacks. Run it under WSL.")
+    from .._runner.run import Runner
+    from .telemetry import guarded_provider
 
-        with _tracing(journal) as provider:
-            outcome = Runner(loop, _say, _warn).run(provider)
+    with guarded_provider("loopguard-run", None, journal, _say, _warn) as provider:
+        _export_to_langfuse(provider)
+        result = Runner(loop, _say, _warn).run(provider)
     if as_json:
-        _tell(json.dumps(asdict(outcome)), sys.stdout)
+        _tell(json.dumps(asdict(result)), sys.stdout)
     else:
-        _print_outcome(outcome)
-    if outcome.reason == "error":
-        _tell(f"error: {printable(outcome.message)}", sys.stderr)
-    raise typer.Exit(outcome.exit_code)
+        _print_result(result)
+    if result.reason == "error":
+        _tell(f"error: {printable(result.message)}", sys.stderr)
+    raise typer.Exit(result.exit_code)
 
 
 commands.add_typer(schedule.commands, name="schedule")
 commands.command("eval")(evaluate)
 
 
-@contextlib.contextmanager
-def _tracing(journal: Path | None) -> Iterator[TracerProvider]:
-    from opentelemetry import context
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+def _export_to_langfuse(provider: TracerProvider) -> None:
+    if os.environ.get("LANGFUSE_PUBLIC_KEY") and os.environ.get("LANGFUSE_SECRET_KEY"):
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    from .. import LoopGuardProcessor
-    from .telemetry import Telemetry
+        from ..export import LangfuseExporter
 
-    try:
-        telemetry = Telemetry("loopguard-run")
-        provider = telemetry.tracer_provider
-        guard = LoopGuardProcessor(tracer_provider=provider, meter_provider=telemetry.meter_provider, journal=journal)
-        provider.add_span_processor(guard)
-        if os.environ.get("LANGFUSE_PUBLIC_KEY") and os.environ.get("LANGFUSE_SECRET_KEY"):
-            from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-            from ..export import LangfuseExporter
-
+        try:
             provider.add_span_processor(BatchSpanProcessor(LangfuseExporter()))
-            _say("The LANGFUSE_ keys are set, so the spans go to Langfuse.")
-    except (ValueError, OSError, ImportError) as error:
-        fail(error)
-    # A CI job or an outer loop may have started the trace.
-    carrier = {name: os.environ[name.upper()] for name in ("traceparent", "tracestate") if name.upper() in os.environ}
-    token = context.attach(TraceContextTextMapPropagator().extract(carrier))
-    try:
-        yield provider
-    finally:
-        context.detach(token)
-        guard.force_flush()  # first, so that a dead endpoint cannot hold up the journal
-        telemetry.close()
-    for is_delivered, line in telemetry.reports():
-        (_say if is_delivered else _warn)(line)
+        except ValueError as error:
+            fail(error)
+        _say("The LANGFUSE_ keys are set, so the spans go to Langfuse.")
 
 
 def _say(line: str) -> None:
@@ -194,7 +168,7 @@ def _warn(line: str) -> None:
 
 
 def _tell(line: str, stream: TextIO) -> None:
-    """Not with Rich, which exits on a closed pipe: a run must end in good order with nobody listening."""
+    """Not with Rich, which exits on a closed pipe: a run must still commit its work and clean up."""
     try:
         print(line, file=stream, flush=True)
     except OSError:
@@ -209,7 +183,7 @@ def _print_findings(loop: LoopFile, findings: list[LintFinding], grade: str) -> 
     for finding in findings:
         severity = (f"{finding.severity:<9}", _SEVERITY_STYLES[finding.severity])
         stdout.print(Text.assemble(f"  {finding.code} ", severity, plain(finding.message)), soft_wrap=True)
-        stdout.print(plain(f"{'fix:':>15} {finding.fix}", "dim"), soft_wrap=True)
+        say(f"{'fix:':>15} {finding.fix}", "dim")
 
 
 def _print_plan(plan: dict[str, str], as_json: bool) -> None:
@@ -221,24 +195,22 @@ def _print_plan(plan: dict[str, str], as_json: bool) -> None:
         stdout.print(Text.assemble((label.ljust(width), "bold"), plain(text)), soft_wrap=True)
 
 
-def _print_outcome(outcome: Outcome) -> None:
-    count = counted(outcome.iterations, "iteration")
-    if outcome.reason == "goal-reached":
-        lines = [f"{outcome.loop}: goal reached after {count}."]
+def _print_result(result: RunResult) -> None:
+    count = counted(result.iterations, "iteration")
+    if result.reason == "goal-reached":
+        lines = [f"{result.loop}: goal reached after {count}."]
     else:
-        owner = f" to {outcome.owner}" if outcome.owner else ""
-        lines = [f"{outcome.loop}: handed back{owner} after {count} ({outcome.reason})."]
-        lines += [] if outcome.reason == "error" else [outcome.message]
-    if outcome.tokens is not None:
-        lines.append(f"Used {outcome.tokens:,} tokens{f' and {outcome.cost_usd:.4g} USD' if outcome.cost_usd else ''}.")
-    if outcome.branch:
-        best = (
-            f"the best iteration, {outcome.best_iteration}" if outcome.best_iteration else "the start: nothing beat it"
-        )
-        lines.append(f"Branch {outcome.branch} is at {best}.")
-    if outcome.last_branch:
-        lines.append(f"What came later is on {outcome.last_branch}.")
-    if outcome.worktree:
-        lines.append(f"Work that no commit holds is in {outcome.worktree}.")
+        owner = f" to {result.owner}" if result.owner else ""
+        lines = [f"{result.loop}: handed back{owner} after {count} ({result.reason})."]
+        lines += [] if result.reason == "error" else [result.message]
+    if result.tokens is not None:
+        lines.append(f"Used {result.tokens:,} tokens{f' and {result.cost_usd:.4g} USD' if result.cost_usd else ''}.")
+    if result.branch:
+        best = f"the best iteration, {result.best_iteration}" if result.best_iteration else "the start: nothing beat it"
+        lines.append(f"Branch {result.branch} is at {best}.")
+    if result.last_branch:
+        lines.append(f"What came later is on {result.last_branch}.")
+    if result.worktree:
+        lines.append(f"Work that no commit holds is in {result.worktree}.")
     for line in lines:
         _tell(printable(line), sys.stdout)

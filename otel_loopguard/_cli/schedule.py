@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from .loop_input import LoopArgument, as_bad_input
-from .output import fail, plain, print_json, stdout, warn
+from .output import fail, print_json, say, warn
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from .._runner.loop_file import LoopFile
+
+LoopArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A loop.toml, or a folder that holds one.")]
 
 
 class _PrintsByDefault(TyperGroup):
@@ -48,12 +48,11 @@ def install(
     from .._runner import schedule
 
     loop, line = _line_of(file)
-    with as_bad_input():
-        crontab, was_there = schedule.install(loop, line, warn, dry_run=dry_run)
+    crontab, was_there = schedule.install(loop, line, warn, dry_run=dry_run)
     if dry_run:
         sys.stdout.buffer.write(crontab.encode(errors="surrogateescape"))
     else:
-        stdout.print(plain(f"{'Rescheduled' if was_there else 'Scheduled'} {loop.slug}: {loop.cron}"), soft_wrap=True)
+        say(f"{'Rescheduled' if was_there else 'Scheduled'} {loop.slug}: {loop.cron}")
 
 
 @commands.command("list")
@@ -64,19 +63,18 @@ def list_entries(
     _need_cron()
     from .._runner import schedule
 
-    with as_bad_input():
-        entries = schedule.entries()
+    entries = schedule.entries()
     for entry in entries:
         if as_json:
             print_json(asdict(entry))
         else:
             name = entry.name.ljust(max(len(each.name) for each in entries))
             cron = entry.cron.ljust(max(len(each.cron) for each in entries))
-            stdout.print(plain(f"{name}  {cron}  {entry.path or entry.line}"), soft_wrap=True)
+            say(f"{name}  {cron}  {entry.path or entry.line}")
         if entry.path and not os.path.lexists(entry.path):
             warn(f"{entry.path} is gone. Install {entry.name} from its new place, or remove it")
     if not entries and not as_json:
-        stdout.print("No loop is scheduled.")
+        say("No loop is scheduled.")
 
 
 @commands.command()
@@ -85,10 +83,9 @@ def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="The loop's 
     _need_cron()
     from .._runner import schedule
 
-    with as_bad_input():
-        removed = schedule.remove(name)
+    removed = schedule.remove(name)
     for entry in removed:
-        stdout.print(plain(f"Removed {entry.name}: {entry.cron}"), soft_wrap=True)
+        say(f"Removed {entry.name}: {entry.cron}")
 
 
 def _line_of(file: Path) -> tuple[LoopFile, str]:
@@ -96,10 +93,9 @@ def _line_of(file: Path) -> tuple[LoopFile, str]:
     from .._runner.crontab import crontab_line
     from .._runner.loop_file import read_only_loop
 
-    with as_bad_input():
-        loop = read_only_loop(file)
-        line = crontab_line(loop, warn)
-        plan.refuse_if_unsafe(loop)
+    loop = read_only_loop(file)
+    line = crontab_line(loop, warn)
+    plan.refuse_if_unsafe(loop)
     for caution in (*plan.cautions(loop), *plan.missing_programs(loop)):
         warn(caution)
     return loop, line

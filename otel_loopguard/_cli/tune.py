@@ -1,7 +1,5 @@
 """`loopguard tune`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +9,8 @@ import typer
 
 from .._engine.checks import PolicyError
 from .._policy_file import policy_path, resolve_policy
-from .._toml import TomlError, read_toml
-from .output import fail, plain, stderr
+from .._toml import read_toml
+from .output import fail, note
 
 commands = typer.Typer()
 
@@ -42,8 +40,6 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each loop name.")] = False,
 ) -> None:
     """Learn from recorded runs when to stop each scored loop or, with --false-stop-rate, each agent."""
-    from .._journal.format import JournalError
-    from .._recordings.errors import RecordingError
     from .._tune.policy_text import policy_text, read_text, write_policy
     from .tune_agents import tune_agents
     from .tune_scored import tune_scored
@@ -59,27 +55,24 @@ def tune(
         fail("--false-stop-rate is for agents and --miss-cost for scored loops. Run tune once with each.")
     if output is not None:
         _check_output(output, files, may_replace=force)
-    try:
-        settings = resolve_policy(policy)
-        source = policy_path(policy) if output else None
-        if source and Path(source).is_fifo():
-            fail(f"{source} is a pipe, and --output needs to read the current policy again. Save it in a file.")
-        current, text = (read_toml(Path(source)), read_text(Path(source))) if source else ({}, "")
-        if false_stop_rate is None:
-            tuned = tune_scored(files, settings, current, miss_cost, as_json=as_json)
-        else:
-            tuned = tune_agents(files, settings, current, false_stop_rate, as_json=as_json)
-    except (PolicyError, TomlError, RecordingError, JournalError) as error:
-        fail(error)
+    settings = resolve_policy(policy)
+    source = policy_path(policy) if output else None
+    if source and Path(source).is_fifo():
+        fail(f"{source} is a pipe, and --output needs to read the current policy again. Save it in a file.")
+    current, text = (read_toml(Path(source)), read_text(Path(source))) if source else ({}, "")
+    if false_stop_rate is None:
+        tuned = tune_scored(files, settings, current, miss_cost, as_json=as_json)
+    else:
+        tuned = tune_agents(files, settings, current, false_stop_rate, as_json=as_json)
     if output is None:
-        stderr.print("To write this as a policy, add --output loopguard.toml.", soft_wrap=True)
+        note("To write this as a policy, add --output loopguard.toml.")
         return
     try:
         write_policy(output, policy_text(text, tuned))
     except (OSError, PolicyError) as error:
         fail(f"Cannot write {output}: {getattr(error, 'strerror', None) or error}.")
     to_enforce = ', and the mode to "enforce"' if settings.mode == "observe" else ""
-    stderr.print(plain(f"Wrote {output}. To use it, set LOOPGUARD_POLICY to its path{to_enforce}."), soft_wrap=True)
+    note(f"Wrote {output}. To use it, set LOOPGUARD_POLICY to its path{to_enforce}.")
 
 
 def _check_output(output: Path, files: Sequence[str], *, may_replace: bool) -> None:

@@ -1,17 +1,14 @@
 """`loopguard tune` for loops that have an error signal or a score."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .._engine.policy import Policy
+from .._journal.words import counted
 from .._tune.policy_text import Table, TunedPolicy
 from .._tune.scored.inputs import read_runs
 from .._tune.scored.search import FOLDS, Figures, total
-from .._tune.scored.settings import tuned_settings
-from .._tune.scored.tuning import OTHER_MISS_COSTS, Tuning, tune
-from .._tune.scored.wording import describe_outcome, describe_runs, file_notes
-from .output import fail, plain, print_json, stdout, warn
+from .._tune.scored.tuning import MIN_USABLE_RUNS, OTHER_MISS_COSTS, Tuning, tune, tuned_settings
+from .output import fail, print_json, say, warn
 from .replay import showing_progress
 
 _NO_RUNS = (
@@ -40,26 +37,24 @@ def tune_scored(
     else:
         _show(tunings, miss_cost)
     method = f"counting an abandoned improvement as {miss_cost:g} iterations, and cross-validated in {FOLDS} folds"
-    notes = [note for each in tunings for note in file_notes(each)]
+    notes = [line for each in tunings for line in _file_notes(each)]
     return TunedPolicy(tuned_settings(current, policy, tunings), method, notes)
 
 
 def _show(tunings: Sequence[Tuning], miss_cost: float) -> None:
     def show_table(title: str, rows: dict[str, Figures]) -> None:
-        stdout.print(plain(title, "bold"), soft_wrap=True)
-        stdout.print(f"  {'':26}{'iterations':>12}{'abandoned':>11}{'cost':>12}", soft_wrap=True)
+        say(title, "bold")
+        say(f"  {'':26}{'iterations':>12}{'abandoned':>11}{'cost':>12}")
         for label, row in rows.items():
-            stdout.print(
-                f"  {label:26}{row.iterations:>12,}{row.abandoned:>11,}{row.cost(miss_cost):>12,.0f}", soft_wrap=True
-            )
+            say(f"  {label:26}{row.iterations:>12,}{row.abandoned:>11,}{row.cost(miss_cost):>12,.0f}")
 
     for each in tunings:
         rows = {"current policy": each.current, f"best fixed cap ({each.cap or 'none'})": each.fixed_cap}
         if each.outcome != "too_little_data":
             rows["tuned"] = each.tuned
-        show_table(f"{each.name or 'Loops without a name'}: {describe_runs(each)}", rows)
-        style = "green" if each.outcome == "tuned" else ""
-        stdout.print(plain(f"  {describe_outcome(each)}", style), end="\n\n", soft_wrap=True)
+        show_table(f"{each.name or 'Loops without a name'}: {_describe_runs(each)}", rows)
+        say(f"  {_describe_outcome(each)}", "green" if each.outcome == "tuned" else "")
+        say()
     if any(each.outcome != "too_little_data" for each in tunings):
         rows = {
             "current policy": total(each.current for each in tunings),
@@ -67,13 +62,41 @@ def _show(tunings: Sequence[Tuning], miss_cost: float) -> None:
             "tuned": total(each.tuned for each in tunings),
         }
         for index, factor in enumerate(OTHER_MISS_COSTS):
-            rows[f"with --miss-cost {miss_cost * factor:.3g}"] = total(
-                each.at_other_miss_costs[index] for each in tunings
-            )
+            figures = total(each.at_other_miss_costs[index] for each in tunings)
+            rows[f"with --miss-cost {miss_cost * factor:.3g}"] = figures
         show_table("All loops", rows)
-        stdout.print()
-    stdout.print(
+        say()
+    say(
         f"A run is abandoned when it is stopped before its best iteration. The cost is iterations + {miss_cost:g} x "
-        f"abandoned. Each run is scored under a rule that was chosen without it ({FOLDS}-fold cross-validation).",
-        soft_wrap=True,
+        f"abandoned. Each run is scored under a rule that was chosen without it ({FOLDS}-fold cross-validation)."
     )
+
+
+def _describe_runs(tuning: Tuning) -> str:
+    cut = f", {tuning.cut_short:,} cut short" if tuning.cut_short else ""
+    return counted(tuning.runs, "run") + cut
+
+
+def _describe_figures(figures: Figures) -> str:
+    return f"{counted(figures.iterations, 'iteration')}, {figures.abandoned:,} abandoned"
+
+
+def _describe_outcome(tuning: Tuning) -> str:
+    if tuning.outcome == "too_little_data":
+        return (
+            f"Kept as it is: too little data. It takes {MIN_USABLE_RUNS} runs that got past their first iteration "
+            f"and were not cut short, and there are {tuning.usable}."
+        )
+    if tuning.outcome == "no_gain":
+        return "Kept as it is: no other rule did better on held-out runs."
+    changes = zip(tuning.rule._fields, tuning.rule_before, tuning.rule, strict=True)
+    return "Tuned: " + ", ".join(f"{key} = {new} (was {old or 'off'})" for key, old, new in changes if new != old) + "."
+
+
+def _file_notes(tuning: Tuning) -> list[str]:
+    notes = [f"{tuning.name or 'Loops without a name'}: {_describe_runs(tuning)}. {_describe_outcome(tuning)}"]
+    if tuning.outcome == "tuned":
+        notes.append(f"Before: {_describe_figures(tuning.current)}. Now: {_describe_figures(tuning.tuned)}.")
+        if tuning.name is None:
+            notes.append("They take the top-level settings, as does any loop whose name is not listed here.")
+    return notes

@@ -1,12 +1,10 @@
 """Four agents. The model is a script; the tools are real functions, and the spans follow the GenAI conventions."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import combinations, count
+from itertools import chain, combinations, count, repeat
 
 from opentelemetry.trace import SpanKind, Tracer
 
@@ -14,18 +12,14 @@ MODEL = "scripted"
 _USD_PER_INPUT_TOKEN, _USD_PER_OUTPUT_TOKEN = 3e-6, 15e-6
 _SYSTEM_PROMPT_TOKENS = 900
 _CHARACTERS_PER_TOKEN = 4
-_DEPLOY_OPTIONS = [
-    "--now",
-    "--force",
-    "--yes",
-    "--retry",
-    "--no-cache",
-    "--verbose",
-    "--wait",
-    "--all",
-    "--fast",
-    "--hard",
-]
+_DEPLOY_OPTIONS = ("now", "force", "yes", "retry", "no-cache", "verbose", "wait", "all", "fast", "hard")
+_WORKERS = {
+    "search": "help-centre",
+    "deploy": "deployer",
+    "send_mail": "mailer",
+    "start_build": "builder",
+    "build_status": "build-monitor",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,17 +31,11 @@ class Reply:
     arguments: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class Tool:
-    worker: str
-    function: Callable[..., str]
-
-
 @dataclass(slots=True)
 class Agent:
     model: Callable[[str], Reply]
     """Answers the latest message."""
-    tools: Mapping[str, Tool]
+    tools: Mapping[str, Callable[..., str]]
     messages: list[str]
 
     def step(self, tracer: Tracer) -> bool:
@@ -56,15 +44,14 @@ class Agent:
         self.messages.append(reply.text)
         if reply.tool is None:
             return False
-        tool = self.tools[reply.tool]
         attributes = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": reply.tool,
             "gen_ai.tool.call.arguments": json.dumps(reply.arguments),
-            "loopguard.worker": tool.worker,
+            "loopguard.worker": _WORKERS[reply.tool],
         }
         with tracer.start_as_current_span(f"execute_tool {reply.tool}", attributes=attributes) as span:
-            self.messages.append(tool.function(**reply.arguments))
+            self.messages.append(self.tools[reply.tool](**reply.arguments))
             span.set_attribute("gen_ai.tool.call.result", self.messages[-1])
         return True
 
@@ -105,49 +92,38 @@ def stuck_agent() -> Agent:
             return Reply(f"It is on the page {message}.")
         return Reply("I will look up the refund policy.", "search", {"query": "refund policy"})
 
-    return Agent(model, {"search": Tool("help-centre", search)}, ["What is the refund policy?"])
+    return Agent(model, {"search": search}, ["What is the refund policy?"])
 
 
 def blocked_agent() -> Agent:
     """Never makes the same call twice, but each gets the same refusal, under a new request id."""
-    options, requests = map(" ".join, combinations(_DEPLOY_OPTIONS, 2)), count(4711, 137)
+    options, requests = map(" --".join, combinations(_DEPLOY_OPTIONS, 2)), count(4711, 137)
 
     def deploy(command: str) -> str:
         return f"Error: the release branch is frozen, so nothing can be deployed (request {next(requests):x})."
 
     def model(message: str) -> Reply:
-        return Reply("I will try it another way.", "deploy", {"command": f"deploy {next(options)}"})
+        return Reply("I will try it another way.", "deploy", {"command": f"deploy --{next(options)}"})
 
-    return Agent(model, {"deploy": Tool("deployer", deploy)}, ["Deploy the fix."])
+    return Agent(model, {"deploy": deploy}, ["Deploy the fix."])
 
 
 def mailing_agent() -> Agent:
     """Gets the same answer every time, but each call does something new."""
     teams = ["billing", "design", "legal", "payroll", "sales", "security", "support", "travel"]
 
-    def send_mail(to: str) -> str:
-        return "sent"
-
     def model(message: str) -> Reply:
         if not teams:
             return Reply("Every team has been told.")
         return Reply(f"Next is {teams[0]}.", "send_mail", {"to": f"{teams.pop(0)}@example.com"})
 
-    return Agent(model, {"send_mail": Tool("mailer", send_mail)}, ["Tell each team of the outage."])
+    return Agent(model, {"send_mail": lambda to: "sent"}, ["Tell each team of the outage."])
 
 
 def polling_agent() -> Agent:
     """Makes the same call as often as the stuck one does, but the answer moves on each time."""
     stages = ("queued", "running 20%", "running 45%", "running 70%", "running 90%", "done")
-    polls: dict[str, int] = {}
-
-    def start_build(branch: str) -> str:
-        polls[branch] = 0
-        return "started"
-
-    def build_status(branch: str) -> str:
-        polls[branch] += 1
-        return stages[min(polls[branch], len(stages)) - 1]
+    statuses = chain(stages, repeat("done"))
 
     def model(message: str) -> Reply:
         if message == "done":
@@ -156,5 +132,5 @@ def polling_agent() -> Agent:
             return Reply("I will check on the build.", "build_status", {"branch": "main"})
         return Reply("I will start a build.", "start_build", {"branch": "main"})
 
-    tools = {"start_build": Tool("builder", start_build), "build_status": Tool("build-monitor", build_status)}
+    tools = {"start_build": lambda branch: "started", "build_status": lambda branch: next(statuses)}
     return Agent(model, tools, ["Build the main branch, and tell me when it is done."])

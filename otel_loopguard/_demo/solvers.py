@@ -1,7 +1,5 @@
 """Numerical methods that end in each way a loop can. Each yields its error after every iteration, without end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from statistics import fmean

@@ -1,85 +1,69 @@
 """How the demo looks, in 80 columns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from .. import Action, Decision, Reason
-from .scenarios import CAP, Outcome
+from .scenarios import CAP, ScenarioResult
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _WIDTH = 79
+INTRODUCTION = Text.from_markup(
+    f"[bold]Four agents and four solvers, each with a cap of {CAP} steps or iterations.[/]\n"
+    "[dim]A square is a step. A bar is an error, on a log scale. Marks: [/]"
+    "[yellow]![/][dim] warning, [/][red]x[/][dim] stop.[/]\n"
+)
 
 
-def introduction() -> RenderableType:
-    return Text.assemble(
-        (f"Four agents and four solvers, each with a cap of {CAP} steps or iterations.\n", "bold"),
-        ("A square is a step. A bar is an error, on a log scale. Marks: ", "dim"),
-        ("!", "yellow"),
-        (" warning, ", "dim"),
-        ("x", "red"),
-        (" stop.\n", "dim"),
-    )
-
-
-def card(outcome: Outcome, *, ascii_only: bool) -> RenderableType:
-    decision, errors = outcome.decision, outcome.errors
+def card(result: ScenarioResult, *, ascii_only: bool) -> RenderableType:
+    decision, errors = result.decision, result.errors
     if errors:
         cells = [bar * 2 for bar in _bars(errors, _ASCII_BARS if ascii_only else _BARS)]
         figures = f"error {errors[0]:.3g} to {errors[-1]:.3g}"
     else:
-        cells = ["[]" if ascii_only else "■ "] * len(outcome.history)
+        cells = ["[]" if ascii_only else "■ "] * len(result.history)
         figures = f"{decision.totals.tokens:,} tokens, ${decision.totals.cost_usd or 0:.3f}"
     chart, marks = Text(), Text()
-    for cell, verdict in zip(cells, outcome.history, strict=True):
+    for cell, verdict in zip(cells, result.history, strict=True):
         chart.append(cell, _colour(verdict))
         marks.append({Action.WARN: "! ", Action.STOP: "x "}.get(verdict.action, "  "), _colour(verdict))
     chart.append(("." if ascii_only else "·").ljust(2) * (CAP - len(cells)), "dim")
-    used = f"{len(cells)} {'iterations' if errors else 'steps'}, {outcome.saved} saved"
+    used = f"{len(cells)} {'iterations' if errors else 'steps'}, {result.saved} saved"
     message = decision.message or "It finished by itself, and the guard left it alone."
     if decision.rollback:
         message += " Roll back to it."
-    body = Table.grid(padding=(0, 2))
-    body.add_column(width=2 * CAP, no_wrap=True)
-    body.add_column()
+    body = Table.grid(Column(width=2 * CAP, no_wrap=True), Column(), padding=(0, 2))
     body.add_row(chart, Text(figures))
     body.add_row(marks, Text(used, "bold"))
-    title = Table.grid(expand=True)
-    title.add_column()
-    title.add_column(justify="right")
-    title.add_row(
-        Text.assemble((outcome.name, "bold"), "  ", (outcome.summary, "dim")),
-        Text(_verdict(decision), f"bold {_colour(decision)}"),
-    )
-    frame = Table.grid()
-    frame.add_column(width=_WIDTH)
+    title = Table.grid(Column(), Column(justify="right"), expand=True)
+    name = Text.assemble((result.name, "bold"), "  ", (result.summary, "dim"))
+    title.add_row(name, Text(_verdict(decision), f"bold {_colour(decision)}"))
+    frame = Table.grid(Column(width=_WIDTH))
     frame.add_row(Group(title, Padding(Group(body, Text(message, "dim")), (0, 0, 1, 2))))
     return frame
 
 
-def total(outcomes: Sequence[Outcome]) -> RenderableType:
-    saved = sum(outcome.saved for outcome in outcomes)
-    stopped = sum(outcome.decision.should_stop for outcome in outcomes)
-    return Text(
-        f"The guard stopped {stopped} loops, and saved {saved} of their {stopped * CAP} steps or iterations.", "bold"
-    )
+def total(results: Sequence[ScenarioResult]) -> RenderableType:
+    saved = sum(result.saved for result in results)
+    stopped = sum(result.decision.should_stop for result in results)
+    text = f"The guard stopped {stopped} loops, and saved {saved} of their {stopped * CAP} steps or iterations."
+    return Text(text, "bold")
 
 
-def as_json(outcome: Outcome) -> dict[str, Any]:
+def as_json(result: ScenarioResult) -> dict[str, Any]:
     return {
-        "name": outcome.name,
-        "errors": outcome.errors,
-        "used": len(outcome.history),
+        "name": result.name,
+        "errors": result.errors,
+        "used": len(result.history),
         "cap": CAP,
-        "saved": outcome.saved,
-        "decision": outcome.decision.to_dict(),
+        "saved": result.saved,
+        "decision": result.decision.to_dict(),
     }
 
 

@@ -1,9 +1,7 @@
-"""Checks on values from outside: settings in code, policy files, loop files and journal lines.
+"""Checks on values from outside: settings in code, policy files and journal lines.
 
 A check takes a value and returns it, or raises `WrongValueError`. The caller knows the value's name, and adds it.
 """
-
-from __future__ import annotations
 
 import difflib
 import functools
@@ -18,7 +16,11 @@ Check = Callable[[Any], _T]
 _LARGEST_SETTING = 1e300
 
 
-class PolicyError(ValueError):
+class InputError(Exception):
+    """What a user gave cannot be used. The message has the cause and the cure, and a command ends with it."""
+
+
+class PolicyError(InputError, ValueError):
     """A setting is wrong. The message names it and says what it takes."""
 
 
@@ -35,10 +37,9 @@ def number(wanted: str, *, least: float = -sys.float_info.max, most: float = sys
     return check
 
 
-def whole_number(wanted: str, *, least: int, takes_floats: bool = False) -> Check[int]:
+def whole_number(wanted: str, *, least: int) -> Check[int]:
     def check(value: Any) -> int:
-        is_int = isinstance(value, int) and type(value) is not bool
-        if (is_int or (takes_floats and type(value) is float and value.is_integer())) and value >= least:
+        if isinstance(value, int) and type(value) is not bool and value >= least:
             return int(value)
         raise WrongValueError(wanted)
 
@@ -59,15 +60,6 @@ def one_of(*words: str, wanted: str = "") -> Check[str]:
         if value in words:
             return words[words.index(value)]
         raise WrongValueError(wanted or f"one of {', '.join(words)}")
-
-    return check
-
-
-def texts(wanted: str) -> Check[tuple[str, ...]]:
-    def check(value: object) -> tuple[str, ...]:
-        if isinstance(value, (list, tuple)) and all(isinstance(each, str) for each in value):
-            return tuple(value)
-        raise WrongValueError(wanted)
 
     return check
 

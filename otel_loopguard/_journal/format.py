@@ -26,7 +26,7 @@ _EPOCH = datetime(1970, 1, 1)
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
-class JournalError(Exception):
+class JournalError(checks.InputError):
     """The journal cannot be used. The message says why, and what to do."""
 
 

@@ -1,7 +1,5 @@
 """Gzip, with a bound on what comes out."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import zlib
@@ -9,20 +7,18 @@ import zlib
 from .errors import RecordingError, TooLargeError
 
 GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK_BYTES = 1 << 20
 
 
 def gunzip(data: bytes, max_bytes: int) -> bytes:
-    """Every member of a gzip stream. Raises `TooLargeError` as soon as they exceed `max_bytes`."""
-    unpacked = io.BytesIO()
+    """Every member of a gzip stream. No more than `max_bytes` are unpacked before `TooLargeError` is raised."""
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
-            while chunk := stream.read1(_CHUNK_BYTES):
-                if unpacked.tell() + len(chunk) > max_bytes:
-                    raise TooLargeError(f"it unpacks to more than the limit of {max_bytes / 2**20:g} MiB")
-                unpacked.write(chunk)
-    except EOFError:
-        raise RecordingError(f"byte {len(data)}: the gzip data is cut short") from None
-    except (OSError, zlib.error) as error:
-        raise RecordingError(f"the gzip data is damaged after {unpacked.tell()} unpacked bytes ({error})") from None
-    return unpacked.getvalue()
+        unpacked = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise RecordingError(gzip_problem(error)) from None
+    if len(unpacked) > max_bytes:
+        raise TooLargeError(f"it unpacks to more than the limit of {max_bytes / 2**20:g} MiB")
+    return unpacked
+
+
+def gzip_problem(error: Exception) -> str:
+    return "the gzip data is cut short" if isinstance(error, EOFError) else f"the gzip data is damaged ({error})"

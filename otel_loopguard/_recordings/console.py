@@ -1,7 +1,5 @@
 """What the Python SDK's `ConsoleSpanExporter` prints, as spans."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

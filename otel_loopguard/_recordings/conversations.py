@@ -1,7 +1,5 @@
 """Joins the traces of a program that gives each model call, and each round of tool calls, a trace of its own."""
 
-from __future__ import annotations
-
 from .. import _names as names
 from .._sources.dialects import genai
 from .span import RecordedSpan

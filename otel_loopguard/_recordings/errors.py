@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .._engine.checks import InputError
+
 FORMATS = (
     "The formats are OTLP JSON, JSON Lines and protobuf, the downloads of Jaeger, Tempo and Langfuse, "
     "and the output of Python's ConsoleSpanExporter"
@@ -10,7 +12,7 @@ MAX_PART_BYTES = 256 << 20
 """Of one JSON document or protobuf message, which is parsed whole. A file can have any number."""
 
 
-class RecordingError(ValueError):
+class RecordingError(InputError, ValueError):
     """Bytes that cannot be read as spans. The message has the position and the cause; the caller adds the source."""
 
     def at(self, position: str) -> RecordingError:

@@ -1,7 +1,5 @@
 """Reads a file of spans, a part at a time. Its format is told from its content, never from its name."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import sys
@@ -11,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .compression import GZIP_MAGIC
+from .compression import GZIP_MAGIC, gzip_problem
 from .console import is_console_span, read_console_span
 from .errors import FORMATS, RecordingError
 from .jaeger import iterate_jaeger_trace
@@ -93,10 +91,8 @@ def iterate_spans(stream: Input, warn: Callable[[str], None]) -> Iterator[Record
 def _cause(error: Exception, path: str) -> str:
     if isinstance(error, IsADirectoryError):
         return f"it is a directory. Name the files in it, as in {Path(path) / '*'}"
-    if isinstance(error, EOFError):
-        return "the gzip data is cut short"
-    if isinstance(error, gzip.BadGzipFile | zlib.error):
-        return f"the gzip data is damaged ({error})"
+    if isinstance(error, EOFError | gzip.BadGzipFile | zlib.error):
+        return gzip_problem(error)
     return f"cannot read the file ({getattr(error, 'strerror', error)})"
 
 

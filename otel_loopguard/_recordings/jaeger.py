@@ -1,7 +1,5 @@
 """Jaeger's JSON download as spans."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,15 +1,16 @@
 """JSON text, and its fields with their types checked. A field that is missing or null has its empty value."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timezone
 from typing import Any, TypeVar
 
+import msgspec
+
+from .._encodings import decode
 from .errors import RecordingError
 from .span import TOO_DEEP
 
@@ -18,7 +19,6 @@ T = TypeVar("T")
 
 _DECODER = json.JSONDecoder()
 _HEX = re.compile(r"[0-9a-fA-F]+")
-_TIME = re.compile(r"([0-9-]{10}[T ][0-9:]{8})(?:\.([0-9]+))?(?:Z|([+-][0-9]{2}):?([0-9]{2}))?")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
@@ -29,15 +29,13 @@ class CutShortError(RecordingError):
 def decode_object(body: bytes) -> Object:
     """The one JSON object in a request's body."""
     try:
-        text = body.decode("utf-8-sig").strip()
+        text = decode(body).strip()
     except UnicodeDecodeError as error:
         raise RecordingError(f"byte {error.start} is not valid UTF-8") from None
     request, end = decode_at(text, 0)
     if end < len(text):
         raise RecordingError("not valid JSON: more follows the request")
-    if type(request) is not dict:
-        raise wrong_type("the request", "an object", request)
-    return request
+    return _of_type(dict, request, "the request")
 
 
 def decode_at(text: str, start: int, line: int = 1) -> tuple[Any, int]:
@@ -56,34 +54,23 @@ def decode_at(text: str, start: int, line: int = 1) -> tuple[Any, int]:
         raise RecordingError(f"line {line}: a number has too many digits") from None
 
 
-def wrong_type(key: str, wanted: str, value: object) -> RecordingError:
-    return RecordingError(f"{key} must be {wanted}, not {_TYPE_NAMES.get(type(value), 'a number')}")
+def _of_type(kind: type[T], value: object, name: str) -> T:
+    if not isinstance(value, kind):
+        raise RecordingError(f"{name} must be {_TYPE_NAMES[kind]}, not {_TYPE_NAMES.get(type(value), 'a number')}")
+    return value
 
 
 def text_in(parent: Object, key: str) -> str:
-    value = parent.get(key)
-    if value is not None and type(value) is not str:
-        raise wrong_type(key, "text", value)
-    return value or ""
+    return "" if parent.get(key) is None else _of_type(str, parent[key], key)
 
 
 def object_in(parent: Object, key: str) -> Object:
-    value = parent.get(key)
-    if value is not None and type(value) is not dict:
-        raise wrong_type(key, "an object", value)
-    return value or {}
+    return {} if parent.get(key) is None else _of_type(dict, parent[key], key)
 
 
 def objects_in(parent: Object, key: str) -> list[Object]:
-    values = parent.get(key)
-    if values is None:
-        return []
-    if type(values) is not list:
-        raise wrong_type(key, "a list", values)
-    for index, value in enumerate(values):
-        if type(value) is not dict:
-            raise wrong_type(f"{key}[{index}]", "an object", value)
-    return values
+    values = [] if parent.get(key) is None else _of_type(list, parent[key], key)
+    return [_of_type(dict, value, f"{key}[{index}]") for index, value in enumerate(values)]
 
 
 def read_each(parent: Object, key: str, read: Callable[[Object], Iterable[T]]) -> Iterator[T]:
@@ -97,16 +84,10 @@ def read_each(parent: Object, key: str, read: Callable[[Object], Iterable[T]]) -
 
 def integer_in(parent: Object, key: str) -> int:
     """A 64-bit integer, which writers give as a number or as text."""
-    value = parent.get(key)
-    if value is None:
-        return 0
-    try:
-        number = int(value)
-    except (TypeError, ValueError, OverflowError):
-        number = None
-    if number is None or not 0 <= number < 2**64:
-        raise RecordingError(f"{key} must be a whole number of 64 bits, and not negative")
-    return number
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (number := int(parent.get(key) or 0)) < 2**64:
+            return number
+    raise RecordingError(f"{key} must be a whole number of 64 bits, and not negative")
 
 
 def time_in(parent: Object, key: str) -> int:
@@ -114,12 +95,11 @@ def time_in(parent: Object, key: str) -> int:
     text = text_in(parent, key)
     if not text:
         return 0
-    with suppress(ValueError):
-        if found := _TIME.fullmatch(text):
-            seconds, fraction, hours, minutes = found.groups("")
-            moment = datetime.fromisoformat(f"{seconds}{hours or '+00'}:{minutes or '00'}")
-            if (time_ns := int(moment.timestamp()) * 10**9 + int(fraction[:9].ljust(9, "0"))) >= 0:
-                return time_ns
+    with suppress(msgspec.ValidationError):
+        moment = msgspec.convert(text, datetime)
+        seconds = moment.replace(microsecond=0, tzinfo=moment.tzinfo or timezone.utc).timestamp()
+        if seconds >= 0:
+            return int(seconds) * 10**9 + moment.microsecond * 1000
     raise RecordingError(f"{key} must be a time like 2030-01-31T09:30:00.250Z, not {text[:40]!r}")
 
 

@@ -1,13 +1,10 @@
 """A file of JSON, a document at a time: one document, one a line, or any number end to end."""
 
-from __future__ import annotations
-
-import codecs
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from .._encodings import decode, decoder_for
 from .console import SPAN_START
 from .errors import FORMATS, RecordingError, TooLargeError, check_part_size
 from .json_fields import CutShortError, decode_at
@@ -23,9 +20,9 @@ _NOT_BLANK = re.compile(r"[^ \t\r\n\ufeff]")
 
 def iterate_documents(stream: BinaryIO, head: bytes, warn: Callable[[str], None]) -> Iterator[tuple[int, Any]]:
     """Each document, with the line on which it begins."""
-    encoding = json.detect_encoding(head)
-    is_console = SPAN_START.search(head.decode(encoding, "replace")) is not None
-    window, is_first = _Window(stream, encoding, "replace" if is_console else "strict"), True
+    # A program's other output may hold any bytes.
+    is_console = SPAN_START.search(decode(head, errors="replace")) is not None
+    window, is_first = _Window(stream, decoder_for(head, "replace" if is_console else "strict").decode), True
     while window.skip_to(SPAN_START if is_console else _NOT_BLANK):
         if window.text[window.start] not in "{[":
             raise RecordingError(f"line {window.line}: it is neither JSON nor protobuf. {FORMATS}")
@@ -50,10 +47,9 @@ def iterate_documents(stream: BinaryIO, head: bytes, warn: Callable[[str], None]
 class _Window:
     """The text that has been read and not yet used. It ends with a line, or with the file."""
 
-    def __init__(self, stream: BinaryIO, encoding: str, errors: str) -> None:
+    def __init__(self, stream: BinaryIO, decode_next: Callable[[bytes], str]) -> None:
         self.text, self.start, self.line = "", 0, 1
-        self._stream, self._decoder = stream, codecs.getincrementaldecoder(encoding)(errors)
-        self._part_line, self._bytes_read = "", 0
+        self._stream, self._decode_next, self._part_line = stream, decode_next, ""
 
     def skip_to(self, pattern: re.Pattern[str]) -> bool:
         """False at the end of the file."""
@@ -72,7 +68,10 @@ class _Window:
         """At least double the text, so that a long document is not parsed many times. False at the end of the file."""
         unused, added = self.text[self.start :], self._part_line
         while data := self._stream.read(max(CHUNK_BYTES, len(unused), len(added))):
-            added += self._decode(data)
+            try:
+                added += self._decode_next(data)
+            except UnicodeDecodeError:
+                raise RecordingError(f"it is neither protobuf nor valid UTF-8. Save JSON as UTF-8. {FORMATS}") from None
             check_part_size(len(unused) + max(0, len(added) - len(data)), f"line {self.line}")
             if "\n" in added:
                 break
@@ -85,13 +84,3 @@ class _Window:
     def is_torn(self, error: RecordingError) -> bool:
         """Whether the document is a last one that its writer did not get to finish."""
         return isinstance(error, CutShortError) or "\n" not in self.text[self.start :]
-
-    def _decode(self, data: bytes) -> str:
-        self._bytes_read += len(data)
-        try:
-            return self._decoder.decode(data)
-        except UnicodeDecodeError as error:
-            position = self._bytes_read - len(error.object) + error.start
-            raise RecordingError(
-                f"byte {position} is not valid {error.encoding.upper()}, and it is not protobuf. {FORMATS}"
-            ) from None

@@ -31,14 +31,14 @@ class SpanNode:
         attributes = span.values
         self.span, self.parent_id = span, span.parent_id
         self.is_played = not span.parent_id or span.has_remote_parent or _is_read(span, policy)
-        """Any other span is only the way from its children to its parent."""
+        """A span that is not played only links its children to its parent."""
         self.is_iteration = not ITERATION_KEYS.isdisjoint(attributes)
         kind, self.marks = None, NO_MARKS
         if self.is_played:
             with suppress(Exception):  # the tracker reads it again, and reports the fault
                 kind, self.marks = read_outline(span.name, attributes)
         self.is_call = kind not in (None, "agent")
-        # For the same reason, a quick tool can seem to end before the model call that asked for it.
+        # With starts rounded down, a quick tool can seem to end before the model call that asked for it.
         end_ns = span.end_ns + (_OUTLASTING_NS if kind == "tool" and _is_rounded(span) else 0)
         attempt = (self.is_iteration and to_number(attributes.get(names.ATTEMPT))) or 0
         self.position: Position = (max(end_ns, earliest_ns), span.start_ns, attempt, arrival, 0)
@@ -49,7 +49,7 @@ class SpanNode:
 
     @property
     def holds_a_loop(self) -> bool:
-        """Such a span waits for all that is inside it. An iteration or a call cannot: its end is its turn."""
+        """Such a span is played after all its descendants. An iteration or a call is always played at its own end."""
         span = self.span
         return not self.is_work and (self.marks is not NO_MARKS or not span.parent_id or span.has_remote_parent)
 
@@ -61,7 +61,7 @@ class SpanNode:
         return self.span.end_ns < other.span.start_ns and not self.holds_a_loop
 
     def wait_for(self, inside: Position) -> bool:
-        """Move behind a span inside this one, if only the clocks have that end later. Returns whether it moved."""
+        """Moves after a descendant, if this holds a loop or rounding has put that later. Returns whether it moved."""
         if inside < self.position or not self.is_played:
             return False
         is_rounding = inside[1] <= self.span.end_ns and inside[0] <= self.position[0] + _OUTLASTING_NS

@@ -1,7 +1,5 @@
 """The log events in an OTLP request that say something about a span."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -38,9 +36,8 @@ def events_from_json(body: bytes) -> list[LogEvent]:
 
 def _events_in(message: LogsData) -> list[LogEvent]:
     events = []
-    for record in (
-        each for group in message.resource_logs for scoped in group.scope_logs for each in scoped.log_records
-    ):
+    scopes = (scoped for group in message.resource_logs for scoped in group.scope_logs)
+    for record in (each for scoped in scopes for each in scoped.log_records):
         trace_id, span_id = read_id(record.trace_id, 16, "trace_id"), read_id(record.span_id, 8, "span_id")
         attributes = read_attributes(record.attributes) if trace_id and span_id else None
         name = event_of(getattr(record, "event_name", None), attributes)

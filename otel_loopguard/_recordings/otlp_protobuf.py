@@ -1,13 +1,11 @@
 """OTLP protobuf as spans."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, TracesData
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 from opentelemetry.sdk.trace import Event
 
 from .errors import RecordingError
@@ -29,21 +27,14 @@ def spans_from_protobuf(body: bytes) -> list[RecordedSpan]:
 
 
 def iterate_message(message: TracesData) -> Iterator[RecordedSpan]:
-    for index, group in enumerate(message.resource_spans):
-        try:
-            yield from _read_group(group)
-        except RecordingError as error:
-            raise error.at(f"resource_spans[{index}]") from None
-
-
-def _read_group(group: ResourceSpans) -> Iterator[RecordedSpan]:
-    for scope_index, scoped in enumerate(group.scope_spans):
-        scope = scoped.scope.name, scoped.scope.version
-        for index, span in enumerate(scoped.spans):
-            try:
-                yield _read_span(span, scope)
-            except RecordingError as error:
-                raise error.at(f"scope_spans[{scope_index}].spans[{index}]") from None
+    for group_index, group in enumerate(message.resource_spans):
+        for scope_index, scoped in enumerate(group.scope_spans):
+            scope = scoped.scope.name, scoped.scope.version
+            for index, span in enumerate(scoped.spans):
+                try:
+                    yield _read_span(span, scope)
+                except RecordingError as error:
+                    raise error.at(f"resource_spans[{group_index}].scope_spans[{scope_index}].spans[{index}]") from None
 
 
 def _read_span(span: Span, scope: tuple[str, str]) -> RecordedSpan:

@@ -1,7 +1,5 @@
 """A file of OTLP protobuf, a message at a time."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from typing import BinaryIO

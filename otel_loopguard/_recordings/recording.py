@@ -1,7 +1,5 @@
 """The spans of any number of files, sorted by trace in a temporary database, so that memory does not bound them."""
 
-from __future__ import annotations
-
 import pickle
 import sqlite3
 from collections.abc import Callable, Iterator

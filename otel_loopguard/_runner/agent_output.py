@@ -1,7 +1,5 @@
 """What a command said, and what an agent used. Reads plain text, and the JSON of Claude Code and Codex."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable
@@ -24,7 +22,7 @@ class ReportedUsage:
 
 
 class Markers:
-    """The words with a meaning that a command printed."""
+    """Whether a command printed GOAL-REACHED, NEEDS-HUMAN or a progress marker."""
 
     def __init__(self, progress_markers: Iterable[str] = ()) -> None:
         self._progress_markers = progress_markers
@@ -37,7 +35,7 @@ class Markers:
 
 
 class AgentOutput:
-    """The agent's own words: out of their JSON, and without an echo of the prompt, which names the markers."""
+    """The agent's own words, taken out of any JSON. An echo of the prompt is removed, as it may name the markers."""
 
     def __init__(self, prompt: str, markers: Markers) -> None:
         self._echo, self._markers = prompt.strip(), markers
@@ -82,7 +80,7 @@ class AgentOutput:
     def _count(self, event: dict[str, Any]) -> None:
         counts = event.get("usage")
         if not isinstance(counts, dict):
-            # Outside a usage object, these two are a tool's.
+            # Outside a usage object, input and output are a tool call's, and not counts.
             counts = {key: value for key, value in event.items() if key not in ("input", "output")}
         total = self._usage
         if usage := provider_usage(counts, first_amount({**counts, **event}, "cost_usd", "total_cost_usd")):

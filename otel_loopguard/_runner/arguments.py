@@ -4,8 +4,6 @@ A prompt holds what an agent wrote. Any program may hand one of its arguments to
 whole argument or an option's whole value. Anywhere else, {prompt} becomes a few plain words that say where it is.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -1,7 +1,5 @@
 """The crontab line of a scheduled loop."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
@@ -12,15 +10,11 @@ from pathlib import Path
 from .loop_file import LoopError, LoopFile
 
 _MACROS = ("@reboot", "@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
-_FIELDS = (
-    ("minute", 0, 59, ()),
-    ("hour", 0, 23, ()),
-    ("day", 1, 31, ()),
-    ("month", 1, 12, _MONTHS),
-    ("weekday", 0, 7, _DAYS),
-)
+_NAMES = {
+    "month": ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"),
+    "weekday": ("sun", "mon", "tue", "wed", "thu", "fri", "sat"),
+}
+_RANGES = {"minute": (0, 59), "hour": (0, 23), "day": (1, 31), "month": (1, 12), "weekday": (0, 7)}
 _ITEM = re.compile(r"(?:\*|(\w{1,3})-(\w{1,3}))(?:/0?[1-9]\d?)?|(\w{1,3})", re.ASCII)
 # Vixie cron and its descendants hold a command in 1,000 bytes.
 _MAX_COMMAND_BYTES = 990
@@ -31,9 +25,10 @@ def cron_problem(expression: str) -> str | None:
     if expression in _MACROS:
         return None
     parts = expression.lower().split()
-    if len(parts) != len(_FIELDS):
+    if len(parts) != len(_RANGES):
         return f"it has {len(parts)} fields, and needs five: minute, hour, day, month and weekday"
-    for part, (name, least, most, words) in zip(parts, _FIELDS, strict=True):
+    for part, (name, (least, most)) in zip(parts, _RANGES.items(), strict=True):
+        words = _NAMES.get(name, ())
         for item in part.split(","):
             match = _ITEM.fullmatch(item)
             bounds = filter(None, match.groups()) if match else ("",)

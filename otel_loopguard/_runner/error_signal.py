@@ -1,21 +1,20 @@
 """How wrong the work is: a number from verify's output or from its JUnit reports."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from xml.parsers import expat
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 from .processes import Finished
 from .stamps import Stamps, stamps_of, unchanged, written_since
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
 _LONGEST_MATCH = 64 << 10
+_SUITE_TAGS = ("testsuites", "testsuite")
 
 
 class NoSignal(Exception):  # noqa: N818 - the loop goes on
@@ -81,10 +80,9 @@ def _number(text: str) -> float:
     return number
 
 
-@dataclass
-class TestCounts:
-    ran: int = 0
-    failed: int = 0
+class TestCounts(NamedTuple):
+    ran: int
+    failed: int
 
 
 class JUnitReports:
@@ -130,7 +128,7 @@ class JUnitReports:
         nothing = NoSignal(f"verify wrote no {self._name} in {self._folder}")
         for path, stamp in written.items():
             try:
-                self._latest.append(read_junit(path))
+                self._latest += read_junit(path)
                 self._written[path] = stamp
             except NotJUnitError as problem:
                 nothing = problem
@@ -140,62 +138,40 @@ class JUnitReports:
             self._problem = self._problem or nothing
 
 
-def read_junit(path: Path) -> TestCounts:
-    reader = _JUnitReader()
-    parser = expat.ParserCreate(namespace_separator=" ")
-    parser.StartElementHandler, parser.EndElementHandler = reader.start, reader.end
-    parser.EntityDeclHandler = _refuse_entity
+def read_junit(path: Path) -> list[TestCounts]:
     try:
         with path.open("rb") as file:
-            parser.ParseFile(file)
+            elements = (element for _, element in ElementTree.iterparse(file, ["start"]))
+            if (tag := _tag(root := next(elements))) not in _SUITE_TAGS:
+                raise NotJUnitError(f"{path} is not a JUnit report: it starts with <{tag[:40]}>, not <testsuite>")
+            list(elements)  # parses the rest
+        return list(_counts_in(root))
     except OSError as error:
         raise NoSignal(f"cannot read {path} ({error.strerror})") from None
-    except (expat.ExpatError, ValueError, LookupError) as error:
-        kind = NotJUnitError if reader.is_other_kind else NoSignal
-        raise kind(f"{path} is not a JUnit report: {error}") from None
-    return reader.counts
+    except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
+        raise NoSignal(f"{path} is not a JUnit report: {error}") from None
 
 
-def _refuse_entity(*_: object) -> None:
-    raise ValueError("it declares an entity")
+def _counts_in(suite: ElementTree.Element) -> Iterator[TestCounts]:
+    """Producers disagree on the totals in attributes, so those serve only in a suite that lists nothing."""
+    parts = [each for each in suite if _tag(each) in (*_SUITE_TAGS, "testcase")]
+    if not parts:
+        tests, skipped, failures, errors = (_total(suite, key) for key in ("tests", "skipped", "failures", "errors"))
+        yield TestCounts(ran=max(tests - skipped, failures + errors), failed=failures + errors)
+    for part in parts:
+        if _tag(part) == "testcase":
+            marks = {_tag(each) for each in part}
+            has_failed = "failure" in marks or "error" in marks
+            yield TestCounts(ran=has_failed or "skipped" not in marks, failed=has_failed)
+        else:
+            yield from _counts_in(part)
 
 
-class _JUnitReader:
-    """Counts test cases. Producers disagree on the totals in attributes, so those serve only where no case is."""
-
-    def __init__(self) -> None:
-        self.counts = TestCounts()
-        self._has_root = self.is_other_kind = False
-        self._outcomes: set[str] | None = None
-        self._bare_suite: dict[str, str] | None = None
-
-    def start(self, name: str, attributes: dict[str, str]) -> None:
-        tag = name.rpartition(" ")[2]
-        if not self._has_root and tag not in ("testsuites", "testsuite"):
-            self.is_other_kind = True
-            raise ValueError(f"it starts with <{tag[:40]}>, not <testsuites> or <testsuite>")
-        self._has_root = True
-        if tag in ("testsuites", "testsuite"):
-            self._bare_suite = attributes
-        elif tag == "testcase":
-            self._outcomes, self._bare_suite = set(), None
-        elif self._outcomes is not None and tag in ("failure", "error", "skipped"):
-            self._outcomes.add(tag)
-
-    def end(self, name: str) -> None:
-        tag = name.rpartition(" ")[2]
-        if tag == "testcase" and self._outcomes is not None:
-            self.counts.ran += self._outcomes != {"skipped"}
-            self.counts.failed += bool(self._outcomes - {"skipped"})
-            self._outcomes = None
-        elif tag in ("testsuites", "testsuite") and (suite := self._bare_suite) is not None:
-            tests, skipped, *bad = (_total(suite, key) for key in ("tests", "skipped", "failures", "errors"))
-            self.counts.ran += max(tests - skipped, sum(bad))
-            self.counts.failed += sum(bad)
-            self._bare_suite = None
+def _tag(element: ElementTree.Element) -> str:
+    return element.tag.rpartition("}")[2]
 
 
-def _total(suite: dict[str, str], key: str) -> int:
+def _total(suite: ElementTree.Element, key: str) -> int:
     text = suite.get(key, "").strip() or "0"
     if not re.fullmatch(r"[0-9]{1,15}", text):
         raise ValueError(f"{key}={text[:40]!r} is not a count")

@@ -1,7 +1,5 @@
 """The conditions that the file names under [handback] and [progress]. The run stops its loop when one is met."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from .loop_file import LoopFile
@@ -66,9 +64,9 @@ class Handback:
             if self._loop.hands_back_without_progress:
                 self.due = self.due or NO_PROGRESS
 
-    def note_request(self, iteration: Iteration, *, has_tried: bool) -> None:
-        """Take the agent's NEEDS-HUMAN, if the file allows it."""
-        self._has_progressed |= has_tried
+    def note_request(self, iteration: Iteration, *, shows_progress: bool) -> None:
+        """Ends the run if the agent printed NEEDS-HUMAN, and the file allows that now."""
+        self._has_progressed |= shows_progress
         is_premature = self._loop.needs_progress_first and not self._has_progressed
         if iteration.markers["act"].needs_human and "needs-human" in self._loop.handback_on and not is_premature:
             self.due = NEEDS_HUMAN

@@ -1,7 +1,5 @@
 """The agent's work that no commit holds, because git ignores it."""
 
-from __future__ import annotations
-
 import contextlib
 import filecmp
 import os
@@ -12,7 +10,7 @@ from pathlib import Path
 from .loop_file import LoopError
 from .stamps import Stamps, stamps_of, unchanged, written_since
 
-# Tools make these, and make them again.
+# Tools can make these again, so they are not work.
 _CACHE_NAMES = frozenset(
     {"__pycache__", "node_modules", ".cache", ".coverage", ".DS_Store", ".gradle", ".hypothesis", ".nox", ".tox"}
 )
@@ -28,7 +26,7 @@ class IgnoredWork:
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        """What is written meanwhile is the agent's."""
+        """Files that are written inside this block count as the agent's work."""
         before = stamps_of(self._ignored())
         try:
             yield
@@ -38,12 +36,12 @@ class IgnoredWork:
             self._edited |= written
 
     def paths(self) -> set[Path]:
-        """A file that a check made is the agent's only until a check writes it again."""
+        """The files that the agent created, and those that it edited and no check has written since."""
         return (self._created | unchanged(self._edited)) & self._ignored()
 
     @contextlib.contextmanager
     def set_aside(self, paths: Collection[Path]) -> Iterator[None]:
-        """The tree lacks these meanwhile."""
+        """Moves the files out of the worktree for the length of this block."""
         folder = Path(tempfile.mkdtemp(prefix=f"{self._root.name}-aside-", dir=self._root.parent))
         moved: dict[Path, Path] = {}
         try:

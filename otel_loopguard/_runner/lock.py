@@ -1,7 +1,5 @@
 """Keeps two runs of one loop from overlapping. The locks are outside the tree, which an agent may tidy up."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import hashlib
@@ -57,14 +55,14 @@ def _lock_name(file: Path) -> str:
 
 def _acquire(path: Path, *, wait: bool = False) -> int:
     while True:
-        with contextlib.ExitStack() as unless_locked:
+        with contextlib.ExitStack() as on_failure:
             descriptor = _open(path)
-            unless_locked.callback(os.close, descriptor)
+            on_failure.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             # The last holder may have removed this file in between.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
-                    unless_locked.pop_all()
+                    on_failure.pop_all()
                     return descriptor
 
 

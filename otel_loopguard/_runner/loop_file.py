@@ -1,21 +1,17 @@
 """Reads a loop.toml, and checks the type of each key. Whether the loop is complete is for `rules` to say."""
 
-# `_key` returns a dataclass field, which ruff takes for a shared default.
-# ruff: noqa: RUF009
-from __future__ import annotations
-
-import math
 import os
 import re
-import reprlib
 import shlex
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from .._engine import checks
-from .._toml import TomlError, read_toml
+import msgspec
+from msgspec import Meta, field
+
+from .._engine.checks import InputError, closest
+from .._toml import read_toml
 from .arguments import Command, runs_prompt_as_code
 
 HANDBACK_CONDITIONS = ("budget-exceeded", "goal-reached", "needs-human", "no-progress", "verify-failed-twice")
@@ -24,138 +20,74 @@ _SHELL_OPERATORS = frozenset({"&&", "||", "|", ">", ">>", "<", "2>&1"})
 _NOT_SEARCHED = frozenset({".git", ".tox", ".venv", "node_modules", "site-packages"})
 # Keys of the format that nothing here acts on.
 _DESCRIPTIVE = ("description", "verify.require")
-_LARGEST = 10**15
+_NOT_KEYS = ("path", "tables", "warnings")
+_KEYS_OF_ONE_OR_MANY = ("trigger.event", "trigger.source", "trigger.on")
+_KEYS_IN_ANY_CASE = ("trigger.type", "isolation.mode", "handback.on")
+
+_Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
+_Texts = tuple[_Text, ...]
+_Count = Annotated[int, Meta(ge=1, le=10**15)] | None
+_Amount = Annotated[float, Meta(gt=0, le=1e15)] | None
+_Pattern = re.Pattern[str] | None
+_WANTED = {
+    _Text: "text in quotes, with no NUL character",
+    _Texts: 'a list of texts, such as ["a", "b"]',
+    _Count: "a whole number of at least 1 and at most 10^15, without quotes",
+    _Amount: "a number above 0 and at most 10^15, without quotes",
+    bool: "true or false",
+    bool | int: "true or false",
+}
 
 
-class LoopError(Exception):
-    """The loop cannot be read or run. The message gives the cause and the cure."""
+class LoopError(InputError):
+    """The loop cannot be read or run."""
 
 
-def _shown(value: object) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:
-        return "a number of thousands of digits"
-
-
-_any_text = checks.instance_of(str, "text in quotes")
-_any_texts = checks.texts('a list of texts, such as ["a", "b"]')
-_above_zero = checks.number("a number above 0, without quotes", least=math.ulp(0))
-_at_least_one = checks.whole_number("a whole number of at least 1, without quotes", least=1, takes_floats=True)
-
-
-def _text(value: object) -> str:
-    text = _any_text(value)
-    if "\0" in text:
-        raise LoopError("must not hold a NUL character")
-    return text.strip()
-
-
-def _choice(value: object) -> str:
-    return _text(value).lower()
-
-
-def _texts(value: object) -> tuple[str, ...]:
-    return tuple(filter(None, map(_text, _any_texts(value))))
-
-
-def _choices(value: object) -> tuple[str, ...]:
-    return tuple(each.lower() for each in _texts(value))
-
-
-def _events(value: object) -> tuple[str, ...]:
-    return _texts([value] if isinstance(value, str) else value)
-
-
-def _flag_or_count(value: object) -> bool:
-    return value > 1 if type(value) is int else checks.flag(value)
-
-
-def _amount(value: Any, check: checks.Check[float] = _above_zero) -> Any:
-    if isinstance(value, int | float) and value > _LARGEST:
-        raise LoopError("is too large to be a limit. Lower it, or leave it out")
-    check(value)
-    return value
-
-
-def _count(value: object) -> int:
-    if isinstance(value, float) and 0 < value <= _LARGEST and not value.is_integer():
-        raise checks.WrongValueError("a whole number")
-    return int(_amount(value, _at_least_one))
-
-
-def _pattern(value: object) -> re.Pattern[str] | None:
-    if not _text(value):
-        return None
-    try:
-        return re.compile(str(value), re.MULTILINE)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise LoopError(f"is not a regular expression: {error}") from None
-
-
-def _command(value: object) -> Command:
-    try:
-        words = tuple(shlex.split(_text(value)))
-    except ValueError as error:
-        raise LoopError(f"cannot be split into words: {str(error).lower()}") from None
-    if runs_prompt_as_code(words):
-        raise LoopError(
-            "has {prompt} inside a script, which would run the prompt as code. Leave it out to use standard input, "
-            """use {prompt_file}, or pass an argument: sh -c 'agent "$1"' sh {prompt}"""
-        )
-    return words if words and words[0] else ()
-
-
-def _key(name: str, read: checks.Check[object], default: object = None) -> Any:
-    return field(default=default, metadata={"key": name, "read": read})
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoopFile:
+class LoopFile(msgspec.Struct, frozen=True, kw_only=True):
     """One field a key. What the file leaves out is empty, false or None."""
 
     path: Path
     tables: frozenset[str]
     warnings: tuple[str, ...]
 
-    name: str = _key("name", _text)
-    goal: str = _key("goal", _text, "")
-    workdir: str = _key("workdir", _text, "")
-    trigger: str = _key("trigger.type", _choice, "")
-    cron: str = _key("trigger.cron", _text, "")
-    until: str = _key("trigger.until", _text, "")
-    trigger_event: tuple[str, ...] = _key("trigger.event", _events, ())
-    trigger_source: tuple[str, ...] = _key("trigger.source", _events, ())
-    trigger_on: tuple[str, ...] = _key("trigger.on", _events, ())
-    trigger_iterations: int | None = _key("trigger.max_iterations", _count)
-    isolation: str = _key("isolation.mode", _choice, "")
-    skills: tuple[str, ...] = _key("skills.files", _texts, ())
-    learn: Command = _key("learn.command", _command, ())
-    act: Command = _key("act.command", _command, ())
-    prompt_file: str = _key("act.prompt_file", _text, "")
-    is_parallel: bool = _key("act.parallel", _flag_or_count, False)
-    reports_usage: bool = _key("act.reports_usage", checks.flag, False)
-    verify: Command = _key("verify.command", _command, ())
-    review: Command = _key("verify.reviewer_command", _command, ())
-    error_pattern: re.Pattern[str] | None = _key("verify.error_pattern", _pattern)
-    junit_file: str = _key("verify.junit_file", _text, "")
-    patience: int | None = _key("verify.patience", _count)
-    evaluate: Command = _key("eval.command", _command, ())
-    ledger: str = _key("memory.file", _text, "")
-    trace_file: str = _key("memory.trace_file", _text, "")
-    budget_iterations: int | None = _key("budget.max_iterations", _count)
-    max_seconds: float | None = _key("budget.max_seconds", _amount)
-    max_tokens: int | None = _key("budget.max_tokens", _count)
-    max_cost_usd: float | None = _key("budget.max_cost_usd", _amount)
-    markers: tuple[str, ...] = _key("progress.markers", _texts, ())
-    needs_progress_first: bool = _key("progress.require_before_handback", checks.flag, False)
-    needs_eval_progress: bool = _key("progress.require_eval_progress", checks.flag, False)
-    no_progress_limit: int | None = _key("progress.no_progress_limit", _count)
-    fallback: Command = _key("progress.fallback_command", _command, ())
-    stops_after_fallback: bool = _key("progress.stop_after_fallback_no_progress", checks.flag, False)
-    owner: str = _key("handback.owner", _text, "")
-    handback_on: tuple[str, ...] = _key("handback.on", _choices, ())
-    notify: Command = _key("handback.notify", _command, ())
+    name: _Text
+    goal: _Text = ""
+    workdir: _Text = ""
+    trigger: _Text = field(name="trigger.type", default="")
+    cron: _Text = field(name="trigger.cron", default="")
+    until: _Text = field(name="trigger.until", default="")
+    trigger_event: _Texts = field(name="trigger.event", default=())
+    trigger_source: _Texts = field(name="trigger.source", default=())
+    trigger_on: _Texts = field(name="trigger.on", default=())
+    trigger_iterations: _Count = field(name="trigger.max_iterations", default=None)
+    isolation: _Text = field(name="isolation.mode", default="")
+    skills: _Texts = field(name="skills.files", default=())
+    learn: Command = field(name="learn.command", default=())
+    act: Command = field(name="act.command", default=())
+    prompt_file: _Text = field(name="act.prompt_file", default="")
+    parallel: bool | int = field(name="act.parallel", default=False)
+    reports_usage: bool = field(name="act.reports_usage", default=False)
+    verify: Command = field(name="verify.command", default=())
+    review: Command = field(name="verify.reviewer_command", default=())
+    error_pattern: _Pattern = field(name="verify.error_pattern", default=None)
+    junit_file: _Text = field(name="verify.junit_file", default="")
+    patience: _Count = field(name="verify.patience", default=None)
+    evaluate: Command = field(name="eval.command", default=())
+    ledger: _Text = field(name="memory.file", default="")
+    trace_file: _Text = field(name="memory.trace_file", default="")
+    budget_iterations: _Count = field(name="budget.max_iterations", default=None)
+    max_seconds: _Amount = field(name="budget.max_seconds", default=None)
+    max_tokens: _Count = field(name="budget.max_tokens", default=None)
+    max_cost_usd: _Amount = field(name="budget.max_cost_usd", default=None)
+    markers: _Texts = field(name="progress.markers", default=())
+    needs_progress_first: bool = field(name="progress.require_before_handback", default=False)
+    needs_eval_progress: bool = field(name="progress.require_eval_progress", default=False)
+    no_progress_limit: _Count = field(name="progress.no_progress_limit", default=None)
+    fallback: Command = field(name="progress.fallback_command", default=())
+    stops_after_fallback: bool = field(name="progress.stop_after_fallback_no_progress", default=False)
+    owner: _Text = field(name="handback.owner", default="")
+    handback_on: _Texts = field(name="handback.on", default=())
+    notify: Command = field(name="handback.notify", default=())
 
     @property
     def folder(self) -> Path:
@@ -177,6 +109,10 @@ class LoopFile:
         return min(filter(None, (self.trigger_iterations, self.budget_iterations)), default=None)
 
     @property
+    def is_parallel(self) -> bool:
+        return self.parallel is True or self.parallel > 1
+
+    @property
     def counts_errors(self) -> bool:
         """Whether verify says how wrong the work is, and not only that it is."""
         return bool(self.error_pattern or self.junit_file)
@@ -189,11 +125,11 @@ class LoopFile:
     @property
     def commands(self) -> dict[str, Command]:
         """Those that the file has, by key."""
-        given = {key: getattr(self, each.name) for key, each in _FIELDS.items() if each.metadata["read"] is _command}
+        given = {key: getattr(self, each.name) for key, each in _FIELDS.items() if each.type == Command}
         return {key: command for key, command in given.items() if command}
 
 
-_FIELDS = {each.metadata["key"]: each for each in fields(LoopFile) if each.metadata}
+_FIELDS = {each.encode_name: each for each in msgspec.structs.fields(LoopFile) if each.name not in _NOT_KEYS}
 _TABLES = frozenset(key.partition(".")[0] for key in _FIELDS if "." in key)
 
 
@@ -205,7 +141,7 @@ def read_loop(path: Path) -> LoopFile:
     try:
         document = read_toml(path)
         values, warnings = _read_keys(_flatten(document))
-    except (TomlError, LoopError) as error:
+    except InputError as error:
         raise LoopError(f"{path}: {error}") from None
     if not values.get("name"):
         values["name"] = path.name.removesuffix("loop.toml").removesuffix(".toml").strip(".") or (
@@ -244,22 +180,22 @@ def _flatten(document: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in document.items():
         if name not in _TABLES:
             flat[name] = value
+        elif isinstance(value, dict):
+            flat |= {f"{name}.{key}": each for key, each in value.items()}
         else:
-            flat.update({f"{name}.{key}": each for key, each in _read(name, value, checks.table(name)).items()})
+            raise LoopError(f"{name} must be a table, written [{name}]")
     return flat
 
 
 def _read_keys(flat: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     values, warnings = {}, []
     for key, value in flat.items():
-        if key not in _FIELDS:
-            if key not in _DESCRIPTIVE:
-                warnings.append(f"unknown key {key} is ignored.{_suggestion(key, {*_FIELDS, *_TABLES})}")
-            continue
-        known = _FIELDS[key]
-        read = values[known.name] = _read(key, value, known.metadata["read"])
-        if known.metadata["read"] is _command and (operators := _SHELL_OPERATORS.intersection(read)):
-            warnings.append(f"{key} runs without a shell, so {min(operators)} is only an argument. Use sh -c '...'")
+        if known := _FIELDS.get(key):
+            read = values[known.name] = _read(key, value, known.type)
+            if known.type == Command and (operators := _SHELL_OPERATORS.intersection(read)):
+                warnings.append(f"{key} runs without a shell, so {min(operators)} is only an argument. Use sh -c '...'")
+        elif key not in _DESCRIPTIVE:
+            warnings.append(f"unknown key {key} is ignored.{_suggestion(key, {*_FIELDS, *_TABLES})}")
     warnings += [
         f"handback.on has the unknown condition {each!r}, which is ignored.{_suggestion(each, HANDBACK_CONDITIONS)}"
         for each in values.get("handback_on", ())
@@ -268,17 +204,52 @@ def _read_keys(flat: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return values, warnings
 
 
-def _read(key: str, value: object, check: checks.Check[Any]) -> Any:
+def _read(key: str, value: Any, kind: Any) -> Any:
+    if kind == Command:
+        return _command(key, _read(key, value, _Text))
+    if kind == _Pattern:
+        return _pattern(key, value) if _read(key, value, _Text) else None
+    if key in _KEYS_OF_ONE_OR_MANY and isinstance(value, str):
+        value = [value]
+    if kind == _Count and isinstance(value, float) and value.is_integer():
+        value = int(value)  # such as 1e6 tokens
     try:
-        return check(value)
-    except checks.WrongValueError as wanted:
-        raise LoopError(f"{key} must be {wanted}, not {_shown(value)}") from None
-    except LoopError as error:
-        raise LoopError(f"{key} {error}") from None
+        return _tidied(key, msgspec.convert(value, kind))
+    except msgspec.ValidationError:
+        given = "so large a number" if isinstance(value, int) and value > 1e15 else f"{value!r:.60}"
+        raise LoopError(f"{key} must be {_WANTED[kind]}, not {given}") from None
+
+
+def _tidied(key: str, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_tidied(key, each) for each in value if each.strip())
+    if isinstance(value, str):
+        return value.strip().lower() if key in _KEYS_IN_ANY_CASE else value.strip()
+    return value
+
+
+def _pattern(key: str, text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.MULTILINE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise LoopError(f"{key} is not a regular expression: {error}") from None
+
+
+def _command(key: str, text: str) -> Command:
+    try:
+        words = tuple(shlex.split(text))
+    except ValueError as error:
+        raise LoopError(f"{key} cannot be split into words: {str(error).lower()}") from None
+    if runs_prompt_as_code(words):
+        raise LoopError(
+            f"{key} has {{prompt}} inside a script, which would run the prompt as code. Leave it out to use standard "
+            """input, use {prompt_file}, or pass an argument: sh -c 'agent "$1"' sh {prompt}"""
+        )
+    return words if words and words[0] else ()
 
 
 def _suggestion(word: str, known: Collection[str]) -> str:
-    # A key in the wrong table is likelier than a slip of the pen.
+    # A key in the wrong table is likelier than a misspelt one.
     moved = sorted(each for each in known if each.rpartition(".")[2] == word.rpartition(".")[2])
-    close = moved[0] if moved else checks.closest(word, known, cutoff=0.75)
+    close = moved[0] if moved else closest(word, known, cutoff=0.75)
     return f" Did you mean {close}?" if close else ""

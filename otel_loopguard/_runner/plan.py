@@ -1,7 +1,5 @@
 """What a run will do: the guard's policy, whether the loop may start, and the text of --dry-run."""
 
-from __future__ import annotations
-
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -26,7 +24,7 @@ def policy_for(loop: LoopFile) -> Policy:
         convergence = Convergence(patience=loop.patience)
     elif loop.counts_errors:
         convergence = Convergence()
-    else:  # An exit status is flat until it passes, however well the work is going.
+    else:  # An exit status shows no improvement before it passes, so the loop would seem stalled.
         convergence = Convergence(patience=None)
     return Policy(mode="enforce", budget=budget, convergence=convergence, detectors=[])
 
@@ -87,7 +85,7 @@ def describe(loop: LoopFile) -> dict[str, str]:
         "prompt from": ", ".join(filter(None, (*loop.skills, loop.ledger, loop.prompt_file))),
         "error signal": signal if has_checks else "",
         "done when": done if has_checks else "never, as nothing checks the work",
-        "limits": ", ".join(f"{name} = {value}" for name, value in limits.items() if value),
+        "limits": ", ".join(f"{name} = {value:.16g}" for name, value in limits.items() if value),
         "hands back on": ", ".join(loop.handback_on),
         "owner": loop.owner,
     }

@@ -1,15 +1,18 @@
 """Scores a CSV file of predictions against their outcomes."""
 
-from __future__ import annotations
-
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
 
-from .loop_file import LoopError
-from .spreadsheet import Numbers, Row, Sheet, read_sheet
+from .._engine.checks import InputError
+from .._spreadsheet import NOT_UTF8, UNREADABLE_BYTE, Sheet, read_sheet, text_of
+from .numbers import Numbers
+
+Row = dict[str, str]
+"""A cell for each of `_COLUMNS`."""
 
 _COLUMNS = ("id", "predicted", "actual", "prob", "stake", "odds", "result")
 _RANGES = {
@@ -29,7 +32,7 @@ _PROBLEMS_SHOWN = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """`eval --json` prints these fields. None stands for a score that no row has a part in."""
+    """`eval --json` prints these fields. A score is None if no row has the values for it."""
 
     predictions: int
     resolved: int
@@ -56,9 +59,11 @@ class _Prediction:
 
 def score_file(path: Path) -> Scores:
     try:
-        return _score(_read_all(read_sheet(path, "predicted", _COLUMNS)))
-    except LoopError as error:
-        raise LoopError(f"{path}: {error}") from None
+        return _score(_read_all(read_sheet(text_of(path.read_bytes()), "predicted")))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the file ({error.strerror})") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _score(predictions: Sequence[_Prediction]) -> Scores:
@@ -84,71 +89,78 @@ def _score(predictions: Sequence[_Prediction]) -> Scores:
 
 
 def _read_all(sheet: Sheet) -> list[_Prediction]:
-    reader, predictions, problems = _RowReader(sheet), [], []
-    for row in sheet.rows:
-        if not any(row.cells.get(name) for name in ("predicted", "actual", "result")):
+    rows = _named_cells(sheet)
+    numbers = Numbers([row[name] for row in rows.values() for name in _RANGES], sheet.separator)
+    # A word such as "pending" is a label like any other, where it is also predicted.
+    no_label = _UNKNOWN - {row["predicted"].casefold() for row in rows.values()} | {""}
+    predictions, problems = [], []
+    for number, row in rows.items():
+        if not (row["predicted"] or row["actual"] or row["result"]):
             continue  # a note, or a row of totals
         try:
-            predictions.append(reader.read(row))
+            predictions.append(_read_row(row, numbers, no_label, has_labels="actual" in sheet.columns))
         except ValueError as problem:
-            name = f" (id {row.cells['id'][:40]})" if row.cells.get("id") else ""
-            problems.append(f"row {row.number}{name}: {problem}")
+            name = f" (id {row['id'][:40]})" if row["id"] else ""
+            problems.append(f"row {number}{name}: {problem}")
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more rows"] if problems[_PROBLEMS_SHOWN:] else []
-        raise LoopError("; ".join(problems[:_PROBLEMS_SHOWN] + more))
+        raise InputError("; ".join(problems[:_PROBLEMS_SHOWN] + more))
     return predictions
 
 
-class _RowReader:
-    """Raises `ValueError` for a value that cannot be used."""
+def _named_cells(sheet: Sheet) -> dict[int, Row]:
+    if not sheet.columns:
+        raise InputError(f"no column is named predicted. The first row must name the columns: {', '.join(_COLUMNS)}")
+    if twice := [name for name in _COLUMNS if sheet.columns.count(name) > 1]:
+        raise InputError(f"the column {twice[0]} is there twice. Rename one")
+    rows = {}
+    for number, cells in sheet.rows.items():
+        if any(cells[len(sheet.columns) :]):
+            raise InputError(f"row {number} has more cells than the header. Quote a value with {sheet.separator!r}")
+        tidied = (" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells)
+        rows[number] = dict.fromkeys(_COLUMNS, "") | dict(zip(sheet.columns, tidied, strict=False))
+    return rows
 
-    def __init__(self, sheet: Sheet) -> None:
-        self._numbers = Numbers([row.cells.get(name, "") for row in sheet.rows for name in _RANGES], sheet.delimiter)
-        self._has_labels = "actual" in sheet.columns
-        # A word such as "pending" is a label like any other, where it is also predicted.
-        self._no_label = _UNKNOWN - {_label(row, "predicted") for row in sheet.rows} | {""}
 
-    def read(self, row: Row) -> _Prediction:
-        predicted, actual, result = _label(row, "predicted"), _label(row, "actual"), _result(row)
-        probability, stake, odds = (self._number(row, name) for name in _RANGES)
-        is_right = None
-        if actual not in self._no_label:
-            if not predicted:
-                raise ValueError("predicted is empty")
-            is_right = predicted == actual
-            result = result or ("win" if is_right else "loss")
-        elif not self._has_labels and result in ("win", "loss"):
-            is_right = result == "win"
-        profit = _profit(stake, odds, result) if stake and result else None
-        return _Prediction(result is not None, is_right, probability, stake, profit)
+def _read_row(row: Row, numbers: Numbers, no_label: frozenset[str], *, has_labels: bool) -> _Prediction:
+    predicted, actual, word = _label(row, "predicted"), _label(row, "actual"), row["result"].casefold()
+    if word not in _RESULTS and word not in _UNKNOWN:
+        raise ValueError(f"result must be win, loss or push, not {word[:40]!r}")
+    probability, stake, odds = (_number(name, row[name], numbers) for name in _RANGES)
+    result, is_right = _RESULTS.get(word), None
+    if actual not in no_label:
+        if not predicted:
+            raise ValueError("predicted is empty")
+        is_right = predicted == actual
+        if not is_right and UNREADABLE_BYTE.sub("?", predicted) == UNREADABLE_BYTE.sub("?", actual):
+            raise ValueError(f"actual may differ from predicted only in letter case, and {NOT_UTF8}")
+        result = result or ("win" if is_right else "loss")
+    elif not has_labels and result in ("win", "loss"):
+        is_right = result == "win"
+    profit = _profit(stake, odds, result) if stake and result else None
+    return _Prediction(result is not None, is_right, probability, stake, profit)
 
-    def _number(self, row: Row, name: str) -> Decimal | None:
-        cell, (least, most, wanted) = row.cells.get(name, ""), _RANGES[name]
-        if cell.casefold() in _UNKNOWN:
-            return None
-        try:
-            number = self._numbers.read(cell)
-        except ValueError as problem:
-            raise ValueError(f"{name} {cell[:40]!r} {problem}") from None
-        # +150 is American odds.
-        if not least <= number <= most or (name == "odds" and cell.startswith("+")):
-            raise ValueError(f"{name} {wanted}, not {cell[:40]!r}")
-        return number
+
+def _number(name: str, cell: str, numbers: Numbers) -> Decimal | None:
+    least, most, wanted = _RANGES[name]
+    if cell.casefold() in _UNKNOWN:
+        return None
+    try:
+        number = numbers.read(cell)
+    except ValueError as problem:
+        raise ValueError(f"{name} {cell[:40]!r} {NOT_UTF8 if UNREADABLE_BYTE.search(cell) else problem}") from None
+    # +150 is American odds.
+    if not least <= number <= most or (name == "odds" and cell.startswith("+")):
+        raise ValueError(f"{name} {wanted}, not {cell[:40]!r}")
+    return number
 
 
 def _label(row: Row, name: str) -> str:
-    label = row.cells.get(name, "").casefold()
+    label = row[name].casefold()
     if _SPREADSHEET_ERROR.fullmatch(label):
-        raise LoopError(f"row {row.number}: {name} is {label.upper()}, from a formula that failed")
+        raise ValueError(f"{name} is {label.upper()}, from a formula that failed")
     # A spreadsheet may write the 1 in one column as 1.0.
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
-
-
-def _result(row: Row) -> str | None:
-    word = row.cells.get("result", "").casefold()
-    if word not in _RESULTS and word not in _UNKNOWN:
-        raise ValueError(f"result must be win, loss or push, not {word[:40]!r}")
-    return _RESULTS.get(word)
 
 
 def _profit(stake: Decimal, odds: Decimal | None, result: str) -> Decimal:

@@ -1,6 +1,4 @@
-"""Runs commands, without a shell, each in a process group that outlives neither it nor the runner."""
-
-from __future__ import annotations
+"""Runs commands, without a shell, each in a process group that is killed when the command or the runner ends."""
 
 import contextlib
 import errno
@@ -42,7 +40,7 @@ class Finished:
 
 
 class Commands:
-    """Runs one command at a time, under a watchdog. That holds `locks` too, until the command is dead."""
+    """Runs one command at a time, under a watchdog. It shares `locks`, so they are held until the command is dead."""
 
     def __init__(self, locks: Sequence[int]) -> None:
         try:
@@ -77,7 +75,7 @@ class Commands:
         stdout, stderr = map(Stream, readers)
         with tempfile.TemporaryDirectory(prefix="loopguard-prompt-") as scratch:
             prompt_file = Path(scratch, "prompt.md")
-            # Through bytes, so that the locale, which under cron is often ASCII, cannot fail it.
+            # Encoded here as UTF-8, because under cron the locale's encoding is often ASCII.
             data = (prompt or "").replace("\0", "\ufffd").encode(errors="replace")
             prompt_file.write_bytes(data)
             text = os.fsdecode(data)
@@ -86,7 +84,7 @@ class Commands:
             try:
                 process = self._start(words, stdin, folder, environment)
             except OSError as error:
-                raise LoopError(_why_not(command, len(data), folder, error)) from None
+                raise LoopError(_start_problem(command, len(data), folder, error)) from None
             with process:
                 was_cut_short = _watch(process, stdout, stderr, must_end)
                 self._tell_watchdog(0)
@@ -120,29 +118,24 @@ class Commands:
             self._watchdog.stdin.write(f"{line}\n".encode())
 
 
-class Interruption:
-    """Notes Ctrl-C and its kin without raising, so that no write is ever left half done."""
-
-    def __init__(self) -> None:
-        self.signals: list[int] = []
-
-    @contextlib.contextmanager
-    def caught(self) -> Iterator[None]:
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
-        before = {each: signal.signal(each, lambda number, _: self.signals.append(number)) for each in numbers}
-        try:
-            yield
-        finally:
-            if signal.SIGHUP in self.signals:  # both the shell and the system send one
-                before[signal.SIGHUP] = signal.SIG_IGN
-            for number, handler in before.items():
-                signal.signal(number, handler)
+@contextlib.contextmanager
+def noting_signals(received: list[int]) -> Iterator[None]:
+    """Adds each signal that ends a run to `received`, without raising, so that no write is left half done."""
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    before = {each: signal.signal(each, lambda number, _: received.append(number)) for each in numbers}
+    try:
+        yield
+    finally:
+        if signal.SIGHUP in received:  # a second is coming, as both the shell and the system send one
+            before[signal.SIGHUP] = signal.SIG_IGN
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _watch(process: subprocess.Popen[bytes], stdout: Stream, stderr: Stream, must_end: Callable[[], bool]) -> bool:
-    """Reads until the command ends or must. Returns whether it was cut short."""
+    """Reads until the command ends, or `must_end` says to end it. Returns whether it was cut short."""
     groups = {process.pid}
     with selectors.DefaultSelector() as selector:
         for pipe, stream in ((process.stdout, stdout), (process.stderr, stderr)):
@@ -168,7 +161,7 @@ def _watch(process: subprocess.Popen[bytes], stdout: Stream, stderr: Stream, mus
 
 
 def _read(selector: selectors.BaseSelector, seconds: float) -> bool:
-    """Whether a pipe had anything to say."""
+    """Whether any pipe had data or was closed."""
     ready = selector.select(seconds if selector.get_map() else seconds / 10)
     for key, _ in ready:
         if chunk := os.read(key.fd, 1 << 16):
@@ -178,7 +171,7 @@ def _read(selector: selectors.BaseSelector, seconds: float) -> bool:
     return bool(ready)
 
 
-def _why_not(command: Command, prompt_bytes: int, folder: Path, error: OSError) -> str:
+def _start_problem(command: Command, prompt_bytes: int, folder: Path, error: OSError) -> str:
     if error.errno == errno.E2BIG:
         return (
             f"the prompt, of {prompt_bytes:,} bytes, is too long for an argument. "

@@ -1,7 +1,5 @@
 """Builds the agent's prompt, afresh for each iteration."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """What an iteration did, and its entries in the ledger and the trace file."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex
@@ -58,13 +56,13 @@ class Iteration:
         return line or "(no output)"
 
     @property
-    def verdict(self) -> str:
-        verdict = {None: "not checked", True: "yes", False: "no"}[self.passed]
-        return f"{verdict}, error {self.errors:g}" if self.errors else verdict
+    def check_result(self) -> str:
+        word = {None: "not checked", True: "yes", False: "no"}[self.passed]
+        return f"{word}, error {self.errors:g}" if self.errors else word
 
 
 def open_records(loop: LoopFile) -> None:
-    """Fail now, and not after the agent has been paid."""
+    """Creates the files, so that one which cannot be written is found before the agent has spent anything."""
     if loop.ledger:
         _append(loop.folder / loop.ledger, "", LEDGER_HEADING)
     if loop.trace_file:
@@ -74,7 +72,13 @@ def open_records(loop: LoopFile) -> None:
 def record(loop: LoopFile, iteration: Iteration, decision: Decision, worktree: Path | None) -> None:
     now = datetime.now(timezone.utc)
     if loop.ledger:
-        cells = (f"{now:%Y-%m-%d %H:%M}Z", iteration.number, iteration.summary, iteration.verdict, iteration.outcome)
+        cells = (
+            f"{now:%Y-%m-%d %H:%M}Z",
+            iteration.number,
+            iteration.summary,
+            iteration.check_result,
+            iteration.outcome,
+        )
         row = " | ".join(str(cell).replace("|", "¦").replace("<", "\\<") for cell in cells)
         _append(loop.folder / loop.ledger, f"| {row} |\n", LEDGER_HEADING)
     if loop.trace_file:

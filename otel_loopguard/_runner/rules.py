@@ -1,7 +1,5 @@
 """What a loop lacks. The codes, severities and grades are those of the loop.toml format."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -26,37 +24,31 @@ class LintFinding(NamedTuple):
     fix: str
 
 
-class Rule(NamedTuple):
-    code: str
-    severities: tuple[str, ...]
-    """The usual one comes first."""
-    finds: str
+RULES = {
+    "L001": ("major", "No trigger, or a manual one"),
+    "L002": ("critical", "No limit on iterations, time, tokens or cost"),
+    "L003": ("major", "No ledger"),
+    "L004": ("major", "No verify step"),
+    "L005": ("major", "Verify is the act command, or the same program with the same --model"),
+    "L006": ("minor/major", "No isolation. Major with act.parallel"),
+    "L007": ("minor", "No skills"),
+    "L008": ("major", "No limit on time, tokens or cost"),
+    "L009": ("major", "No handback.on"),
+    "L010": ("major", "No act command"),
+    "L011": ("major/minor", "A trigger without its event, until or valid cron. Minor for an unknown type"),
+    "L012": ("minor", "No goal"),
+    "L013": ("major", "A skill, the ledger or the prompt file does not exist"),
+    "L014": ("major", "No owner"),
+    "L015": ("major", 'A goal such as "improve X", with nothing to notice when the gains stop'),
+    "L016": ("major/minor", "Progress cannot be seen, or the fallback is never due. Minor if the limit does nothing"),
+    "L017": ("major", "[eval] has no command"),
+    "L018": ("major", "[learn] has no command"),
+}
+"""The severities of each rule, with the usual one first, and what it finds."""
 
 
-RULES = (
-    Rule("L001", ("major",), "No trigger, or a manual one"),
-    Rule("L002", ("critical",), "No limit on iterations, time, tokens or cost"),
-    Rule("L003", ("major",), "No ledger"),
-    Rule("L004", ("major",), "No verify step"),
-    Rule("L005", ("major",), "Verify is the act command, or the same program with the same --model"),
-    Rule("L006", ("minor", "major"), "No isolation. Major with act.parallel"),
-    Rule("L007", ("minor",), "No skills"),
-    Rule("L008", ("major",), "No limit on time, tokens or cost"),
-    Rule("L009", ("major",), "No handback.on"),
-    Rule("L010", ("major",), "No act command"),
-    Rule("L011", ("major", "minor"), "A trigger without its event, until or valid cron. Minor for an unknown type"),
-    Rule("L012", ("minor",), "No goal"),
-    Rule("L013", ("major",), "A skill, the ledger or the prompt file does not exist"),
-    Rule("L014", ("major",), "No owner"),
-    Rule("L015", ("major",), 'A goal such as "improve X", with nothing to notice when the gains stop'),
-    Rule(
-        "L016",
-        ("major", "minor"),
-        "Progress cannot be seen, or the fallback is never due. Minor if the limit does nothing",
-    ),
-    Rule("L017", ("major",), "[eval] has no command"),
-    Rule("L018", ("major",), "[learn] has no command"),
-)
+def _finding(code: str, message: str, fix: str, severity: str = "") -> LintFinding:
+    return LintFinding(code, severity or RULES[code][0].partition("/")[0], message, fix)
 
 
 def lint(loop: LoopFile) -> list[LintFinding]:
@@ -82,20 +74,16 @@ def missing_files(loop: LoopFile, names: Sequence[str]) -> list[str]:
 def _trigger(loop: LoopFile) -> Iterator[LintFinding]:
     choose = 'Set trigger.type to "schedule", "event" or "until-goal".'
     if loop.trigger in ("", "manual"):
-        yield LintFinding("L001", "major", "Only a person can start this loop.", choose)
+        yield _finding("L001", "Only a person can start this loop.", choose)
     elif loop.trigger not in _TRIGGERS:
-        yield LintFinding("L011", "minor", f"There is no trigger of type {loop.trigger!r}.", choose)
+        yield _finding("L011", f"There is no trigger of type {loop.trigger!r}.", choose, "minor")
     elif loop.trigger == "schedule" and (problem := cron_problem(loop.cron)):
         message = f"trigger.cron is not valid: {problem}." if loop.cron else "The schedule does not say when."
-        yield LintFinding("L011", "major", message, 'Set trigger.cron, such as "0 3 * * *" for 03:00 each day.')
+        yield _finding("L011", message, 'Set trigger.cron, such as "0 3 * * *" for 03:00 each day.')
     elif loop.trigger == "event" and not (loop.trigger_event or loop.trigger_source or loop.trigger_on):
-        yield LintFinding(
-            "L011", "major", "The trigger does not say which event.", "Name it in trigger.on or trigger.source."
-        )
+        yield _finding("L011", "The trigger does not say which event.", "Name it in trigger.on or trigger.source.")
     elif loop.trigger == "until-goal" and not loop.until:
-        yield LintFinding(
-            "L011", "major", "The trigger does not say until what.", 'Set trigger.until, such as "tests pass".'
-        )
+        yield _finding("L011", "The trigger does not say until what.", 'Set trigger.until, such as "tests pass".')
 
 
 def _limits(loop: LoopFile) -> Iterator[LintFinding]:
@@ -103,26 +91,24 @@ def _limits(loop: LoopFile) -> Iterator[LintFinding]:
         return
     if not loop.max_iterations:
         message = "The loop has no hard stop, so a goal that is never met keeps it running for ever."
-        yield LintFinding("L002", "critical", message, "Set trigger.max_iterations or budget.max_seconds.")
+        yield _finding("L002", message, "Set trigger.max_iterations or budget.max_seconds.")
     if loop.max_iterations or loop.until:
         fix = "Set budget.max_seconds, budget.max_tokens or budget.max_cost_usd."
-        yield LintFinding("L008", "major", "Nothing limits the time or money that the iterations take.", fix)
+        yield _finding("L008", "Nothing limits the time or money that the iterations take.", fix)
 
 
 def _work(loop: LoopFile) -> Iterator[LintFinding]:
     if not loop.act:
-        yield LintFinding("L010", "major", "There is no agent to run.", 'Set act.command, such as "my-agent {prompt}".')
+        yield _finding("L010", "There is no agent to run.", 'Set act.command, such as "my-agent {prompt}".')
     if not (loop.verify or loop.review):
-        yield LintFinding(
-            "L004", "major", "Nothing checks the agent's work.", 'Set verify.command, such as "pytest -q".'
-        )
+        yield _finding("L004", "Nothing checks the agent's work.", 'Set verify.command, such as "pytest -q".')
     elif loop.act and any(_is_same_agent(loop.act, check) for check in (loop.verify, loop.review)):
         fix = "Verify with tests or a build, or give verify.reviewer_command another model."
-        yield LintFinding("L005", "major", "The command or model that does the work also checks it.", fix)
+        yield _finding("L005", "The command or model that does the work also checks it.", fix)
     if "eval" in loop.tables and not loop.evaluate:
-        yield LintFinding("L017", "major", "[eval] has nothing to run.", "Set eval.command, or remove the table.")
+        yield _finding("L017", "[eval] has nothing to run.", "Set eval.command, or remove the table.")
     if "learn" in loop.tables and not loop.learn:
-        yield LintFinding("L018", "major", "[learn] has nothing to run.", "Set learn.command, or remove the table.")
+        yield _finding("L018", "[learn] has nothing to run.", "Set learn.command, or remove the table.")
 
 
 def _is_same_agent(act: Command, check: Command) -> bool:
@@ -133,51 +119,49 @@ def _is_same_agent(act: Command, check: Command) -> bool:
 def _isolation(loop: LoopFile) -> Iterator[LintFinding]:
     fix = 'Set isolation.mode = "worktree".'
     if loop.isolation in ("", "none") and loop.is_parallel:
-        yield LintFinding("L006", "major", "Parallel agents would edit the same files.", fix)
+        yield _finding("L006", "Parallel agents would edit the same files.", fix, "major")
     elif loop.isolation in ("", "none"):
-        yield LintFinding("L006", "minor", "The agent edits your own working tree.", fix)
+        yield _finding("L006", "The agent edits your own working tree.", fix)
     elif loop.isolation != "worktree":
-        yield LintFinding("L006", "minor", f"There is no isolation of mode {loop.isolation!r}.", fix)
+        yield _finding("L006", f"There is no isolation of mode {loop.isolation!r}.", fix)
 
 
 def _knowledge(loop: LoopFile) -> Iterator[LintFinding]:
     if not loop.ledger:
         fix = 'Set memory.file, such as "memory/ledger.md".'
-        yield LintFinding("L003", "major", "With no ledger, an iteration cannot know what earlier ones tried.", fix)
+        yield _finding("L003", "With no ledger, an iteration cannot know what earlier ones tried.", fix)
     if not loop.skills:
         fix = "Write them in a file, and list it in skills.files."
-        yield LintFinding("L007", "minor", "The agent is not told the project's conventions.", fix)
+        yield _finding("L007", "The agent is not told the project's conventions.", fix)
     if not loop.goal:
-        yield LintFinding("L012", "minor", "The loop does not say what it is for.", "Set goal, above the first table.")
+        yield _finding("L012", "The loop does not say what it is for.", "Set goal, above the first table.")
     if missing := missing_files(loop, (*loop.skills, loop.ledger, loop.prompt_file)):
         fix = "Create each, or correct its path, which starts at the loop file's folder."
-        yield LintFinding("L013", "major", f"These files do not exist: {', '.join(missing)}.", fix)
+        yield _finding("L013", f"These files do not exist: {', '.join(missing)}.", fix)
 
 
 def _people(loop: LoopFile) -> Iterator[LintFinding]:
     if not loop.handback_on:
         fix = 'Set handback.on, such as ["goal-reached", "budget-exceeded", "needs-human"].'
-        yield LintFinding("L009", "major", "The loop does not say when a person takes over.", fix)
+        yield _finding("L009", "The loop does not say when a person takes over.", fix)
     if not loop.owner:
-        yield LintFinding(
-            "L014", "major", "Nobody is named to accept the result.", "Set handback.owner to a person or team."
-        )
+        yield _finding("L014", "Nobody is named to accept the result.", "Set handback.owner to a person or team.")
 
 
 def _progress(loop: LoopFile) -> Iterator[LintFinding]:
     if _OPEN_ENDED.search(loop.goal) and not (loop.no_progress_limit or loop.counts_errors or loop.patience):
         fix = "Set progress.markers and progress.no_progress_limit, or verify.error_pattern or verify.junit_file."
-        yield LintFinding("L015", "major", "The goal has no end, and nothing notices when the gains stop.", fix)
+        yield _finding("L015", "The goal has no end, and nothing notices when the gains stop.", fix)
     if "progress" not in loop.tables:
         return
     if not loop.markers and not loop.counts_errors:
         fix = 'Set progress.markers, such as ["IMPROVED"], and have a command print one at the start of a line.'
-        yield LintFinding("L016", "major", "No marker is named, so progress can never be seen.", fix)
+        yield _finding("L016", "No marker is named, so progress can never be seen.", fix)
     elif loop.needs_eval_progress and not loop.evaluate:
         fix = "Set eval.command, or remove progress.require_eval_progress."
-        yield LintFinding("L016", "major", "Only eval may report progress, and there is no eval.", fix)
+        yield _finding("L016", "Only eval may report progress, and there is no eval.", fix)
     elif loop.fallback and not loop.no_progress_limit:
-        yield LintFinding("L016", "major", "The fallback is never due.", "Set progress.no_progress_limit.")
+        yield _finding("L016", "The fallback is never due.", "Set progress.no_progress_limit.")
     elif loop.no_progress_limit and not (loop.fallback or loop.hands_back_without_progress):
         fix = 'Set progress.fallback_command, or add "no-progress" to handback.on.'
-        yield LintFinding("L016", "minor", "Nothing happens at progress.no_progress_limit.", fix)
+        yield _finding("L016", "Nothing happens at progress.no_progress_limit.", fix, "minor")

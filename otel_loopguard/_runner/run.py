@@ -1,6 +1,4 @@
-"""One run of a loop: iterations until the guard has stopped it, and then the outcome."""
-
-from __future__ import annotations
+"""One run of a loop: iterations until the guard has stopped it, and then the result."""
 
 import contextlib
 import math
@@ -10,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from opentelemetry import context
 from opentelemetry.trace import StatusCode, TracerProvider
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from .. import Attempt, Decision, Reason, Run
 from .. import loop as guarded_loop
@@ -19,7 +19,7 @@ from .handback import INTERRUPTED, USAGE_UNKNOWN, Handback
 from .lock import only_run
 from .loop_file import LoopError, LoopFile
 from .plan import policy_for
-from .processes import Commands, Interruption
+from .processes import Commands, noting_signals
 from .records import Iteration, open_records, record
 from .stages import CutShort, Stages
 from .worktree import Worktree
@@ -43,7 +43,7 @@ _REASONS: dict[object, str] = {
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class RunResult:
     """How a run ended. `run --json` prints these fields."""
 
     loop: str
@@ -67,66 +67,70 @@ class Outcome:
 class Runner:
     def __init__(self, loop: LoopFile, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._loop, self._say, self._warn = loop, say, warn
-        self._handback, self._interruption = Handback(loop), Interruption()
-        self._outcome = Outcome(loop=loop.name, owner=loop.owner or None)
+        self._handback = Handback(loop)
+        self._signals: list[int] = []
+        self._result = RunResult(loop=loop.name, owner=loop.owner or None)
         self._worktree: Worktree | None = None
         self._baseline = Iteration(0)
         self._chosen: Iteration | None = None
 
-    def run(self, tracer_provider: TracerProvider) -> Outcome:
-        """Raises `LoopError` if the loop cannot start. Later faults are in the outcome."""
-        loop, outcome = self._loop, self._outcome
+    def run(self, provider: TracerProvider) -> RunResult:
+        """Raises `LoopError` if the loop cannot start. Later faults are in the result."""
+        loop, result = self._loop, self._result
         if not os.path.isdir(loop.work_folder):  # noqa: PTH112 - Path.is_dir raises for some paths
             raise LoopError(f"{loop.path}: workdir is {loop.work_folder}, which is not a folder")
-        with self._interruption.caught(), only_run(loop) as locks, contextlib.closing(Commands(locks)) as commands:
+        with noting_signals(self._signals), only_run(loop) as locks, contextlib.closing(Commands(locks)) as commands:
             open_records(loop)
             if loop.isolation == "worktree":
                 self._worktree = Worktree(loop, self._warn)
                 self._baseline.commit = self._worktree.start
                 self._say(f"{loop.name}: working in {self._worktree.folder}")
-            policy = policy_for(loop)
+            # A CI job or an outer loop may have started the trace.
+            carrier = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}
+            token = context.attach(TraceContextTextMapPropagator().extract(carrier))
             try:
-                with guarded_loop(loop.name, policy=policy, target=0, tracer_provider=tracer_provider) as run:
-                    outcome.trace_id = run.trace_id
+                with guarded_loop(loop.name, policy=policy_for(loop), target=0, tracer_provider=provider) as run:
+                    result.trace_id = run.trace_id
                     self._iterate(run, commands)
             except LoopError as error:
-                outcome.reason, outcome.message = "error", str(error)
+                result.reason, result.message = "error", str(error)
             finally:
+                context.detach(token)
                 self._keep_best()
-            if outcome.reason == "interrupted" and self._interruption.signals:
-                outcome.exit_code = 128 + self._interruption.signals[0]
+            if result.reason == "interrupted" and self._signals:
+                result.exit_code = 128 + self._signals[0]
             else:
-                outcome.exit_code = {"goal-reached": 0, "error": 2}.get(outcome.reason, 1)
+                result.exit_code = {"goal-reached": 0, "error": 2}.get(result.reason, 1)
             self._notify(commands)
-        return outcome
+        return result
 
     def _iterate(self, run: Run, commands: Commands) -> None:
         def must_end() -> bool:
-            return bool(self._interruption.signals) or run.decision.should_stop
+            return bool(self._signals) or run.decision.should_stop
 
         stages = Stages(self._loop, commands, self._worktree, self._handback, must_end, self._warn)
         if self._loop.counts_errors and self._loop.verify:
             with contextlib.suppress(CutShort):
                 stages.measure_start(self._baseline)
-                self._say(f"at the start: verified {self._baseline.verdict}")
+                self._say(f"at the start: verified {self._baseline.check_result}")
         self._stop_if_due(run)
         latest = self._baseline
         while iteration := self._attempt(run, stages, latest):
             latest = iteration
-            self._close(run, iteration)
+            self._end_iteration(run, iteration)
             self._stop_if_due(run)
-        outcome, decision = self._outcome, run.decision
-        outcome.reason = _reason_of(decision)
-        outcome.message = "The checks pass." if outcome.reason == "goal-reached" else decision.message
+        result, decision = self._result, run.decision
+        result.reason = _reason_of(decision)
+        result.message = "The checks pass." if result.reason == "goal-reached" else decision.message
 
     def _attempt(self, run: Run, stages: Stages, previous: Iteration) -> Iteration | None:
         """None once the guard has stopped the loop. Leaving the `for` ends the attempt, so that it is judged."""
         for attempt in run:
             iteration, before = Iteration(attempt.number), run.decision
-            self._outcome.iterations = attempt.number
+            self._result.iterations = attempt.number
             try:
                 if not stages.run(iteration, self._feedback(run, previous), self._errors_to_beat):
-                    cause = "interrupted" if self._interruption.signals else "timeout"
+                    cause = "interrupted" if self._signals else "timeout"
                     attempt.span.set_status(StatusCode.ERROR, cause)
                 elif "act" in iteration.stages and not iteration.stages["act"].succeeded:
                     attempt.span.set_status(StatusCode.ERROR, "the act command failed")
@@ -139,19 +143,19 @@ class Runner:
                 if iteration.usage:
                     _report_usage(attempt, iteration.usage, before, run.decision)
             if iteration.outcome != "goal-reached":
-                self._stop_if_due(run)  # first, since it says more than a limit that this attempt also reaches
+                self._stop_if_due(run)  # before the attempt ends, so that a limit does not hide this reason
             return iteration
         return None
 
     def _stop_if_due(self, run: Run) -> None:
-        if condition := self._handback.due or (INTERRUPTED if self._interruption.signals else None):
+        if condition := self._handback.due or (INTERRUPTED if self._signals else None):
             run.stop(condition.reason, condition.message)
 
-    def _close(self, run: Run, iteration: Iteration) -> None:
+    def _end_iteration(self, run: Run, iteration: Iteration) -> None:
         self._check_metering(run, iteration)
         decision = run.decision
         if iteration.usage:
-            self._outcome.tokens, self._outcome.cost_usd = decision.totals.tokens, decision.totals.cost_usd
+            self._result.tokens, self._result.cost_usd = decision.totals.tokens, decision.totals.cost_usd
         if decision.should_stop:
             iteration.outcome = _reason_of(decision)
         if self._chosen is None or self._preference(iteration, decision) >= self._preference(self._chosen, decision):
@@ -167,7 +171,7 @@ class Runner:
             return
         is_counted = {
             "max_tokens": usage is not None and usage.input_tokens + usage.output_tokens > 0,
-            "max_cost_usd": (run.decision.totals.cost_usd or 0.0) > (self._outcome.cost_usd or 0.0),
+            "max_cost_usd": (run.decision.totals.cost_usd or 0.0) > (self._result.cost_usd or 0.0),
         }
         limits = [name for name in is_counted if getattr(loop, name)]
         for name in limits:
@@ -177,7 +181,7 @@ class Runner:
             run.stop(USAGE_UNKNOWN.reason, USAGE_UNKNOWN.message)
 
     def _preference(self, iteration: Iteration, decision: Decision) -> tuple[bool, ...]:
-        """For the branch. The guard compares counts of errors. Of equals the latest wins, for it has the most work."""
+        """Ranks the iterations for the run's branch. Of two that are equal the later wins, as it has more work."""
         is_guards_best = self._loop.counts_errors and iteration.number == decision.best_iteration
         if iteration.verified or iteration.passed:
             return True, bool(iteration.passed)
@@ -208,34 +212,34 @@ class Runner:
 
     def _write(self, run: Run, iteration: Iteration) -> None:
         record(self._loop, iteration, run.decision, self._worktree.folder if self._worktree else None)
-        self._say(f"iteration {iteration.number}: verified {iteration.verdict}; {iteration.summary}")
+        self._say(f"iteration {iteration.number}: verified {iteration.check_result}; {iteration.summary}")
 
     def _keep_best(self) -> None:
-        outcome, best = self._outcome, self._best
-        outcome.best_iteration, outcome.best_commit = best.number, best.commit
+        result, best = self._result, self._best
+        result.best_iteration, result.best_commit = best.number, best.commit
         if self._worktree:
-            outcome.branch = self._worktree.branch
+            result.branch = self._worktree.branch
             try:
-                outcome.last_branch = self._worktree.finish(best.commit or self._worktree.start)
+                result.last_branch = self._worktree.finish(best.commit or self._worktree.start)
             except LoopError as error:
-                outcome.reason, outcome.message = "error", f"{outcome.message} {error}".strip()
-            outcome.worktree = self._worktree.kept_at
+                result.reason, result.message = "error", f"{result.message} {error}".strip()
+            result.worktree = self._worktree.kept_at
 
     def _notify(self, commands: Commands) -> None:
-        loop, outcome, signals = self._loop, self._outcome, self._interruption.signals
+        loop, result, signals = self._loop, self._result, self._signals
         if not loop.notify:
             return
         kinds = {"goal-reached": "done", "max-iterations": "stopped", "budget-exceeded": "stopped"}
         status = (
-            f"loop={loop.name} owner={loop.owner or 'unassigned'} outcome={kinds.get(outcome.reason, 'handback')} "
-            f"reason={outcome.reason} iters={outcome.iterations}{f' branch={outcome.branch}' if outcome.branch else ''}"
+            f"loop={loop.name} owner={loop.owner or 'unassigned'} outcome={kinds.get(result.reason, 'handback')} "
+            f"reason={result.reason} iters={result.iterations}{f' branch={result.branch}' if result.branch else ''}"
         )
         deadline, signals_before = time.monotonic() + _NOTIFY_SECONDS, len(signals)
 
         def must_end() -> bool:
             return len(signals) > signals_before or time.monotonic() > deadline
 
-        environment = {**os.environ, "LOOPFORGE_ITERATION": str(outcome.iterations)}
+        environment = {**os.environ, "LOOPFORGE_ITERATION": str(result.iterations)}
         try:
             line = " ".join(status.split()) + "\n"
             finished = commands.run(loop.notify, loop.work_folder, environment, must_end, prompt=line, is_trusted=True)
@@ -253,7 +257,7 @@ def _reason_of(decision: Decision) -> str:
 
 
 def _report(attempt: Attempt, iteration: Iteration, loop: LoopFile) -> None:
-    # Zero is the target, so passing checks that are not yet the goal go unscored.
+    # A score of zero would end the loop, so there is none while the checks pass and the goal is not yet reached.
     if iteration.outcome == "goal-reached":
         error: float | None = 0
     elif loop.counts_errors:

@@ -1,7 +1,5 @@
 """Writes a new loop."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

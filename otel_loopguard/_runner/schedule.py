@@ -1,7 +1,5 @@
 """The scheduled loops in the user's crontab. Every other line stays as it is."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

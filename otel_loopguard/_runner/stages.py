@@ -1,7 +1,5 @@
 """The commands of one iteration: learn, act, verify, eval and, when it is due, the fallback."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Mapping
@@ -23,7 +21,7 @@ from .streams import MAX_LINE_BYTES, Reader
 from .worktree import Worktree, without_repository
 
 
-class CutShort(Exception):  # noqa: N818 - the run ends in good order
+class CutShort(Exception):  # noqa: N818 - it is no fault
     """The time limit or a person ended the iteration."""
 
 
@@ -69,7 +67,7 @@ class Stages:
         self._commit(iteration)
         if iteration.passed is not None:
             handback.note_stage("verify", iteration.passed)
-        handback.note_request(iteration, has_tried=iteration.markers["act"].shows_progress)
+        handback.note_request(iteration, shows_progress=iteration.markers["act"].shows_progress)
         claims_goal = iteration.markers["act"].claims_goal
         if claims_goal and iteration.passed is None:
             self._warn("the agent says that it is done, and with no [verify] only a person can tell")
@@ -86,8 +84,8 @@ class Stages:
     def _check(self, iteration: Iteration) -> None:
         loop = self._loop
         is_good = self._verify(iteration) if loop.verify or loop.review else None
-        is_followed = is_good and loop.verify and (loop.review or loop.evaluate)
-        verified_files = stamps_of(self._worktree.files()) if self._worktree and is_followed else {}
+        is_checked_further = is_good and loop.verify and (loop.review or loop.evaluate)
+        verified_files = stamps_of(self._worktree.files()) if self._worktree and is_checked_further else {}
         if is_good and loop.verify and loop.review:
             is_good = self._run(iteration, "review", loop.review, iteration.said).succeeded
         iteration.verified = iteration.passed = is_good
@@ -110,9 +108,8 @@ class Stages:
                 raise NoSignal(f"verify counted no errors, yet its exit status is {check.exit_code}")
         except NoSignal as problem:
             iteration.errors = None
-            self._warn(
-                f"{f'iteration {iteration.number}' if iteration.number else 'the start'} has no score: {problem}"
-            )
+            subject = f"iteration {iteration.number}" if iteration.number else "the start"
+            self._warn(f"{subject} has no score: {problem}")
         return check.succeeded and not iteration.errors
 
     def _passes_as_committed(self, iteration: Iteration) -> bool:
@@ -131,10 +128,10 @@ class Stages:
     def _commit(self, iteration: Iteration) -> None:
         if self._worktree and not iteration.commit:
             subject = f"{self._loop.slug}, iteration {iteration.number}: {iteration.summary}"
-            iteration.commit = self._worktree.commit(f"{subject[:100]}\n\nVerified: {iteration.verdict}")
+            iteration.commit = self._worktree.commit(f"{subject[:100]}\n\nVerified: {iteration.check_result}")
 
     def _environment(self, number: int) -> dict[str, str]:
-        """With the names that the format's commands already read."""
+        """The LOOPFORGE_ names are part of the loop.toml format."""
         context: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(context)
         return {
@@ -173,7 +170,7 @@ class Stages:
             iteration.outcome = "no-progress"
         iteration.progressed = progressed
         handback.note_progress(progressed)
-        handback.note_request(iteration, has_tried=False)
+        handback.note_request(iteration, shows_progress=False)
 
     def _run(
         self,
@@ -193,12 +190,10 @@ class Stages:
             command, self._folder, environment, self._must_end, prompt=prompt, readers=readers
         )
         iteration.stages[name] = finished
-        facts: dict[str, str | float] = {
-            "loopguard.stage": name,
-            "process.exit.code": finished.exit_code,
-            "loopguard.seconds": finished.seconds,
-        }
-        get_current_span().add_event("loopguard.stage", facts)
+        get_current_span().add_event(
+            "loopguard.stage",
+            {"loopguard.stage": name, "process.exit.code": finished.exit_code, "loopguard.seconds": finished.seconds},
+        )
         if finished.was_cut_short:
             raise CutShort
         return finished

@@ -1,7 +1,5 @@
 """Tells which files a command wrote."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +8,7 @@ Stamps = dict[Path, tuple[int, int, int]]
 
 
 def stamps_of(paths: Iterable[Path]) -> Stamps:
-    """Of those that exist."""
+    """The time, size and inode of each path that exists."""
     stamps = {}
     for path in paths:
         with contextlib.suppress(OSError):

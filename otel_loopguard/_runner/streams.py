@@ -1,7 +1,5 @@
 """Reads a command's output as it comes. Readers see all of it, and only its start and end are kept."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

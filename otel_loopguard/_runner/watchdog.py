@@ -5,8 +5,6 @@ each command: `pipe:[INODE]` for the command's output before it starts, then its
 The system closes the watchdog's input when the runner dies.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """A git worktree of the run's own. Nothing here touches the user's files, index or branches."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import shlex
@@ -59,10 +57,10 @@ class Worktree:
         self.reports: Callable[[], Collection[Path]] = tuple
         """Gives the test reports, which stay out of the commits."""
         self.kept_at: str | None = None
-        """Where it still is, after `finish`."""
+        """The worktree's folder, if `finish` did not remove it."""
 
     def files(self) -> list[Path]:
-        """Those that a commit would hold."""
+        """The files that a commit would hold."""
         return [self._root / name for name in self._list("--cached", "--others", "--exclude-standard")]
 
     def outside_commits(self) -> set[Path]:
@@ -73,13 +71,13 @@ class Worktree:
         return self.ignored_work.paths().difference(self.reports()) | repositories
 
     def names(self, paths: Collection[Path]) -> str:
-        """A few of them, for a message."""
+        """The first few paths, for a message."""
         names = sorted(str(path.relative_to(self._root)) for path in paths)
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         return ", ".join(names[:_NAMES_SHOWN]) + more
 
     def commit(self, message: str, *, if_changed: bool = False) -> str:
-        """With plumbing, so that no hook or signing prompt runs and no branch that the agent is on moves."""
+        """Avoids `git commit`, which would run hooks, ask to sign, and move any branch that the agent is on."""
         self._stage()
         tree = self._git("write-tree")
         head, last_tree = self._git("rev-parse", "HEAD", f"{self._last}^{{tree}}").split()
@@ -153,7 +151,7 @@ class Worktree:
         return self._git("ls-files", "-z", *options).split("\0")[:-1]
 
     def _git(self, *arguments: str, names: Collection[str] = ()) -> str:
-        # Named outright: if the agent removed the worktree's link, git would look for a repository above it.
+        # Both folders are given, because without the worktree's .git file git would use a repository above it.
         return _git(self._root, f"--git-dir={self._git_dir}", f"--work-tree={self._root}", *arguments, names=names)
 
 
@@ -173,7 +171,7 @@ def _git(folder: Path, *arguments: str, names: Collection[str] = ()) -> str:
             capture_output=True,
             env=without_repository(os.environ),
             timeout=_GIT_SECONDS,
-            start_new_session=True,  # out of Ctrl-C's reach
+            start_new_session=True,  # so that Ctrl-C does not interrupt it
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from .._engine.checks import InputError
+
 if TYPE_CHECKING:
     import uvicorn
     from starlette.types import ASGIApp
@@ -19,7 +21,7 @@ _SHUTDOWN_SECONDS = 3
 _MAX_MESSAGE_BYTES = 16_384
 
 
-class ServerError(Exception):
+class ServerError(InputError):
     """The server cannot start. The message says why, and what to do."""
 
 

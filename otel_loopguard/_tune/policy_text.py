@@ -1,7 +1,5 @@
 """Writes the current policy file again, with other settings. The user's comments and layout stay."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

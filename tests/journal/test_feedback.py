@@ -53,6 +53,7 @@ def test_a_mistake_is_named_and_adds_nothing(journal, loops, arguments, cause):
         "a1\na2 failure\n\n# a comment\nb 1 failure WRONG\ngone\n",
         'a1,success\r\n"a2", failure\r\nb 1,failure,wrong\r\ngone,\r\n',
         "note;Loop ID;success;right\nfine, really;a1;TRUE;\n;a2;0;\n;b 1;no;no\n;gone;1;\n",
+        "Runs, by outcome\n\nid;outcome;stop\n;;\na1;success\na2;failure\nb 1;failure;wrong\ngone\n",
         "trace_id\toutcome\tstop\na1\tsuccess\na2\tfailure\nb 1\tfailure\twrong\ngone\n",
     ],
 )

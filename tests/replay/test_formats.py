@@ -193,7 +193,7 @@ BROKEN = {
     "line 1: not OTLP JSON: resourceSpans": b'{"resourceSpans": "none"}',
     "write resourceSpans, not resource_spans": b'{"resource_spans": []}',
     "line 1: it is neither JSON nor protobuf": b"name,value\n",
-    "byte 2 is not valid UTF-8": b'{"\xe9": 1}',
+    "neither protobuf nor valid UTF-8. Save JSON as UTF-8": b'{"\xe9": 1}',
     "line 1: this JSON (with the keys 'spans') is in no format": b'{"spans": []}',
     "this is a journal": b'{"timestamp": "2030-01-01T00:00:00Z", "event": "loop_start", "loopId": "a"}',
     "the gzip data is cut short": gzip.compress(GOOD)[:-12],

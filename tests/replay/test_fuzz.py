@@ -20,7 +20,7 @@ from otel_loopguard._recordings.otlp_json import spans_from_json
 from otel_loopguard._recordings.otlp_protobuf import spans_from_protobuf
 from otel_loopguard._recordings.recording import open_recording
 from otel_loopguard._replay.player import Replay
-from otel_loopguard._replay.timeline import describe_loop
+from otel_loopguard._replay.printout import describe_loop
 from tests.replay.recordings import (
     as_json,
     finished,

@@ -48,7 +48,7 @@ def test_a_pattern(project, pattern, output, count):
         (suite(FAIL)[:-4], None),
         ("<html/>", None),
         ('<testsuite failures="many"/>', None),
-        ('<!DOCTYPE x [<!ENTITY a "aa">]>' + suite(FAIL), None),
+        ('<!DOCTYPE x [<!ENTITY a SYSTEM "other.xml">]>' + suite(FAIL, "&a;"), None),
         ('<?xml version="1.0" encoding="no-such"?>' + suite(FAIL), None),
         ('<?xml version="1.0" encoding="shift_jis"?>' + suite(FAIL), None),
     ],

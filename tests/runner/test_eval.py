@@ -31,7 +31,8 @@ SAVED_AS = {
     "Excel's UTF-8": SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
     "Excel's Unicode text": SAMPLE.replace(",", "\t").encode("utf-16"),
     "an old Mac": SAMPLE.replace("\n", "\r").encode(),
-    "German": GERMAN.replace("1200,50", "1.200,50 €").encode("cp1252"),
+    "German": GERMAN.replace("1200,50", "1.200,50 €").encode("utf-8-sig"),
+    "Excel's plain CSV": f"Wetten für März\n{GERMAN}".replace("ZÜRICH", "zürich").encode("cp1252"),
     "French": f"sep=;\n{GERMAN}".replace("1200,50", "1\u202f200,50").encode(),
     "formatted": SAMPLE.replace("0.7", "70%").replace("1200.50", '"$1,200.50"').encode(),
     "titled": f"My bets,,\n\n{SAMPLE.replace('predicted', ' Predicted ')},,,\n\n".encode(),
@@ -94,7 +95,7 @@ def test_the_gate(project, text, bar, status):
         ("2.5", "", "row 2 (id a): odds is empty"),
         ("push", "maybe", "row 4 (id c): result must be win, loss or push"),
         ("draw", "", "row 3 (id b): predicted is empty"),
-        ("draw", "#REF!", "row 3: predicted is #REF!"),
+        ("draw", "#REF!", "row 3 (id b): predicted is #REF!"),
         ("draw", '"draw', "row 3 is not valid CSV"),
         ("predicted", "guess", "no column is named predicted"),
         ("prob", "actual", "actual is there twice"),
@@ -106,6 +107,14 @@ def test_a_value_that_cannot_be_used_is_reported_with_its_row(project, old, new,
     result = evaluate(project, SAMPLE.replace(old, new))
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("row", ["Zürich;ZÜRICH;5", "home;home;5 €"])
+def test_a_cell_whose_meaning_depends_on_the_code_page_gets_the_cure(project, row):
+    result = evaluate(project, f"predicted;actual;stake\n{row}\n".encode("cp1252"))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "row 2: " in result.stderr
+    assert "Save the file as CSV UTF-8" in result.stderr
 
 
 def test_it_gates_a_loop(project):

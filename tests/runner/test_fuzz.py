@@ -77,8 +77,7 @@ def test_any_junit_report(tmp_path, body, encoding, noise, place):
     data = f'<?xml version="1.0" encoding="{encoding}"?><testsuites>{body}</testsuites>'.encode()
     (tmp_path / "junit.xml").write_bytes(data[:place] + noise + data[place:])
     with contextlib.suppress(NoSignal):
-        counts = read_junit(tmp_path / "junit.xml")
-        assert 0 <= counts.failed <= counts.ran
+        assert all(0 <= each.failed <= each.ran for each in read_junit(tmp_path / "junit.xml"))
 
 
 KEYS = [

@@ -145,7 +145,7 @@ def test_nothing_to_lint_is_an_error(project, path, cause):
         ("trigger.max_iterations", 0, "at least 1"),
         ("trigger.max_iterations", 2.5, "whole number"),
         ("budget.max_seconds", -1, "above 0"),
-        ("budget.max_tokens", 10**400, "too large"),
+        ("budget.max_tokens", 10**400, "at most 10^15"),
         ("skills.files", "notes.md", "list of texts"),
         ("act.command", ["agent"], "text in quotes"),
         ("act.command", "agent 'oops", "no closing quotation"),

@@ -1,7 +1,5 @@
 """One recorded run of a scored loop, whether it came from spans or from a journal."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Picks the cheapest stop rule for one loop name, and measures that choice on runs that had no part in it."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections import Counter
@@ -9,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..._engine.convergence import Convergence
-from .simulation import Case, Rule, iterations_run, policy_without_limit
+from .simulation import Case, StopRule, iterations_run, policy_without_limit
 
 FOLDS = 10
 _PATIENCES = (1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50)
@@ -30,7 +28,7 @@ def total(figures: Iterable[Figures]) -> Figures:
     return Figures(*map(sum, zip(*figures, strict=True)))
 
 
-class _Outcome(NamedTuple):
+class _SimulatedRun(NamedTuple):
     stopped_at: int
     length: int
     best_iteration: int
@@ -40,11 +38,11 @@ class _Outcome(NamedTuple):
 class Candidates:
     """Rules, with the figures of each in each fold. Of two that cost the same, the earlier is chosen."""
 
-    def __init__(self, figures: dict[Rule, list[Figures]], *, is_first_current: bool) -> None:
+    def __init__(self, figures: dict[StopRule, list[Figures]], *, is_first_current: bool) -> None:
         self._rules, self._figures = list(figures), list(figures.values())
         self._is_first_current = is_first_current
 
-    def choose(self, miss_cost: float) -> Rule:
+    def choose(self, miss_cost: float) -> StopRule:
         return self._rules[self._choose(self._costs(miss_cost))]
 
     def cross_validate(self, miss_cost: float) -> Figures:
@@ -58,7 +56,7 @@ class Candidates:
         return [[each.cost(miss_cost) for each in row] for row in self._figures]
 
     def _choose(self, costs: list[list[float]]) -> int:
-        """The cheapest. But some rule always fits the past better than the current one, so that is not enough."""
+        """The cheapest rule. The current one is kept unless choosing also does better on held-out folds."""
         sums = [math.fsum(row) for row in costs]
         if self._is_first_current:
             held_out = [
@@ -78,7 +76,7 @@ def _lowest(costs: list[float]) -> int:
 
 class Search:
     def __init__(
-        self, cases: Sequence[Case], convergence: Convergence, current: Rule, tick: Callable[[], None]
+        self, cases: Sequence[Case], convergence: Convergence, current: StopRule, tick: Callable[[], None]
     ) -> None:
         self._convergence, self._current, self._tick = convergence, current, tick
         self._longest = max(len(case.scores) for case in cases)
@@ -106,17 +104,21 @@ class Search:
     def current(self) -> Figures:
         return total(self._table([self._current[:2]], [self._current.max_iterations])[self._current])
 
-    def _table(self, pairs: Sequence[tuple[int, int]], limits: Sequence[int | None]) -> dict[Rule, list[Figures]]:
+    def _table(self, pairs: Sequence[tuple[int, int]], limits: Sequence[int | None]) -> dict[StopRule, list[Figures]]:
         outcomes = {pair: self._outcomes(*pair) for pair in pairs}
         return {
-            Rule(*pair, limit): [_figures(fold, limit) for fold in outcomes[pair]] for limit in limits for pair in pairs
+            StopRule(*pair, limit): [_figures(fold, limit) for fold in outcomes[pair]]
+            for limit in limits
+            for pair in pairs
         }
 
-    def _outcomes(self, patience: int, divergence_patience: int) -> list[Counter[_Outcome]]:
+    def _outcomes(self, patience: int, divergence_patience: int) -> list[Counter[_SimulatedRun]]:
         policy = policy_without_limit(self._convergence, patience, divergence_patience)
-        folds: list[Counter[_Outcome]] = [Counter() for _ in range(FOLDS)]
+        folds: list[Counter[_SimulatedRun]] = [Counter() for _ in range(FOLDS)]
         for case, copies in self._kinds:
-            outcome = _Outcome(iterations_run(case, policy), len(case.scores), case.best_iteration, case.is_cut_short)
+            outcome = _SimulatedRun(
+                iterations_run(case, policy), len(case.scores), case.best_iteration, case.is_cut_short
+            )
             for fold, count in copies.items():
                 folds[fold][outcome] += count
         self._tick()
@@ -142,7 +144,7 @@ def _limits(longest: int, current: int | None) -> list[int | None]:
     return [current, *sorted((each for each in limits if each != current), reverse=True)]
 
 
-def _figures(outcomes: Counter[_Outcome], limit: int | None) -> Figures:
+def _figures(outcomes: Counter[_SimulatedRun], limit: int | None) -> Figures:
     iterations = abandoned = 0
     for (stopped_at, length, best_iteration, is_cut_short), count in outcomes.items():
         ran = stopped_at if limit is None else min(stopped_at, limit)

@@ -1,4 +1,4 @@
-"""What a stop rule would have done with a recorded run. The engine itself is asked."""
+"""What a stop rule would have done with a recorded run. It is run through the real engine."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .runs import RecordedRun
 _NO_LIMIT = Budget(max_iterations=None)
 
 
-class Rule(NamedTuple):
+class StopRule(NamedTuple):
     """The settings that are tuned."""
 
     patience: int
@@ -24,7 +24,7 @@ class Rule(NamedTuple):
     max_iterations: int | None
 
     @classmethod
-    def of(cls, policy: Policy) -> Rule:
+    def of(cls, policy: Policy) -> StopRule:
         settings = policy.convergence
         return cls(settings.patience or sys.maxsize, settings.divergence_patience, policy.budget.max_iterations)
 
@@ -38,8 +38,8 @@ class Case:
     is_cut_short: bool
 
     @property
-    def is_telling(self) -> bool:
-        """Whether it shows what comes of going on."""
+    def is_usable(self) -> bool:
+        """Whether it shows what later iterations bring: it has several, and nothing ended it early."""
         return not self.is_cut_short and len(self.scores) > 1
 
     def content(self) -> tuple[object, ...]:

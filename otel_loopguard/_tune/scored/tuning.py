@@ -1,26 +1,25 @@
-"""Tunes each loop name, and says what came of it."""
+"""Tunes each loop name, and works out the policy file's new settings."""
 
-from __future__ import annotations
-
+import copy
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..._engine.policy import Policy
 from ..._recordings.recording import Progress
-from ..policy_text import policy_for
+from ..policy_text import Table, policy_for
 from .runs import RecordedRun
 from .search import Figures, Search
-from .simulation import Rule, to_case
+from .simulation import StopRule, to_case
 
 # With no miss in 20 runs, the true share of misses is under 14% at 95% confidence. With fewer, it is a guess.
-MIN_TELLING_RUNS = 20
+MIN_USABLE_RUNS = 20
 OTHER_MISS_COSTS = (1 / 3, 3)
 """As multiples of the one in use."""
-_BIG_ITERATIONS = 20_000
-
-Outcome = Literal["tuned", "no_gain", "too_little_data"]
+_ITERATIONS_TO_SHOW_PROGRESS = 20_000
+_SECTIONS = {"patience": "convergence", "divergence_patience": "convergence", "max_iterations": "budget"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,17 +28,22 @@ class Tuning:
     """None for the loops without one."""
     runs: int
     cut_short: int
-    telling: int
-    outcome: Outcome
-    rule_before: Rule
-    rule: Rule
+    usable: int
+    rule_before: StopRule
+    rule: StopRule
     """What is written: `rule_before`, unless the outcome is "tuned"."""
     cap: int | None
     current: Figures
     fixed_cap: Figures
     tuned: Figures
-    """Of the whole method. So it can differ from `current` where the rule is kept, if some folds would change it."""
+    """Cross-validated, so it differs from `current` if any fold chose another rule, even when the rule is kept."""
     at_other_miss_costs: tuple[Figures, ...]
+
+    @property
+    def outcome(self) -> Literal["tuned", "no_gain", "too_little_data"]:
+        if self.usable < MIN_USABLE_RUNS:
+            return "too_little_data"
+        return "no_gain" if self.rule == self.rule_before else "tuned"
 
     def to_dict(self, miss_cost: float) -> dict[str, Any]:
         return {
@@ -67,33 +71,30 @@ def _tune_one(
     name: str | None, runs: list[RecordedRun], policy: Policy, miss_cost: float, progress: Progress
 ) -> Tuning:
     cases = [to_case(run, policy.convergence) for run in runs]
-    is_big, simulated = sum(len(case.scores) for case in cases) > _BIG_ITERATIONS, 0
+    shows_progress, simulated = sum(len(case.scores) for case in cases) > _ITERATIONS_TO_SHOW_PROGRESS, 0
 
     def tick() -> None:
         nonlocal simulated
         simulated += len(cases)
-        if is_big:
+        if shows_progress:
             progress(f"Tuning {name or 'the loops without a name'}: {simulated:,} runs simulated")
 
-    rule = before = Rule.of(policy)
+    rule = before = StopRule.of(policy)
     search = Search(cases, policy.convergence, before, tick)
     tuned = current = search.current()
     others = (current,) * len(OTHER_MISS_COSTS)
-    telling = sum(case.is_telling for case in cases)
-    outcome: Outcome = "too_little_data"
-    if telling >= MIN_TELLING_RUNS:
+    usable = sum(case.is_usable for case in cases)
+    if usable >= MIN_USABLE_RUNS:
         rules = search.rules()
         tuned = rules.cross_validate(miss_cost)
         others = tuple(rules.cross_validate(miss_cost * factor) for factor in OTHER_MISS_COSTS)
         rule = rules.choose(miss_cost)
-        outcome = "no_gain" if rule == before else "tuned"
     caps = search.fixed_caps()
     return Tuning(
         name=name,
         runs=len(cases),
         cut_short=sum(case.is_cut_short for case in cases),
-        telling=telling,
-        outcome=outcome,
+        usable=usable,
         rule_before=before,
         rule=rule,
         cap=caps.choose(miss_cost).max_iterations,
@@ -102,3 +103,25 @@ def _tune_one(
         tuned=tuned,
         at_other_miss_costs=others,
     )
+
+
+def tuned_settings(current: Table, policy: Policy, tunings: Sequence[Tuning]) -> Table:
+    """`current` is the content of the file that `policy` was loaded from, and is empty for the defaults."""
+    table = copy.deepcopy(current)
+    rules = {name: StopRule.of(policy_for(name, policy)) for name in (None, *policy.loops)}
+    rules |= {tuning.name: tuning.rule for tuning in tunings}
+    top = rules.pop(None)
+    _set(table, top, StopRule.of(policy))
+    for name, rule in rules.items():
+        # Set against the new top level, so that the rule for the loops without a name does not apply to this one.
+        override = table.get("loops", {}).get(name, {})
+        _set(override, rule, top)
+        if override:
+            table.setdefault("loops", {})[name] = override
+    return table
+
+
+def _set(table: Table, rule: StopRule, inherited: StopRule) -> None:
+    for key, value in rule._asdict().items():
+        if value != getattr(inherited, key) or key in table.get(_SECTIONS[key], ()):
+            table.setdefault(_SECTIONS[key], {})[key] = False if value in (None, sys.maxsize) else value

@@ -15,7 +15,7 @@ meters = MeterProvider([PrometheusMetricReader()])
 
 def demo():
     tracers = TracerProvider()
-    scenarios.add_guard(tracers, meters)
+    tracers.add_span_processor(LoopGuardProcessor(scenarios.POLICY, tracer_provider=tracers, meter_provider=meters))
     list(scenarios.run_scenarios(tracers))
 
 

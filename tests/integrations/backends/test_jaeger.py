@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 from opentelemetry.exporter.zipkin.json import ZipkinExporter
-from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from otel_loopguard import LoopGuardProcessor
 from otel_loopguard._demo import scenarios
 from tests.integrations.backends.programs import eventually, fill, free_ports, get_data, panel, running
 
@@ -44,7 +44,7 @@ def jaeger_with_demo(pause_seconds=0.0):
         zipkin = ZipkinExporter(endpoint=f"http://{addresses['collector.zipkin.host-port']}/api/v2/spans")
         tracers.add_span_processor(BatchSpanProcessor(zipkin))
         tracers.add_span_processor(SimpleSpanProcessor(sent))
-        scenarios.add_guard(tracers, MeterProvider())
+        tracers.add_span_processor(LoopGuardProcessor(scenarios.POLICY, tracer_provider=tracers))
         names = {each.decision.trace_id: each.name for each in scenarios.run_scenarios(tracers, pause_seconds)}
         tracers.shutdown()
 
