@@ -18,6 +18,7 @@ from otel_loopguard import load_policy
 from tests.replay.recordings import finished, protobuf, replayed
 from tests.serve.scenes import Server
 from tests.support.redis_server import RedisServer
+from tests.support.saving import save_after_each_change
 
 POLICY = """
 budget = {max_iterations = 12, max_steps = 14, max_tokens = 2500}
@@ -170,3 +171,12 @@ def test_redis_changes_no_decision(make_rig, policy_file, tmp_path, seed):
         shared = Scenario(make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url)
         shared.rig.provider.shutdown()
     assert shared.announced() == expected
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_saving_and_loading_after_every_fact_changes_no_decision(make_rig, policy_file, monkeypatch, seed):
+    expected = Scenario(make_rig, policy_file, seed, "kept").announced()
+    saved = save_after_each_change(monkeypatch)
+    assert Scenario(make_rig, policy_file, seed, "saved", reads=True).announced() == expected
+    assert saved
+    assert not any(b"page " in value or b"Next." in value for value in saved)
