@@ -29,6 +29,7 @@ from .policy_watcher import PolicyWatcher
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
+    from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.trace import TracerProvider
 
 Purpose = Literal["call", "question"]
@@ -68,6 +69,7 @@ class Guard:
         expiry_seconds: float | None = None,
     ) -> None:
         # These import OpenTelemetry, which a program that only imports this module must not pay for.
+        from .._outputs.decision_spans import DecisionSpans
         from .._outputs.metrics import metrics_for
         from .._outputs.spans import SpanWriter
         from .._outputs.webhook import WebhookSender
@@ -88,13 +90,14 @@ class Guard:
         metrics = metrics_for(meter_provider)
         metrics.watch(self._publisher, process_store.open_loops)
         self._publisher.add_listeners("telemetry", metrics.listeners())
-        self._span_writer = SpanWriter(tracer_provider, self._problems)
-        listeners = dict(self._span_writer.listeners())
+        listeners = dict(SpanWriter(self._find_span).listeners())
         # A shared store publishes when Redis has answered. Only a decision can wait until its span has ended.
         self._span_listeners = {
             kind: listeners.pop(kind) for kind in [*listeners] if store.is_shared and kind != Decided
         }
         self._publisher.add_listeners("telemetry", listeners)
+        decision_spans = DecisionSpans(tracer_provider, self._find_span, self._problems)
+        self._publisher.add_output("telemetry", decision_spans, Decided)
         if on_decision is not None:
             self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
         self._webhook = WebhookSender(self._problems.report)
@@ -172,6 +175,9 @@ class Guard:
         """Verdicts stay readable afterwards."""
         self._watcher.close()
         self._publisher.close()
+
+    def _find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
+        return None
 
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         return self._core, question_about(self._core.store, trace_id, loop_id)
