@@ -89,10 +89,10 @@ def first_read(server):
         reader = Agent(server).guard
         reader.should_stop(loop_id="another")
         for _ in range(100):
-            reader._tracker.store.client.logs.pop(loop_id, None)
+            reader._core.store.forget(loop_id)
             times.append(microseconds(lambda: reader.should_stop(loop_id=loop_id)))  # noqa: B023
         reader.shutdown()
-        size = server.client.memory_usage(f"loopguard:v1:{{id:{loop_id}}}", samples=0)
+        size = server.client.memory_usage(f"loopguard:v2:{{id:{loop_id}}}", samples=0)
         yield f"first read of {length:,} iterations", {"p50_us": percentiles(times)["p50_us"], "server_bytes": size}
 
 

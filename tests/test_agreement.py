@@ -11,13 +11,14 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+from opentelemetry import baggage, context, propagate
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import use_span
 
 from otel_loopguard import load_policy
 from tests.replay.recordings import finished, protobuf, replayed
 from tests.serve.scenes import Server
-from tests.support.redis_server import RedisServer
+from tests.support.redis_server import RedisServer, begin_another_process
 from tests.support.saving import save_after_each_change
 
 POLICY = """
@@ -26,6 +27,8 @@ loops.named-1.budget.max_tokens = 700
 loops.agent-1.mode = "observe"
 """
 MOVES = ["iterations"] * 4 + ["steps"] * 4 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
+PATIENT = "?socket_timeout=20"
+needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="the suite `agreement` installs a server")
 SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "15")))
 
 
@@ -163,14 +166,70 @@ def test_replay_and_serve_agree_whichever_spans_under_the_root_are_lost(make_rig
     assert_serve_agrees(replayed_loops(spans, policy_file), spans, policy_file)
 
 
-@pytest.mark.skipif(not shutil.which("redis-server"), reason="the suite `agreement` installs a server for this")
+@needs_redis
 @pytest.mark.parametrize("seed", SEEDS)
 def test_redis_changes_no_decision(make_rig, policy_file, tmp_path, seed):
     expected = Scenario(make_rig, policy_file, seed, "memory").announced()
     with RedisServer(tmp_path) as server:
-        shared = Scenario(make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url)
+        shared = Scenario(make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url + PATIENT)
         shared.rig.provider.shutdown()
     assert shared.announced() == expected
+
+
+class Dealt(Scenario):
+    """A coordinator opens named loops, or one loop with an id, and it or a worker does each piece of work."""
+
+    def __init__(self, coordinator, worker, seed, loop_id):
+        self._rigs, self._choose, self.answers = (coordinator, worker), random.Random(seed), []
+        moves = ["iterations", "steps", "plain", "leave", *([] if loop_id else ["named"])]
+        token = context.attach(baggage.set_baggage("loopguard.id", loop_id) if loop_id else context.Context())
+        with coordinator.span(), ExitStack() as cleanup:
+            self.rig, self._levels = coordinator, []
+            cleanup.callback(lambda: [level.close() for level in reversed(self._levels)])
+            for _ in range(16):
+                self._move(self._choose.choice(moves))
+                self._ask()
+        context.detach(token)
+
+    def _move(self, move):
+        if move != "iterations":
+            return super()._move(move)
+        error, gain = self._choose.choice([3, 9, 40]), self._choose.choice([1, 1, 0.5, 0, 1.5])
+        for number in range(self._choose.randint(1, 7)):
+            attributes = {"loopguard.error_signal": error * gain**number}
+            self._work(lambda attributes=attributes: self.rig.tracer.start_span("attempt", attributes=attributes).end())
+        return None
+
+    def _work(self, work):
+        self._ask()
+        coordinator, self.rig = self.rig, self._choose.choice(self._rigs)
+        propagate.inject(headers := {})
+        with self.rig.span("task", context=None if self.rig is coordinator else propagate.extract(headers)):
+            work()
+        assert self.rig.guard.force_flush()
+        self.rig = coordinator
+
+    def _ask(self):
+        decision = self.rig.guard.decision()
+        totals = decision.totals
+        self.answers.append((decision.should_stop, decision.message, totals.iterations, totals.steps, totals.tokens))
+
+
+@needs_redis
+@pytest.mark.parametrize("seed", SEEDS)
+def test_two_redis_processes_decide_as_one_process_does(make_rig, policy_file, tmp_path, monkeypatch, seed):
+    def played(path, **options):
+        announced, rigs = [], []
+        for _ in range(1 + bool(options)):
+            begin_another_process(monkeypatch)
+            rigs.append(make_rig(policy_file, on_decision=announced.append, **options))
+        answers = Dealt(rigs[0], rigs[-1], seed, path if seed % 3 == 0 else None).answers
+        for rig in rigs:
+            rig.provider.shutdown()
+        return answers, [(each.action, each.message, each.totals.iterations, each.totals.steps) for each in announced]
+
+    with RedisServer(tmp_path) as server:
+        assert played("redis", redis_url=server.url + PATIENT) == played("memory")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

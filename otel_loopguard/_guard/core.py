@@ -61,10 +61,13 @@ class GuardCore:
 
     def reset(self, question: Question) -> bool:
         question = self.caught_up(question)
+        is_known = self.knows(question)
         for loop in commanded(self.store.get, question, self.policy):
-            if loop.span_id is not None or self.store.get(loop.key):
+            # A shared store may have lost a loop that another process remembers, and would put back.
+            if loop.span_id is not None or self.store.get(loop.key) or self.store.is_shared:
                 self._command(ResetRequested(loop, question.now_ns))
-        return self.knows(self.caught_up(question))
+        self.caught_up(question)
+        return is_known
 
     def resume(self, question: Question, grant: Grant) -> bool:
         question = self.caught_up(question)

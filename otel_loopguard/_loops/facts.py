@@ -102,6 +102,8 @@ class CallsMade(Fact):
     worker: str | None = None
     is_for_journal: bool = False
     """A journal records its step's features, so they are measured even if the policy reads none."""
+    task_began_ns: int = 0
+    """When this process took the work up, if another sent it."""
 
 
 @keyword_record

@@ -187,10 +187,11 @@ class StepAssembler(Struct, array_like=True):
         )
 
     def _note_trace(self, fact: CallsMade) -> None:
-        """The time before a step in another trace may have been spent in a queue, so it is no patient wait."""
+        """The time before a step in another trace or task may have been spent in a queue, so it is no patient wait."""
         first = fact.model or (fact.tools[0] if fact.tools else None)
         if first is not None and (trace := fact.loop.trace_id & 0xFFFFFFFF) != self.trace:
             self.trace, self.trace_began_ns = trace, first.started_ns
+        self.trace_began_ns = max(self.trace_began_ns, fact.task_began_ns)
 
     def _seconds_idle(self, until_ns: int) -> float:
         since_ns = max(self.step.ended_ns, self.trace_began_ns)

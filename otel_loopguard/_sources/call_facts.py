@@ -329,6 +329,7 @@ class CallFacts:
                 self._turn,
                 reading.worker,
                 self._has_journal,
+                self._span.task_began_ns,
             )
         )
 

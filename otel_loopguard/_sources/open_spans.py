@@ -92,6 +92,15 @@ class OpenSpan:
     """All that was written to a span that may reach the attribute limit."""
     _marks_stamp: object = None
 
+    @property
+    def task_began_ns(self) -> int:
+        """When the root span around it began, if that span's parent is in another process."""
+        top = self
+        while top.parent is not None:
+            top = top.parent
+        root = top.span()
+        return (root.start_time or 0) if root and root.parent and root.parent.is_remote else 0
+
     def read_marks(self) -> Marks:
         """Read when a span inside needs them, not when this one starts: most frameworks set them later."""
         span = None if self.is_ended else self.span()

@@ -8,10 +8,14 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
 import redis
+
+from otel_loopguard._sources.open_spans import SpanTable
+from otel_loopguard._stores.memory import MemoryStore
 
 
 def free_port():
@@ -27,6 +31,15 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.01)
     return value
+
+
+def begin_another_process(monkeypatch):
+    """The next guard shares no memory with those before it."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("otel_loopguard.")]
+    for name, own in {"process_store": MemoryStore(), "process_spans": SpanTable()}.items():
+        for module in modules:
+            if name in vars(module):
+                monkeypatch.setattr(module, name, own)
 
 
 class RedisServer:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from ..._engine.policy import Policy
 from ..._loops.encoding import load_tree
 from ..._loops.events import Event, Publish, ReportProblem
-from ..._loops.facts import Fact
+from ..._loops.facts import Fact, LoopOpened
 from ..._loops.identity import Account
 from ..._loops.reference import Key
 from ..._loops.tree import LoopTree
@@ -83,7 +83,7 @@ class RedisStore:
         entry.changes.run(partial(self._add, entry, facts, publish), pass_on)
         self._memory.note_use(entry)
         if not self.syncer.is_closed:
-            self.syncer.wake()
+            self.syncer.wake(is_urgent=type(facts[0]) is LoopOpened)  # a task may follow, whose worker needs it
         if self._backlog == MAX_BACKLOG:
             self._report("redis", _BACKLOG_IS_FULL.format(MAX_BACKLOG))
 

@@ -61,13 +61,13 @@ class Syncer:
         self._start_afresh()
         _syncers.add(self)
 
-    def wake(self) -> None:
+    def wake(self, *, is_urgent: bool = False) -> None:
         """There is something to send. A span hook may call this."""
         if self._talker == threading.get_ident():
             self._has_follow_up = True
-        if not self._is_woken:
+        if not self._is_woken or (is_urgent and not self.failure):
             self._is_woken = True
-            self._signal()
+            self._signal(is_urgent=is_urgent and not self.failure)
 
     def sync(self, keys: Collection[Hashable]) -> bool:
         """Whether the keys were brought up to date. In an outage it does not wait at all."""

@@ -1,10 +1,6 @@
-import sys
-
 import pytest
 
-from otel_loopguard._sources.open_spans import SpanTable
-from otel_loopguard._stores.memory import MemoryStore
-from tests.support.redis_server import redis_server  # noqa: F401
+from tests.support.redis_server import begin_another_process, redis_server  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +18,7 @@ def make_process(make_rig, redis_server, monkeypatch):  # noqa: F811
     """
 
     def make(policy=None, *, is_hasty=False, url=None, **options):
-        modules = [module for name, module in sys.modules.items() if name.startswith("otel_loopguard.")]
-        for name, own in {"process_store": MemoryStore(), "process_spans": SpanTable()}.items():
-            for module in modules:
-                if name in vars(module):
-                    monkeypatch.setattr(module, name, own)
+        begin_another_process(monkeypatch)
         deadline = "" if is_hasty else "?socket_timeout=20"
         return make_rig(policy, redis_url=(url or redis_server.url) + deadline, **options)
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 import redis
 
+from otel_loopguard import Policy, Quota
 from tests.support.rig import ROOT
 
 PAGE = (ROOT / "docs" / "distributed.md").read_text()
@@ -36,9 +37,7 @@ def run(url, *arguments):
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True)
 
 
-@pytest.mark.parametrize(
-    "code", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["trace context", "id", "quota"]
-)
+@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["trace context", "id"])
 def test_an_example(code, redis_server, url, tmp_path):
     (program := tmp_path / "example.py").write_text(code)
     result = run(url, program)
@@ -46,9 +45,11 @@ def test_an_example(code, redis_server, url, tmp_path):
     assert key_names(redis_server)
 
 
-def test_the_commands_and_the_keys(redis_server, url, tmp_path):
-    (program := tmp_path / "example.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1])
-    run(url, program)
+def test_the_commands_and_the_keys(make_process, redis_server, url):
+    rig = make_process(Policy(quotas=[Quota(per="user.id", window="day", max_cost_usd=5)]), url=url)
+    with rig.span("request", {"user.id": "ada"}):
+        rig.chat(**{"gen_ai.usage.cost": 2.5})
+    assert rig.guard.force_flush()
     for command in re.findall(r"^loopguard (.*)", PAGE, re.MULTILINE):
         assert run(url, "-m", "otel_loopguard", *shlex.split(command, comments=True)).stdout
 

@@ -223,8 +223,10 @@ def test_observe_mode_is_the_loops_and_stops_nobody(make_process):
 def test_a_coordinator_who_takes_turns_with_a_worker_is_not_judged_on_its_own_part(make_process):
     worker, coordinator = make_process(), make_process()
     with coordinator.named("work"):
+        assert not coordinator.guard.should_stop()
         for number in range(10):
             coordinator.iteration(100 + number)
+            assert coordinator.guard.force_flush()
             for error in (90, 45):
                 hand_out(worker, error / 4**number)
             assert not coordinator.guard.should_stop()
@@ -283,7 +285,7 @@ def test_the_journals_of_the_workers_have_each_iteration_once_with_its_shared_nu
         with task(workers[number % 2], {"baggage": "loopguard.id=job"}) as worker:
             worker.iteration(100 / 2**number)
     journals = [map(json.loads, path.read_text().splitlines()) for path in sorted(tmp_path.glob("*.jsonl"))]
-    numbers = [[line["iteration"] for line in lines if "iteration" in line] for lines in journals]
+    numbers = [[line["iterationNum"] for line in lines if line["event"] == "iteration"] for lines in journals]
     assert numbers == [[1, 3, 5], [2, 4, 6]]
 
 
