@@ -120,7 +120,7 @@ def _question(store: RedisStore, url: str, trace_id: int | None, loop_id: str | 
     text = key.lower() if isinstance(key, str) else f"{key:08x}" if key < 1 << 32 else f"{key:016x}"
     if _is_known(store, key) or not _PRINTED_ID.fullmatch(text) or (isinstance(key, int) and len(text) > 16):
         return as_given
-    traces = [trace_id] if trace_id and loop_id else [int(text, 16)] if len(text) == 32 else _search(url, text)
+    traces = [trace_id] if trace_id and loop_id else [int(text, 16)] if len(text) == 32 else search_traces(url, text)
     _catch_up(store, [*traces], _UNUSABLE)
     trees = filter(None, map(store.get, traces))
     found = [loop.ref for tree in trees for loop in tree.loops.values() if loop.ref.id.startswith(text)]
@@ -133,7 +133,7 @@ def _question(store: RedisStore, url: str, trace_id: int | None, loop_id: str | 
     return Question(found[0].key, time_ns(), found[0], named="loop")
 
 
-def _search(url: str, text: str) -> list[int]:
+def search_traces(url: str, text: str) -> list[int]:
     """The traces that may have a loop with this id. A user who may not SCAN finds none."""
     try:
         trees = _run_on_each(url, Call(HAS_TEXT, "trace:", (text,), formats=(2, 1)))

@@ -84,7 +84,7 @@ def receiver_app(
             watcher.follow(policy_source, policy)
             yield
 
-    bodies, operations = BodyReader(max_body_bytes), Operations(guard, quotas)
+    bodies, operations = BodyReader(max_body_bytes), Operations(guard, quotas, redis_url)
     routes = [*Receiver(ingester, bodies).routes, *ControlRoutes(operations, bodies).routes]
     app = create_app(
         feed,

@@ -18,11 +18,12 @@ from starlette.routing import Route
 from .._engine.budget import Grant
 from .._engine.checks import PolicyError
 from .._guard.ids import parse_trace_id
+from .._guard.redis_commands import CommandError
 from .._recordings.errors import RecordingError
 from .._recordings.json_fields import decode_object
 from .._sources.values import to_loop_id
 from .._stores.quota_rows import quota_rows
-from .ingest.operations import Operations, Target, UnreachableError, Verb
+from .ingest.operations import Operations, Target, Verb
 from .receiver_http import JSON, BodyReader, RefusalError, failure, media_type_of
 
 _IDS = ("trace_id", "loop_id")
@@ -99,7 +100,7 @@ def _answering(handler: Callable[[Request], Awaitable[object]]) -> Callable[[Req
             text = json.dumps(_finite(await handler(request)), default=str)
         except RefusalError as refusal:
             return failure(JSON, refusal)
-        except UnreachableError as error:
+        except CommandError as error:
             return failure(JSON, RefusalError(503, str(error)))
         return Response(text, 200, {"Cache-Control": "no-store"}, JSON)
 

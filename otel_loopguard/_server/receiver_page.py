@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .._engine.budget import Grant
+from .._guard.redis_commands import CommandError
 from .actions import ControlError
-from .ingest.operations import Operations, Target, UnreachableError, Verb
+from .ingest.operations import Operations, Target, Verb
 
 
 class PageControl:
@@ -27,5 +28,5 @@ class PageControl:
     def _command(self, verb: Verb, target: Target, grant: Grant | None = None) -> bool:
         try:
             return self._operations.command(verb, target, grant)
-        except UnreachableError as error:
+        except CommandError as error:
             raise ControlError(str(error)) from None

@@ -66,6 +66,8 @@ class SpanIngester:
                     rejected, cause = rejected + len(each), str(error)
         if changed := [trace_id for trace_id in traces if self._guard.store.get(trace_id)]:
             self._guard.store.catch_up(changed)
+            if self._guard.policy.quotas:
+                self._guard.store.catch_up(())  # a call is charged only once it has been saved
         return rejected, cause
 
     def take_logs(self, events: Sequence[LogEvent]) -> tuple[int, str]:
@@ -91,7 +93,7 @@ class SpanIngester:
         trace = RecordedTrace(new, policy, also_play=arrivals.awaited)
         if not (nodes := trace.in_order()):
             return
-        if arrivals is _NOTHING_YET and _is_whole(trace, nodes):
+        if (arrivals is _NOTHING_YET and trace.roots) or (not arrivals.awaited and _are_remote_requests(trace, nodes)):
             self._play_whole(trace, nodes)
         elif arrivals is not _NOTHING_YET or any(node.is_work for node in nodes):
             self._play_part(trace, nodes, arrivals)
@@ -156,9 +158,9 @@ class SpanIngester:
             kept.popitem(last=False)
 
 
-def _is_whole(trace: RecordedTrace, nodes: list[SpanNode]) -> bool:
-    """Whether the sender has nothing more of the trace open."""
-    return bool(trace.roots) or all(trace.outwards(node)[-1].span.has_remote_parent for node in nodes)
+def _are_remote_requests(trace: RecordedTrace, nodes: list[SpanNode]) -> bool:
+    """Each has been answered, so the sender has nothing more of the trace open."""
+    return all(trace.outwards(node)[-1].span.has_remote_parent for node in nodes)
 
 
 def _has_messages(span: RecordedSpan) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from time import time_ns
 from typing import Any, Literal, NamedTuple
 
@@ -12,20 +13,19 @@ from ..._engine.state import LoopState
 from ..._guard.call_checks import CallCheck, check_call
 from ..._guard.core import GuardCore
 from ..._guard.ids import question_about
+from ..._guard.redis_commands import CommandError, read_quotas, search_traces
 from ..._loops.answers import Question, subject_of
 from ..._loops.identity import Account
 from ..._loops.quotas import QuotaLedger, quota_stop
+from ..._loops.reference import Key
 from ..._sources.identity import accounts_for
 from ..._sources.reading import read_identity
 from .late_loops import LateLoops
 
 Verb = Literal["stop", "reset", "resume"]
 
+_SPAN_ID = re.compile("[0-9a-f]{16}")
 _VERDICT_KEYS = ("action", "reason", "message", "advice", "evidence", "enforced", "should_stop")
-
-
-class UnreachableError(Exception):
-    """Redis did not answer. The message says what that means for the request."""
 
 
 class Target(NamedTuple):
@@ -35,10 +35,10 @@ class Target(NamedTuple):
 
 
 class Operations:
-    """Thread-safe. With Redis, a method that changes something can raise `UnreachableError`."""
+    """Thread-safe. With Redis, a method that changes something can raise `CommandError`."""
 
-    def __init__(self, guard: GuardCore, quotas: QuotaLedger) -> None:
-        self._guard, self._quotas = guard, quotas
+    def __init__(self, guard: GuardCore, quotas: QuotaLedger, redis_url: str | None) -> None:
+        self._guard, self._quotas, self._redis_url = guard, quotas, redis_url
 
     def decision(self, target: Target, attributes: Mapping[str, str] | None = None) -> dict[str, Any]:
         """`attributes` say whom the next call is for, so that a quota can stop a request before its first span."""
@@ -57,6 +57,9 @@ class Operations:
     def command(self, verb: Verb, target: Target, grant: Grant | None = None) -> bool:
         """Returns whether it reached a loop."""
         guard, question = self._guard, self._question(target)
+        if self._redis_url and target.loop_id and _SPAN_ID.fullmatch(target.loop_id) and not guard.knows(question):
+            guard.store.catch_up(search_traces(self._redis_url, target.loop_id))
+            question = self._question(target)
         self._catch_up([question.key], "Redis did not answer, so nothing was done. Send it again.")
         if not guard.knows(question):
             return False
@@ -74,14 +77,14 @@ class Operations:
         return check_call(self._guard, question, tool, arguments)
 
     def balances(self) -> list[tuple[Account, Balance]]:
-        return list(self._quotas.balances(time_ns()))
+        return read_quotas(self._redis_url) if self._redis_url else list(self._quotas.balances(time_ns()))
 
     def grant_to_quota(self, label: str, key: str, grant: Grant) -> list[tuple[Account, Balance]]:
         """Returns the account's new balance, or nothing if the key has used none of that quota."""
         accounts = [account for account, _ in self.balances() if (account.quota.label, account.key) == (label, key)]
         for account in accounts:
             self._quotas.grant(account, time_ns(), grant.use)
-        self._catch_up([*accounts], "Redis did not answer. Only this replica has the grant, until it does.")
+        self._catch_up(accounts, "Redis did not answer. Only this replica has the grant, until it does.")
         return [(account, self._quotas.balance(account, time_ns())) for account in accounts]
 
     def _question(self, target: Target) -> Question:
@@ -98,6 +101,6 @@ class Operations:
             return question
         return question._replace(loop=LateLoops(self._guard, trace_id).trace_loop(question.now_ns), span_id=0)
 
-    def _catch_up(self, keys: list[Any], otherwise: str) -> None:
+    def _catch_up(self, keys: Sequence[Key | Account], otherwise: str) -> None:
         if not self._guard.store.catch_up(keys):
-            raise UnreachableError(otherwise)
+            raise CommandError(otherwise)

@@ -66,7 +66,7 @@ def _place_among(work: Work, own: AwaitedParent, running: list[AwaitedParent], t
     ref = latest.loop or tree.root.ref
     loop = tree.own(ref) or tree.root
     depth = max(each.depth for each in running if each.loop is not None and each.loop.id == ref.id)
-    is_named_apart = node.is_iteration and node.marks.name != loop.ref.name and loop.state.iterations > 0
+    is_named_apart = node.is_iteration and loop.ref.name not in (None, node.marks.name)
     if (node.is_tool and depth) or ref.kind == "trace":
         own.loop, own.role = ref, "wrapper"
     elif is_named_apart or (work.depth and _overlaps(node.span.start_ns, latest)):

@@ -161,3 +161,19 @@ def test_a_replica_goes_on_alone_while_redis_is_frozen_and_catches_up(pair, redi
     assert owner.ask(1)["should_stop"]
     redis_server.thaw()
     comes_to(other, 1, iterations=6, should_stop=True)
+
+
+def test_a_replica_finds_an_inner_loop_that_only_another_has_seen(pair):
+    owner, other = pair
+    owner.send(Scene().errors(8, 4, parent=99))
+    stopped = other.http.post(f"{other.url}/v1/stop", json={"loop_id": owner.ask(1)["loop_id"]})
+    assert (stopped.status_code, owner.ask(1)["reason"]) == (200, "manual")
+
+
+def test_an_export_is_in_redis_with_its_charges_once_it_is_answered(start, redis_server, tmp_path):
+    (policy := tmp_path / "policy.toml").write_text('[[quotas]]\nper = "user.id"\nmax_tokens = 500\n')
+    killed, other = (start("--redis-url", redis_server.url, "--policy", policy) for _ in range(2))
+    killed.send(request(1, 3, on_calls={"user.id": "ann"})[:3])
+    killed.process.kill()
+    assert other.ask(1)["totals"]["input_tokens"] == 300
+    assert [row["used"] for row in other.http.get(f"{other.url}/v1/quotas").json()["quotas"]] == [300]
