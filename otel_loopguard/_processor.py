@@ -59,7 +59,6 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
         self._tracker.has_journal = bool(journal or os.environ.get("LOOPGUARD_JOURNAL"))
         self._ends_early = False
-        self._span_writer.find_span = process_spans.find_span
         _processors.append(weakref.ref(self, _forget))
 
     @property
@@ -88,6 +87,9 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         """Verdicts stay readable afterwards."""
         _forget(weakref.ref(self))
         self.close()
+
+    def _find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
+        return process_spans.find_span(trace_id, span_id)
 
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         """With several processors in one process, the one that counts a trace answers for it."""

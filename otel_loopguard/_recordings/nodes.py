@@ -46,7 +46,7 @@ class SpanNode:
 
     @property
     def holds_a_loop(self) -> bool:
-        """Such a span waits for all that is inside it. An iteration or a call cannot: its end is its turn."""
+        """Such a span is played after all its descendants. An iteration or a call is always played at its own end."""
         span = self.span
         return not self.is_work and (self.marks is not NO_MARKS or not span.parent_id or span.has_remote_parent)
 
@@ -58,7 +58,7 @@ class SpanNode:
         return self.span.end_ns < other.span.start_ns and not self.holds_a_loop
 
     def wait_for(self, inside: Position) -> bool:
-        """Move behind a span inside this one, if only the clocks have that end later. Returns whether it moved."""
+        """Moves after a descendant, if this holds a loop or rounding has put that later. Returns whether it moved."""
         if inside < self.position or not self.is_played:
             return False
         is_rounding = inside[1] <= self.span.end_ns and inside[0] <= self.position[0] + _OUTLASTING_NS
