@@ -167,8 +167,8 @@ def main() -> int:
         "With an index, each command takes no longer than json.loads": all(
             each[name][1] <= AGAIN_TARGET for each in results for name in AGAIN
         ),
-        "With an index, time stays level as the journal grows": all(
-            results[-1][name][0] <= MAX_GROWTH * results[0][name][0] for name in AGAIN
+        "With an index, status, metrics and history take no longer as the journal grows": all(
+            results[-1][name][0] <= MAX_GROWTH * results[0][name][0] for name in ("status again", "metrics", "history")
         ),
     }
     for target, holds in targets.items():

@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import use_span
 
 from otel_loopguard import load_policy
+from tests.journal.lines import objects
 from tests.replay.recordings import finished, protobuf, replayed
 from tests.serve.scenes import Server
 from tests.support.redis_server import RedisServer
@@ -137,6 +138,20 @@ def assert_serve_agrees(loops, spans, policy_file, shuffler):
                 assert served["action"] in {each["action"] for each in around(loop, by_id)}, (served, loop)
 
 
+def assert_journal_agrees(journal, writer, plain, policy_file):
+    """In the journal of one scenario, each loop has the totals of its last decision in the other."""
+    spans = finished(plain.rig)
+    used = sum(span.attributes.get(f"gen_ai.usage.{kind}_tokens", 0) for span in spans for kind in ("input", "output"))
+    assert objects(journal, "report")[0]["tokens"] == used
+    recorded = {writer.key(loop["loopId"]): loop for loop in objects(journal, "status", "--all")}
+    decided = {plain.key(loop["loop_id"]): loop["totals"] for loop in replayed_loops(spans, policy_file)}
+    assert recorded.keys() == decided.keys()
+    for loop_id, totals in decided.items():
+        loop = recorded[loop_id]
+        assert loop["totalTokens"] == totals["input_tokens"] + totals["output_tokens"]
+        assert (0 if loop["countsSteps"] else loop["totalIterations"]) == totals["iterations"]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_reads_a_journal_replay_and_serve_change_no_decision(make_rig, policy_file, tmp_path, seed):
     plain = Scenario(make_rig, policy_file, seed, "plain")
@@ -153,6 +168,7 @@ def test_reads_a_journal_replay_and_serve_change_no_decision(make_rig, policy_fi
                     (event["action"], event["reason"], event["message"])
                 )
     assert again == expected
+    assert_journal_agrees(tmp_path / "journal.jsonl", read, plain, policy_file)
     assert_serve_agrees(loops, spans, policy_file, random.Random(seed))
 
 
@@ -166,8 +182,10 @@ def test_replay_and_serve_agree_whichever_spans_are_lost(make_rig, policy_file, 
 @pytest.mark.skipif(not shutil.which("redis-server"), reason="the suite `agreement` installs a server for this")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_redis_changes_no_decision(make_rig, policy_file, tmp_path, seed):
-    expected = Scenario(make_rig, policy_file, seed, "memory").announced()
+    plain = Scenario(make_rig, policy_file, seed, "memory")
+    journal = tmp_path / "journal.jsonl"
     with RedisServer(tmp_path) as server:
-        shared = Scenario(make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url)
+        shared = Scenario(make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url, journal=journal)
         shared.rig.provider.shutdown()
-    assert shared.announced() == expected
+    assert shared.announced() == plain.announced()
+    assert_journal_agrees(journal, shared, plain, policy_file)

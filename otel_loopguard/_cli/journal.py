@@ -41,7 +41,7 @@ def status(
             for loop in loops:
                 print_json(loop)
         else:
-            print_status(loops, out_of=0 if show_all else opened.totals()["loops"])
+            print_status(loops, out_of=0 if show_all else opened.count())
 
 
 @commands.command()
@@ -96,11 +96,11 @@ def history(
     with reading(journal) as opened:
         latest = opened.history(count)
     if as_json:
-        for record, _ in latest:
+        for entry in latest:
             # Python reads NaN and Infinity, which other programs would not.
-            print_json(json.loads(json.dumps(record.fields), parse_constant=lambda _: None))
+            print_json(json.loads(entry.line, parse_constant=lambda _: None))
     else:
-        print_history(latest)
+        print_history([(entry.record, entry.loop_name) for entry in latest])
 
 
 @commands.command()

@@ -60,7 +60,7 @@ def _from_stream(path: Path) -> tuple[Journal, list[str]]:
     try:
         with contextlib.closing(Merger()) as merger, path.open("rb") as stream:
             merger.add(str(path), stream)
-            merger.write_to(lines := HeldLines(None))
+            (lines := HeldLines(None)).extend(merger.lines())
     except OSError as error:
         raise cannot_read(path, error) from None
     return Journal(lines), merger.warnings

@@ -9,24 +9,16 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import tables
+from .format import JournalError
 
 # A smaller journal is read in a moment, so it gets no second file.
 _MIN_INDEXED_BYTES = 256 * 1024
 _WAIT_SECONDS = 15.0
 _CACHE_KIB = 32 * 1024
-# SQLite's names for a database that goes to a temporary file when it is large, and for one that never does.
-_TEMPORARY, _IN_MEMORY = "", ":memory:"
 
 
 class TryAgainError(Exception):
-    """The transaction was undone, and what was wrong has been dealt with. The index may now be empty."""
-
-
-def index_path(journal: Path) -> Path:
-    """Hidden, so that `loops.jsonl*` does not match it."""
-    real = Path(os.path.realpath(journal))
-    return real.with_name(f".{real.name}.index")
+    """The transaction was undone, and the next will be on an empty index."""
 
 
 class Database:
@@ -36,15 +28,16 @@ class Database:
     """
 
     def __init__(self) -> None:
-        self._location: Path | str = _TEMPORARY
-        self._connection = _connect(_TEMPORARY)
+        self._connection = _connect(None)
+        self._path: Path | None = None
         self._opened: os.stat_result | None = None
-        self._has_left_the_file = self._has_removed_the_file = False
+        self._was_damaged = self._is_unusable = False
 
     def move_beside(self, journal: Path, status: os.stat_result) -> None:
         """Use the file beside this journal, if one is wanted and can be had."""
-        path = index_path(journal)
-        if self._has_left_the_file or (path == self._location and self._is_still_there()):
+        real = Path(os.path.realpath(journal))
+        path = real.with_name(f".{real.name}.index")
+        if self._is_unusable or (path == self._path and self._is_still_there()):
             return
         with contextlib.suppress(OSError):
             if status.st_size >= _MIN_INDEXED_BYTES:
@@ -57,85 +50,44 @@ class Database:
     @contextlib.contextmanager
     def transaction(self, *, writes: bool = False) -> Iterator[sqlite3.Connection]:
         """Raises `TryAgainError`."""
-        connection = self._connection
         try:
-            with connection:
+            with self._connection as connection:
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield connection
         except sqlite3.DatabaseError as error:
-            if self._location == _IN_MEMORY:
-                raise
-            self._recover(error)
+            if self._path is None:
+                raise JournalError(f"Cannot index the journal: {error}. Set TMPDIR to a folder with room.") from error
+            if type(error) is sqlite3.DatabaseError and not self._was_damaged:
+                self._was_damaged = True
+                self.remove()
+            else:
+                self._is_unusable = self._is_still_there()  # it is read-only, its disk is full, or its lock is stuck
+                self._use(None)
             raise TryAgainError from error
 
     def remove(self) -> None:
-        if isinstance(path := self._location, Path):
-            self._use(_TEMPORARY)
+        if path := self._path:
+            self._use(None)
             with contextlib.suppress(OSError):
                 path.unlink()
 
     def close(self) -> None:
         self._connection.close()
 
-    def _recover(self, error: sqlite3.DatabaseError) -> None:
-        if not isinstance(self._location, Path):
-            self._use(_IN_MEMORY)
-        elif not self._is_still_there():
-            self._use(_TEMPORARY)
-        elif "locked" in str(error) and self._was_written_meanwhile():
-            pass  # another reader is building it
-        elif type(error) is sqlite3.DatabaseError and not self._has_removed_the_file:
-            self._has_removed_the_file = True  # it is damaged
-            self.remove()
-        else:
-            self._go_on_with_a_copy()
-
-    def _go_on_with_a_copy(self) -> None:
-        """The file is read-only, its disk is full, or a process that holds its lock has been suspended."""
-        self._has_left_the_file = True
-        copy = _connect(_TEMPORARY)
-        with contextlib.suppress(sqlite3.Error), self._connection as shared:
-            shared.execute("PRAGMA busy_timeout = 1000")
-            shared.execute("BEGIN")
-            shared.execute("PRAGMA user_version")  # takes the lock, for which `backup` would wait for ever
-            shared.backup(copy)
+    def _use(self, path: Path | None) -> None:
+        connection = _connect(path)
         self._connection.close()
-        self._connection, self._location = copy, _TEMPORARY
-
-    def _use(self, location: Path | str) -> None:
-        connection = _connect(location)
-        self._connection.close()
-        self._connection, self._location = connection, location
+        self._connection, self._path = connection, path
 
     def _is_still_there(self) -> bool:
-        now = self._status()
-        return now is not None and self._opened is not None and os.path.samestat(now, self._opened)
-
-    def _was_written_meanwhile(self) -> bool:
-        before, self._opened = self._opened, self._status()
-        return before is not None and self._opened is not None and before.st_mtime_ns != self._opened.st_mtime_ns
-
-    def _status(self) -> os.stat_result | None:
-        try:
-            return Path(self._location).lstat()
-        except OSError:
-            return None
+        with contextlib.suppress(OSError):
+            return bool(self._path and self._opened and os.path.samestat(self._path.lstat(), self._opened))
+        return False
 
 
-def is_of_this_version(connection: sqlite3.Connection) -> bool:
-    return bool(connection.execute("PRAGMA user_version").fetchone()[0] == tables.VERSION)
-
-
-def start_empty(connection: sqlite3.Connection) -> None:
-    for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
-        connection.execute('DROP TABLE "{}"'.format(name.replace('"', '""')))
-    for statement in tables.SCHEMA:
-        connection.execute(statement)
-    connection.execute(f"PRAGMA user_version = {tables.VERSION}")
-
-
-def _connect(location: Path | str) -> sqlite3.Connection:
-    connection = sqlite3.connect(location, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+def _connect(path: Path | None) -> sqlite3.Connection:
+    """Without a path, SQLite keeps the database in memory, and in a temporary file once it is large."""
+    connection = sqlite3.connect(path or "", timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
     with contextlib.suppress(sqlite3.Error):  # the first transaction meets the same error, and deals with it
         connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if not connection.execute("PRAGMA page_count").fetchone()[0]:

@@ -1,43 +1,40 @@
-"""Keeps the index level with the journal, through appends, pruning and rotation."""
+"""Keeps the index up to date with the journal, through appends, pruning and rotation."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import gc
-import json
 import math
 import os
 import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import BinaryIO, TypeVar
 
+import msgspec
+
+from . import tables
 from .batch import Batch
-from .database import Database, TryAgainError, is_of_this_version, start_empty
+from .database import Database, TryAgainError
 from .format import JournalError
-from .reader import Problems, Reader
+from .reader import Reader
 from .sources import Opened, Source
 
 _T = TypeVar("_T")
 
 # Each commit rewrites much of the indexes of ids, so batches are large. Their loops are held in memory.
 _BATCH_BYTES, _BATCH_LOOPS = 32 << 20, 4000
-_LINES_BETWEEN_CHECKS = 64
 _COMPARED_BYTES = 1024
 # A file's time changes a moment before its size does.
 _WRITE_SECONDS = 0.05
 
 
-@dataclass(slots=True)
-class Place:
+class Place(msgspec.Struct):
     """How far the index has read, and in which file."""
 
-    reader: Reader = field(default_factory=Reader)
-    generation: int = field(default_factory=lambda: int.from_bytes(os.urandom(6), "big"))
+    reader: Reader = msgspec.field(default_factory=Reader)
+    generation: int = msgspec.field(default_factory=lambda: int.from_bytes(os.urandom(6), "big"))
     fingerprint: int = 0
     size: int = 0
     """Of the file, when it was read to its end. More than the reader's offset if its last line is not whole."""
@@ -106,7 +103,7 @@ class Index:
                 return 1.0
         try:
             # The file is opened under the lock, so that it is no older than the one that another reader indexed.
-            with self._database.transaction(writes=True) as connection, self.source.opened() as opened, _no_gc():
+            with self._database.transaction(writes=True) as connection, self.source.opened() as opened:
                 self.place = self._index_a_batch(connection, opened, deadline)
         except JournalError:
             if not self.place.reader.has_records:
@@ -117,50 +114,38 @@ class Index:
     def _index_a_batch(self, connection: sqlite3.Connection, opened: Opened, deadline: float) -> Place:
         place = _stored_place(connection)
         if place is None or not place.is_in(opened):
-            start_empty(connection)
+            _start_empty(connection)
             place = Place()
         reader, batch = place.reader, Batch(connection)
         offset = opened.file.seek(reader.offset)
         end = min(offset + _BATCH_BYTES, opened.size)
         place.size, place.modified_ns = opened.size, opened.status.st_mtime_ns if opened.status else 0
-        for _, records in reader.lines(opened.file, may_grow=True):
-            for place_in_line, record in enumerate(records):
-                batch.add(record, offset, place_in_line)
+        for _, record in reader.lines(opened.file, may_grow=True):
+            if record:
+                batch.add(record, offset)
             offset = reader.offset
-            if offset >= end or (
-                reader.line_number % _LINES_BETWEEN_CHECKS == 0
-                and (len(batch.changed) >= _BATCH_LOOPS or time.monotonic() > deadline)
-            ):
+            if offset >= end or len(batch.loops.changed) >= _BATCH_LOOPS or time.monotonic() > deadline:
                 place.size = opened.size if offset >= opened.size else -1
                 break
         reader.check_is_journal(self.source.path or "The input")
         batch.save(revision=offset)
         place.fingerprint = _fingerprint(opened, offset)
-        connection.execute("REPLACE INTO place (rowid, state) VALUES (1, ?)", [json.dumps(dataclasses.asdict(place))])
+        connection.execute("REPLACE INTO place (rowid, state) VALUES (1, ?)", [msgspec.json.encode(place)])
         return place
 
 
-@contextlib.contextmanager
-def _no_gc() -> Iterator[None]:
-    """A batch makes many objects and no cycles, so looking for those would only take a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _start_empty(connection: sqlite3.Connection) -> None:
+    for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+        connection.execute('DROP TABLE "{}"'.format(name.replace('"', '""')))
+    for statement in tables.SCHEMA.split(";"):
+        connection.execute(statement)
 
 
 def _stored_place(connection: sqlite3.Connection) -> Place | None:
-    if not is_of_this_version(connection):
-        return None
-    try:
-        place = json.loads(connection.execute("SELECT state FROM place").fetchone()[0])
-        reader = Reader(**place["reader"] | {"problems": Problems(**place["reader"]["problems"])})
-        return Place(**place | {"reader": reader})
-    except (ValueError, TypeError, KeyError):
-        return None
+    if connection.execute("PRAGMA user_version").fetchone() == (tables.VERSION,):
+        with contextlib.suppress(msgspec.DecodeError, TypeError):
+            return msgspec.json.decode(connection.execute("SELECT state FROM place").fetchone()[0], type=Place)
+    return None
 
 
 def _fingerprint(opened: Opened, offset: int) -> int:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from . import tables
-from .details import detail_of, row_of
 from .format import JournalError, Record, feedback_fields, storable, to_line
 from .index import Index
+from .loop_summary import LoopSummary
 from .loop_views import View, event_view, rounded_cost
-from .snapshot import NOT_RUNNING, Snapshot, StoredLoop
+from .reader import Reader
+from .snapshot import NOT_RUNNING, Snapshot
 from .sources import HeldLines, NamedFile, Source
 from .work_graph import read_graph
 
@@ -23,17 +24,28 @@ _T = TypeVar("_T")
 
 _LARGEST_INTEGER = 2**62
 _SECONDS_BETWEEN_PROGRESS = 1.0
+_LOOPS_AT_ONCE = 500
 
 # As subqueries, these use the small indexes of open and expired loops, whatever else is asked.
-_OPEN = "SELECT key FROM loops WHERE ending IS NULL"
-_EXPIRED = "SELECT key FROM loops WHERE ending = 'abandoned'"
-_RUNNING = f"key IN ({_OPEN} AND open_status(processes, updated) = 'running')"
-_ABANDONED = f"key IN ({_OPEN} AND open_status(processes, updated) = 'abandoned' UNION ALL {_EXPIRED})"
+_OPEN = "SELECT rowid FROM loops WHERE ending IS NULL"
+_EXPIRED = "SELECT rowid FROM loops WHERE ending = 'abandoned'"
+_RUNNING = f"rowid IN ({_OPEN} AND open_status(processes, updated) = 'running')"
+_ABANDONED = f"rowid IN ({_OPEN} AND open_status(processes, updated) = 'abandoned' UNION ALL {_EXPIRED})"
 _WITH_STATUS = {None: "1", "running": _RUNNING, "abandoned": _ABANDONED}
+_OUTCOMES = "SELECT outcome, count(*) FROM loops WHERE outcome IS NOT NULL GROUP BY outcome"
+_USAGE = "SELECT total(own_tokens), sum(own_cost_usd) FROM loops"
 _HAS_TEXT = (
     "(instr(folded_name, ?) OR instr(lower(id), ?) OR instr(lower(trace_id), ?) "
     "OR instr(lower(reason), ?) OR instr(replace(lower(reason), '_', ' '), ?))"
 )
+
+
+class Entry(NamedTuple):
+    position: int
+    """The offset at which its line ends."""
+    line: bytes
+    record: Record
+    loop_name: str | None
 
 
 class Journal:
@@ -53,9 +65,9 @@ class Journal:
         self.path = self._source.path
 
     @classmethod
-    def temporary(cls, max_mb: float | None = None) -> Journal:
+    def temporary(cls, max_mb: float) -> Journal:
         """A journal without a file, for lines given to `append`. Past `max_mb` it forgets the oldest."""
-        return cls(HeldLines(None if max_mb is None else int(max_mb * 1e6)))
+        return cls(HeldLines(int(max_mb * 1e6)))
 
     def __enter__(self) -> Journal:
         return self
@@ -100,9 +112,10 @@ class Journal:
     def problems(self, *, with_last_line: bool = False) -> list[str]:
         """What could not be read, for people. A last line that is not whole may only be on its way."""
         place = self._index.place
-        messages = place.reader.problems.messages()
+        messages = place.reader.problems()
         if with_last_line and place.size > place.reader.offset:
-            messages.append(f"line {place.reader.line_number}: skipped, because it is torn, or is still being written")
+            cause = "no line feed ends it. It may be torn, or still being written"
+            messages.append(f"line {place.reader.line_number}: skipped, because {cause}")
         return messages
 
     def read(self, query: Callable[[Snapshot], _T]) -> _T:
@@ -116,22 +129,25 @@ class Journal:
             return empty.read(query)
 
     def each_loop(
-        self, view: Callable[[Snapshot, StoredLoop], _T], ids_query: str, values: Sequence[object] = ()
+        self, view: Callable[[Snapshot, LoopSummary], _T], ids_query: str, values: Sequence[object] = ()
     ) -> Iterator[_T]:
         """A view of each loop that a query selects, in its order, without holding the index for long."""
 
         def views(ids: list[str], snapshot: Snapshot) -> list[_T]:
-            found = {each.summary.id: each for each in snapshot.loops(f"id IN ({','.join('?' * len(ids))})", ids)}
-            return [view(snapshot, found[each]) for each in ids if each in found]
+            return [view(snapshot, loop) for each in ids if (loop := snapshot.loops.get(each))]
 
-        for some in tables.in_groups(self.read(lambda snapshot: snapshot.column(ids_query, values))):
-            yield from self.read(functools.partial(views, some))
+        ids = self.read(lambda snapshot: snapshot.column(ids_query, *values))
+        for start in range(0, len(ids), _LOOPS_AT_ONCE):
+            yield from self.read(functools.partial(views, ids[start : start + _LOOPS_AT_ONCE]))
+
+    def count(self) -> int:
+        return self.read(lambda snapshot: snapshot.count("1"))
 
     def overviews(self, *, only_active: bool = False) -> Iterator[View]:
         """In the order in which they started. The active loops are those that are running or abandoned."""
-        condition = f"key IN ({_OPEN} UNION ALL {_EXPIRED})" if only_active else "1"
-        query = f"SELECT id FROM loops WHERE {condition} ORDER BY started, key"
-        return self.each_loop(lambda snapshot, loop: snapshot.overview(loop.summary), query)
+        condition = f"rowid IN ({_OPEN} UNION ALL {_EXPIRED})" if only_active else "1"
+        query = f"SELECT id FROM loops WHERE {condition} ORDER BY started, rowid"
+        return self.each_loop(Snapshot.overview, query)
 
     def search(
         self, text: str = "", *, status: str | None = None, outcome: str | None = None, offset: int = 0, limit: int = 50
@@ -147,34 +163,32 @@ class Journal:
         fits, offset, limit = " AND ".join(clauses), _bounded(offset), _bounded(limit)
 
         def page(snapshot: Snapshot) -> View:
-            total = snapshot.count_all() if fits == "1" else snapshot.count(fits, values)
-            running = snapshot.count(f"{_RUNNING} AND {fits}", values)
+            total = snapshot.count(fits, *values)
+            running = snapshot.count(f"{_RUNNING} AND {fits}", *values)
             # Running loops keep an order that does not change with each of their steps.
             query = f"{_RUNNING} AND {fits} ORDER BY started DESC LIMIT ? OFFSET ?"
-            loops = snapshot.loops(query, [*values, limit, offset])
+            loops = snapshot.loops.select(query, *values, limit, offset)
             if more := max(0, min(limit, total - offset) - len(loops)):
-                query = f"{fits} AND {NOT_RUNNING} ORDER BY updated DESC, key DESC LIMIT ? OFFSET ?"
-                loops += snapshot.loops(query, [*values, more, max(0, offset - running)])
-            return {"loops": [row_of(snapshot, loop) for loop in loops], "total": total}
+                query = f"{fits} AND {NOT_RUNNING} ORDER BY updated DESC, rowid DESC LIMIT ? OFFSET ?"
+                loops += snapshot.loops.select(query, *values, more, max(0, offset - running))
+            return {"loops": [snapshot.row(loop) for loop in loops], "total": total}
 
         return self.read(page)
 
     def totals(self) -> View:
         def add_up(snapshot: Snapshot) -> View:
-            loops, target_met, stopped, would_stop, warned, tokens, cost, priced = snapshot.connection.execute(
-                "SELECT total(loops), total(target_met), total(enforced_stops), total(observed_stops), total(warned), "
-                "total(tokens * is_outermost), total(cost_usd * is_outermost), total(priced * is_outermost) FROM counts"
-            ).fetchone()
+            outcomes = dict(snapshot.connection.execute(_OUTCOMES))
+            tokens, cost_usd = snapshot.connection.execute(_USAGE).fetchone()
             return {
-                "loops": int(loops),
+                "loops": snapshot.count("1"),
                 "running": snapshot.count(_RUNNING),
                 "abandoned": snapshot.count(_ABANDONED),
-                "targetMet": int(target_met),
-                "stopped": int(stopped),
-                "wouldStop": int(would_stop),
-                "warned": int(warned),
+                "targetMet": outcomes.get("target_met", 0),
+                "stopped": outcomes.get("stopped", 0),
+                "wouldStop": outcomes.get("would_stop", 0),
+                "warned": outcomes.get("warned", 0),
                 "tokens": int(tokens),
-                "costUsd": rounded_cost(cost if priced else None),
+                "costUsd": rounded_cost(cost_usd),
             }
 
         return self.read(add_up)
@@ -190,14 +204,14 @@ class Journal:
         queries = [
             ("id", "SELECT id FROM loops WHERE id = ?"),
             ("name", "SELECT id FROM loops WHERE name = ? ORDER BY started DESC"),
-            ("trace", f"{in_trace} AND +is_outermost ORDER BY started"),
+            ("trace", f"{in_trace} AND +outer_id IS NULL ORDER BY started"),
             ("trace", f"{in_trace} ORDER BY started"),
             ("start", "SELECT id FROM loops WHERE id > ? AND id < ? || char(1114111) ORDER BY id"),
         ]
 
         def first_that_fits(snapshot: Snapshot) -> tuple[str, list[str]]:
             for meaning, query in queries if text else ():
-                if ids := snapshot.column(f"{query} LIMIT {self.MAX_FOUND}", [text] * query.count("?")):
+                if ids := snapshot.column(f"{query} LIMIT {self.MAX_FOUND}", *[text] * query.count("?")):
                     return meaning, ids
             return "", []
 
@@ -206,47 +220,42 @@ class Journal:
     def has_stop(self, loop_or_trace_id: str) -> bool:
         named = "id IN (SELECT ? UNION SELECT loop_id FROM traces WHERE trace_id IN (?, lower(?)))"
         is_stopped = f"{named} AND +outcome IN ('stopped', 'would_stop')"
-        return self.read(lambda snapshot: snapshot.count(is_stopped, [storable(loop_or_trace_id)] * 3)) > 0
+        return self.read(lambda snapshot: snapshot.count(is_stopped, *[storable(loop_or_trace_id)] * 3)) > 0
 
-    def detail(self, loop_id: str, limit: int = 200, before: int | None = None) -> View | None:
+    def detail(self, loop_id: str, limit: int = 200, before: int = _LARGEST_INTEGER) -> View | None:
         """With the last `limit` points whose number is below `before`."""
 
         def look(snapshot: Snapshot) -> View | None:
-            found = snapshot.loops("id = ?", [storable(loop_id)])
-            below = None if before is None else _bounded(before)
-            return detail_of(snapshot, found[0], _bounded(limit), below) if found else None
+            loop = snapshot.loops.get(storable(loop_id))
+            return snapshot.detail(loop, _bounded(limit), _bounded(before)) if loop else None
 
         return self.read(look)
 
     def graph(self) -> list[View]:
         return self.read(lambda snapshot: read_graph(snapshot.connection))
 
-    def history(self, count: int) -> list[tuple[Record, str | None]]:
-        """The latest records but for heartbeats, oldest first, each with its loop's name."""
-        return [each[1:] for each in self._latest(count, 0, lambda record: record.event != "heartbeat")]
+    def history(self, count: int, after: int = 0, *, only_of_loops: bool = False) -> list[Entry]:
+        """The latest events, oldest first. `after` is the last position seen in this generation."""
+
+        def latest_first(snapshot: Snapshot) -> Iterator[Entry]:
+            for position, line in snapshot.lines_backwards(after, self.revision):
+                record = Reader().parse(line)
+                if record and record.event not in ("heartbeat", "totals") and (record.loop_id or not only_of_loops):
+                    loop = snapshot.loops.get(record.loop_id)
+                    yield Entry(position, line, record, loop.name if loop and loop.name != loop.id else None)
+
+        return self.read(lambda snapshot: list(itertools.islice(latest_first(snapshot), count)))[::-1]
 
     def events(self, count: int = 200, after: int = 0) -> list[View]:
-        """The latest events of loops, oldest first. `after` is the last `position` seen in this generation."""
-        latest = self._latest(count, after, lambda record: bool(record.loop_id) and record.event != "heartbeat")
-        iterating = {record.loop_id for _, record, _ in latest if record.event == "iteration"}
+        """The history of loops, for the dashboard."""
+        latest = self.history(count, after, only_of_loops=True)
+        iterating = {each.record.loop_id for each in latest if each.record.event == "iteration"}
         return [
             event_view(record, name) | {"position": position}
-            for position, record, name in latest
+            for position, _, record, name in latest
             # In a loop with iterations, a bare model call would only repeat the line of its iteration.
             if record.event != "step" or record.tools or record.loop_id not in iterating
         ]
-
-    def _latest(
-        self, count: int, after: int, is_wanted: Callable[[Record], bool]
-    ) -> list[tuple[int, Record, str | None]]:
-        def look(snapshot: Snapshot) -> list[tuple[int, Record, str | None]]:
-            latest = snapshot.latest_records(count, min(after, self.revision), self.revision, is_wanted)
-            ids = {record.loop_id for _, record in latest}
-            query = "SELECT id, name FROM loops WHERE id IN (...) AND name != id"
-            names = dict(tables.for_each(snapshot.connection, query, ids))
-            return [(position, record, names.get(record.loop_id)) for position, record in latest]
-
-        return self.read(look)
 
 
 def _bounded(number: int) -> int:

@@ -29,8 +29,8 @@ def locked(descriptor: int) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def turn_in_folder(folder: Path) -> Iterator[bool]:
-    """Yields False, and does not wait, while another has the turn. Where folders cannot be locked, all have it."""
+def try_folder_lock(folder: Path) -> Iterator[bool]:
+    """Yields False at once if another process holds the folder's lock. Where folders cannot be locked, yields True."""
     with contextlib.ExitStack() as stack:
         is_ours = True
         if sys.platform != "win32":

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from .format import Record, to_timestamp
 from .loop_summary import LoopSummary, RecordedVerdict
-from .words import describe, number_words
+from .words import describe
 
 View = dict[str, Any]
 
 
 def overview(loop: LoopSummary, status: str, now: float) -> View:
-    work, verdict, best, stop = loop.work, loop.verdicts[-1] if loop.verdicts else None, loop.best, loop.stop
+    work, verdict, stop, usage = loop.work, loop.verdicts[-1] if loop.verdicts else None, loop.stop, loop.spending.usage
+    best_number, best_value, best_output = loop.best or (None, None, None)
     seconds = max(loop.updated, now if status == "running" else 0.0) - loop.started
-    count, tokens = work.count or loop.totals.iterations, loop.usage.tokens
-    spent = loop.spent_after_stop if stop and not stop.enforced else None
+    count, tokens = work.total or usage.iterations, usage.tokens
+    spent = loop.spending.after_stop if stop and not stop.enforced else None
     return {
         "loopId": loop.id,
         "orchestratorId": loop.title,
@@ -31,9 +31,9 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "decision": verdict.action if verdict else loop.state and "continue",
         "reason": verdict and verdict.reason,
         "enforced": verdict.enforced if verdict else loop.is_enforced,
-        "message": verdict and _with_the_loops_best(verdict).message,
+        "message": verdict and _message(verdict),
         "outcome": loop.outcome,
-        "stopReason": stop and stop.reason,
+        "stopReason": stop and loop.reason,
         "success": loop.success,
         "markedRight": loop.marked_right,
         "stopWasRight": loop.stop_was_right,
@@ -43,7 +43,7 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "startedAt": to_timestamp(loop.started),
         "updatedAt": to_timestamp(loop.updated),
         "totalIterations": count,
-        "totalSteps": loop.steps.count,
+        "totalSteps": loop.steps.total,
         "countsSteps": work is not loop.iterations,
         "isAgent": loop.is_agent,
         "toolCalls": loop.tool_calls,
@@ -57,15 +57,15 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "successRate": round(100 * work.successes / work.count, 2) if work.count else None,
         "totalTokens": tokens,
         "avgTokensPerIteration": round(tokens / count, 2) if count else None,
-        "costUsd": rounded_cost(loop.usage.cost_usd),
+        "costUsd": rounded_cost(usage.cost_usd),
         "duration": round(seconds * 1000),
         "throughput": round(60 * count / seconds, 3) if seconds >= 0.001 else None,
         "value": loop.value,
         "higherIsBetter": loop.higher_is_better,
         "target": loop.target,
-        "bestIteration": best and best.number,
-        "bestValue": best and best.value,
-        "bestOutputRef": best and best.output_ref,
+        "bestIteration": best_number,
+        "bestValue": best_value,
+        "bestOutputRef": best_output,
     }
 
 
@@ -76,7 +76,7 @@ def point_view(number: int, record: Record, number_key: str = "iterationNum") ->
         "value": record.value,
         "state": record.state,
         "status": record.status,
-        "workerId": record.worker,
+        "workerId": record.worker_id,
         "tokensUsed": record.tokens,
         "costUsd": record.cost_usd,
         "durationMs": record.duration_ms,
@@ -88,7 +88,7 @@ def point_view(number: int, record: Record, number_key: str = "iterationNum") ->
 
 
 def verdict_view(verdict: RecordedVerdict, loop: LoopSummary) -> View:
-    verdict, step = _with_the_loops_best(verdict), min(verdict.step, loop.steps.last_number)
+    step = min(verdict.step, loop.steps.last_number)
     return {
         "timestamp": to_timestamp(verdict.time),
         "iterationNum": verdict.iteration if loop.iterations.count else step,
@@ -98,8 +98,8 @@ def verdict_view(verdict: RecordedVerdict, loop: LoopSummary) -> View:
         "decision": verdict.action,
         "reason": verdict.reason,
         "enforced": verdict.enforced,
-        "message": verdict.message,
-        "evidence": verdict.evidence or {},
+        "message": _message(verdict),
+        "evidence": verdict.evidence,
     }
 
 
@@ -126,13 +126,7 @@ def rounded_cost(cost: float | None) -> float | None:
     return None if cost is None else round(cost, 10) + 0.0  # adding 0.0 makes -0.0 into 0.0
 
 
-def _with_the_loops_best(verdict: RecordedVerdict) -> RecordedVerdict:
-    """A guard whose count started again knows only the iterations since. A loop has one best, of them all."""
-    evidence, number, value = verdict.evidence or {}, verdict.best_number, verdict.best_value
-    if not verdict.iteration_offset or "best_iteration" not in evidence or number is None or value is None:
-        return verdict
-    words = f"{number_words(value)} at iteration {number}"
-    return verdict._replace(
-        message=verdict.message and re.sub(r"(?<!\S)\S+ at iteration \d+", words, verdict.message),
-        evidence=evidence | {"best_iteration": number, "best_value": value},
-    )
+def _message(verdict: RecordedVerdict) -> str | None:
+    if verdict.message and verdict.iteration_offset and "best_iteration" in verdict.evidence:
+        return f"{verdict.message} The guard had begun to count again at iteration {verdict.iteration_offset + 1}."
+    return verdict.message

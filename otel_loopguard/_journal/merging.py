@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import json
 import re
 import sqlite3
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from .._encodings import is_utf16
-from .format import LOOP_EVENTS, OTHER_EVENTS, JournalError
+from .format import EVENTS, JournalError
 from .reader import Reader
-from .sources import HeldLines
 
 HEAD_BYTES = 1 << 16
 """How much of a file to give `looks_like_a_journal`."""
 
-_EVENT = re.compile(rb'^\s*\{"v":|"event"\s*:\s*"(?:%b)"' % "|".join(LOOP_EVENTS | OTHER_EVENTS).encode())
+_EVENT = re.compile(rb'^\s*\{"v":|"event"\s*:\s*"(?:%b)"' % "|".join(EVENTS).encode())
 _NEW_IN_FILE = """
     SELECT line FROM lines AS this WHERE rowid BETWEEN ? AND ?
     AND NOT EXISTS (SELECT 1 FROM lines WHERE digest = this.digest AND rowid < ? AND line = this.line)"""
@@ -39,27 +35,22 @@ class Merger:
         self._database = sqlite3.connect("")
         self._database.executescript("CREATE TABLE lines (digest, line); CREATE INDEX by_digest ON lines (digest)")
 
-    def add(self, name: str, stream: io.BufferedReader) -> None:
-        file: BinaryIO = stream
-        if is_utf16(stream.peek(2)):
-            file = io.BytesIO(stream.read().decode("utf-16", "replace").encode())
+    def add(self, name: str, file: BinaryIO) -> None:
         reader, first_row, first_time = Reader(), self._rows + 1, None
         with _room_for_a_temporary_file():
-            for record in reader.records(file):
+            for line, record in ((line.strip() + b"\n", record) for line, record in reader.lines(file) if record):
                 first_time = first_time or record.time
-                line = json.dumps(record.fields, separators=(",", ":")).encode() + b"\n"
                 self._database.execute("INSERT INTO lines VALUES (?, ?)", (hash(line), line))
                 self._rows += 1
         reader.check_is_journal(name)
         self._files.append((first_time or 0.0, first_row, self._rows))
-        self.warnings += [f"{name}: {message}" for message in reader.problems.messages()]
+        self.warnings += [f"{name}: {message}" for message in reader.problems()]
 
-    def write_to(self, lines: HeldLines) -> None:
+    def lines(self) -> Iterator[bytes]:
         """The file that starts earliest comes first."""
         with _room_for_a_temporary_file():
             for _, first, last in sorted(self._files):
-                for (line,) in self._database.execute(_NEW_IN_FILE, (first, last, first)):
-                    lines.append(line)
+                yield from (line for (line,) in self._database.execute(_NEW_IN_FILE, (first, last, first)))
 
     def close(self) -> None:
         self._database.close()

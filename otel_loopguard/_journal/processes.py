@@ -13,7 +13,7 @@ from pathlib import Path
 
 HEARTBEAT_SECONDS = 60.0
 _SILENT_PROCESS_SECONDS = 5 * HEARTBEAT_SECONDS
-# All that can be said of a loop whose records name no process.
+# For a loop whose lines name no process.
 _SILENT_LOOP_SECONDS = 3600.0
 
 
@@ -47,7 +47,7 @@ def is_alive(process: str) -> bool | None:
     """None for a process that cannot be looked up, such as one on another machine or in another container."""
     machine, _, rest = process.partition("-")
     pid, _, started = rest.partition("-")
-    # On Windows, os.kill(pid, 0) is not a question.
+    # On Windows, os.kill(pid, 0) sends Ctrl+C.
     if machine != _machine() or sys.platform == "win32" or not (pid.isdecimal() and 0 < int(pid) < 2**31):
         return None
     try:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from .format import JournalError, Record, header, to_line
+from .format import LOOP_EVENTS, JournalError, Record, header, to_line
 from .journal import Journal
 from .locking import is_current
 from .reader import Reader, cannot_read
@@ -26,8 +24,7 @@ _JUDGED = """
     UNION ALL SELECT trace_id, loop_id FROM traces WHERE trace_id IN (SELECT id FROM feedback)"""
 
 
-@dataclass(frozen=True, slots=True)
-class Pruned:
+class Pruned(NamedTuple):
     loops: int
     events: int
     kept_loops: int
@@ -74,23 +71,22 @@ class _Pruning:
             return None
         problems = journal.problems()
         if self._old and dry_run:
-            self._copy(None)
+            for _ in self._kept_lines():  # counts the lines that would go
+                pass
         elif self._old:
             if not self._rewrite():
                 return None
-            journal.refresh()  # so that the index forgets them too, and the next reader finds it ready
+            journal.refresh()  # so that the next reader finds the index ready
         return Pruned(len(self._old), self._removed_events, self._kept_loops, problems)
 
     def _choose(self, snapshot: Snapshot) -> None:
-        """A loop stays while one around it does, whose totals would otherwise shrink."""
-        query = (
-            f"SELECT id, CASE WHEN NOT is_outermost THEN parent_id END FROM loops WHERE updated < ? AND {NOT_RUNNING}"
-        )
+        """The loops inside a loop that stays stay too."""
+        query = f"SELECT id, outer_id FROM loops WHERE updated < ? AND {NOT_RUNNING}"
         outer_ids = dict(snapshot.connection.execute(query, [self._cutoff]))
         old = set(outer_ids)
         while needed := {each for each in old if outer_ids[each] and outer_ids[each] not in old}:
             old -= needed
-        self._old, self._loop_count = old, snapshot.count_all()
+        self._old, self._loop_count = old, snapshot.count("1")
         self._needs_feedback = {about for about, loop_id in snapshot.connection.execute(_JUDGED) if loop_id not in old}
 
     def _rewrite(self) -> bool:
@@ -100,43 +96,35 @@ class _Pruning:
             with replacement.holding_writers() as is_ours:
                 if not is_ours:
                     return False
-                late = Reader(offset=file.seek(end)).records(file)
-                if resumed := {each.loop_id for each in late if each.is_about_a_loop} & self._old:
+                late = Reader(offset=file.seek(end)).lines(file)
+                if resumed := {each.loop_id for _, each in late if each and each.event in LOOP_EVENTS} & self._old:
                     self._old -= resumed
                     self._needs_feedback |= resumed
                     self._copy(replacement.copy)
                 replacement.finish(rest_from=end)
         return True
 
-    def _copy(self, copy: BinaryIO | None) -> None:
-        """What has been indexed, less the old loops. Without a copy, it only counts."""
-        self._removed_events = 0
-        self._file.seek(0)
-        kept = self._kept_lines()
-        if copy is None:
-            deque(kept, maxlen=0)
-        else:
-            copy.seek(0)
-            copy.truncate()
-            copy.writelines(kept)
+    def _copy(self, copy: BinaryIO) -> None:
+        copy.seek(0)
+        copy.truncate()
+        if not self._kept_loops and self._journal.problems():
+            copy.write(to_line(header("heartbeat", time.time_ns())))  # unreadable lines alone are not a journal
+        copy.writelines(self._kept_lines())
 
     def _kept_lines(self) -> Iterator[bytes]:
-        reader, end, has_marked = Reader(), self._journal.revision, False
-        for line, records in reader.lines(self._file):
+        """What has been indexed, less the old loops."""
+        reader, end, self._removed_events = Reader(offset=self._file.seek(0)), self._journal.revision, 0
+        for line, record in reader.lines(self._file):
             if (beyond := reader.offset - end) > 0:
                 yield line[: max(0, len(line) - beyond)]
                 return
-            if records and all(map(self._is_old, records)):
-                self._removed_events += sum(record.is_about_a_loop for record in records)
+            if record and self._is_old(record):
+                self._removed_events += record.event in LOOP_EVENTS
             else:
-                if not records and not has_marked and reader.has_foreign_lines and not self._kept_loops:
-                    # Unreadable lines alone would not be taken for a journal.
-                    yield to_line(header("heartbeat", time.time_ns()))
-                    has_marked = True
                 yield line
 
     def _is_old(self, record: Record) -> bool:
-        if record.is_about_a_loop:
+        if record.event in LOOP_EVENTS:
             return record.loop_id in self._old
         if record.event in ("feedback", "outcome"):
             is_needed = record.loop_id in self._needs_feedback

@@ -3,49 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import BinaryIO
+from datetime import datetime, timezone
+from typing import Any, BinaryIO
 
-from .._encodings import is_utf16
-from .format import JournalError, NotARecordError, Record, to_record
+import msgspec
 
-MAX_LINE_BYTES = 1 << 20
+from .format import EVENTS, LATEST_TIME, VERSION, JournalError, Record, storable
+
+_MAX_LINE_BYTES = 1 << 20
 _MAX_EXAMPLES = 3
-_MAX_FALSE_STARTS = 8
-_RECORD_START = re.compile(r'\{\s*"(?:v|timestamp|event|loopId)"')
-# Nothing, the first few characters of a record, or its end.
-_RECORD_PIECE = re.compile(r'^(?:\{\s*(?:"\w*)?)?$|"(?:loopId|process)":.*\}$')
-_NEWLINE = ord("\n")
-_LINE_ENDS = ("\n", "\r\n", "")
-_DECODER = json.JSONDecoder()
-
-
-@dataclass(slots=True)
-class Problems:
-    """What a reading could not use."""
-
-    count: int = 0
-    examples: list[str] = field(default_factory=list)
-    dropped: int = 0
-    """Events that writers say they could not write."""
-
-    def add(self, line_number: int, problem: str) -> None:
-        self.count += 1
-        if len(self.examples) < _MAX_EXAMPLES:
-            self.examples.append(f"line {line_number}: {problem}")
-
-    def messages(self) -> list[str]:
-        """For people. Empty when nothing was wrong."""
-        messages = list(self.examples)
-        if self.count > len(messages):
-            messages.append(f"and {self.count - len(messages):,} more problems with lines")
-        if self.dropped:
-            messages.append(f"{self.dropped:,} events were dropped before they were written, so counts may be low")
-        return messages
+_ABOUT_NO_LOOP = ("quota", "heartbeat", "dropped")
+_DECODER = msgspec.json.Decoder(Record)
+_fields_of = functools.cache(msgspec.structs.fields)
 
 
 def cannot_read(path: str | os.PathLike[str], error: OSError) -> JournalError:
@@ -53,116 +26,102 @@ def cannot_read(path: str | os.PathLike[str], error: OSError) -> JournalError:
     return JournalError(f"Cannot read the journal {path}: {error.strerror or error}. {cure}")
 
 
-@dataclass(slots=True)
-class Reader:
+class Reader(msgspec.Struct):
     """Keeps its place, so that it can go on when the file has grown."""
 
-    problems: Problems = field(default_factory=Problems)
     offset: int = 0
     line_number: int = 1
     has_records: bool = False
     has_foreign_lines: bool = False
-    """Whether a line was neither a record nor a piece of one."""
+    """Whether a line was neither a record nor the start of one."""
+    problem_count: int = 0
+    examples: list[str] = []
+    dropped: int = 0
+    """Events that writers say they could not write."""
 
-    def records(self, file: BinaryIO, *, may_grow: bool = False) -> Iterator[Record]:
-        for _, records in self.lines(file, may_grow=may_grow):
-            yield from records
-
-    def lines(self, file: BinaryIO, *, may_grow: bool = False) -> Iterator[tuple[bytes, list[Record]]]:
-        """Each line and its records, from the file's position, which must be `offset`.
-
-        `may_grow` leaves a half-written last line for the next call.
-        """
-        while line := file.readline(MAX_LINE_BYTES):
-            if self.offset == 0 and is_utf16(line):
-                raise JournalError("The journal is in UTF-16 or UTF-32. Save it as UTF-8.")
-            is_ended = line[-1] == _NEWLINE
-            is_last = not is_ended and may_grow and len(line) < MAX_LINE_BYTES
-            if is_last and not (line := _finished_part(line)):
+    def lines(self, file: BinaryIO, *, may_grow: bool = False) -> Iterator[tuple[bytes, Record | None]]:
+        """From the file's position, which must be `offset`. `may_grow` leaves a half-written last line unread."""
+        while line := file.readline(_MAX_LINE_BYTES):
+            is_ended = line.endswith(b"\n")
+            is_last = not is_ended and len(line) < _MAX_LINE_BYTES
+            if is_last and may_grow and line.startswith(b"{") and not Reader().parse(line):
                 return
-            records = self._parse(line)
+            record = self.parse(line)
             self.offset += len(line)
             self.line_number += is_ended
-            yield line, records
-            if is_last:
-                return
+            yield line, record
+
+    def parse(self, line: bytes) -> Record | None:
+        try:
+            try:
+                record = _DECODER.decode(line)
+            except (ValueError, RecursionError):
+                if not line.strip():
+                    return None
+                record = self._without_wrong_fields(json.loads(line))
+            if not 0 <= record.time <= LATEST_TIME:
+                raise ValueError("its timestamp must be from 1970 to 9998")
+            if not record.loop_id and record.event not in _ABOUT_NO_LOOP:
+                raise ValueError("it has no loopId")
+        except (json.JSONDecodeError, UnicodeError, RecursionError):
+            self.has_foreign_lines |= not line.startswith(b"{")
+            self._complain("skipped, because it is torn, is over 1 MiB, or is not JSON in UTF-8")
+            return None
+        except ValueError as error:
+            self.has_foreign_lines = True
+            self._complain(f"skipped, because {error}")
+            return None
+        self.has_records = True
+        if record.event == "dropped":
+            self.dropped += record.count
+        return record
+
+    def problems(self) -> list[str]:
+        """For people. Empty when nothing was wrong."""
+        messages = list(self.examples)
+        if self.problem_count > len(messages):
+            messages.append(f"and {self.problem_count - len(messages):,} more problems with lines")
+        if self.dropped:
+            messages.append(f"{self.dropped:,} events were dropped before they were written, so counts may be low")
+        return messages
 
     def check_is_journal(self, path: str | os.PathLike[str]) -> None:
-        """A file of nothing but torn records is one: it was pruned, or its disk was full from the start."""
         if self.has_foreign_lines and not self.has_records:
             raise JournalError(
-                f"{path} is not a journal, which has one JSON object a line with timestamp, event and loopId "
-                f"({self.problems.examples[0]})."
+                f"{path} is not a journal, which is UTF-8 and has one JSON object a line, with timestamp, event and "
+                f"loopId ({self.examples[0]})."
             )
 
-    def _parse(self, line: bytes) -> list[Record]:
-        try:
-            text = line.decode()
-        except UnicodeDecodeError:
-            text = line.decode(errors="replace")
-            self._complain("it is not UTF-8, so some characters were replaced")
-        try:
-            value, end = _DECODER.raw_decode(text)
-            found = [value] if text[end:] in _LINE_ENDS else self._salvage(text)
-        except (ValueError, RecursionError):
-            found = self._salvage(text)
-        records = []
-        for fields in found:
-            try:
-                record = to_record(fields, self._complain)
-            except NotARecordError as error:
-                self._complain(f"skipped, because {error}")
-                self.has_foreign_lines = True
-                continue
-            records.append(record)
-            self.has_records = True
-            if record.event == "dropped":
-                self.problems.dropped += record.count
-        return records
+    def _without_wrong_fields(self, given: Any) -> Record:
+        """Raises `ValueError` if what is left is not a record."""
+        if not isinstance(given, dict):
+            raise ValueError("it is not a JSON object")
+        if str(given.pop("v", VERSION)) != str(VERSION):
+            raise ValueError(f"its format version is not {VERSION}; upgrade otel-loopguard")
+        if not isinstance(event := given.get("event"), str) or event not in EVENTS:
+            raise ValueError("it has no event" if event is None else f"its event {event!r:.40} is unknown")
+        given = json.loads(storable(json.dumps(given, ensure_ascii=False)))
+        checked: dict[str, Any] = {"timestamp": self._moment(given.pop("timestamp", None))}
+        for field in _fields_of(Record):
+            if (value := given.get(field.encode_name)) is not None:
+                is_number_for_text = type(value) is int and field.type in (str, str | None)
+                try:
+                    checked[field.name] = msgspec.convert(
+                        str(value) if is_number_for_text else value, field.type, strict=False
+                    )
+                except msgspec.ValidationError as error:
+                    self._complain(f"{field.encode_name} was ignored: {error!s:.80}")
+        return Record(**checked)
 
-    def _salvage(self, text: str) -> list[object]:
-        """The whole records in a line that is not JSON, as when a writer went on straight after a torn one."""
-        with contextlib.suppress(ValueError, RecursionError):
-            return [_DECODER.decode(text)]  # it only has blanks around it
-        found, rest, position = [], [], 0
-        for start, end, fields in _objects_in(text):
-            found.append(fields)
-            rest.append(text[position:start])
-            position = end
-        if "".join([*rest, text[position:]]).strip("\ufeff \t\r\n"):
-            self.has_foreign_lines |= not _is_piece_of_a_record(text)
-            cause = "is over 1 MiB" if len(text) >= MAX_LINE_BYTES else "is torn, or is not JSON"
-            self._complain(f"part of it was skipped, because it {cause}" if found else f"skipped, because it {cause}")
-        return found
+    def _moment(self, text: object) -> datetime:
+        with contextlib.suppress(msgspec.ValidationError):
+            moment = msgspec.convert(text, datetime)
+            if moment.tzinfo is None:
+                self._complain("its timestamp has no time zone, and was taken as UTC")
+            return moment.replace(tzinfo=moment.tzinfo or timezone.utc)
+        raise ValueError(f"its timestamp must be like 2026-01-31T09:30:00Z, not {text!r:.40}")
 
     def _complain(self, problem: str) -> None:
-        self.problems.add(self.line_number, problem)
-
-
-def _objects_in(text: str) -> Iterator[tuple[int, int, object]]:
-    """The start, end and value of each JSON object that begins like a record."""
-    position = false_starts = 0
-    while false_starts < _MAX_FALSE_STARTS and (match := _RECORD_START.search(text, position)):
-        try:
-            fields, position = _DECODER.raw_decode(text, match.start())
-        except (ValueError, RecursionError):
-            position, false_starts = match.end(), false_starts + 1
-        else:
-            yield match.start(), position, fields
-
-
-def _is_piece_of_a_record(text: str) -> bool:
-    return bool(_RECORD_START.search(text) or _RECORD_PIECE.search(text.strip("\ufeff\0 \t\r\n")))
-
-
-def _finished_part(line: bytes) -> bytes:
-    """A last line without its newline, less the record that may still be being written."""
-    text = line.decode("latin-1")  # so that a position in the text is one in the bytes
-    whole = (end for _, end, fields in _objects_in(text) if isinstance(fields, dict) and "loopId" in fields)
-    if end := max(whole, default=0):
-        return line[:end] if text[end:].strip() else line
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return b"" if text.lstrip().startswith("{") else line
-    return line
+        self.problem_count += 1
+        if len(self.examples) < _MAX_EXAMPLES:
+            self.examples.append(f"line {self.line_number}: {problem}")

@@ -42,7 +42,7 @@ class Replacement:
         finally:
             self._copy_path.unlink(missing_ok=True)
         if self._is_finished:
-            self._take_stragglers()
+            self._copy_late_lines()
 
     @contextlib.contextmanager
     def holding_writers(self) -> Iterator[bool]:
@@ -68,7 +68,7 @@ class Replacement:
         self.copy.flush()
         os.fsync(self.copy.fileno())
 
-    def _take_stragglers(self) -> None:
+    def _copy_late_lines(self) -> None:
         time.sleep(_GRACE_SECONDS)
         if late := self._journal.read():
             with self._path.open("ab", buffering=0) as journal, locked(journal.fileno()):

@@ -1,108 +1,109 @@
-"""The index and its journal at one moment, and the look-ups that queries are made of."""
+"""The index and its journal at one moment, and the views of a loop that need both."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 import sqlite3
 import time
-from array import array
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from typing import BinaryIO
 
-from . import tables
 from .format import Record
 from .loop_summary import LoopSummary
-from .loop_views import View, overview
+from .loop_views import View, overview, point_view, refusal_views, verdict_view
 from .processes import Liveness
 from .reader import Reader
+from .tables import LoopRows
 
 NOT_RUNNING = "coalesce(ending, open_status(processes, updated)) != 'running'"
-_FIRST_LOOK_BACK_BYTES = 1 << 16
-
-
-class StoredLoop(NamedTuple):
-    key: int
-    revision: int
-    summary: LoopSummary
+_NO_BOUND = 2**62
+_BLOCK_BYTES = 1 << 16
+_MAX_INNER_LOOPS = 50
+_SPARK_POINTS = 24
 
 
 class Snapshot:
     """In its SQL, `open_status(processes, updated)` says whether a loop without an end is running or abandoned."""
 
     def __init__(self, connection: sqlite3.Connection, file: BinaryIO) -> None:
-        self.connection, self._file = connection, file
+        self.connection, self.loops, self._file = connection, LoopRows(connection), file
         self._liveness = Liveness(time.time(), self._last_heard)
         names = functools.cache(json.loads)
         connection.create_function("open_status", 2, lambda text, updated: self._liveness.status(names(text), updated))
 
-    def column(self, query: str, values: Sequence[object] = ()) -> list[str]:
+    def column(self, query: str, *values: object) -> list[str]:
         return [row[0] for row in self.connection.execute(query, values)]
 
-    def count(self, condition: str, values: Sequence[object] = ()) -> int:
-        return int(self.connection.execute(f"SELECT count(*) FROM loops WHERE {condition}", values).fetchone()[0])
-
-    def count_all(self) -> int:
-        """From the running totals, since SQLite counts by going through the rows."""
-        return int(self.connection.execute("SELECT total(loops) FROM counts").fetchone()[0])
-
-    def loops(self, rest_of_query: str, values: Sequence[object] = ()) -> list[StoredLoop]:
-        rows = self.connection.execute(f"SELECT key, revision, summary FROM loops WHERE {rest_of_query}", values)
-        return [StoredLoop(key, revision, tables.summary_from(text)) for key, revision, text in rows]
+    def count(self, condition: str, *values: object, table: str = "loops") -> int:
+        return int(self.column(f"SELECT count(*) FROM {table} WHERE {condition}", *values)[0])
 
     def overview(self, loop: LoopSummary) -> View:
         return overview(loop, loop.ending or self._liveness.status(loop.processes, loop.updated), self._liveness.now)
 
-    def points(self, key: int, kind: str, limit: int | None, before: int | None = None) -> list[tuple[int, Record]]:
-        """A loop's latest iterations or steps with their numbers, oldest first."""
-        places = list(itertools.islice(self._places(key, kind, before), limit))
-        records_at = functools.lru_cache(1)(self._records_at)
-        return [
-            (number, records[place])
-            for offset, place, number in reversed(places)
-            if place < len(records := records_at(offset))
-        ]
+    def row(self, loop: LoopSummary) -> View:
+        """For the dashboard's list."""
+        latest = (record for _, record in self.points(loop, _kind(loop), _SPARK_POINTS))
+        values = (each.tokens if loop.value is None else each.value for each in latest)
+        return self.overview(loop) | {"spark": [each for each in values if each is not None], "revision": loop.revision}
 
-    def count_points(self, key: int, kind: str, before: int) -> int:
-        query = "SELECT first, length(places) FROM points WHERE loop = ? AND kind = ? AND first < ? ORDER BY first"
-        stretches = self.connection.execute(query, (key, kind, before)).fetchall()
-        if not stretches:
-            return 0
-        in_last = itertools.takewhile(lambda each: each[2] >= stretches[-1][0], self._places(key, kind, before))
-        return int(sum(size for _, size in stretches[:-1]) // (3 * array("q").itemsize) + sum(1 for _ in in_last))
+    def detail(self, loop: LoopSummary, limit: int, before: int) -> View:
+        """`steps` is for loops that have iterations too: otherwise the steps are the trajectory."""
+        kind = _kind(loop)
+        trajectory = self.points(loop, kind, limit, before)
+        steps = [] if kind == "step" else self.points(loop, "step", limit)
+        best = self.points(loop, kind, 1, loop.best[0] + 1) if loop.best else []
+        inner = self.loops.select(f"outer_id = ? ORDER BY started DESC LIMIT {_MAX_INNER_LOOPS}", loop.id)
+        refusals = refusal_views(loop)
+        refused_in = Counter(each["stepNum"] for each in refusals if each["enforced"])
+        first = trajectory[0][0] if trajectory else 0
+        return self.row(loop) | {
+            "trajectory": [
+                point_view(number, record) | {"refusals": refused_in[number] if kind == "step" else 0}
+                for number, record in trajectory
+            ],
+            "earlierPoints": self.count(
+                "loop_id = ? AND event = ? AND number < ?", loop.id, kind, first, table="points"
+            ),
+            "bestPoint": point_view(*best[0]) if best else None,
+            "restarts": loop.work.restarts,
+            "steps": [point_view(number, step, "stepNum") | {"refusals": refused_in[number]} for number, step in steps],
+            "verdicts": [verdict_view(verdict, loop) for verdict in loop.verdicts],
+            "refusedCalls": refusals,
+            "blindSpots": list(loop.blind_spots),
+            "innerLoops": [self.row(each) for each in reversed(inner)],
+            "innerLoopCount": self.count("outer_id = ?", loop.id),
+        }
 
-    def latest_records(
-        self, count: int, after: int, end: int, is_wanted: Callable[[Record], bool]
+    def points(
+        self, loop: LoopSummary, event: str, limit: int = _NO_BOUND, before: int = _NO_BOUND
     ) -> list[tuple[int, Record]]:
-        """The last records between two offsets, each with the offset at which its line ends."""
-        look_back = _FIRST_LOOK_BACK_BYTES
-        while True:
-            start = self._file.seek(max(after, end - look_back))
-            reader = Reader(offset=start if start == after else start + len(self._file.readline()))
-            found: deque[tuple[int, Record]] = deque(maxlen=count)
-            for line, records in reader.lines(self._file, may_grow=True):
-                if reader.offset - len(line) >= end:
-                    break
-                found.extend((reader.offset, record) for record in records if is_wanted(record))
-            if len(found) == count or start == after:
-                return list(found)
-            look_back *= 4
+        """A loop's latest iterations or steps with their numbers, oldest first."""
+        query = (
+            "SELECT number, position FROM points WHERE loop_id = ? AND event = ? AND number < ? ORDER BY 1 DESC LIMIT ?"
+        )
+        rows = self.connection.execute(query, (loop.id, event, before, limit)).fetchall()
+        return [(number, record) for number, position in reversed(rows) if (record := self._record_at(position))]
 
-    def _places(self, key: int, kind: str, before: int | None) -> Iterator[tuple[int, int, int]]:
-        """Latest first."""
-        below = float("inf") if before is None else before
-        query = "SELECT places FROM points WHERE loop = ? AND kind = ? AND first < ? ORDER BY first DESC"
-        for (data,) in self.connection.execute(query, (key, kind, below)):
-            places = array("q", data)
-            for index in range(len(places) - 3, -1, -3):
-                if places[index + 2] < below:
-                    yield places[index], places[index + 1], places[index + 2]
+    def lines_backwards(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
+        """The lines between two offsets, last first, each with the offset at which it ends."""
+        block_bytes = _BLOCK_BYTES
+        while end > start:
+            first = self._file.seek(max(start, end - block_bytes))
+            lines = self._file.read(end - first).splitlines(keepends=True)
+            for line in reversed(lines if first == start else lines[1:]):
+                yield end, line
+                end -= len(line)
+            block_bytes *= 2 if len(lines) == 1 else 1
 
-    def _records_at(self, offset: int) -> list[Record]:
-        return next(Reader(offset=self._file.seek(offset)).lines(self._file), (b"", []))[1]
+    def _record_at(self, position: int) -> Record | None:
+        self._file.seek(position)
+        return Reader().parse(self._file.readline())
 
     def _last_heard(self, process: str) -> float:
-        row = self.connection.execute("SELECT heard FROM processes WHERE name = ?", (process,)).fetchone()
-        return float(row[0]) if row else 0.0
+        return float(self.column("SELECT total(heard) FROM processes WHERE name = ?", process)[0])
+
+
+def _kind(loop: LoopSummary) -> str:
+    return "step" if loop.work is loop.steps else "iteration"

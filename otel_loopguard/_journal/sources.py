@@ -8,7 +8,7 @@ import os
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -83,6 +83,10 @@ class HeldLines:
                 self._take_waiting()
             finally:
                 self._file_lock.release()
+
+    def extend(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            self.append(line)
 
     def close(self) -> None:
         self._file.close()

@@ -4,143 +4,119 @@ from __future__ import annotations
 
 import json
 import sqlite3
-import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 
-from .loop_summary import FIELD_NAMES, LoopSummary
+import msgspec
 
-# Raise this when the same lines come to give other summaries. Indexes are then built again.
-_RULES_VERSION = 2
-_MAX_VALUES_IN_A_QUERY = 500
+from .loop_summary import LoopSummary
 
-GROUPS = {
-    "hour": "CAST(updated / 3600 AS INTEGER)",
-    "name": "name",
-    "reason": "CASE WHEN outcome IN ('stopped', 'would_stop') THEN reason ELSE '' END",
-    "blind_spots": "blind_spots",
-    "is_outermost": "is_outermost",
+VERSION = 3
+"""Raise this when the tables change, or the same lines come to give other summaries. Indexes are then built again."""
+
+ANY_OF = "(SELECT value FROM json_each(?))"
+"""Stands for any number of values, given as one JSON array."""
+
+# Each column of `loops`, and how it is got from a summary. Amounts are floats, whose sums cannot overflow.
+_COLUMNS: dict[str, Callable[[LoopSummary], object]] = {
+    **{name: attrgetter(name) for name in ("id", "trace_id", "parent_id", "parent_span_id", "outer_id", "is_agent")},
+    **{name: attrgetter(name) for name in ("started", "updated", "ending", "refusals", "observed_refusals")},
+    **{name: attrgetter(name) for name in ("outcome", "reason", "stop_was_right", "success")},
+    "name": lambda loop: loop.title,
+    "folded_name": lambda loop: loop.title.casefold(),
+    "processes": lambda loop: json.dumps(loop.processes),
+    "blind_spots": lambda loop: json.dumps(loop.blind_spots),
+    "work": lambda loop: loop.work.total,
+    "unsuccessful": lambda loop: loop.work.failures + loop.work.timeouts,
+    "tokens": lambda loop: float(loop.spending.usage.tokens),
+    "cost_usd": lambda loop: loop.spending.usage.cost_usd,
+    "own_tokens": lambda loop: float(loop.spending.own.tokens),
+    "own_cost_usd": lambda loop: loop.spending.own.cost_usd,
+    "saved_iterations": lambda loop: float(loop.spending.saved.iterations),
+    "saved_steps": lambda loop: float(loop.spending.saved.steps),
+    "saved_tokens": lambda loop: float(loop.spending.saved.tokens),
+    "saved_cost_usd": lambda loop: loop.spending.saved.cost_usd,
+    "summary": msgspec.json.encode,
 }
-"""What `counts` is kept by, and how each is got from `loops`."""
+_NAMES, _VALUES = ", ".join(_COLUMNS), ", ".join("?" * len(_COLUMNS))
+_SAVE_LOOP = f"REPLACE INTO loops (rowid, {_NAMES}) VALUES ((SELECT rowid FROM loops WHERE id = ?), {_VALUES})"
 
-COUNTS = {
-    "loops": "1",
-    "enforced_stops": "outcome = 'stopped'",
-    "observed_stops": "outcome = 'would_stop'",
-    "target_met": "outcome = 'target_met'",
-    "warned": "outcome = 'warned'",
-    "wrong_stops": "stop_was_right = 0",
-    "right_stops": "stop_was_right = 1",
-    "unchecked_stops": "outcome IN ('stopped', 'would_stop') AND stop_was_right IS NULL AND success IS NULL",
-    "succeeded": "success = 1",
-    "failed": "success = 0",
-    "refusals": "refusals",
-    "observed_refusals": "observed_refusals",
-    "tokens": "tokens",
-    "cost_usd": "cost_usd",
-    "priced": "cost_usd IS NOT NULL",
-    "saved_iterations": "saved_iterations",
-    "saved_steps": "saved_steps",
-    "saved_tokens": "saved_tokens",
-    "saved_cost_usd": "saved_cost_usd",
-    "saved_priced": "saved_cost_usd IS NOT NULL",
-}
-"""What `counts` adds up."""
+SCHEMA = f"""
+    CREATE TABLE place (state);
+    CREATE TABLE loops ({_NAMES}, UNIQUE (id));
+    CREATE INDEX loops_by_time ON loops (updated);
+    CREATE INDEX loops_by_name ON loops (name, started);
+    CREATE INDEX loops_by_outcome ON loops (outcome, updated) WHERE outcome IS NOT NULL;
+    CREATE INDEX inner_loops ON loops (outer_id) WHERE outer_id IS NOT NULL;
+    CREATE INDEX outermost_loops ON loops (parent_id) WHERE outer_id IS NULL;
+    CREATE INDEX called_loops ON loops (trace_id) WHERE parent_span_id IS NOT NULL;
+    CREATE INDEX open_loops ON loops (started) WHERE ending IS NULL;
+    CREATE INDEX expired_loops ON loops (started) WHERE ending = 'abandoned';
+    CREATE TABLE traces (trace_id, loop_id, PRIMARY KEY (trace_id, loop_id)) WITHOUT ROWID;
+    CREATE TABLE points (
+        loop_id, event, number, position, span_id, PRIMARY KEY (loop_id, event, number, position)) WITHOUT ROWID;
+    CREATE INDEX points_by_span ON points (span_id) WHERE span_id IS NOT NULL;
+    CREATE TABLE workers (loop_id, worker, is_agent, work, unsuccessful, tokens, cost_usd, UNIQUE (loop_id, worker));
+    CREATE TABLE processes (name PRIMARY KEY, heard) WITHOUT ROWID;
+    CREATE TABLE feedback (id, question, position, answer, PRIMARY KEY (id, question)) WITHOUT ROWID;
+    CREATE TABLE quotas (name, renews, key, is_for_many, period, time, used, most, unit, reached);
+    PRAGMA user_version = {VERSION}"""
 
-SCHEMA = [
-    "CREATE TABLE place (state TEXT)",
-    """CREATE TABLE loops (
-        key INTEGER PRIMARY KEY, id TEXT UNIQUE, name, folded_name, trace_id, parent_id, awaited_span, is_outermost,
-        started, updated, ending, processes, outcome, reason, stop_was_right, success, blind_spots, refusals,
-        observed_refusals, tokens, cost_usd, saved_iterations, saved_steps, saved_tokens, saved_cost_usd,
-        revision, summary)""",
-    "CREATE INDEX loops_by_time ON loops (updated)",
-    "CREATE INDEX loops_by_name ON loops (name, started)",
-    "CREATE INDEX loops_by_parent ON loops (parent_id) WHERE parent_id IS NOT NULL",
-    "CREATE INDEX loops_by_awaited_span ON loops (awaited_span) WHERE awaited_span IS NOT NULL",
-    "CREATE INDEX loops_by_outcome ON loops (outcome, updated) WHERE outcome IS NOT NULL",
-    "CREATE INDEX loops_by_cost ON loops (cost_usd, tokens) WHERE is_outermost",
-    "CREATE INDEX open_loops ON loops (started) WHERE ending IS NULL",
-    "CREATE INDEX expired_loops ON loops (started) WHERE ending = 'abandoned'",
-    "CREATE TABLE traces (trace_id, loop_id, PRIMARY KEY (trace_id, loop_id)) WITHOUT ROWID",
-    # Where a loop's iterations and steps are in the journal. `places` is a stretch of `Work.new_places`.
-    "CREATE TABLE points (loop, kind, first, places, PRIMARY KEY (loop, kind, first)) WITHOUT ROWID",
-    "CREATE TABLE processes (name PRIMARY KEY, heard) WITHOUT ROWID",
-    "CREATE TABLE feedback (id, question, position, answer, PRIMARY KEY (id, question)) WITHOUT ROWID",
-    """CREATE TABLE quotas (
-        quota, renews, key, period, time, used, most, unit, share, stops, PRIMARY KEY (quota, renews, key))""",
-    f"CREATE TABLE counts ({', '.join([*GROUPS, *COUNTS])}, PRIMARY KEY ({', '.join(GROUPS)})) WITHOUT ROWID",
-    # A row whose worker is '' is of the loops at that path themselves.
-    """CREATE TABLE graph (
-        path, worker, loops, counting_steps, iterations, failures, tokens, cost_usd, priced, UNIQUE (path, worker))""",
-]
-VERSION = zlib.crc32(repr((_RULES_VERSION, SCHEMA, GROUPS, COUNTS, FIELD_NAMES)).encode()) >> 1
-
-SAVE_LOOP = f"REPLACE INTO loops VALUES ({', '.join('?' * 27)})"
+_DECODER = msgspec.json.Decoder(LoopSummary)
 
 
-def row_of(key: int, loop: LoopSummary, revision: int) -> tuple[object, ...]:
-    """Amounts are floats, whose sums cannot overflow."""
-    usage, saved, title = loop.usage, loop.saved, loop.title
-    return (
-        key,
-        loop.id,
-        title,
-        title.casefold(),
-        loop.trace_id,
-        loop.outer_id or loop.parent_id,
-        None if loop.is_caller_certain else loop.parent_span_id,
-        int(loop.outer_id is None),
-        loop.started,
-        loop.updated,
-        loop.ending,
-        json.dumps(loop.processes) if loop.ending is None else None,
-        loop.outcome,
-        loop.stop.reason if loop.stop else loop.verdicts[-1].reason if loop.verdicts else None,
-        loop.stop_was_right,
-        loop.success,
-        json.dumps(sorted(loop.blind_spots)) if loop.blind_spots else "[]",
-        loop.refusals,
-        loop.observed_refusals,
-        float(usage.tokens),
-        usage.cost_usd,
-        float(saved.iterations),
-        float(saved.steps),
-        float(saved.tokens),
-        saved.cost_usd,
-        revision,
-        loop.pack(),
-    )
+class LoopRows:
+    """The summaries in the table `loops`. Each is decoded once, and those in `changed` are saved together."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.changed: dict[str, LoopSummary] = {}
+        self._connection = connection
+        self._known: dict[str, LoopSummary | None] = {}
+
+    def get(self, loop_id: str | None) -> LoopSummary | None:
+        if loop_id and loop_id not in self._known and not self.select("id = ?", loop_id):
+            self._known[loop_id] = None
+        return self._known[loop_id] if loop_id else None
+
+    def add(self, loop: LoopSummary) -> LoopSummary:
+        self._known[loop.id] = loop
+        return loop
+
+    def select(self, condition: str, *values: object) -> list[LoopSummary]:
+        """A set or a dict among the values is for `ANY_OF`."""
+        given = [json.dumps(list(each)) if isinstance(each, set | dict) else each for each in values]
+        rows = self._connection.execute(f"SELECT id, summary FROM loops WHERE {condition}", given)
+        try:
+            return [self._known.get(loop_id) or self.add(_DECODER.decode(summary)) for loop_id, summary in rows]
+        except msgspec.DecodeError:
+            raise sqlite3.DatabaseError("a summary is damaged") from None
+
+    def outwards(self, loop: LoopSummary | None) -> list[LoopSummary]:
+        """The loop, and those around it."""
+        return [loop, *self.outwards(self.get(loop.outer_id))] if loop else []
+
+    def in_trace(self, trace_id: str | None) -> list[LoopSummary]:
+        return self._named_by("SELECT loop_id FROM traces WHERE trace_id = ?", trace_id)
+
+    def owner_of(self, span_id: str | None) -> LoopSummary | None:
+        """The loop whose span this is, or whose iteration's."""
+        owners = self._named_by("SELECT loop_id FROM points WHERE span_id = ? LIMIT 1", span_id)
+        return owners[0] if owners else self.get(span_id)
+
+    def save(self, revision: int) -> None:
+        for loop in self.changed.values():
+            loop.revision = revision
+        rows = ([loop.id, *(value(loop) for value in _COLUMNS.values())] for loop in self.changed.values())
+        self._connection.executemany(_SAVE_LOOP, rows)
+        workers = (row for loop in self.changed.values() for row in _worker_rows(loop))
+        self._connection.execute(f"DELETE FROM workers WHERE loop_id IN {ANY_OF}", [json.dumps(list(self.changed))])
+        self._connection.executemany("INSERT INTO workers VALUES (?, ?, ?, ?, ?, ?, ?)", workers)
+
+    def _named_by(self, query: str, value: str | None) -> list[LoopSummary]:
+        return [loop for (loop_id,) in self._connection.execute(query, [value]) if (loop := self.get(loop_id))]
 
 
-def summary_from(text: str) -> LoopSummary:
-    try:
-        return LoopSummary.unpack(text)
-    except (ValueError, TypeError, AttributeError):
-        raise sqlite3.DatabaseError("a summary is damaged") from None
-
-
-def counted(condition: str, sign: str = "") -> str:
-    """A query that gives rows like those of `counts`, for the loops that meet a condition."""
-    totals = (f"{sign}total({each})" for each in COUNTS.values())
-    groups = ", ".join(GROUPS.values())
-    return f"SELECT {groups}, {', '.join(totals)} FROM loops WHERE {condition} GROUP BY {groups}"
-
-
-def adding_to_counts(condition: str, sign: str = "") -> str:
-    sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in COUNTS)
-    return f"INSERT INTO counts {counted(condition, sign)} ON CONFLICT ({', '.join(GROUPS)}) DO UPDATE SET {sums}"
-
-
-def for_each(connection: sqlite3.Connection, query: str, values: Iterable[object]) -> list[Any]:
-    """The rows of a query that has `IN (...)`, for any number of values."""
-    return [
-        row
-        for some in in_groups(list(values))
-        for row in connection.execute(query.replace("...", ",".join("?" * len(some))), some)
-    ]
-
-
-def in_groups(values: list[Any]) -> Iterator[list[Any]]:
-    for start in range(0, len(values), _MAX_VALUES_IN_A_QUERY):
-        yield values[start : start + _MAX_VALUES_IN_A_QUERY]
+def _worker_rows(loop: LoopSummary) -> Iterable[tuple[object, ...]]:
+    counts_steps = loop.named_workers is loop.steps
+    for name, work in loop.named_workers.workers.items():
+        yield loop.id, name, counts_steps, work.count, work.failures + work.timeouts, float(work.tokens), work.cost_usd

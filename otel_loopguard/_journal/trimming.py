@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from .locking import turn_in_folder
+from .locking import try_folder_lock
 from .replacing import Replacement
 
 _SUFFIX = ".trimming"
@@ -22,9 +22,9 @@ def trim_journal(path: Path, max_bytes: int) -> None:
         return
     path = path.resolve()
     # Every writer sees the journal fill up at the same moment, and one copy is enough.
-    with turn_in_folder(path.parent) as is_our_turn, path.open("rb") as journal:
+    with try_folder_lock(path.parent) as has_lock, path.open("rb") as journal:
         size = os.fstat(journal.fileno()).st_size
-        if not is_our_turn or size <= max_bytes:
+        if not has_lock or size <= max_bytes:
             return
         for left_by_a_killed_writer in path.parent.glob(f".{glob.escape(path.name)}.*{_SUFFIX}"):
             left_by_a_killed_writer.unlink(missing_ok=True)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .format import Record
+from .format import Record
 
 _GRANTS = {"cost_usd": "USD"}
 
@@ -23,7 +21,7 @@ def describe(record: Record) -> str:
             None if record.value is None else f"{measure} {number_words(record.value)}",
             None if record.value is None or record.state == "INIT" else record.state,
             ", ".join(record.tools),
-            record.worker and f"by {record.worker}",
+            record.worker_id and f"by {record.worker_id}",
             f"{record.tokens:,} tokens" if record.tokens else None,
             None if record.status == "success" else record.status,
             record.error,
@@ -35,7 +33,7 @@ def describe(record: Record) -> str:
     elif record.event == "refusal":
         parts = [f"{'refused' if record.enforced else 'would refuse'} {', '.join(record.tools)}", record.reason]
     elif record.event == "resume":
-        extras = ", ".join(f"{amount} {_GRANTS.get(name, name)}" for name, amount in (record.granted or {}).items())
+        extras = ", ".join(f"{amount} {_GRANTS.get(name, name)}" for name, amount in record.granted.items())
         parts = [f"resumed, with {extras} more" if extras else "resumed"]
     elif quota := record.quota:
         parts = [quota.name, quota.key, quota_words(quota.used, quota.limit, quota.unit)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .._engine.steps import Usage
-from .events import Decided, Event, LoopEnded, LoopStarted, UsageAdded
+from .events import Decided, Event, LoopEnded, LoopStarted, TotalsChanged, UsageAdded
 from .facts import Ending, Fact, StopRequested
 from .loop import Loop
 from .reference import Address, Key, LoopRef
@@ -92,7 +92,9 @@ class Change:
             loop.state.check_budget(fact.time_ns, self.may_judge(loop))
         self._announce(loop)
         about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
-        self.events.append(LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced))
+        self.events.append(
+            LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced, loop.tally())
+        )
         if loop.ref.outer and (outer := tree.own(loop.ref.outer)) and (run := loop.as_run(fact.time_ns)):
             outer.add_inner_run(run)
             self.changed.append(outer)
@@ -103,7 +105,9 @@ class Change:
         if len(tree.ended) > MAX_ENDED_LOOPS:
             tree.loops.pop(tree.ended.pop(0), None)
 
-    def charge(self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int) -> None:
+    def charge(
+        self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int, is_saved: bool = False
+    ) -> None:
         """Add usage to a loop and to those around it."""
         tree, time_ns = self.tree, self.fact.time_ns
         ref: LoopRef | None = innermost
@@ -111,9 +115,14 @@ class Change:
             loop = tree.own(ref)
             if ref is innermost and ref.key == tree.key:
                 accounts = loop.identity.accounts if loop else ()
-                self.events.append(UsageAdded(ref, time_ns, self.fact.span_id, usage, steps, tool_calls, accounts))
+                about = ref, time_ns, self.fact.span_id
+                self.events.append(UsageAdded(*about, usage, steps, tool_calls, accounts, self._has_would_be_stop(ref)))
             if loop is not None:
                 loop.state.add_usage(usage, steps, tool_calls)
+                loop.breakdown.add(usage, steps, is_inner=ref is not innermost, is_saved=is_saved)
+                is_saved |= loop.breakdown.at_stop is not None
+                if loop.is_started and (usage or steps) and not (ref is innermost and loop.is_open):
+                    self.events.append(TotalsChanged(loop.ref, time_ns, loop.tally()))
                 if loop.limits_apply:
                     loop.state.check_budget(time_ns, self.may_judge(loop))
                     self.changed.append(loop)
@@ -143,9 +152,15 @@ class Change:
             if verdict.finding is None:
                 return False
             self.start(loop, loop.state.started_ns)
-        about = loop.ref, fact.time_ns, fact.span_id, loop.decision()
-        self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps))
+        decision = loop.decision()
+        loop.breakdown.note(decision, loop.state)
+        about = loop.ref, fact.time_ns, fact.span_id, decision
+        self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps, loop.tally()))
         return True
+
+    def _has_would_be_stop(self, ref: LoopRef) -> bool:
+        """Whether the loop has, or one around it in this tree."""
+        return any(loop.breakdown.at_stop for loop in map(self.tree.own, ref.outwards()) if loop)
 
     def _list(self, ref: LoopRef) -> None:
         listed = self.tree.listed

@@ -15,6 +15,7 @@ from .facts import Ending, Status
 from .identity import Account
 from .records import record
 from .reference import LoopRef
+from .tally import Tally
 
 
 @record
@@ -44,6 +45,7 @@ class IterationEnded:
     tokens: int
     """Used since the iteration before, inner loops included; likewise the cost."""
     cost_usd: float | None
+    tally: Tally | None = None
 
 
 @record
@@ -57,6 +59,8 @@ class UsageAdded:
     steps: int
     tool_calls: int
     accounts: tuple[Account, ...] = ()
+    is_saved: bool = False
+    """A would-be stop in this tree claims it, so none in another tree may."""
 
     @property
     def use(self) -> Use:
@@ -78,6 +82,16 @@ class StepEnded:
     tokens: int
     cost_usd: float | None
     features: Mapping[str, float]
+    tally: Tally | None = None
+
+
+@record
+class TotalsChanged:
+    """By the work of an inner loop, or by work after the loop's end. No other event would tell of either."""
+
+    loop: LoopRef
+    time_ns: int
+    tally: Tally
 
 
 @record
@@ -92,6 +106,7 @@ class Decided:
     depth: int
     step: int
     """How many steps of its own the loop had begun."""
+    tally: Tally | None = None
 
 
 @record
@@ -108,6 +123,7 @@ class LoopEnded:
     success: bool | None = None
     was_unenforced: bool = False
     """Drawn by `unenforced_share`."""
+    tally: Tally | None = None
 
 
 @record
@@ -167,6 +183,7 @@ Event = (
     LoopStarted
     | IterationEnded
     | UsageAdded
+    | TotalsChanged
     | StepEnded
     | Decided
     | LoopEnded

@@ -149,6 +149,7 @@ class UsageReported(Fact):
     usage: Usage | None
     steps: int
     tool_calls: int
+    is_saved: bool = False
 
 
 @record

@@ -17,6 +17,7 @@ from .facts import CallsMade, IterationMade, LoopRestored
 from .identity import NOBODY
 from .reference import LoopRef
 from .steps import StepAssembler, StepSetup
+from .tally import Breakdown, Tally
 
 GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
@@ -39,6 +40,7 @@ class Loop:
         self.announced = GO_ON
         self.quota = GO_ON
         """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
+        self.breakdown = Breakdown()
         self.identity = NOBODY
         self.success: bool | None = None
         self.turn: str | None = None
@@ -63,6 +65,9 @@ class Loop:
             user_id=self.identity.user_id,
             conversation_id=self.identity.conversation_id,
         )
+
+    def tally(self) -> Tally:
+        return self.breakdown.tally(self.state, self.own_steps)
 
     def describe(self, ref: LoopRef, *, overrules: bool = False) -> None:
         """Take the loop's place from `ref`. Its name and policy are settled once it has had work."""
@@ -140,6 +145,7 @@ class Loop:
             fact.worker,
             new_tokens,
             new_cost,
+            self.tally(),
         )
 
     def add_refusal(self, tool: str) -> None:
@@ -179,8 +185,10 @@ class Loop:
         def report(found: StepEnded | BlindSpot | Exception) -> None:
             if isinstance(found, BlindSpot):
                 self.note(found, time_ns, events)
+            elif isinstance(found, StepEnded):
+                events.append(replace(found, tally=self.tally()))
             else:
-                events.append(FaultContained("detector", found) if isinstance(found, Exception) else found)
+                events.append(FaultContained("detector", found))
 
         return StepSetup(self.ref, self.state.policy, self.transcript, report)
 
@@ -234,6 +242,7 @@ class Loop:
         self._cost_at_iteration += (state.cost_usd or 0.0) - (before.cost_usd or 0.0)
 
     def reset(self, now_ns: int) -> None:
+        self.breakdown = Breakdown()
         self.restart_detectors()
         self.state = LoopState(self.state.policy, now_ns, is_unenforced=self.state.is_unenforced)
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0

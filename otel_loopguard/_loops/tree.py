@@ -44,7 +44,9 @@ def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact
         if isinstance(event, UsageAdded):
             about = event.loop, event.time_ns, event.span_id
             passed_on.append(
-                facts.UsageReported(*about, usage=event.usage, steps=event.steps, tool_calls=event.tool_calls)
+                facts.UsageReported(
+                    *about, usage=event.usage, steps=event.steps, tool_calls=event.tool_calls, is_saved=event.is_saved
+                )
             )
         elif isinstance(event, IterationEnded):
             agents = next(fact.agents for fact in batch if isinstance(fact, facts.IterationMade))
@@ -84,7 +86,7 @@ def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
 
 def _add_usage(change: Change, fact: facts.UsageReported) -> None:
     change.enter(fact.loop, has_work=True)
-    change.charge(fact.loop, fact.usage, fact.steps, fact.tool_calls)
+    change.charge(fact.loop, fact.usage, fact.steps, fact.tool_calls, fact.is_saved)
 
 
 def _add_iteration(change: Change, fact: facts.IterationMade) -> Loop | None:

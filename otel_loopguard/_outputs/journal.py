@@ -24,6 +24,7 @@ from .journal_lines import Fields, fields_of
 MAX_QUEUED = 20_000
 # Iterations and steps go first: a lost loop_end would leave its loop running for as long as the process lives.
 _KEPT_FOR_VERDICTS = 2_000
+_FREQUENT = ("iteration", "step", "totals")
 _BATCH = 2_000
 _PAUSE_SECONDS = 0.01
 _CLOSE_SECONDS = 5.0
@@ -65,7 +66,7 @@ class JournalWriter:
         elif type(event) is LoopEnded:
             self._open_loops.discard(event.loop.address)
         queued = self._queue.qsize()
-        if queued < MAX_QUEUED - _KEPT_FOR_VERDICTS or (queued < MAX_QUEUED and "tokensUsed" not in fields):
+        if queued < MAX_QUEUED - _KEPT_FOR_VERDICTS or (queued < MAX_QUEUED and fields["event"] not in _FREQUENT):
             self._queue.put(fields)
         else:
             self._overflow.run(self._count_overflow)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from .._engine.decision import Decision
-from .._journal.format import MAX_EVIDENCE, MAX_TEXT, header
+from .._engine.amounts import NOTHING, Amounts
+from .._journal.format import header
 from .._loops.events import (
     Decided,
     Event,
@@ -20,13 +20,17 @@ from .._loops.events import (
     Refused,
     Resumed,
     StepEnded,
+    TotalsChanged,
 )
 from .._loops.reference import LoopRef
+from .._loops.tally import Tally
 
 Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""
 
 _FEATURE_DIGITS = 4
+_MAX_TEXT = 1000
+_MAX_EVIDENCE = 32
 
 
 def fields_of(event: Event) -> Fields | None:
@@ -38,6 +42,8 @@ def fields_of(event: Event) -> Fields | None:
         fields["stepNum"], fields["tools"] = event.number, event.tools or None
         fields["features"] = _features(event.features)
         return fields
+    if type(event) is TotalsChanged:
+        return _about("totals", event.loop, event.time_ns) | _totals(event.tally)
     if type(event) is LoopStarted:
         fields = _about("loop_start", event.loop, event.time_ns)
         fields["orchestratorId"], fields["pattern"] = event.loop.title, event.loop.kind
@@ -45,16 +51,16 @@ def fields_of(event: Event) -> Fields | None:
             fields["parentSpanId"] = f"{remote_parent[0]:016x}"
         return fields
     if type(event) is Decided:
-        return _about("decision", event.loop, event.time_ns) | _verdict(event.decision) | _people(event)
+        return _about("decision", event.loop, event.time_ns) | _verdict(event) | _people(event)
     if type(event) is LoopEnded:
         fields = _about("loop_end", event.loop, event.time_ns) | {"status": event.ending, "success": event.success}
         fields["unenforced"] = event.was_unenforced or None
-        return fields | _verdict(event.decision) | _people(event)
+        return fields | _verdict(event) | _people(event)
     if type(event) is OutcomeReported:
         return _about("outcome", event.loop, event.time_ns) | {"success": event.success}
     if type(event) is Refused:
         fields = _about("refusal", event.loop, event.time_ns)
-        return fields | {"tools": [event.tool[:MAX_TEXT]], "reason": event.reason, "enforced": event.is_enforced}
+        return fields | {"tools": [event.tool[:_MAX_TEXT]], "reason": event.reason, "enforced": event.is_enforced}
     if type(event) is Resumed:
         granted = {name: amount for name, amount in asdict(event.grant).items() if amount}
         return _about("resume", event.loop, event.time_ns) | {"granted": granted or None}
@@ -74,7 +80,7 @@ def _work(name: str, event: IterationEnded | StepEnded) -> Fields:
     fields["status"], fields["workerId"] = event.status, event.worker
     fields["tokensUsed"], fields["costUsd"] = event.tokens, _dollars(event.cost_usd)
     fields["durationMs"] = max(0, event.time_ns - event.started_ns) // 1000 / 1000
-    return fields
+    return fields | _totals(event.tally) if event.tally else fields
 
 
 def _iteration(event: IterationEnded) -> Fields:
@@ -88,21 +94,44 @@ def _iteration(event: IterationEnded) -> Fields:
     return fields
 
 
-def _verdict(decision: Decision) -> Fields:
-    totals, evidence = decision.totals, list(decision.evidence.items())[:MAX_EVIDENCE]
+def _totals(tally: Tally) -> Fields:
+    totals = tally.totals
+    return {
+        "countId": f"{tally.count_id:x}",
+        "totalIterations": totals.iterations,
+        "totalSteps": totals.steps,
+        "totalTokens": totals.tokens,
+        "totalCostUsd": _dollars(totals.cost_usd),
+        "inner": _amounts(tally.inner),
+        "afterStop": _amounts(tally.after_stop),
+        "saved": _amounts(tally.saved),
+    }
+
+
+def _amounts(amounts: Amounts) -> Fields | None:
+    if amounts == NOTHING:
+        return None
+    cost = {} if (dollars := _dollars(amounts.cost_usd)) is None else {"costUsd": dollars}
+    return {"iterations": amounts.iterations, "steps": amounts.steps, "tokens": amounts.tokens, **cost}
+
+
+def _verdict(event: Decided | LoopEnded) -> Fields:
+    decision, tally = event.decision, event.tally
+    totals, evidence = decision.totals, list(decision.evidence.items())[:_MAX_EVIDENCE]
     return {
         "state": decision.state.value,
         "decision": decision.action.value,
-        "reason": decision.reason and str(decision.reason)[:MAX_TEXT],
+        "reason": decision.reason and str(decision.reason)[:_MAX_TEXT],
         "enforced": decision.enforced,
-        "message": str(decision.message)[:MAX_TEXT] or None,
-        "evidence": {str(key)[:MAX_TEXT]: _scalar(value) for key, value in evidence} or None,
+        "message": str(decision.message)[:_MAX_TEXT] or None,
+        "evidence": {str(key)[:_MAX_TEXT]: _scalar(value) for key, value in evidence} or None,
         "bestIteration": decision.best_iteration,
         "blindSpots": decision.blind_spots or None,
         "totalIterations": totals.iterations,
         "totalSteps": totals.steps,
         "totalTokens": totals.tokens,
         "totalCostUsd": _dollars(totals.cost_usd),
+        **({"stepNum": tally.step, **_totals(tally)} if tally else {}),
     }
 
 
@@ -149,4 +178,4 @@ def _scalar(value: object) -> object:
     """A user's detector can give anything as evidence, and JSON has no infinity."""
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return str(value)[:MAX_TEXT]
+    return str(value)[:_MAX_TEXT]

@@ -17,6 +17,7 @@ from .._loops.events import (
     LoopStarted,
     OutcomeReported,
     StepEnded,
+    TotalsChanged,
     UsageAdded,
 )
 from .._loops.reference import Key, LoopRef
@@ -42,7 +43,7 @@ class Collector:
     def listen(self, event: Event) -> None:
         if isinstance(event, BlindSpotFound):
             self.warn(event.message)
-        if isinstance(event, FaultContained | OutcomeReported) or event.loop is None:
+        if isinstance(event, FaultContained | OutcomeReported | TotalsChanged) or event.loop is None:
             return
         if self._is_finishing and not isinstance(event, StepEnded):
             return

@@ -42,7 +42,7 @@ def combine(
     """Returns warnings, and whether there were any spans."""
     with open_by_kind(paths, progress) as (journals, recording):
         warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if recording.span_count else []
-        journals.write_to(lines)
+        lines.extend(journals.lines())
         return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0
 
 

@@ -1,14 +1,13 @@
-"""The report as plain values. It is made from the index's running totals, so a longer journal costs no more."""
+"""The report as plain values."""
 
 from __future__ import annotations
 
 import json
-import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from .._engine.policy import Policy
-from .._journal import tables
 from .._journal.format import to_timestamp
 from .._journal.journal import Journal
 from .._journal.loop_views import View, rounded_cost
@@ -18,11 +17,33 @@ from .drift import drift_of
 from .next_steps import next_steps
 
 _COSTLIEST = 10
-_FEW_LOOPS = 5000
 _STOPS_TO_CHECK = 3
 _MAX_HOURLY_BUCKETS = 72
 _MAX_BUCKETS = 366
-_USAGE = ("tokens", "cost_usd", "priced")
+_USAGE = ("tokens", "cost_usd")
+_IS_STOP = "outcome IN ('stopped', 'would_stop')"
+_COUNTS = {
+    "loops": "1",
+    "stopped": _IS_STOP,
+    "enforced_stops": "outcome = 'stopped'",
+    "observed_stops": "outcome = 'would_stop'",
+    "target_met": "outcome = 'target_met'",
+    "warned": "outcome = 'warned'",
+    "wrong_stops": "stop_was_right = 0",
+    "right_stops": "stop_was_right = 1",
+    "unchecked_stops": f"{_IS_STOP} AND stop_was_right IS NULL AND success IS NULL",
+    "succeeded": "success = 1",
+    "failed": "success = 0",
+    **{name: name for name in ("refusals", "observed_refusals", *_USAGE)},
+    **{name: name for name in ("saved_iterations", "saved_steps", "saved_tokens", "saved_cost_usd")},
+}
+_SUMS = ", ".join(f"sum(1.0 * ({each})) AS {name}" for name, each in _COUNTS.items())
+# One pass over the loops, by all that the report groups them by.
+_GROUP_LOOPS = f"""
+    CREATE TEMP TABLE groups AS SELECT
+        CAST(updated / 3600 AS INTEGER) AS hour, name, CASE WHEN {_IS_STOP} THEN reason END AS reason, blind_spots,
+        sum(own_tokens) AS own_tokens, sum(own_cost_usd) AS own_cost_usd, {_SUMS}
+    FROM loops WHERE updated >= ? GROUP BY 1, 2, 3, 4"""
 
 
 def report_of(journal: Journal, since: float | None = None, policy: Policy | None = None) -> View:
@@ -39,6 +60,8 @@ class _Period:
         self._start = max(0.0, since or 0.0)
 
     def report(self) -> View:
+        self._snapshot.connection.execute("DROP TABLE IF EXISTS temp.groups")
+        self._snapshot.connection.execute(_GROUP_LOOPS, [self._start])
         reasons_of = defaultdict(list)
         for name, reason, counts in self._counts_by("name", "reason"):
             if reason:
@@ -55,7 +78,7 @@ class _Period:
                 [{"reason": reason, **counts} for reason, counts in self._counts_by("reason") if reason]
             ),
             **self._timeline(),
-            "costliest": self._costliest(among=total["loops"]),
+            "costliest": self._costliest(),
             "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
             "quotas": read_quotas(self._snapshot.connection, self._start),
@@ -63,20 +86,10 @@ class _Period:
 
     def _counts_by(self, *groups: str, usage_once: bool = False) -> list[tuple[Any, ...]]:
         """Each group's values, and then its counts. A loop's usage includes that of the loops inside it."""
-        # The totals are kept by the hour, so the rest of the first hour is counted from its loops.
-        hour = math.ceil(self._start / 3600)
-        rows = (
-            f"SELECT * FROM counts WHERE hour >= ? AND loops UNION ALL {tables.counted('updated >= ? AND updated < ?')}"
-        )
-        totals = [
-            f"total({each}{' * is_outermost' if usage_once and each in _USAGE else ''})" for each in tables.COUNTS
-        ]
+        sums = [f"sum(own_{name})" if usage_once and name in _USAGE else f"sum({name})" for name in _COUNTS]
         grouping = f"GROUP BY {', '.join(groups)}" if groups else ""
-        query = f"SELECT {', '.join([*groups, *totals])} FROM ({rows}) {grouping}"
-        return [
-            (*row[: len(groups)], _counts(dict(zip(tables.COUNTS, row[len(groups) :], strict=True))))
-            for row in self._snapshot.connection.execute(query, (hour, self._start, hour * 3600))
-        ]
+        rows = self._snapshot.connection.execute(f"SELECT {', '.join([*groups, *sums])} FROM groups {grouping}")
+        return [(*row[: len(groups)], _counts(row[len(groups) :])) for row in rows]
 
     def _timeline(self) -> View:
         found: dict[int, View] = dict(self._counts_by("hour", usage_once=True))
@@ -84,7 +97,7 @@ class _Period:
         if hours > 1:
             found = dict(self._counts_by(f"hour / {hours}", usage_once=True))
         buckets = range(min(found, default=0), max(found, default=-1) + 1)
-        nothing = _counts(dict.fromkeys(tables.COUNTS, 0.0))
+        nothing = _counts([None] * len(_COUNTS))
         return {
             "bucket": "hour" if hours == 1 else "day",
             "timeline": [
@@ -94,28 +107,23 @@ class _Period:
             "timeline_is_cut": len(buckets) > _MAX_BUCKETS,
         }
 
-    def _costliest(self, among: int) -> list[View]:
+    def _costliest(self) -> list[View]:
         """Loops without a price come after those with one, by their tokens."""
-        # A few loops are best found by their time, and many by their cost. A + keeps SQLite off a column's index.
-        by_time, by_cost = ("", "+") if among < _FEW_LOOPS else ("+", "")
-        query = (
-            f"is_outermost AND {by_time}updated >= ? ORDER BY {by_cost}cost_usd DESC, tokens DESC LIMIT {_COSTLIEST}"
-        )
-        loops = (each.summary for each in self._snapshot.loops(query, [self._start]))
+        query = f"+outer_id IS NULL AND updated >= ? ORDER BY cost_usd DESC, tokens DESC LIMIT {_COSTLIEST}"
         return [
             {
                 "loop_id": loop.id,
                 "trace_id": loop.trace_id,
                 "name": loop.title,
-                "steps": max(loop.steps.count, loop.totals.steps),
-                "tokens": loop.usage.tokens,
-                "cost_usd": rounded_cost(loop.usage.cost_usd),
-                "reason": loop.stop and loop.stop.reason,
+                "steps": max(loop.steps.count, loop.spending.usage.steps),
+                "tokens": loop.spending.usage.tokens,
+                "cost_usd": rounded_cost(loop.spending.usage.cost_usd),
+                "reason": loop.stop and loop.reason,
                 "outcome": loop.outcome,
                 "success": loop.success,
             }
-            for loop in loops
-            if loop.usage.tokens or loop.usage.cost_usd
+            for loop in self._snapshot.loops.select(query, self._start)
+            if loop.spending.usage.tokens or loop.spending.usage.cost_usd
         ]
 
     def _stops_to_check(self) -> list[str]:
@@ -124,7 +132,7 @@ class _Period:
             "SELECT id FROM loops WHERE outcome = ? AND updated >= ? AND stop_was_right IS NULL AND success IS NULL "
             f"ORDER BY updated DESC LIMIT {_STOPS_TO_CHECK}"
         )
-        found = (self._snapshot.column(query, [outcome, self._start]) for outcome in ("would_stop", "stopped"))
+        found = (self._snapshot.column(query, outcome, self._start) for outcome in ("would_stop", "stopped"))
         return [loop_id for ids in found for loop_id in ids][:_STOPS_TO_CHECK]
 
     def _blind_spots(self) -> list[View]:
@@ -138,13 +146,12 @@ class _Period:
         return sorted(listed, key=lambda spot: -spot["loops"])
 
 
-def _counts(totals: dict[str, float]) -> View:
-    counts: View = {name: round(total) for name, total in totals.items()}
-    counts["cost_usd"] = rounded_cost(totals["cost_usd"]) if counts.pop("priced") else None
+def _counts(sums: Sequence[float | None]) -> View:
+    totals = dict(zip(_COUNTS, sums, strict=True))
+    counts: View = {name: round(total or 0) for name, total in totals.items()}
     # Savings are unknown, and not nothing, when tokens were spent and none had a price.
-    is_known = counts.pop("saved_priced") or not counts["saved_tokens"]
-    counts["saved_cost_usd"] = rounded_cost(totals["saved_cost_usd"]) if is_known else None
-    return {"loops": counts["loops"], "stopped": counts["enforced_stops"] + counts["observed_stops"], **counts}
+    saved_cost = totals["saved_cost_usd"] if counts["saved_tokens"] else totals["saved_cost_usd"] or 0.0
+    return counts | {"cost_usd": rounded_cost(totals["cost_usd"]), "saved_cost_usd": rounded_cost(saved_cost)}
 
 
 def _ranked(rows: list[View]) -> list[View]:

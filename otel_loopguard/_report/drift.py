@@ -69,8 +69,12 @@ def drift_of(journal: Journal, policy: Policy, since: float | None = None) -> li
         if own.risk.baseline.get("runs", 0) >= 1:
             recent = finished_runs(journal, name=name, latest=_RECENT_RUNS)
             runs = [run for run in recent if run.name == name and run.started >= (since or 0) and _is_measured(run)]
-            changes = (*_changed_shares(runs, own.risk), *_broken_promise(runs, own.risk))
-            rows += [_row(name, *change) for change in changes]
+            changes = (*_changed_shares(runs, own.risk), *_too_many_false_stops(runs, own.risk))
+            rows += [
+                {"name": name, "message": f"{name or 'Agents without a name'}: {words}.", "measure": measure}
+                | {"then": then, "now": round(now, 3), "runs": count}
+                for measure, then, now, count, words in changes
+            ]
     return rows
 
 
@@ -80,11 +84,6 @@ class _Change(NamedTuple):
     now: float
     runs: int
     words: str
-
-
-def _row(name: str | None, measure: str, then: float, now: float, runs: int, words: str) -> View:
-    message = f"{name or 'Agents without a name'}: {words}."
-    return {"name": name, "message": message, "measure": measure, "then": then, "now": round(now, 3), "runs": runs}
 
 
 def _is_measured(run: FinishedRun) -> bool:
@@ -123,8 +122,8 @@ def _differs(then: float, runs_then: float, now: float, runs_now: int) -> bool:
     return abs(now - then) >= max(_LEAST_CHANGE, _STANDARD_ERRORS * error)
 
 
-def _broken_promise(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[_Change]:
-    """Runs that were free to finish show the false stops themselves."""
+def _too_many_false_stops(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[_Change]:
+    """Counts false stops among the successful runs that nothing was enforced on."""
     rate = risk.baseline.get("false_stop_rate", 1)
     successes = [run for run in runs if run.success and not run.was_enforced]
     stopped, count = sum(risk_steps(run, risk).stopped_at is not None for run in successes), len(successes)

@@ -18,7 +18,7 @@ from .._policy_file import PolicySource
 if TYPE_CHECKING:
     from .combining import OnTrace
 
-_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{ *"|$)')
+_START = re.compile(rb'\s*(?:\{ *"|$)')
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ def open_inputs(
 
 
 def _can_keep_an_index(path: str) -> bool:
-    """A journal that is a plain file, in UTF-8 and not packed."""
+    """A journal that is a plain file, and is not packed."""
     if path == "-" or not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for some paths
         return False
     with contextlib.suppress(OSError), Path(path).open("rb") as file:

@@ -15,6 +15,7 @@ import pytest
 from otel_loopguard._journal import database
 from otel_loopguard._journal.format import JournalError
 from otel_loopguard._journal.journal import Journal
+from otel_loopguard._report.data import report_of
 from tests.journal.lines import DAY, finished, line, metrics, objects, run
 
 PADDING = " " * 300_000 + "\n"
@@ -39,7 +40,7 @@ def append(journal, text):
 
 def test_a_second_reading_takes_only_what_was_appended(journal, index, monkeypatch):
     append(journal, line("iteration", "new", tokensUsed=7))
-    monkeypatch.setattr("otel_loopguard._journal.index.start_empty", None)
+    monkeypatch.setattr("otel_loopguard._journal.index._start_empty", None)
     assert metrics(journal, "new")["totalTokens"] == 7
 
 
@@ -179,11 +180,10 @@ def test_reading_line_by_line_gives_what_reading_at_once_does(journal, seed):
         lines.append(line(event, f"l{number}", ago, **fields))
 
     def answers(reader):
-        counts = "SELECT * FROM counts WHERE loops"
         nodes = [node | {"workers": sorted(node["workers"], key=str)} for node in reader.graph()]
         loops = [reader.detail(each["loopId"]) for each in reader.overviews()]
         loops = [each | {"revision": 0, "innerLoops": len(each["innerLoops"])} for each in loops]
-        return loops, sorted(nodes, key=str), reader.read(lambda now: now.connection.execute(counts).fetchall())
+        return loops, sorted(nodes, key=str), report_of(reader)
 
     with Journal(journal) as by_line, Journal(journal) as at_once:
         for each in lines:

@@ -65,6 +65,17 @@ def test_usage_that_a_shared_guard_counted_from_both_sides_counts_once(journal):
     assert totals(journal) == (220, 0.12)
 
 
+@pytest.mark.parametrize("inner_tokens", [0, 220], ids=["apart", "shared"])
+def test_a_workers_usage_counts_once_whether_or_not_its_callers_guard_saw_it(journal, inner_tokens):
+    caller = {"countId": "a", "totalTokens": 30 + inner_tokens, "inner": {"tokens": inner_tokens}}
+    journal.write_text(
+        line("loop_start", "child", 9, traceId="t", parentSpanId="s", process="q")
+        + line("loop_end", "child", 8, countId="b", totalTokens=220)
+        + line("iteration", "run", 7, traceId="t", spanId="s", **caller)
+    )
+    assert totals(journal)[0] == metrics(journal, "run")["totalTokens"] == 250
+
+
 def test_a_loop_under_some_other_span_of_the_trace_is_let_go(journal):
     journal.write_text(
         fresh("loop_start", "run", 9, traceId="t", pattern="named", process="p")
@@ -72,6 +83,19 @@ def test_a_loop_under_some_other_span_of_the_trace_is_let_go(journal):
         + fresh("iteration", "run", 7, traceId="t", spanId="first", process="p")
     )
     assert metrics(journal, "other")["parentLoopId"] is None
+
+
+@pytest.mark.parametrize("own_calls", [(1, 0), (0, 1), (1, 1)])
+def test_a_joined_loop_and_the_requests_around_it_count_each_call_once(rig, journal, own_calls):
+    for calls in own_calls:
+        with rig.span("request"):
+            for _ in range(calls):
+                rig.chat(tokens=90)
+            with rig.named("chat", id=f"chat-{own_calls}"):
+                rig.chat(tokens=990)
+    rig.guard.force_flush()
+    assert metrics(journal, "chat")["totalTokens"] == 2000
+    assert totals(journal)[0] == objects(journal, "report")[0]["tokens"] == 2000 + 100 * sum(own_calls)
 
 
 def test_inner_loops_of_one_name_keep_their_own_workers(rig, journal):
@@ -89,6 +113,6 @@ def test_an_id_that_ran_in_two_processes_has_one_best_iteration(journal):
     for errors in ([9, 3, 4], [8, 7, *[7.5] * 12]):
         assert program(journal, f"rig.run_errors({errors}, id='ticket')").wait() == 0
     found = metrics(journal, "ticket")
-    stop = found["verdicts"][-1]
-    assert (found["bestIteration"], stop["evidence"]["best_iteration"], found["restarts"]) == (2, 2, [4])
-    assert "3 at iteration 2" in found["message"] == stop["message"]
+    assert (found["bestIteration"], found["bestValue"], found["restarts"]) == (2, 3, [4])
+    assert found["totalIterations"] == found["verdicts"][-1]["iterationNum"] == len(found["trajectory"])
+    assert found["message"].endswith("7 at iteration 2. The guard had begun to count again at iteration 4.")

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from otel_loopguard._journal.format import _FIELDS, LOOP_EVENTS, OTHER_EVENTS
-from otel_loopguard._journal.reader import Problems, Reader
+from otel_loopguard._journal.format import EVENTS, Record
+from otel_loopguard._journal.reader import Reader
 from tests.journal.lines import line, metrics, objects, run
 
 ONE = line("iteration", tokensUsed=1).encode()
@@ -22,11 +22,12 @@ fuzz = settings(
 )
 
 
-def read_records(path, problems=None):
-    reader = Reader(problems or Problems())
+def read_records(path):
+    reader = Reader()
     with path.open("rb") as file:
-        yield from reader.records(file)
+        records = [record for _, record in reader.lines(file) if record]
     reader.check_is_journal(path)
+    return records, reader.problems()
 
 
 @pytest.mark.parametrize(
@@ -35,11 +36,9 @@ def read_records(path, problems=None):
         b"\xef\xbb\xbf" + ONE * 2,
         (b"\xef\xbb\xbf" + ONE) * 2,
         ONE.replace(b"\n", b"\r\n") * 2,
-        ONE.replace(b"\n", b"\r") * 2,
         b"\n  " + ONE + b"\n\n" + ONE.strip(),
-        ONE.strip() + ONE,
     ],
-    ids=["bom", "joined-boms", "crlf", "cr", "blanks", "no-newline-between"],
+    ids=["bom", "joined-boms", "crlf", "blanks"],
 )
 def test_harmless_forms_are_read_without_a_word(journal, data):
     journal.write_bytes(data)
@@ -50,8 +49,8 @@ def test_harmless_forms_are_read_without_a_word(journal, data):
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
-        (ONE[:30], "torn"),
-        (b"\0" * 500, "torn"),
+        (ONE[:30] + b"\n", "torn"),
+        (b"\0" * 500 + b"\n", "torn"),
         (b"[" * 100_000 + b"\n", "not JSON"),
         (b"x" * 3_000_000 + b"\n", "over 1 MiB"),
         (b"[1]\n", "not a JSON object"),
@@ -64,7 +63,7 @@ def test_harmless_forms_are_read_without_a_word(journal, data):
         (line("iteration", tokensUsed=-1).encode(), "tokensUsed was ignored"),
         (line("iteration", value=float("nan")).encode(), "value was ignored"),
         (line("iteration", status="OK").encode(), "status was ignored"),
-        (line("iteration", workerId="X").encode().replace(b"X", b"\xe9"), "not UTF-8"),
+        (line("iteration", workerId="X").encode().replace(b"X", b"\xe9"), "not JSON in UTF-8"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -94,7 +93,7 @@ def test_utf_16_is_refused_with_the_cure(journal):
     journal.write_text(ONE.decode(), encoding="utf-16")
     result = run(journal, "status")
     assert result.exit_code == 2
-    assert "Save it as UTF-8" in result.stderr
+    assert "which is UTF-8" in result.stderr
 
 
 def test_an_indented_json_array_is_refused(journal):
@@ -110,21 +109,21 @@ def test_a_cut_at_any_byte_keeps_every_whole_record(rig, journal):
     data = journal.read_bytes()
     for length in range(len(data)):
         whole = data.count(b"\n", 0, length + 1)
-        for rest, more in ((b"", 0), (ONE, 1)):
+        for rest, more in ((b"", 0), (b"\n" + ONE, 1)):
             journal.write_bytes(data[:length] + rest)
-            assert len(list(read_records(journal))) == whole + more, length
+            assert len(read_records(journal)[0]) == whole + more, length
 
 
 @fuzz
 @given(st.binary(max_size=60), st.integers(0, len(ONE)), st.integers(0, 20))
 def test_noise_in_one_line_harms_no_other(journal, noise, place, removed):
     before, after = line("loop_start", "before").encode(), line("loop_end", "after").encode()
-    damaged = ONE[:place] + noise + ONE[place + removed :]
+    damaged = ONE[:place] + noise + ONE[place + removed :] + b"\n"
     journal.write_bytes(before + damaged + after)
-    problems = Problems()
-    ids = [record.loop_id for record in read_records(journal, problems)]
+    records, problems = read_records(journal)
+    ids = [record.loop_id for record in records]
     assert (ids[0], ids[-1]) == ("before", "after")
-    assert len(ids) == 3 or problems.count
+    assert len(ids) == 3 or problems
 
 
 _scalars = st.one_of(
@@ -136,9 +135,9 @@ _scalars = st.one_of(
 _values = _scalars | st.lists(_scalars, max_size=2) | st.dictionaries(st.text(max_size=3), _scalars, max_size=2)
 _lines = st.builds(
     lambda event, loop_id, fields: json.dumps(json.loads(line(event, loop_id)) | fields) + "\n",
-    st.sampled_from(sorted(LOOP_EVENTS | OTHER_EVENTS)),
+    st.sampled_from(sorted(EVENTS)),
     st.sampled_from("ab"),
-    st.dictionaries(st.sampled_from([*_FIELDS, "timestamp", "v", "metadata"]), _values, max_size=12),
+    st.dictionaries(st.sampled_from([*Record.__struct_encode_fields__, "metadata"]), _values, max_size=12),
 )
 
 

@@ -99,7 +99,20 @@ def test_a_saving_inside_another_counts_once(make_rig, journal):
     rig.guard.force_flush()
     found = report(journal)
     assert (found["tokens"], found["stopped"]) == (1200, 2)
-    assert 600 <= found["saved_tokens"] <= 800  # the last eight steps came after a stop
+    assert found["saved_tokens"] == 800  # the last eight steps came after a stop
+
+
+def test_the_call_that_crosses_a_budget_is_not_saved(make_rig, journal):
+    agent_run(make_rig(OBSERVE, journal=journal), 6)
+    assert headline(report(journal))[3:] == [2, 200, 0.5]
+
+
+def test_a_saving_inside_a_joined_loop_counts_once(make_rig, journal):
+    rig = make_rig(Policy(mode="observe", loops={"helper": OBSERVE, "chat": OBSERVE}), journal=journal)
+    with rig.named("chat", id="saving-chat"):
+        agent_run(rig, 7)
+    rig.guard.force_flush()
+    assert headline(report(journal)) == [2, 2, 0, 3, 300, 0.75]
 
 
 def test_a_stop_is_wrong_when_marked_so_or_when_the_run_then_succeeded(observing, journal):

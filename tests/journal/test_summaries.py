@@ -111,6 +111,38 @@ def test_a_reset_clears_the_verdict_and_keeps_what_was_spent(rig, journal):
     assert [point["iterationNum"] for point in found["trajectory"]] == [1, 2]
 
 
+def test_lines_of_a_shared_count_may_come_in_any_order(journal):
+    def iteration(number, process):
+        totals = {"countId": "c", "totalIterations": number, "totalTokens": 10 * number}
+        return line("iteration", iterationNum=number, value=-number, process=process, **totals)
+
+    journal.write_text(iteration(1, "p") + iteration(3, "p") + iteration(2, "q"))
+    found = metrics(journal)
+    assert (found["totalIterations"], found["totalTokens"], found["bestIteration"], found["restarts"]) == (3, 30, 3, [])
+    assert [point["value"] for point in found["trajectory"]] == [-1, -2, -3]
+
+
+def test_a_loop_that_has_lost_its_first_lines_keeps_its_totals(rig, journal):
+    with rig.named("work"):
+        for error in range(9, 0, -1):
+            rig.chat(**COST)
+            rig.iteration(error)
+        rig.guard.force_flush()
+        journal.write_text("".join(journal.read_text().splitlines(keepends=True)[-4:]))
+        found = metrics(journal, "work")
+    assert [found[key] for key in ("totalIterations", "totalSteps", "totalTokens", "costUsd")] == [9, 9, 990, 4.5]
+
+
+def test_a_loop_that_an_earlier_release_began_goes_on(rig, journal):
+    journal.write_text(line("iteration", "upgraded", 60, iterationNum=1, tokensUsed=5))
+    with rig.named("work", id="upgraded"):
+        rig.chat()
+        rig.iteration(1)
+    rig.guard.force_flush()
+    found = metrics(journal, "upgraded")
+    assert (found["totalIterations"], found["totalTokens"], found["restarts"]) == (2, 115, [2])
+
+
 def test_a_later_run_under_the_same_id_does_not_inherit_the_stop(journal):
     stopped = line("loop_end", ago=50, decision="stop", reason="stalled", process="p")
     journal.write_text(line("loop_start", ago=60, process="p") + stopped + fresh("loop_start", process="q"))

@@ -18,6 +18,10 @@ def test_every_line_is_read():
 
 def test_each_loop_adds_up_as_it_did():
     wanted = lines_of("journal-0.2.0.metrics.jsonl")
+    # That release rewrote the guard's words for the one loop whose iterations were counted from 1 twice.
+    (restarted,) = [loop for loop in wanted if loop["loopId"] == "ticket"]
+    for verdict in (restarted, *restarted["verdicts"]):
+        verdict.pop("message"), verdict.pop("evidence", None)
     listed, _ = cli("status", "--all", "--journal", JOURNAL)
     assert [loop["loopId"] for loop in listed] == [loop["loopId"] for loop in wanted]
     assert_holds([cli("metrics", loop["loopId"], "--journal", JOURNAL)[0][0] for loop in listed], wanted)

@@ -21,12 +21,14 @@ from ..._loops.events import (
     Refused,
     Resumed,
     StepEnded,
+    TotalsChanged,
     UsageAdded,
 )
 from ..._loops.facts import Ending
 from ..._loops.reference import Address, Key, LoopRef
 from ..._recordings.orphans import PLACEHOLDER_NAME
 
+_WITH_TALLY = IterationEnded, StepEnded, Decided, LoopEnded
 _LoopEvent = LoopStarted | IterationEnded | UsageAdded | StepEnded | Decided | LoopEnded
 
 
@@ -218,7 +220,9 @@ class EventDeduplicator:
 
     def _take_fresh(self) -> list[Event]:
         fresh, self._fresh = self._fresh, []
-        return fresh
+        # A loop that is played again has other totals, so the journal must add up what was published.
+        fresh = [each for each in fresh if not isinstance(each, TotalsChanged)]
+        return [replace(each, tally=None) if isinstance(each, _WITH_TALLY) else each for each in fresh]
 
 
 def _name_of_work(event: Event) -> object:

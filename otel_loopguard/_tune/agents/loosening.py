@@ -13,7 +13,7 @@ from dataclasses import fields
 from ..._engine.decision import Reason
 from ..._engine.detectors.defaults import DETECTORS_BY_NAME
 from ..._engine.policy import Policy
-from ..._journal.runs import RunStep
+from ..._journal.format import Record
 
 REASONS = (Reason.TOOL_REPEAT, Reason.DEAD_END, Reason.SEMANTIC_OSCILLATION, Reason.TOKEN_VELOCITY)
 """Of the stops that loosening prevents."""
@@ -25,12 +25,12 @@ Setting = tuple[str, str]
 Thresholds = dict[Setting, int]
 
 
-def has_counts(steps: Sequence[RunStep]) -> bool:
+def has_counts(steps: Sequence[Record]) -> bool:
     """A journal of release 0.2.0 has none."""
     return any("." in name for step in steps for name in step.features)
 
 
-def needed_thresholds(steps: Sequence[RunStep], policy: Policy) -> Thresholds:
+def needed_thresholds(steps: Sequence[Record], policy: Policy) -> Thresholds:
     """For each of the policy's thresholds that might stop this run, one that cannot."""
     needed: Thresholds = {}
     for setting, threshold in _thresholds_of(policy):

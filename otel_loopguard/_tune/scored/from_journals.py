@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -10,7 +9,6 @@ from ..._engine.convergence import Score
 from ..._journal.format import Record
 from ..._journal.merging import Merger
 from ..._journal.reader import Reader
-from ..._journal.sources import HeldLines
 from .runs import RecordedRun
 
 
@@ -20,12 +18,9 @@ def runs_in_journals(journals: Merger) -> tuple[list[RecordedRun], int]:
     The index will not do here: it sums up each loop, and one loop is many runs if it was reset.
     """
     builder = _RunBuilder()
-    with contextlib.closing(HeldLines(None)) as lines:
-        journals.write_to(lines)
-        with lines.opened() as opened:
-            for record in Reader(offset=opened.file.seek(0)).records(opened.file):
-                if record.event in ("loop_start", "iteration", "decision", "loop_end"):
-                    builder.follow(record)
+    for record in map(Reader().parse, journals.lines()):
+        if record and record.event in ("loop_start", "iteration", "decision", "loop_end"):
+            builder.follow(record)
     scored = [each for each in builder.followed if any(each.run.scores)]
     return [builder.finish(each) for each in scored if each.is_whole], sum(not each.is_whole for each in scored)
 

@@ -1,0 +1,38 @@
+"""The four things that a loop spends, and arithmetic on them."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# The bounds keep NaN and infinity in a damaged journal out of its sums.
+_Dollars = Annotated[float, Meta(ge=-1e100, le=1e100)]
+
+
+class Amounts(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
+    iterations: int = 0
+    steps: int = 0
+    tokens: int = 0
+    cost_usd: _Dollars | None = None
+    """None is a cost that is not known, which is not the same as nothing."""
+
+    def __add__(self, other: Amounts) -> Amounts:
+        cost = self.cost_usd if other.cost_usd is None else (self.cost_usd or 0.0) + other.cost_usd
+        return Amounts(self.iterations + other.iterations, self.steps + other.steps, self.tokens + other.tokens, cost)
+
+    def __sub__(self, other: Amounts) -> Amounts:
+        """What this has beyond the other. No amount goes below 0."""
+        return Amounts(
+            max(0, self.iterations - other.iterations),
+            max(0, self.steps - other.steps),
+            max(0, self.tokens - other.tokens),
+            self.cost_usd and max(0.0, self.cost_usd - (other.cost_usd or 0.0)),
+        )
+
+    def or_more(self, other: Amounts) -> Amounts:
+        """The larger of each amount."""
+        return self + (other - self)
+
+
+NOTHING = Amounts()
