@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct, field
 
 from .._engine.amounts import NOTHING, Amounts
+from .._engine.checks import InputError
 
 VERSION = 1
 
@@ -29,7 +30,7 @@ _Number = Annotated[float, Meta(ge=-1.797e308, le=1.797e308)]
 Evidence = dict[str, bool | int | _Number | str]
 
 
-class JournalError(checks.InputError):
+class JournalError(InputError):
     """The journal cannot be used. The message says why, and what to do."""
 
 
