@@ -18,6 +18,7 @@ from .facts import CallsMade, IterationMade
 from .identity import NOBODY, Identity
 from .reference import LoopRef
 from .steps import StepAssembler, StepSetup
+from .tally import Breakdown, Tally
 
 GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
@@ -44,6 +45,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
     transcript: Transcript = field(default_factory=Transcript)
     """It is not saved."""
     limited_calls: LimitedCalls = field(default_factory=LimitedCalls)
+    breakdown: Breakdown = field(default_factory=Breakdown)
     announced: Verdict = GO_ON
     quota: Verdict = GO_ON
     """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
@@ -82,6 +84,9 @@ class Loop(Struct, omit_defaults=True, eq=False):
             user_id=self.identity.user_id,
             conversation_id=self.identity.conversation_id,
         )
+
+    def tally(self) -> Tally:
+        return self.breakdown.tally(self.state, self.own_steps)
 
     def describe(self, ref: LoopRef, *, overrules: bool = False) -> None:
         """Take the loop's place from `ref`. Its name and policy are settled once it has had work."""
@@ -152,6 +157,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
             fact.worker,
             new_tokens,
             new_cost,
+            self.tally(),
         )
 
     def add_refusal(self, tool: str) -> None:
@@ -191,8 +197,10 @@ class Loop(Struct, omit_defaults=True, eq=False):
         def report(found: StepEnded | BlindSpot | Exception) -> None:
             if isinstance(found, BlindSpot):
                 self.note(found, time_ns, events)
+            elif isinstance(found, StepEnded):
+                events.append(replace(found, tally=self.tally()))
             else:
-                events.append(FaultContained("detector", found) if isinstance(found, Exception) else found)
+                events.append(FaultContained("detector", found))
 
         return StepSetup(self.ref, self.ref.policy, self.transcript, report)
 
@@ -227,6 +235,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
             events.append(BlindSpotFound(self.ref, time_ns, *spot))
 
     def reset(self, now_ns: int) -> None:
+        self.breakdown = Breakdown()
         self.restart_detectors()
         self.state = self.state.restarted(now_ns)
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0
