@@ -174,7 +174,8 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
         self.name = record.orchestrator_id or self.name or record.loop_name
         self.policy_name = record.loop_name or self.policy_name
         self.trace_id = record.trace_id or self.trace_id
-        self.parent_id = self.parent_id or record.parent_id
+        is_corrected = event == "totals" and record.orchestrator_id is not None
+        self.parent_id = record.parent_id if is_corrected else self.parent_id or record.parent_id
         self.state = record.state or self.state
         self.user, self.conversation = record.user_id or self.user, record.conversation_id or self.conversation
         self.started = max(0.0, min(self.started, time - (record.duration_ms or 0.0) / 1000))

@@ -12,7 +12,7 @@ from .._engine.convergence import Score
 from .._engine.decision import Finding
 from .arrivals import FINGERPRINT_BYTES, REMEMBERED_SPANS, Arrivals, AwaitedParent, ReportedCall
 from .change import Change, Loops
-from .events import Event, StepEnded
+from .events import Event, StepEnded, TotalsChanged
 from .facts import CallsMade, Fact, UsageReported
 from .loop import Loop
 from .records import keyword_record
@@ -75,6 +75,7 @@ def take_over(change: Change, fact: LoopTakenOver) -> Loop | None:
         if fact.loop.target is not None:
             loop.state.set_target(fact.loop.target)
         loop.state.check_budget(loop.state.latest_ns)
+        _tell_outputs(change, loop)
     return loop
 
 
@@ -84,8 +85,10 @@ def adopt(change: Change, fact: LoopAdopted) -> None:
     for loop in filter(None, map(tree.own, fact.loop.outwards())):
         if loop.ref.address not in fact.have_counted:
             loop.state.add_usage(fact.child.usage, fact.child.steps, fact.child.tool_calls)
+            loop.breakdown.add(fact.child.usage, fact.child.steps, is_inner=True, is_saved=False)
             loop.state.check_budget(loop.state.latest_ns)
             change.changed.append(loop)
+            _tell_outputs(change, loop)
     if adopter is not None:
         change.changed.append(adopter)
         if fact.stop is not None:
@@ -96,6 +99,12 @@ def adopt(change: Change, fact: LoopAdopted) -> None:
             adopter.state.add_iteration(_with_target(score, adopter.ref.target), fact.time_ns)
     if fact.loop.address not in fact.have_counted and (child := tree.own(fact.child.loop)):
         child.ref = child.ref.replace(outer=fact.loop)
+        _tell_outputs(change, child)
+
+
+def _tell_outputs(change: Change, loop: Loop) -> None:
+    if loop.is_started:
+        change.events.append(TotalsChanged(loop.ref, loop.state.latest_ns, loop.tally(), is_corrected=True))
 
 
 def _hand_to_detectors(change: Change, adopter: Loop, fact: LoopAdopted) -> None:

@@ -92,6 +92,8 @@ class TotalsChanged:
     loop: LoopRef
     time_ns: int
     tally: Tally
+    is_corrected: bool = False
+    """A late span has shown the loop's title, or the loop around it."""
 
 
 @record

@@ -43,7 +43,8 @@ def fields_of(event: Event) -> Fields | None:
         fields["features"] = _features(event.features)
         return fields
     if type(event) is TotalsChanged:
-        return _about("totals", event.loop, event.time_ns) | _totals(event.tally)
+        fields = _about("totals", event.loop, event.time_ns) | _totals(event.tally)
+        return fields | {"orchestratorId": event.loop.title} if event.is_corrected else fields
     if type(event) is LoopStarted:
         fields = _about("loop_start", event.loop, event.time_ns)
         fields["orchestratorId"], fields["pattern"] = event.loop.title, event.loop.kind

@@ -25,7 +25,7 @@ def test_the_journal_has_one_loop_which_takes_its_name_from_its_last_span(told, 
     with scene.span(name="fix-tests"):
         scene.errors(*STALL)
     lines = told(scene.spans * 2)
-    events = [line["event"] for line in lines]
+    events = [line["event"] for line in lines if line["event"] != "totals"]
     assert events == ["loop_start", *["iteration"] * 4, "decision", *["iteration"] * 2, "decision", "loop_end"]
     assert [line["decision"] for line in lines if line["event"] == "iteration"] == ["continue"] * 3 + [
         "warn",
@@ -59,16 +59,38 @@ def test_loops_that_follow_one_another_are_told_apart(told):
     assert ends[0]["loopId"] != ends[1]["loopId"]
 
 
-def test_calls_that_come_before_their_loop_id_are_counted_once(told, journal):
-    scene = Scene()
-    with scene.span():
-        for value in (8, 4, 2):
-            with scene.span(error_signal=value, id="job"):
+def agents_in_iterations(scene):
+    with scene.span(name="work"):
+        for error in (8, 4, 2):
+            with scene.span(error_signal=error), scene.span(AGENT):
                 scene.chat()
-    lines = told(scene.spans)
-    assert [line["event"] for line in lines if line["loopId"] == "job"] == ["loop_start", *["iteration"] * 3]
-    assert {line["parentLoopId"] for line in lines if line["event"] == "loop_end"} == {"job"}
-    assert sum(line["tokensUsed"] for line in lines if line["event"] == "step") == 300
+
+
+def an_id_on_the_root(scene):
+    with scene.span(id="work"), scene.span(AGENT):
+        scene.chat(), scene.chat(), scene.chat()
+
+
+def an_id_on_the_iterations(scene):
+    with scene.span():
+        for error in (8, 4, 2):
+            with scene.span(error_signal=error, id="work"):
+                scene.chat()
+
+
+def a_sub_agent_first(scene):
+    with scene.span(AGENT | {"gen_ai.agent.name": "work"}):
+        with scene.span(AGENT):
+            scene.chat(), scene.chat()
+        scene.chat()
+
+
+@pytest.mark.parametrize("shape", [agents_in_iterations, an_id_on_the_root, an_id_on_the_iterations, a_sub_agent_first])
+def test_the_journal_counts_adopted_work_once(told, journal, shape):
+    shape(scene := Scene())
+    assert sum(line["tokensUsed"] for line in told(scene.spans) if line["event"] == "step") == 300
+    loops = json_of(command("status", "--all", "--json", "--journal", journal))
+    assert [(loop["orchestratorId"], loop["totalTokens"]) for loop in loops if not loop["parentLoopId"]] == [("work", 300)]
 
 
 @pytest.mark.parametrize("place", ["on_root", "on_calls"])
