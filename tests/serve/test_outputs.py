@@ -90,7 +90,9 @@ def test_the_journal_counts_adopted_work_once(told, journal, shape):
     shape(scene := Scene())
     assert sum(line["tokensUsed"] for line in told(scene.spans) if line["event"] == "step") == 300
     loops = json_of(command("status", "--all", "--json", "--journal", journal))
-    assert [(loop["orchestratorId"], loop["totalTokens"]) for loop in loops if not loop["parentLoopId"]] == [("work", 300)]
+    assert [(loop["orchestratorId"], loop["totalTokens"]) for loop in loops if not loop["parentLoopId"]] == [
+        ("work", 300)
+    ]
 
 
 @pytest.mark.parametrize("place", ["on_root", "on_calls"])

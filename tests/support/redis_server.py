@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import redis
@@ -72,6 +73,26 @@ class RedisServer:
             return self.client.ping()
         except redis.ConnectionError:
             return False
+
+
+@contextmanager
+def redis_cluster(folder):
+    """Yields its three nodes."""
+    with ExitStack() as stack:
+        nodes, bus_ports = [], [free_port() for _ in range(3)]
+        for bus_port in bus_ports:
+            options = ["--cluster-config-file", f"{bus_port}.conf", "--cluster-port", str(bus_port)]
+            nodes.append(stack.enter_context(RedisServer(folder, "--cluster-enabled", "yes", *options)))
+        for node, slots in zip(nodes, [(0, 5000), (5001, 10000), (10001, 16383)], strict=True):
+            node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, bus_ports[0])
+        wait_until(lambda: all("cluster_state:ok" in _cluster_info(node) for node in nodes))
+        yield nodes
+
+
+def _cluster_info(node):
+    info = node.client.execute_command("CLUSTER", "INFO")
+    return info.decode() if isinstance(info, bytes) else str(info)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from tests.integrations.serve.replica import Client
 from tests.serve.scenes import AGENT, Scene
-from tests.support.redis_server import free_port, wait_until
+from tests.support.redis_server import free_port, redis_cluster, wait_until
 from tests.support.rig import ROOT
 
 POLICY = """
@@ -32,10 +32,19 @@ http {
 """
 
 
+@pytest.fixture(params=["one server", "cluster"])
+def redis_url(request, tmp_path):
+    if request.param == "cluster":
+        with redis_cluster(tmp_path) as nodes:
+            yield nodes[0].url
+    else:
+        yield request.getfixturevalue("redis_server").url
+
+
 @pytest.fixture
-def replicas(start, redis_server, tmp_path):
+def replicas(redis_url, start, tmp_path):
     (policy := tmp_path / "policy.toml").write_text(POLICY)
-    return [start("--redis-url", redis_server.url, "--policy", policy) for _ in range(2)]
+    return [start("--redis-url", redis_url, "--policy", policy) for _ in range(2)]
 
 
 @pytest.fixture
