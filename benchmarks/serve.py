@@ -14,7 +14,6 @@ import argparse
 import gzip
 import json
 import os
-import random
 import shutil
 import statistics
 import sys
@@ -198,7 +197,6 @@ def cases(count, runs):
     yield "batches", measure(batched(spans), count)
     yield "batches, JSON", measure(batched(spans), count, is_json=True)
     yield "a request an iteration", measure(iterations, count)
-    yield "batches, shuffled", measure(batched(random.Random(1).sample(spans, len(spans))), count)
     yield "questions during one request", questions_during_a_large_request(spans)
     if os.environ.get("REDIS_SERVER") or shutil.which("valkey-server") or shutil.which("redis-server"):
         from tests.support.redis_server import RedisServer

@@ -34,6 +34,8 @@ class AwaitedParent(Struct, omit_defaults=True):
     """How many model calls and iterations there were."""
     depth: int = 0
     """How far below the span the deepest of those was."""
+    started_ns: int = 0
+    """Of its latest work; likewise the end."""
     ended_ns: int = 0
 
 

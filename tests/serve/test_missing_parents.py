@@ -56,6 +56,22 @@ def test_the_result_on_a_named_root_is_no_further_iteration():
     assert (last["loop_name"], last["totals"]["iterations"]) == ("work", 2)
 
 
+@pytest.mark.parametrize("size", [2, 4, 7])
+@pytest.mark.parametrize("swapped", [0, 2, -2])
+def test_exports_that_overtake_each_other_are_still_one_loop(size, swapped):
+    scene, server = Scene(), Server()
+    with scene.span(name="work"):
+        for number in range(9):
+            with scene.span(error_signal=0.5**number):
+                scene.chat(), scene.tool(number)
+    exports = [scene.spans[start : start + size] for start in range(0, len(scene.spans), size)]
+    exports[swapped], exports[swapped + 1] = exports[swapped + 1], exports[swapped]
+    for export in exports:
+        server.send(export)
+    totals = server.ask()["totals"]
+    assert (totals["iterations"], totals["input_tokens"]) == (9, 810)
+
+
 def test_a_late_span_counts_but_takes_no_stop_back():
     spans = Scene().errors(9, 9, 5, 9, 3, 9, 9, 9, parent=99)
     late = [spans.pop(4), spans.pop(2)]

@@ -96,7 +96,12 @@ class Parents:
         into.finished = (into.finished + left.finished)[-MAX_KEPT:]
         into.scores = (into.scores + left.scores)[-MAX_KEPT:]
         into.works, into.depth = into.works + left.works, max(into.depth, left.depth)
-        into.ended_ns = max(into.ended_ns, left.ended_ns)
+        note_latest(into, left.started_ns, left.ended_ns)
+
+
+def note_latest(parent: AwaitedParent, started_ns: int, ended_ns: int) -> None:
+    if ended_ns > parent.ended_ns:
+        parent.started_ns, parent.ended_ns = started_ns, ended_ns
 
 
 def add_uncharged(parent: AwaitedParent, label: str, use: Use) -> None:

@@ -19,7 +19,7 @@ from ..._sources.marks import Report
 from ..._sources.open_spans import OpenSpan
 from ..._sources.tracker import Tracker
 from .late_loops import LateLoops
-from .parents import MAX_KEPT, Inheritance, Parents, add_uncharged
+from .parents import MAX_KEPT, Inheritance, Parents, add_uncharged, note_latest
 from .placing import Work, innermost_loop, place
 from .recorder import SpanRecorder
 from .trace_memory import TraceMemory
@@ -80,7 +80,7 @@ class PartPlayer(Player):
         place(work, parent, self._parents.awaited.values(), tree, self._trace_loop)
         if not node.is_tool:
             parent.works, parent.depth = parent.works + 1, max(parent.depth, work.depth or 1)
-        parent.ended_ns = max(parent.ended_ns, node.span.end_ns)
+        note_latest(parent, node.span.start_ns, node.span.end_ns)
         self._adopt_finished(parent, node.span.start_ns)
 
     def _depth_of(self, node: SpanNode) -> int:
@@ -94,7 +94,7 @@ class PartPlayer(Player):
         inheritances = filter(None, (self._parents.inheritances.get(each.span.span_id) for each in reversed(path)))
         inherited = [loop for each in inheritances for loop in each.loops]
         loop = parent.loop or (
-            inherited[0] if inherited else innermost_loop(self._parents.awaited.values(), path[-1].span.start_ns)
+            inherited[0] if inherited else innermost_loop(self._parents.awaited.values(), path[-1].span)
         )
         inside = {each.id for each in inherited}
         while loop is not None and any(each.id in inside for each in loop.outwards()):

@@ -14,6 +14,7 @@ from ..._loops.arrivals import AwaitedParent
 from ..._loops.reference import LoopRef
 from ..._loops.tree import LoopTree
 from ..._recordings.nodes import SpanNode
+from ..._recordings.span import RecordedSpan
 
 _MILLISECOND_NS = 1_000_000
 # Where parents are lost, each loop would seem to be inside the one before.
@@ -43,19 +44,19 @@ def place(
         own.loop = _begin(work, trace)
     elif known := tree.loops.get(f"{work.parent_id:016x}"):
         own.loop = known.ref
+    elif (ended := tree.last_ended) and ended.key == trace.key and _is_late(node, tree):
+        own.loop = ended
     elif running := [each for each in others if each.loop is not None]:
         _place_among(work, own, running, tree)
     elif tree.root.has_work or not work.depth:
         own.loop = trace
-    elif (ended := tree.last_ended) and ended.key == trace.key and _is_late(node, tree):
-        own.loop = ended
     else:
         own.loop = _begin(work, trace)
 
 
-def innermost_loop(parents: Iterable[AwaitedParent], started_ns: int) -> LoopRef | None:
-    """The loop around one that began at that time, under a parent of which nothing is known."""
-    earlier = [each for each in parents if each.loop is not None and not _overlaps(started_ns, each)]
+def innermost_loop(parents: Iterable[AwaitedParent], span: RecordedSpan) -> LoopRef | None:
+    """The loop around a span that is under a parent of which nothing is known."""
+    earlier = [each for each in parents if each.loop is not None and not _overlaps(span, each)]
     return max(earlier, key=attrgetter("ended_ns")).loop if earlier else None
 
 
@@ -69,7 +70,7 @@ def _place_among(work: Work, own: AwaitedParent, running: list[AwaitedParent], t
     is_named_apart = node.is_iteration and loop.ref.name not in (None, node.marks.name)
     if (node.is_tool and depth) or ref.kind == "trace":
         own.loop, own.role = ref, "wrapper"
-    elif is_named_apart or (work.depth and _overlaps(node.span.start_ns, latest)):
+    elif is_named_apart or (work.depth and _overlaps(node.span, latest)):
         own.loop = _begin(work, ref.outer or ref)
     elif work.depth < depth:
         own.loop, own.role = ref, "wrapper"
@@ -102,9 +103,10 @@ def _awaits_tools(parent: AwaitedParent, tree: LoopTree) -> bool:
     return loop is not None and loop.assembler is not None and loop.assembler.awaits_tools
 
 
-def _overlaps(started_ns: int, parent: AwaitedParent) -> bool:
+def _overlaps(span: RecordedSpan, parent: AwaitedParent) -> bool:
     # JavaScript's SDK rounds a start down to the millisecond.
-    return started_ns + (0 if started_ns % _MILLISECOND_NS else _MILLISECOND_NS) < parent.ended_ns
+    slack_ns = 0 if span.start_ns % _MILLISECOND_NS else _MILLISECOND_NS
+    return span.start_ns + slack_ns < parent.ended_ns and parent.started_ns < span.end_ns
 
 
 def _is_late(node: SpanNode, tree: LoopTree) -> bool:
