@@ -31,7 +31,8 @@ from .trace_memory import TraceMemory
 
 _Value = TypeVar("_Value")
 _NOTHING_YET = Arrivals()
-_OTHER_ID = 2**63 + 1
+# These make the id of a second report from that of the first, so that content which is sent again counts once.
+_SECOND_REPORT_BITS = 2**63 + 1
 
 
 class SpanIngester:
@@ -143,7 +144,7 @@ class SpanIngester:
         span = self._log_content.added_to(memory.last_call)
         if _has_messages(span):
             parent_id = span.parent_id if span.parent_id in memory.placeholders else next(iter(memory.placeholders))
-            ids = trace_id, span_id ^ _OTHER_ID, parent_id
+            ids = trace_id, span_id ^ _SECOND_REPORT_BITS, parent_id
             report = RecordedSpan(span.name, *ids, span.start_ns, span.end_ns, span.values, scope=("log events", ""))
             self._take_trace(trace_id, [report])
 
