@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 from zlib import crc32
 
@@ -46,6 +46,7 @@ _EXAMINED_REPLY = 2000
 _RUNAWAY_LENGTH = 2000
 _RUNAWAY_LENGTH_AT_THE_CAP = 400
 _STATUS_WORDS = 4
+_PAUSE_RESULT = 40
 _ECHO_LENGTH = 60
 _SHORTEST_NUDGE = 20
 
@@ -68,12 +69,13 @@ class ContentPrint(Struct, array_like=True):
     result_key: int
     """Whatever its timestamps, ids and durations."""
     frame_key: int
-    """Also whatever its digits, its order, and the words that it echoes of the request."""
+    """Also whatever its digits. If it is short, also whatever its order, and the words that it echoes of the request."""
     file_key: int
     """Of the file that it writes whole, or 0."""
     request_marks: bytes
     query_marks: bytes
-    """Of the words of a search in prose."""
+    """Of the words of a search, if it has several."""
+    request_words: int
     result_marks: bytes
     amount: int
     """The sum of the numbers in a short result."""
@@ -174,9 +176,12 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
     result_key, frame_key, result_marks, steady = _read_result(result, asked, name)
     short = steady.decode(errors="replace").lower() if len(steady) <= _SHORT_TEXT else ""
     file = named_file(canonical) if kind is ToolKind.OVERWRITES and "append" not in canonical else None
-    kind = ToolKind.PAUSES if _SLEEP.fullmatch(request.values) else kind
+    takes_its_time = _takes_the_time_asked_for(call, request.values) and outcome is Outcome.OK
+    if _SLEEP.fullmatch(request.values) or (takes_its_time and len(steady) <= _PAUSE_RESULT):
+        kind = ToolKind.PAUSES
     is_prose = _PROSE.search(f" {request.values[:_SHORT_TEXT]} ") is not None
-    is_query = is_prose and len(asked) <= _MOST_MARKS and (kind is ToolKind.SEARCHES or outcome is Outcome.NOTHING)
+    is_search = kind is ToolKind.SEARCHES or (is_prose and outcome is Outcome.NOTHING)
+    is_query = is_search and 2 <= sum(not has_digit(word) for word in asked) <= _MOST_MARKS
     found.content = ContentPrint(
         request_key=crc32(encoded(request.spelling), name_key),
         result_key=result_key,
@@ -184,13 +189,16 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
         file_key=crc32(encoded(file[0])) if file else 0,
         request_marks=_request_marks(request.values, [b"%d" % name_key, *asked]),
         query_marks=marks(asked, _MOST_REQUEST_MARKS) if is_query else b"",
+        request_words=len(asked),
         result_marks=result_marks,
         amount=sum(_numbers(short)),
         outcome=outcome,
         kind=kind,
         size=len(steady),
         is_prose=is_prose,
-        is_wait=kind in (ToolKind.PAUSES, ToolKind.POLLS) or _is_wait(call, outcome, request.values, short),
+        is_wait=kind in (ToolKind.PAUSES, ToolKind.POLLS)
+        or takes_its_time
+        or _is_wait(call, outcome, request.values, short),
         is_status=kind is ToolKind.POLLS or says_still_running(short) is not None,
         shows_progress=shows_progress(short) is not None,
     )
@@ -200,6 +208,7 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
 def fingerprint_thought(
     text: str | None, policy: Policy, *, calls_tools: bool, hit_token_cap: bool = False, for_journal: bool = False
 ) -> ThoughtPrint | None:
+    """`calls_tools` says that the model is likely at work with tools, so that the ends of its text are enough."""
     if text is None:
         return None
     kept, text = excerpt(text) if reads_text(policy) else None, text.strip()
@@ -267,12 +276,12 @@ def _read_result(result: str, asked: list[bytes], name: str) -> tuple[int, int, 
     pieces: Iterable[bytes]
     if len(steady) <= _SHORT_TEXT:
         found, echoes = words(text.decode(errors="replace")), {*asked, *words(name)}
-        pieces, frame = _pairs(found), [word for word in found if word not in echoes and not has_digit(word)]
+        frame = filterfalse(has_digit, filterfalse(echoes.__contains__, found))
+        pieces, frame_key = _pairs(found), crc32(b" ".join(sorted(frame)))
     else:
         # Each field of a record counts as a line.
-        lines = text.translate(None, b" \t\r[]{}").replace(b',"', b'\n"').split(b"\n")
-        pieces, frame = [*lines, b"%d" % middle_key], b"\n".join(lines).translate(None, _DIGITS).split()
-    frame_key = (middle_key + sum(map(crc32, frame))) & 0xFFFFFFFF
+        lines = text.translate(None, b" \t\r[]{}").replace(b',"', b'\n"')
+        pieces, frame_key = [*lines.split(b"\n"), b"%d" % middle_key], crc32(lines.translate(None, _DIGITS), middle_key)
     return crc32(steady, middle_key), frame_key, marks(pieces, _MOST_MARKS), steady
 
 
@@ -307,8 +316,12 @@ def _is_wait(call: ToolCall, outcome: Outcome, request: str, short_result: str) 
         return "429" in short_result or "limit" in short_result
     if says_still_running(short_result) or (not request.strip() and '""' in (call.arguments or "")):
         return True
-    asked_for = (number * unit for number in _numbers(request[:_SHORT_TEXT]) for unit in (1, 60, 0.001))
     is_bare_status = 0 < len(short_result.split()) <= _STATUS_WORDS and not _NUMBER.search(short_result)
-    return outcome is Outcome.OK and (
-        is_bare_status or any(0.8 * seconds <= each <= 1.05 * seconds for each in asked_for)
-    )
+    return is_bare_status and outcome is Outcome.OK
+
+
+def _takes_the_time_asked_for(call: ToolCall, request: str) -> bool:
+    """In seconds, minutes or milliseconds."""
+    seconds = (call.ended_ns - call.started_ns) / 1e9
+    numbers = _numbers(request[:_SHORT_TEXT]) if seconds >= 1 else []
+    return any(0.8 * seconds <= number * unit <= 1.05 * seconds for number in numbers for unit in (1, 60, 0.001))

@@ -19,6 +19,7 @@ _KEY_SIZE = 4
 _ANSWER_SIZE, _PASSAGE_SIZE = 30, 100
 _MOSTLY, _NEARLY_ALL = 0.6, 0.9
 _CALLS_FOR_A_SEARCH = 3
+_FORM_REQUESTS = 3
 
 
 class Compared(NamedTuple):
@@ -38,6 +39,7 @@ class _Followed(Struct, array_like=True):
     request_key: int
     result_key: int
     frame_key: int
+    request_words: int
     failures: int
     amount: int
     lowest_amount: int
@@ -75,7 +77,7 @@ class Memory(Struct, array_like=True):
             grade = self._grade_request(call, content, novelty, stale_result)
         if grade is Grade.FUTILE and (content.kind is ToolKind.PAUSES or content.outcome is Outcome.TRANSIENT):
             grade = Grade.STALE
-        if content.kind is ToolKind.SEARCHES and content.is_prose and grade is Grade.FUTILE:
+        if content.query_marks and grade is Grade.FUTILE:
             if last is not None and last.request_key != content.request_key:
                 self.futile_searches += min(_CALLS_FOR_A_SEARCH, len(self.followed) - self.followed.index(last))
         elif grade is Grade.NEW and (content.kind is not ToolKind.UNKNOWN or content.size > _PASSAGE_SIZE):
@@ -124,10 +126,10 @@ class Memory(Struct, array_like=True):
         same = next((each for each in self.followed if each.request_key == content.request_key), None)
         if content.shows_progress or (same is not None and content.amount < same.lowest_amount):
             return Grade.NEW
-        if content.kind is ToolKind.SEARCHES and stale_result == 1:
+        last = self._last_call(call.name)
+        if content.query_marks and stale_result == 1 and (last is not same or novelty.learnt is Learnt.VARIED):
             return Grade.FUTILE
         if novelty.learnt in (Learnt.SAME, Learnt.VARIED):
-            last = self._last_call(call.name)
             # A number that goes up by one may be progress. If it does so whatever was asked, it only counts the calls.
             if last is not None and content.amount == last.amount + 1:
                 return Grade.STALE if last is same else Grade.FUTILE
@@ -158,7 +160,8 @@ class Memory(Struct, array_like=True):
         """Whether a request that succeeded is the agent's own rewording, and so no work."""
         if content.file_key and content.file_key == self.file[0]:
             return call.arguments_length <= self.file[1] and novelty.overlap >= _MOSTLY
-        if novelty.asked is Asked.REWORDED and content.is_prose:
+        is_reworded = novelty.asked is Asked.REWORDED and not self._fills_in_a_form(call, content)
+        if is_reworded and content.is_prose:
             return is_old or (
                 novelty.learnt is Learnt.VARIED and (content.is_write or content.outcome is Outcome.NOTHING)
             )
@@ -167,16 +170,20 @@ class Memory(Struct, array_like=True):
         if content.kind is ToolKind.NAVIGATES:
             last = self._last_call(call.name)
             return last is not None and last.result_key != content.result_key and novelty.learnt is Learnt.SAME
-        return content.kind is ToolKind.SEARCHES or novelty.asked is Asked.REWORDED
+        return is_reworded or bool(content.query_marks)
+
+    def _fills_in_a_form(self, call: CallPrint, content: ContentPrint) -> bool:
+        """Rewordings differ in length, where requests from one template, as in a grid of values, do not."""
+        lengths = [each.request_words for each in self.followed if each.name == call.name][-_FORM_REQUESTS:]
+        return lengths == [content.request_words] * _FORM_REQUESTS
 
     def _last_call(self, name: str) -> _Followed | None:
         return next((each for each in reversed(self.followed) if each.name == name), None)
 
     def _follow(self, name: str, content: ContentPrint) -> int:
         """Returns how often in a row the request has now failed in this way."""
-        latest = _Followed(
-            name, content.request_key, content.result_key, content.frame_key, 0, content.amount, content.amount
-        )
+        keys, amount = (content.request_key, content.result_key, content.frame_key), content.amount
+        latest = _Followed(name, *keys, content.request_words, 0, amount, amount)
         same = next((each for each in self.followed if each.request_key == content.request_key), None)
         if same is not None:
             self.followed.remove(same)

@@ -202,10 +202,11 @@ class CallFacts:
             self._spots.append(blind_spots.NO_ENCLOSING_SPAN)
         if self._span.trace.failed_calls and not model.gave_nothing:
             self._span.trace.failed_calls.pop(loop.address, None)
+        last = self._last_reply(loop)
         thought = fingerprint_thought(
             model.thought,
             loop.policy,
-            calls_tools=bool(model.requested or model.wants_tools),
+            calls_tools=bool(model.requested or model.wants_tools or (last and last.has_tool_spans)),
             hit_token_cap=model.hit_token_cap,
             for_journal=self._has_journal,
         )

@@ -18,7 +18,7 @@ def replies(*texts, times=6):
 
 SEARCH = step("search", {"query": "refund"}, "Three pages about shipping, and none about this.")
 QUERY = "cancel the annual plan early"
-REWORDINGS = [" ".join(words) for words in itertools.permutations(QUERY.split())][:30]
+REWORDINGS = [" ".join(words[: 4 + i % 2]) for i, words in enumerate(itertools.permutations(QUERY.split()))][:60]
 STUCK = {
     "one call": ("tool_repeat", repeated(SEARCH)),
     "arguments spelled differently": (

@@ -1,5 +1,6 @@
 """Loops and healthy runs that only their structure tells apart. Few are in English, so no word gives them away."""
 
+import itertools
 import json
 import random
 
@@ -191,6 +192,13 @@ HEALTHY = {
     "thirty rereads after a compaction": [
         step("read", f"{n}", FILE[n], tokens=tokens) for tokens in (9000, 2000) for n in range(30)
     ],
+    "a grid of values in one sentence": [
+        step("mail", f"Please tell {who} that the {what} will arrive at {where} soon", "sent")
+        for who, what, where in itertools.product(NAMES[:4], NAMES[4:8], MORE_NAMES[8:])
+    ],
+    "look-ups that all give one long text": each_time(lambda i, rng: step("find_licence", prose(rng, 1), PAGE), 60),
+    "a search that shows a changing board": each_time(lambda i, rng: step("search", "open tasks", tasks(i)), 23),
+    "a pause of any name": [step("tick", {"n": 2}, "ok", thought=name, seconds=2) for name in MORE_NAMES],
     "a focus that moves": same_call(
         lambda i, rng: f"Taste gedrückt, Seite unverändert, keine Meldung. Fokus: {MORE_NAMES[i % 22]}"
     )[:22],
