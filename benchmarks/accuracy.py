@@ -47,14 +47,14 @@ class Player:
         self.tracer = provider.get_tracer("accuracy")
         self.clock = time.time_ns()
 
-    def stopped_at(self, steps):
-        """The step after which the guard said stop, counted from 1, or None."""
+    def stopped_at(self, steps, actions=("stop",)):
+        """The step after which the guard first took one of these actions, counted from 1, or None."""
         with self.tracer.start_as_current_span("agent", attributes={"gen_ai.operation.name": "invoke_agent"}) as root:
             self.clock = time.time_ns()
             for number, step in enumerate(steps, 1):
                 self.play(step)
                 reply_goes_on = number < len(steps) and steps[number].get("same_reply")
-                if not reply_goes_on and self.guard.should_stop(root.get_span_context().trace_id):
+                if not reply_goes_on and self.guard.decision(root.get_span_context().trace_id).action in actions:
                     return number
         return None
 
@@ -110,21 +110,27 @@ def in_cipher(step):
 
 
 def score_cases(paths, cipher):
-    print("| Cases | Preset | Loops stopped in time | Loops stopped at all | Healthy runs left alone |")
-    print("|---|---|---|---|---|")
+    print("| Cases | Preset | Loops warned of in time | Stopped in time | Stopped at last | Healthy runs left alone |")
+    print("|---|---|---|---|---|---|")
     for path in paths:
+        cases = [case | {"steps": list(map(in_cipher, case["steps"]))} if cipher else case for case in read(path)]
+        loops = [case for case in cases if case["expect"] == "stop"]
         for preset, detectors in PRESETS.items():
             player = Player(detectors)
-            stops = [
-                (case, player.stopped_at([in_cipher(step) if cipher else step for step in case["steps"]]))
-                for case in read(path)
-            ]
-            loops = [(case, stop) for case, stop in stops if case["expect"] == "stop"]
-            in_time = [case["stop_from"] <= (stop or 0) <= case["stop_by"] for case, stop in loops]
-            at_all = [stop is not None for _, stop in loops]
-            left_alone = [stop is None for case, stop in stops if case["expect"] == "continue"]
-            shares = " | ".join(f"{sum(each)} of {len(each)}" for each in (in_time, at_all, left_alone))
+            warnings = [player.stopped_at(case["steps"], ("warn", "stop")) for case in loops]
+            stops = [player.stopped_at(case["steps"]) for case in loops]
+            columns = (
+                list(map(is_in_time, loops, warnings)),
+                list(map(is_in_time, loops, stops)),
+                [stop is not None for stop in stops],
+                [player.stopped_at(case["steps"]) is None for case in cases if case["expect"] == "continue"],
+            )
+            shares = " | ".join(f"{sum(each)} of {len(each)}" for each in columns)
             print(f"| {path.name.removesuffix('.jsonl.gz')} | {preset} | {shares} |", flush=True)
+
+
+def is_in_time(case, step):
+    return case["stop_from"] <= (step or 0) <= case["stop_by"]
 
 
 def score_runs(folder, guards):
