@@ -31,7 +31,8 @@ from .trace_memory import TraceMemory
 
 _Value = TypeVar("_Value")
 _NOTHING_YET = Arrivals()
-_OTHER_ID = 2**63 + 1
+# These make the id of a second report from that of the first, so that content which is sent again counts once.
+_SECOND_REPORT_BITS = 2**63 + 1
 
 
 class SpanIngester:
@@ -66,6 +67,8 @@ class SpanIngester:
                     rejected, cause = rejected + len(each), str(error)
         if changed := [trace_id for trace_id in traces if self._guard.store.get(trace_id)]:
             self._guard.store.catch_up(changed)
+            if self._guard.policy.quotas:
+                self._guard.store.catch_up(())  # a call is charged only once it has been saved
         return rejected, cause
 
     def take_logs(self, events: Sequence[LogEvent]) -> tuple[int, str]:
@@ -91,7 +94,7 @@ class SpanIngester:
         trace = RecordedTrace(new, policy, also_play=arrivals.awaited)
         if not (nodes := trace.in_order()):
             return
-        if arrivals is _NOTHING_YET and _is_whole(trace, nodes):
+        if (arrivals is _NOTHING_YET and trace.roots) or (not arrivals.awaited and _are_remote_requests(trace, nodes)):
             self._play_whole(trace, nodes)
         elif arrivals is not _NOTHING_YET or any(node.is_work for node in nodes):
             self._play_part(trace, nodes, arrivals)
@@ -141,7 +144,7 @@ class SpanIngester:
         span = self._log_content.added_to(memory.last_call)
         if _has_messages(span):
             parent_id = span.parent_id if span.parent_id in memory.placeholders else next(iter(memory.placeholders))
-            ids = trace_id, span_id ^ _OTHER_ID, parent_id
+            ids = trace_id, span_id ^ _SECOND_REPORT_BITS, parent_id
             report = RecordedSpan(span.name, *ids, span.start_ns, span.end_ns, span.values, scope=("log events", ""))
             self._take_trace(trace_id, [report])
 
@@ -156,9 +159,9 @@ class SpanIngester:
             kept.popitem(last=False)
 
 
-def _is_whole(trace: RecordedTrace, nodes: list[SpanNode]) -> bool:
-    """Whether the sender has nothing more of the trace open."""
-    return bool(trace.roots) or all(trace.outwards(node)[-1].span.has_remote_parent for node in nodes)
+def _are_remote_requests(trace: RecordedTrace, nodes: list[SpanNode]) -> bool:
+    """Each has been answered, so the sender has nothing more of the trace open."""
+    return all(trace.outwards(node)[-1].span.has_remote_parent for node in nodes)
 
 
 def _has_messages(span: RecordedSpan) -> bool:
