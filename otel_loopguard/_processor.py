@@ -94,7 +94,7 @@ class LoopGuardProcessor(Guard, SpanProcessor):
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         """With several processors in one process, the one that counts a trace answers for it."""
         question = located(self._tracker, question_about(self._core.store, trace_id, loop_id), purpose)
-        root = open_root(process_spans, question.key)
+        root = open_root(self._tracker.spans, question.key)
         return cast(GuardCore, root.owner.recorder) if root else self._core, question
 
 

@@ -125,8 +125,9 @@ class Syncer:
 
     def _wait_for_thread(self, request: _Request, seconds: float) -> None:
         with self._turns:
-            if self._turns.wait_for(lambda: request.has_succeeded is not None, seconds):
-                return
+            self._turns.wait_for(lambda: request.has_succeeded is not None or self.connection.is_open, seconds)
+        if request.has_succeeded is not None:
+            return
         if self.connection.is_open:
             self._take_turn(request)
         elif not self.failure and seconds >= self.connection.connect_seconds:
