@@ -59,6 +59,7 @@ class Connection:
         self.connect_seconds: float = max(settings["socket_connect_timeout"], self.reply_seconds)
         self.is_open = False
         self._client: Any = None
+        self._link: Any = None
         self._is_cluster = False
 
     def open(self) -> None:
@@ -68,13 +69,14 @@ class Connection:
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """A reply for each, or an error that concerns its key alone. Any other error is raised."""
-        with untraced():
+        replies = self._send(calls, by_hash=True)
+        if not any(isinstance(reply, Exception) for reply in replies):
+            return replies
+        if not self._is_cluster and any(_is_error(reply, "MovedError", "MOVED") for reply in replies):
+            self._close_client()
+            self._is_cluster = True
             replies = self._send(calls, by_hash=True)
-            if not self._is_cluster and any(_is_error(reply, "MovedError", "MOVED") for reply in replies):
-                self._close_client()
-                self._is_cluster = True
-                replies = self._send(calls, by_hash=True)
-            missed = [index for index, reply in enumerate(replies) if _is_error(reply, "NoScriptError", "NOSCRIPT")]
+        if missed := [index for index, reply in enumerate(replies) if _is_error(reply, "NoScriptError", "NOSCRIPT")]:
             for index, reply in zip(missed, self._send([calls[each] for each in missed], by_hash=False), strict=True):
                 replies[index] = reply
         for reply in replies:
@@ -103,12 +105,14 @@ class Connection:
 
     def forget_socket(self) -> None:
         """After a fork, when the socket is the parent's."""
-        self._client, self.is_open = None, False
+        self._client, self._link, self.is_open = None, None, False
 
     def _close_client(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            with contextlib.suppress(Exception):
+        client, link, self._client, self._link = self._client, self._link, None, None
+        with contextlib.suppress(Exception):
+            if link is not None:
+                link.disconnect()
+            if client is not None:
                 client.close()
 
     def _keys(self, call: Call) -> list[str]:
@@ -125,11 +129,34 @@ class Connection:
         for call in calls:
             script = ("EVALSHA", _sha1(call.script)) if by_hash else ("EVAL", call.script)
             commands.append((*script, len(call.formats), *self._keys(call), *call.arguments))
-        if len(commands) <= 1:
-            try:
-                return [self._connect().execute_command(*command) for command in commands]
-            except self._redis.ResponseError as error:
-                return [error]
+        if self._is_cluster:
+            return self._send_to_cluster(commands)
+        try:
+            return self._send_to_server(commands)
+        except self._redis.ConnectionError:
+            if not self.is_open:
+                raise
+            self._close_client()  # servers close idle connections, and any script may be sent twice
+            return self._send_to_server(commands)
+
+    def _send_to_server(self, commands: list[tuple[Any, ...]]) -> list[Any]:
+        """On a connection of our own, which takes less CPU time than the client's pool, and is never traced."""
+        link = self._link = self._link or self._connect().connection_pool.make_connection()
+        replies = []
+        try:
+            link.send_packed_command([b"".join(link.pack_commands(commands))])
+            for _ in commands:
+                try:
+                    replies.append(link.read_response())
+                except self._redis.ResponseError as error:
+                    replies.append(error)
+        except BaseException:
+            link.disconnect()  # or the next call would read these replies
+            raise
+        return replies
+
+    @untraced()
+    def _send_to_cluster(self, commands: list[tuple[Any, ...]]) -> list[Any]:
         pipeline = self._connect().pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)

@@ -111,7 +111,8 @@ class RedisStore:
         for key in asked:
             if isinstance(key, Key):
                 entry = self._memory.find_entry(key)
-                wanted[_run(entry, partial(self._copy_of, entry)) if entry else key] = None
+                if entry is None or entry.copy not in wanted:
+                    wanted[_run(entry, partial(self._copy_of, entry)) if entry else key] = None
         queue = list(wanted)
         for start in range(0, len(queue), _KEYS_IN_A_CALL):
             yield from self._bring_up_to_date(queue[start : start + _KEYS_IN_A_CALL])

@@ -212,7 +212,7 @@ class Syncer:
             while self._hears_signal(_IDLE_SECONDS) and not self.is_closed:
                 self._hears_signal(_RETRY_SECONDS if self.failure else _GATHER_SECONDS)
                 self._is_woken = False
-                if not self.is_closed and self._has_work():
+                if not self.is_closed and self._talker is None and self._has_work():
                     self._take_turn(_Request(()))
                 if self._has_work():
                     self.wake()

@@ -204,3 +204,11 @@ def test_a_password_is_used_and_never_logged(make_process, tmp_path, caplog):
         assert not make_process(url=server.url.replace("right", "wrong")).guard.should_stop(loop_id="job")
     assert "password" in notices(caplog)[0]
     assert "secret" not in caplog.text
+
+
+def test_a_connection_that_the_server_has_closed_is_no_outage(make_process, redis_server, caplog):
+    rig = make_process()
+    assert not rig.guard.should_stop(loop_id="job")
+    make_process().guard.stop(loop_id="job")
+    redis_server.client.client_kill_filter(_type="normal", skipme=True)
+    assert (rig.guard.should_stop(loop_id="job"), notices(caplog)) == (True, [])
