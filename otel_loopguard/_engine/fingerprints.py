@@ -69,7 +69,7 @@ class ContentPrint(Struct, array_like=True):
     result_key: int
     """Whatever its timestamps, ids and durations."""
     frame_key: int
-    """Also whatever its digits. If it is short, also whatever its order, and the words that it echoes of the request."""
+    """Also whatever its digits. If it is short, also whatever its order and the words that it echoes of the request."""
     file_key: int
     """Of the file that it writes whole, or 0."""
     request_marks: bytes

@@ -15,31 +15,26 @@ from .change import Change, Loops
 from .events import Event, StepEnded, TotalsChanged
 from .facts import CallsMade, Fact, UsageReported
 from .loop import Loop
-from .records import keyword_record
 from .reference import Address
 
 
-@keyword_record
-class SpanReceived(Fact):
+class SpanReceived(Fact, frozen=True, kw_only=True):
     """Goes before the facts of a span that can be sent again. A tree that has had the span ignores them all."""
 
     fingerprint: bytes
 
 
-@keyword_record
-class ParentsAwaited(Fact):
+class ParentsAwaited(Fact, frozen=True, kw_only=True):
     changes: Mapping[int, AwaitedParent | None]
     """By span id. None for one that has come."""
     last_calls: tuple[ReportedCall, ...]
 
 
-@keyword_record
-class LoopTakenOver(Fact):
+class LoopTakenOver(Fact, frozen=True, kw_only=True):
     """The provisional loop with this id has this name, policy and target from now on."""
 
 
-@keyword_record
-class LoopAdopted(Fact):
+class LoopAdopted(Fact, frozen=True, kw_only=True):
     """`child` turns out to be inside `loop`. Its figures come along, because the two may be in different trees."""
 
     child: UsageReported

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from msgspec import Struct
+
 from .._engine.budget import Grant
 from .._engine.convergence import Score
 from .._engine.decision import Decision, State
@@ -13,21 +15,18 @@ from .._engine.state import Verdict
 from .._engine.steps import Usage
 from .facts import Ending, Status
 from .identity import Account
-from .records import record
 from .reference import LoopRef
 from .tally import Tally
 
 
-@record
-class LoopStarted:
+class LoopStarted(Struct, frozen=True):
     """Comes again after `LoopEnded` when a loop that spans several requests takes up work again."""
 
     loop: LoopRef
     time_ns: int
 
 
-@record
-class IterationEnded:
+class IterationEnded(Struct, frozen=True):
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -48,8 +47,7 @@ class IterationEnded:
     tally: Tally | None = None
 
 
-@record
-class UsageAdded:
+class UsageAdded(Struct, frozen=True):
     """What one span added to a loop, and so to the loops around it. Negative when a call has moved to an inner loop."""
 
     loop: LoopRef
@@ -68,8 +66,7 @@ class UsageAdded:
         return Use(self.steps, self.usage.tokens, self.usage.cost_usd or 0.0) if self.usage else Use(self.steps)
 
 
-@record
-class StepEnded:
+class StepEnded(Struct, frozen=True):
     """Known only when the next step begins, or when its iteration or loop ends."""
 
     loop: LoopRef
@@ -85,8 +82,7 @@ class StepEnded:
     tally: Tally | None = None
 
 
-@record
-class TotalsChanged:
+class TotalsChanged(Struct, frozen=True):
     """By the work of an inner loop, or by work after the loop's end. No other event would tell of either."""
 
     loop: LoopRef
@@ -96,8 +92,7 @@ class TotalsChanged:
     """A late span has shown the loop's title, or the loop around it."""
 
 
-@record
-class Decided:
+class Decided(Struct, frozen=True):
     """The action or its reason changed. "continue" is a warning that cleared, or a stop that was lifted."""
 
     loop: LoopRef
@@ -111,8 +106,7 @@ class Decided:
     tally: Tally | None = None
 
 
-@record
-class LoopEnded:
+class LoopEnded(Struct, frozen=True):
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -128,8 +122,7 @@ class LoopEnded:
     tally: Tally | None = None
 
 
-@record
-class OutcomeReported:
+class OutcomeReported(Struct, frozen=True):
     """For a loop that is not open. That of an open one comes with `LoopEnded`."""
 
     loop: LoopRef
@@ -137,8 +130,7 @@ class OutcomeReported:
     success: bool
 
 
-@record
-class Refused:
+class Refused(Struct, frozen=True):
     loop: LoopRef
     time_ns: int
     span_id: int | None
@@ -147,15 +139,13 @@ class Refused:
     is_enforced: bool
 
 
-@record
-class Resumed:
+class Resumed(Struct, frozen=True):
     loop: LoopRef
     time_ns: int
     grant: Grant
 
 
-@record
-class QuotaCharged:
+class QuotaCharged(Struct, frozen=True):
     """For each call and quota. The account's key may be personal."""
 
     loop: LoopRef
@@ -165,8 +155,7 @@ class QuotaCharged:
     share_before: float
 
 
-@record
-class BlindSpotFound:
+class BlindSpotFound(Struct, frozen=True):
     """Once for each loop and code. There is no loop when the guard was asked about a trace it cannot see."""
 
     loop: LoopRef | None
@@ -175,8 +164,7 @@ class BlindSpotFound:
     message: str
 
 
-@record
-class FaultContained:
+class FaultContained(Struct, frozen=True):
     component: str
     error: Exception
 

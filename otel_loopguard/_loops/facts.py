@@ -17,7 +17,6 @@ from .._engine.transcript import Transcript
 from .blind_spots import BlindSpot
 from .claims import LimitedCall
 from .identity import Identity
-from .records import keyword_record, record
 from .reference import LoopRef
 
 Status = Literal["success", "failed", "timeout"]
@@ -68,24 +67,21 @@ class PastRun(Struct, array_like=True):
     awaits_tools: bool
 
 
-@record
-class Fact:
+class Fact(Struct, frozen=True):
     loop: LoopRef
     time_ns: int
     span_id: int | None = None
     """The span that it was read from."""
 
 
-@keyword_record
-class LoopOpened(Fact):
+class LoopOpened(Fact, frozen=True, kw_only=True):
     """Any fact opens the loops that it names. This one says no more than that."""
 
     overrules: bool = False
     """Its name and policy replace the loop's, even after work has begun."""
 
 
-@record
-class CallsMade(Fact):
+class CallsMade(Fact, frozen=True):
     """What one span did: a model call, tool calls, or both."""
 
     model: ModelReply | None = None
@@ -106,46 +102,39 @@ class CallsMade(Fact):
     """When this process took the work up, if another sent it."""
 
 
-@keyword_record
-class CallRefused(Fact):
+class CallRefused(Fact, frozen=True, kw_only=True):
     tool: str
     reason: str
 
 
-@keyword_record
-class IdentitySeen(Fact):
+class IdentitySeen(Fact, frozen=True, kw_only=True):
     """Whom the work that follows is for."""
 
     identity: Identity
 
 
-@keyword_record
-class HistoryInherited(Fact):
+class HistoryInherited(Fact, frozen=True, kw_only=True):
     """The detectors' history of the run before this one in its conversation, which this one may go on with."""
 
     past: PastRun
     transcript: Transcript
 
 
-@keyword_record
-class QuotaChecked(Fact):
+class QuotaChecked(Fact, frozen=True, kw_only=True):
     verdict: Verdict
 
 
-@keyword_record
-class OutcomeSeen(Fact):
+class OutcomeSeen(Fact, frozen=True, kw_only=True):
     success: bool
 
 
-@keyword_record
-class ModelCallMoved(Fact):
+class ModelCallMoved(Fact, frozen=True, kw_only=True):
     """The loop's last model call turns out to be that of a loop inside it, which will count it."""
 
     usage: Usage | None
 
 
-@keyword_record
-class UsageReported(Fact):
+class UsageReported(Fact, frozen=True, kw_only=True):
     """Usage whose steps were put together elsewhere: in another tree."""
 
     usage: Usage | None
@@ -154,8 +143,7 @@ class UsageReported(Fact):
     is_saved: bool = False
 
 
-@record
-class IterationMade(Fact):
+class IterationMade(Fact, frozen=True):
     started_ns: int = 0
     score: Score | None = None
     status: Status = "success"
@@ -165,26 +153,22 @@ class IterationMade(Fact):
     """Those whose spans hold the iteration. It is not theirs, but its progress is."""
 
 
-@keyword_record
-class AgentsScored(Fact):
+class AgentsScored(Fact, frozen=True, kw_only=True):
     """An iteration of `loop` has ended inside these agents' spans."""
 
     agents: tuple[LoopRef, ...]
     progressed: bool
 
 
-@keyword_record
-class RoundMade(Fact):
+class RoundMade(Fact, frozen=True, kw_only=True):
     round: RoundPrint
 
 
-@keyword_record
-class BlindSpotSeen(Fact):
+class BlindSpotSeen(Fact, frozen=True, kw_only=True):
     spot: BlindSpot
 
 
-@keyword_record
-class LoopClosed(Fact):
+class LoopClosed(Fact, frozen=True, kw_only=True):
     """The span that held the loop open has ended."""
 
     ending: Ending = "completed"
@@ -194,27 +178,23 @@ class LoopClosed(Fact):
     """The span was itself an iteration or a call, which says nothing about when a loop is over."""
 
 
-@keyword_record
-class StopRequested(Fact):
+class StopRequested(Fact, frozen=True, kw_only=True):
     """Holds in observe mode too. For a tree's outermost loop, it stops every open loop of the tree."""
 
     finding: Finding
 
 
-@keyword_record
-class ResetRequested(Fact):
+class ResetRequested(Fact, frozen=True, kw_only=True):
     """The loop and those inside it start afresh."""
 
 
-@keyword_record
-class ResumeRequested(Fact):
+class ResumeRequested(Fact, frozen=True, kw_only=True):
     """Lifts the stop of this one loop, and starts its detectors again. Its totals and its best iteration stay."""
 
     grant: Grant
 
 
-@keyword_record
-class CallClaimed(Fact):
+class CallClaimed(Fact, frozen=True, kw_only=True):
     """A call of a tool with `max_identical_calls` is about to be made, if the loop's turn has a claim left for it."""
 
     call: LimitedCall
@@ -222,12 +202,10 @@ class CallClaimed(Fact):
     limit: int
 
 
-@keyword_record
-class LimitedCallEnded(Fact):
+class LimitedCallEnded(Fact, frozen=True, kw_only=True):
     call: LimitedCall
     has_failed: bool
 
 
-@keyword_record
-class ClaimReleased(Fact):
+class ClaimReleased(Fact, frozen=True, kw_only=True):
     claim_id: int

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .._engine.budget import Grant
 from .._engine.decision import Action, Decision, Finding, Reason
