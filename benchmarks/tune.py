@@ -24,7 +24,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from typer.testing import CliRunner
 
 from otel_loopguard import LoopGuardProcessor, should_stop
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 
 FOLDS = 10
 ABANDONED_SHARE = 0.6

@@ -1,3 +1,3 @@
-from ._cli.app import main
+from ._commands.app import main
 
 main()

@@ -6,10 +6,10 @@ from typing import Any
 
 from opentelemetry.trace import Span
 
-from . import _names as names
-from ._engine.steps import ToolCall
+from ._core import names
+from ._core.steps import ToolCall
 from ._own_span import OwnSpan
-from ._sources.dialects import genai
+from ._sources.spans.dialects import genai
 from ._sources.values import to_arguments, to_content, to_number
 
 _UNSET: Any = object()

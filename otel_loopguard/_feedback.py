@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from ._engine.checks import PolicyError
+from ._core.checks import PolicyError
 from ._journal.appending import append_lines
 from ._journal.format import feedback_fields, to_line
 from ._outputs.journal import newest_journal, writable_journal

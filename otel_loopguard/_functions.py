@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._engine.decision import Decision
+from ._core.decision import Decision
 from ._guard.call_checks import CallCheck
 from ._guard.ids import TraceId
 from ._processor import default_processor

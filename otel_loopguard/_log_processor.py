@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ._faults import Problems
 from ._processor import newest_processor
-from ._sources.log_events import add_content, content_event, event_of
-from ._sources.marks import Report
-from ._sources.open_spans import process_spans
-from ._sources.outcomes import EVALUATION_EVENT
+from ._sources.spans.log_events import add_content, content_event, event_of
+from ._sources.spans.marks import Report
+from ._sources.spans.open_spans import process_spans
+from ._sources.spans.outcomes import EVALUATION_EVENT
+from ._system.faults import Problems
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs import LogRecordProcessor

@@ -12,18 +12,18 @@ from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 from opentelemetry.trace import TracerProvider
 
-from . import _names as names
 from ._attempt import Attempt
-from ._engine.budget import limit_reached
-from ._engine.checks import PolicyError
-from ._engine.decision import Decision, Finding, Reason, State
-from ._engine.policy import Policy
+from ._core import names
+from ._core.budget import limit_reached
+from ._core.checks import PolicyError
+from ._core.decision import Decision, Finding, Reason, State
+from ._core.loops.reference import LoopRef
+from ._core.policy import Policy
 from ._guard.core import GuardCore
 from ._guard.policy_file import PolicySource, load_policy
-from ._loops.reference import LoopRef
 from ._own_span import OwnSpan
-from ._sources.open_spans import process_spans
-from ._sources.questions import current_span, question_inside
+from ._sources.spans.open_spans import process_spans
+from ._sources.spans.questions import current_span, question_inside
 from ._sources.values import to_number
 
 _attached: ContextVar[bool] = ContextVar("loopguard-attached")

@@ -15,11 +15,11 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TracerProvider
 
-from . import _names as names
+from ._core import names
 from ._processor import default_processor, newest_processor
-from ._sources.marks import Report
-from ._sources.open_spans import OpenSpan, process_spans
-from ._sources.questions import current_span, with_unsampled_span
+from ._sources.spans.marks import Report
+from ._sources.spans.open_spans import OpenSpan, process_spans
+from ._sources.spans.questions import current_span, with_unsampled_span
 
 _NO_PROVIDER = (
     "loop() has no tracer provider, so it exports no spans and does not see the model and tool spans inside it. "

@@ -14,15 +14,15 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import TracerProvider
 
-from ._engine.decision import Decision
+from ._core.decision import Decision
+from ._core.loops.answers import Question
 from ._guard.core import GuardCore
 from ._guard.guard import Guard, Purpose
 from ._guard.ids import TraceId, question_about
 from ._guard.policy_file import PolicySource
-from ._loops.answers import Question
-from ._sources.open_spans import process_spans
-from ._sources.questions import located, open_root
-from ._sources.tracker import Tracker
+from ._sources.spans.open_spans import process_spans
+from ._sources.spans.questions import located, open_root
+from ._sources.spans.tracker import Tracker
 
 
 class LoopGuardProcessor(Guard, SpanProcessor):

@@ -8,8 +8,8 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, Tracer, TracerProvider
 from opentelemetry.sdk.trace.sampling import DEFAULT_ON
 
-from ._faults import logger
 from ._sampler import LoopGuardSampler
+from ._system.faults import logger
 
 _NOT_THE_SDK = (
     "The guard was not added, because a %s takes no span processors. Set a TracerProvider of the OpenTelemetry SDK "

@@ -11,14 +11,14 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import TracerProvider
 
-from . import _names as names
-from ._engine.decision import Action, Decision, Reason
-from ._loops.events import BlindSpotFound, Decided, Event, IterationEnded, StepEnded, UsageAdded
-from ._loops.reference import Address
+from ._core import names
+from ._core.decision import Action, Decision, Reason
+from ._core.loops.events import BlindSpotFound, Decided, Event, IterationEnded, StepEnded, UsageAdded
+from ._core.loops.reference import Address
 from ._outputs.publisher import observers
 from ._processor import LoopGuardProcessor, newest_processor
 from ._providers import add_processor
-from ._sources.open_spans import process_spans
+from ._sources.spans.open_spans import process_spans
 
 _SHOWN_STEPS = 20
 _NOTHING_SEEN = (

@@ -9,8 +9,9 @@ import pytest
 import typer
 
 import otel_loopguard
-from otel_loopguard import Decision, Policy, Reason, _names, load_policy
-from otel_loopguard._cli.app import app
+from otel_loopguard import Decision, Policy, Reason, load_policy
+from otel_loopguard._commands.app import app
+from otel_loopguard._core import names as _names
 from otel_loopguard._stores.memory_quotas import QUOTAS_ARE_LOCAL
 from tests.support.rig import ROOT
 

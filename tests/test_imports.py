@@ -9,7 +9,7 @@ def output_of(program):
 
 
 def test_the_commands_start_without_the_sdk():
-    program = "import sys, otel_loopguard._cli.app; print([each for each in sys.modules if 'opentelemetry' in each])"
+    program = "import sys, otel_loopguard._commands.app; print([m for m in sys.modules if 'opentelemetry' in m])"
     assert output_of(program) == "[]"
 
 

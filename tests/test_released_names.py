@@ -5,8 +5,9 @@ import json
 import typer
 from typer.testing import CliRunner
 
-from otel_loopguard import Reason, _names
-from otel_loopguard._cli.app import app
+from otel_loopguard import Reason
+from otel_loopguard._commands.app import app
+from otel_loopguard._core import names as _names
 
 FLAGS = {
     "demo": "--dashboard --journal --json --port",

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from .._engine.decision import REFUSAL_PREFIX
-from .._engine.fingerprints import fingerprint_call
-from .._engine.steps import ToolCall
-from .._loops import answers
-from .._loops.answers import Question
-from .._loops.blind_spots import BlindSpot
-from .._loops.commands import whole_tree
-from .._loops.events import Event
-from .._loops.facts import BlindSpotSeen, CallClaimed, CallRefused, CallsMade, ClaimReleased
-from .._loops.reference import LoopRef
+from .._core.decision import REFUSAL_PREFIX
+from .._core.fingerprints import fingerprint_call
+from .._core.loops import answers
+from .._core.loops.answers import Question
+from .._core.loops.blind_spots import BlindSpot
+from .._core.loops.commands import whole_tree
+from .._core.loops.events import Event
+from .._core.loops.facts import BlindSpotSeen, CallClaimed, CallRefused, CallsMade, ClaimReleased
+from .._core.loops.reference import LoopRef
+from .._core.steps import ToolCall
 from .._sources.values import to_arguments
 from .core import GuardCore
 

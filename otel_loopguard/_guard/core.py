@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from .._engine.budget import Grant
-from .._engine.decision import Action, Decision, Finding
-from .._engine.policy import Policy
-from .._loops import answers, sharing
-from .._loops.answers import Question
-from .._loops.commands import commanded, resumed
-from .._loops.events import BlindSpotFound, Event, Publish
-from .._loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
-from .._loops.identity import Account
-from .._loops.loop import Loop
-from .._loops.quotas import QuotaLedger, quota_stop, used_up
-from .._loops.reference import Key, LoopRef
-from .._loops.store import Store
-from .._loops.tree import for_outer_trees
+from .._core.budget import Grant
+from .._core.decision import Action, Decision, Finding
+from .._core.loops import answers, sharing
+from .._core.loops.answers import Question
+from .._core.loops.commands import commanded, resumed
+from .._core.loops.events import BlindSpotFound, Event, Publish
+from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
+from .._core.loops.identity import Account
+from .._core.loops.loop import Loop
+from .._core.loops.quotas import QuotaLedger, quota_stop, used_up
+from .._core.loops.reference import Key, LoopRef
+from .._core.loops.store import Store
+from .._core.loops.tree import for_outer_trees
+from .._core.policy import Policy
 
 _MAX_LOOPS_READ = 16
 

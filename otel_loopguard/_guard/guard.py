@@ -8,19 +8,19 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from .._engine.budget import Grant
-from .._engine.checks import PolicyError
-from .._engine.decision import Decision
-from .._engine.policy import Policy
-from .._faults import Problems
-from .._loops.answers import Question
-from .._loops.events import Decided, Event, Resumed, UsageAdded
-from .._loops.quotas import QuotaLedger, charge_quotas
-from .._loops.store import Store
+from .._core.budget import Grant
+from .._core.checks import PolicyError
+from .._core.decision import Decision
+from .._core.loops.answers import Question
+from .._core.loops.events import Decided, Event, Resumed, UsageAdded
+from .._core.loops.quotas import QuotaLedger, charge_quotas
+from .._core.loops.store import Store
+from .._core.policy import Policy
 from .._outputs.callback import Callback
 from .._outputs.publisher import Publisher
 from .._stores.memory import check_bounds, process_store
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
+from .._system.faults import Problems
 from .call_checks import CallCheck, check_call
 from .core import GuardCore
 from .ids import TraceId, question_about

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from time import time_ns
 
-from .._loops.answers import Question
-from .._loops.blind_spots import NO_TRACE
-from .._loops.store import Store
+from .._core.loops.answers import Question
+from .._core.loops.blind_spots import NO_TRACE
+from .._core.loops.store import Store
 from .._sources.values import to_loop_id
 
 TraceId = int | str | None

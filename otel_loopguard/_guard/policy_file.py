@@ -9,17 +9,17 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from .._engine import checks
-from .._engine.checks import InputError, PolicyError, checked
-from .._engine.detectors.defaults import DETECTORS_BY_NAME
-from .._engine.detectors.protocol import Detector
-from .._engine.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
-from .._engine.quota import Quota
-from .._engine.risk import Risk
-from .._engine.tool_policy import ToolPolicy
-from .._engine.webhook import Webhook
-from .._faults import Problems
-from .._toml import read_toml
+from .._core import checks
+from .._core.checks import InputError, PolicyError, checked
+from .._core.detectors.defaults import DETECTORS_BY_NAME
+from .._core.detectors.protocol import Detector
+from .._core.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
+from .._core.quota import Quota
+from .._core.risk import Risk
+from .._core.tool_policy import ToolPolicy
+from .._core.webhook import Webhook
+from .._system.faults import Problems
+from .._system.toml import read_toml
 
 FORMAT_VERSION = 1
 

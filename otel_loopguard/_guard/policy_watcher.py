@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from .._engine.checks import PolicyError
-from .._engine.policy import Policy
-from .._faults import Problems
+from .._core.checks import PolicyError
+from .._core.policy import Policy
+from .._system.faults import Problems
 from .policy_file import PolicySource, policy_path, resolve_policy
 
 _POLL_SECONDS = 0.5

@@ -10,13 +10,13 @@ from itertools import islice
 from time import time_ns
 from typing import Any, Literal, NamedTuple
 
-from .._engine.budget import Grant
-from .._engine.decision import Decision
-from .._engine.policy import Policy
-from .._engine.quota import Balance
-from .._loops.answers import Question
-from .._loops.identity import Account
-from .._loops.reference import Key
+from .._core.budget import Grant
+from .._core.decision import Decision
+from .._core.loops.answers import Question
+from .._core.loops.identity import Account
+from .._core.loops.reference import Key
+from .._core.policy import Policy
+from .._core.quota import Balance
 from .._stores.memory import MemoryStore
 from .._stores.redis.connection import Call, Connection
 from .._stores.redis.quotas import QuotaKey, decode_account, decode_balance

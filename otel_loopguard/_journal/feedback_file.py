@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from .._engine.checks import InputError
-from .._spreadsheet import NOT_UTF8, UNREADABLE_BYTE, read_sheet, text_of
+from .._core.checks import InputError
+from .._system.spreadsheet import NOT_UTF8, UNREADABLE_BYTE, read_sheet, text_of
 
 ANSWERS = {
     "success": ("success", True),

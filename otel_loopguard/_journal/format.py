@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
-from .._engine.amounts import NOTHING, Amounts
-from .._engine.checks import InputError
+from .._core.amounts import NOTHING, Amounts
+from .._core.checks import InputError
 
 VERSION = 1
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from .._engine.amounts import NOTHING, Amounts
+from .._core.amounts import NOTHING, Amounts
 from .format import Record
 
 _ONE_STEP = Amounts(steps=1)

@@ -7,7 +7,7 @@ import operator
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
-from .._engine.amounts import NOTHING, Amounts
+from .._core.amounts import NOTHING, Amounts
 from .format import Evidence, Record
 from .guessed_totals import GuessedTotals
 from .words import describe

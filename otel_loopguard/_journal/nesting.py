@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from .._engine.amounts import NOTHING, Amounts
+from .._core.amounts import NOTHING, Amounts
 from .guessed_totals import GuessedTotals
 from .loop_summary import LoopSummary, Spending
 from .tables import ANY_OF, LoopRows

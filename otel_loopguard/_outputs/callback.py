@@ -9,10 +9,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._at_exit import finish_at_exit
-from .._engine.decision import Action, Decision
-from .._faults import Problems
-from .._loops.events import Decided, Event
+from .._core.decision import Action, Decision
+from .._core.loops.events import Decided, Event
+from .._system.at_exit import finish_at_exit
+from .._system.faults import Problems
 
 _MAX_PENDING = 1000
 _FLUSH_SECONDS = 1.0

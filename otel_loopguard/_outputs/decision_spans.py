@@ -7,11 +7,11 @@ from collections.abc import Callable
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from .. import _names as names
-from .._engine.decision import Action
-from .._faults import Problems
-from .._locks import is_in_finaliser
-from .._loops.events import Decided, Event
+from .._core import names
+from .._core.decision import Action
+from .._core.loops.events import Decided, Event
+from .._system.faults import Problems
+from .._system.locks import is_in_finaliser
 from .spans import FindSpan, decision_attributes
 
 _NO_PROVIDER = (

@@ -10,15 +10,15 @@ import weakref
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from .._at_exit import finish_at_exit
-from .._engine.checks import PolicyError, checked, number
+from .._core.checks import PolicyError, checked, number
+from .._core.loops.events import Event, LoopEnded, LoopStarted, ReportProblem
+from .._core.loops.reference import Address
 from .._journal.appending import OPEN_FLAGS, append_lines
 from .._journal.format import JournalError, header, to_line
 from .._journal.processes import HEARTBEAT_SECONDS, this_process
 from .._journal.trimming import trim_journal
-from .._locks import Serialiser
-from .._loops.events import Event, LoopEnded, LoopStarted, ReportProblem
-from .._loops.reference import Address
+from .._system.at_exit import finish_at_exit
+from .._system.locks import Serialiser
 from .journal_lines import Fields, fields_of
 
 MAX_QUEUED = 20_000

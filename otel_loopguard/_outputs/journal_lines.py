@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from .._engine.amounts import NOTHING, Amounts
-from .._journal.format import header
-from .._loops.events import (
+from .._core.amounts import NOTHING, Amounts
+from .._core.loops.events import (
     Decided,
     Event,
     IterationEnded,
@@ -22,8 +21,9 @@ from .._loops.events import (
     StepEnded,
     TotalsChanged,
 )
-from .._loops.reference import LoopRef
-from .._loops.tally import Tally
+from .._core.loops.reference import LoopRef
+from .._core.loops.tally import Tally
+from .._journal.format import header
 
 Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""

@@ -15,9 +15,9 @@ from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation, get_meter_provider
 from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
-from .. import _names as names
-from .._engine.decision import Action
-from .._loops.events import (
+from .._core import names
+from .._core.decision import Action
+from .._core.loops.events import (
     BlindSpotFound,
     Decided,
     IterationEnded,
@@ -27,7 +27,7 @@ from .._loops.events import (
     Refused,
     UsageAdded,
 )
-from .._loops.loop import Loop
+from .._core.loops.loop import Loop
 from .publisher import Listeners, Publisher
 
 OpenLoops = Callable[[Publish], Iterable[Loop]]

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
-from .._faults import Problems
-from .._loops.events import BlindSpotFound, Event, FaultContained, Listener, Output
+from .._core.loops.events import BlindSpotFound, Event, FaultContained, Listener, Output
+from .._system.faults import Problems
 
 Listeners = Mapping[type, Callable[[Any], None]]
 """A listener for each kind of event."""

@@ -5,10 +5,10 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan, Span
 
-from .. import _names as names
-from .._engine.decision import Action, State
-from .._locks import is_in_finaliser
-from .._loops.events import Decided, IterationEnded, LoopEnded, Refused
+from .._core import names
+from .._core.decision import Action, State
+from .._core.loops.events import Decided, IterationEnded, LoopEnded, Refused
+from .._system.locks import is_in_finaliser
 from .publisher import Listeners
 
 _TOOL_NAME = "gen_ai.tool.name"

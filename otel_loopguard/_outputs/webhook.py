@@ -17,12 +17,12 @@ from http import HTTPStatus
 from queue import SimpleQueue
 from typing import Any
 
-from .._at_exit import finish_at_exit
-from .._engine.decision import Action, Decision, Reason
-from .._engine.webhook import Webhook
-from .._locks import Serialiser
-from .._loops.events import Decided, Event, ReportProblem, Resumed
-from .._untraced import untraced
+from .._core.decision import Action, Decision, Reason
+from .._core.loops.events import Decided, Event, ReportProblem, Resumed
+from .._core.webhook import Webhook
+from .._system.at_exit import finish_at_exit
+from .._system.locks import Serialiser
+from .._system.untraced import untraced
 
 _MAX_QUEUED = 100
 _RETRY_SECONDS = (0.5, 2, 8, 30)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._engine.checks import PolicyError
+from .._core.checks import PolicyError
 from .feeds import Feed
 from .hosting import ServerError, bind, require_extra, serving
 

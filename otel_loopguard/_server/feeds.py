@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from .._core.loops.events import Event
 from .._journal.journal import Journal
 from .._journal.processes import this_process
-from .._loops.events import Event
 from .._outputs.journal_lines import fields_of
 
 _MAX_HELD_MB = 32

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .._engine.checks import InputError
+from .._core.checks import InputError
 
 if TYPE_CHECKING:
     import uvicorn

@@ -10,9 +10,9 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from .._explanations import evidence_in_words, explanation_of, policy_lines, steps_in
+from .._core.explanations import evidence_in_words, explanation_of, policy_lines, steps_in
 from .._journal.loop_views import View
-from .._report.data import report_of
+from .._journal.report.data import report_of
 from .actions import Actions
 from .feeds import Feed
 

@@ -17,11 +17,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .._recordings.compression import gunzip
-from .._recordings.errors import RecordingError, TooLargeError
-from .._recordings.otlp_json import spans_from_json
-from .._recordings.otlp_logs import events_from_json, events_from_protobuf
-from .._recordings.otlp_protobuf import spans_from_protobuf
+from .._sources.recordings.compression import gunzip
+from .._sources.recordings.errors import RecordingError, TooLargeError
+from .._sources.recordings.otlp_json import spans_from_json
+from .._sources.recordings.otlp_logs import events_from_json, events_from_protobuf
+from .._sources.recordings.otlp_protobuf import spans_from_protobuf
 from .ingest.ingester import SpanIngester
 from .receiver_http import JSON, PROTOBUF, BodyReader, RefusalError, failure, media_type_of
 

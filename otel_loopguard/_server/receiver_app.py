@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 from starlette.applications import Starlette
 
-from .._engine.policy import Policy
-from .._faults import Problems
+from .._core.loops.events import Decided, Resumed, UsageAdded
+from .._core.loops.quotas import QuotaLedger, charge_quotas
+from .._core.loops.store import Store
+from .._core.policy import Policy
 from .._guard.core import GuardCore
 from .._guard.policy_file import PolicySource, resolve_policy
 from .._guard.policy_watcher import PolicyWatcher
-from .._loops.events import Decided, Resumed, UsageAdded
-from .._loops.quotas import QuotaLedger, charge_quotas
-from .._loops.store import Store
 from .._outputs.journal import JournalWriter
 from .._outputs.publisher import Publisher
 from .._outputs.webhook import WebhookSender
 from .._stores.memory import DEFAULT_EXPIRY_SECONDS, DEFAULT_MAX_LOOPS, MemoryStore
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
+from .._system.faults import Problems
 from .app import create_app
 from .feeds import Feed
 from .ingest.ingester import SpanIngester

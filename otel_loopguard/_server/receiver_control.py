@@ -15,12 +15,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .._engine.budget import Grant
-from .._engine.checks import PolicyError
+from .._core.budget import Grant
+from .._core.checks import PolicyError
 from .._guard.ids import parse_trace_id
 from .._guard.redis_commands import CommandError
-from .._recordings.errors import RecordingError
-from .._recordings.json_fields import decode_object
+from .._sources.recordings.errors import RecordingError
+from .._sources.recordings.json_fields import decode_object
 from .._sources.values import to_loop_id
 from .._stores.quota_rows import quota_rows
 from .ingest.operations import Operations, Target, Verb

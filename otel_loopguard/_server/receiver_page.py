@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._engine.budget import Grant
+from .._core.budget import Grant
 from .._guard.redis_commands import CommandError
 from .actions import ControlError
 from .ingest.operations import Operations, Target, Verb

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .._engine.budget import Grant
+from .._core.budget import Grant
 from .._guard.redis_commands import CommandError, Outcome, Verb, send_command
 from .._stores.redis.connection import Connection
 from .actions import ControlError

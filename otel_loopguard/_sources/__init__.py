@@ -1,1 +1,1 @@
-"""Makes facts from spans."""
+"""Turns what happened into facts."""

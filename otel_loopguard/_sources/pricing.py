@@ -6,8 +6,8 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from .._engine.policy import Price
-from .._engine.steps import Usage
+from .._core.policy import Price
+from .._core.steps import Usage
 
 Catalogue = Callable[[str, Usage, str | None], float | None]
 """From a model, its usage and its provider to US dollars."""

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from .._usage import MAX_COUNT as MAX_COUNT
-from .._usage import first_amount as first_amount
+from .usage import MAX_COUNT as MAX_COUNT
+from .usage import first_amount as first_amount
 
 Attributes = dict[str, Any]
 

@@ -10,15 +10,15 @@ from itertools import islice
 from time import monotonic
 from types import SimpleNamespace
 
-from .._engine.checks import check_count, check_number
-from .._locks import Serialiser
-from .._loops.blind_spots import EVICTED
-from .._loops.events import Event, Publish
-from .._loops.facts import BlindSpotSeen, Fact, LoopClosed
-from .._loops.identity import Account
-from .._loops.loop import Loop
-from .._loops.reference import Key, LoopRef
-from .._loops.tree import LoopTree
+from .._core.checks import check_count, check_number
+from .._core.loops.blind_spots import EVICTED
+from .._core.loops.events import Event, Publish
+from .._core.loops.facts import BlindSpotSeen, Fact, LoopClosed
+from .._core.loops.identity import Account
+from .._core.loops.loop import Loop
+from .._core.loops.reference import Key, LoopRef
+from .._core.loops.tree import LoopTree
+from .._system.locks import Serialiser
 
 DEFAULT_MAX_LOOPS = 10_000
 DEFAULT_EXPIRY_SECONDS = 3600.0

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from .._engine.quota import Balance, Quota, Use
-from .._locks import Serialiser
-from .._loops.events import ReportProblem
-from .._loops.identity import Account
+from .._core.loops.events import ReportProblem
+from .._core.loops.identity import Account
+from .._core.quota import Balance, Quota, Use
+from .._system.locks import Serialiser
 
 MAX_KEYS = 1_000_000
 QUOTAS_ARE_LOCAL = (

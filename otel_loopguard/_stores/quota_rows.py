@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
 
-from .._engine.quota import Balance
-from .._loops.identity import Account
+from .._core.loops.identity import Account
+from .._core.quota import Balance
 
 
 def quota_rows(balances: Iterable[tuple[Account, Balance]], now_ns: int) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import requests
 
-from .._untraced import untraced
+from .._system.untraced import untraced
 
 _logger = logging.getLogger("otel_loopguard")
 _jitter = random.Random()  # not the global generator, which the host may have seeded

@@ -16,8 +16,8 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext
 
-from .. import _names as names
-from .._engine.decision import Action, Reason
+from .._core import names
+from .._core.decision import Action, Reason
 
 Attributes = Mapping[str, Any]
 

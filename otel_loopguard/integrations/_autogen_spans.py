@@ -13,7 +13,7 @@ from autogen_agentchat.messages import (
 from opentelemetry.context import Context
 
 from .._own_span import OwnSpan
-from .._sources.dialects import genai
+from .._sources.spans.dialects import genai
 
 AgentItem = BaseAgentEvent | BaseChatMessage | Response
 

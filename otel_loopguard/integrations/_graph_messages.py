@@ -10,7 +10,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import interrupt
 from pydantic import AfterValidator
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._graph_run import in_run
 from ._hook import check_tool, read_reply
 from ._tool_choice import no_tool

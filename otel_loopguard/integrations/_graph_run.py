@@ -11,8 +11,8 @@ from uuid import UUID
 from langchain_core.outputs import LLMResult
 from opentelemetry.trace import Span, get_current_span, set_span_in_context
 
-from .._engine.steps import Usage
-from .._usage import provider_usage
+from .._core.steps import Usage
+from .._sources.usage import provider_usage
 from ._host import attached, contained, mark_as_agent
 
 CURE = "Call LangChainInstrumentor().instrument(), from openinference.instrumentation.langchain."

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, Literal
 
-from .._engine.budget import Grant
-from .._engine.decision import ADVICE_PREFIX, Action, Decision
+from .._core.budget import Grant
+from .._core.decision import ADVICE_PREFIX, Action, Decision
 from .._processor import newest_processor
 from ._host import contained, warn
 from ._memory import ByLoop

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from opentelemetry import context as otel_context
 from opentelemetry.trace import Span
 
-from .._faults import Problems
 from .._processor import newest_processor
-from .._sources.dialects import genai
+from .._sources.spans.dialects import genai
+from .._system.faults import Problems
 
 _problems = Problems()
 

@@ -6,7 +6,7 @@ import weakref
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 
 _MAX_LOOPS = 10_000
 

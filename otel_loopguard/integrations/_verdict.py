@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from .._engine.decision import ADVICE_PREFIX, Action, Decision, Reason, State, Totals, Trend
+from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason, State, Totals, Trend
 from ._host import contained
 
 METADATA_KEY = "loopguard"

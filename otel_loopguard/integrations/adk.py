@@ -14,7 +14,7 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
 from ._memory import ByObject

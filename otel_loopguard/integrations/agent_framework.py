@@ -23,7 +23,7 @@ from agent_framework import (
 from agent_framework.observability import OBSERVABILITY_SETTINGS
 from pydantic import BaseModel
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, may_fail
 from ._tool_content import report_content, tool_span

@@ -17,7 +17,7 @@ from agno.run.team import TeamRunOutput
 from agno.team import Team
 from agno.tools.function import FunctionCall
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, may_fail
 from ._memory import ByObject

@@ -25,7 +25,7 @@ from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage
 from opentelemetry.trace import get_current_span
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from .._own_span import OwnSpan
 from .._processor import newest_processor
 from ._autogen_parts import CheckedWorkbench, add_note

@@ -9,7 +9,7 @@ from typing import Any
 from crewai import Agent, Task, hooks
 from crewai.hooks import HookAborted, LLMCallHookContext, ToolCallHookContext
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, check_tool, current_stop
 from ._host import contained, may_fail
 from ._memory import ByObject

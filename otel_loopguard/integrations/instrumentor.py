@@ -11,8 +11,8 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from .. import LoopGuardProcessor, PolicyError
-from .._faults import logger
 from .._providers import add_processor
+from .._system.faults import logger
 
 __all__ = ["LoopGuardInstrumentor"]
 

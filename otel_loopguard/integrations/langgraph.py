@@ -15,7 +15,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Overwrite, Send
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._graph_answer import final_answer, last_sent, watch
 from ._graph_messages import (
     IS_FOLLOWED,

@@ -15,7 +15,7 @@ from llama_index_instrumentation import get_dispatcher
 from llama_index_instrumentation.span import active_span_id
 from pydantic import Field
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, mark_as_agent, may_fail
 from ._tool_choice import WithToolChoice, no_tool

@@ -41,7 +41,7 @@ from openai.types.responses import (
     ResponseTextDeltaEvent,
 )
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, may_fail
 from ._memory import ByObject

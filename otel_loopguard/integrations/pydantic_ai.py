@@ -24,7 +24,7 @@ from pydantic_ai.exceptions import RunCancelled
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.result import StreamedRunResult
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
 from ._tool_choice import can_force_a_tool

@@ -10,7 +10,7 @@ from smolagents.agents import ActionOutput, MultiStepAgent, ToolCallingAgent
 from smolagents.memory import ActionStep
 from smolagents.utils import AgentMaxStepsError
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, check_tool, current_stop
 from ._host import contained, may_fail
 from ._verdict import Ending, with_note

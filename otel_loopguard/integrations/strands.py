@@ -21,7 +21,7 @@ from strands.hooks import (
 from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopReason
 from strands.types.content import Message
 
-from .._engine.decision import Decision
+from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool, current_stop
 from ._host import contained, may_fail
 from ._memory import ByObject

@@ -6,16 +6,7 @@ import pickle
 
 import pytest
 
-from otel_loopguard import (
-    Budget,
-    Convergence,
-    LoopGuardProcessor,
-    Policy,
-    PolicyError,
-    Price,
-    ToolPolicy,
-    load_policy,
-)
+from otel_loopguard import Budget, Convergence, LoopGuardProcessor, Policy, PolicyError, Price, ToolPolicy, load_policy
 from otel_loopguard.detectors import DeadEnd, SemanticOscillation, ToolRepeat
 
 FULL = """

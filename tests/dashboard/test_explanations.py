@@ -3,7 +3,7 @@
 import pytest
 
 from otel_loopguard import Budget, Policy, Reason, load_policy
-from otel_loopguard._explanations import EXPLANATIONS, PATTERNS, evidence_in_words, policy_lines, steps_in
+from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, evidence_in_words, policy_lines, steps_in
 from tests.dashboard import why_page
 
 NAME = 'desk "A".eu\n\x7f]'

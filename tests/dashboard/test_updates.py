@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from websockets.sync.client import connect
 
-from otel_loopguard._explanations import EXPLANATIONS
+from otel_loopguard._core.explanations import EXPLANATIONS
 from otel_loopguard._journal import processes
 from otel_loopguard._server import updates
 from otel_loopguard._server.actions import Actions

@@ -1,4 +1,4 @@
-"""Makes the reasons part of docs/why.md from `_explanations.py`. Run it after a change there:
+"""Makes the reasons part of docs/why.md from `_core/explanations.py`. Run it after a change there:
 
 python -m tests.dashboard.why_page
 """
@@ -7,7 +7,7 @@ import itertools
 import re
 import textwrap
 
-from otel_loopguard._explanations import EXPLANATIONS, PATTERNS, policy_lines
+from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, policy_lines
 from tests.support.rig import ROOT
 
 PAGE = ROOT / "docs" / "why.md"

@@ -11,13 +11,13 @@ import pytest
 from msgspec import msgpack
 
 from otel_loopguard import Policy, PolicyError, Risk, ToolPolicy
-from otel_loopguard._engine.detection import Detection
-from otel_loopguard._engine.fingerprints import fingerprint_call, fingerprint_thought
-from otel_loopguard._engine.steps import Usage
-from otel_loopguard._engine.transcript import Transcript
-from otel_loopguard._loops.facts import CallsMade, ModelReply
-from otel_loopguard._loops.reference import LoopRef
-from otel_loopguard._loops.steps import StepAssembler, StepSetup
+from otel_loopguard._core.detection import Detection
+from otel_loopguard._core.fingerprints import fingerprint_call, fingerprint_thought
+from otel_loopguard._core.loops.facts import CallsMade, ModelReply
+from otel_loopguard._core.loops.reference import LoopRef
+from otel_loopguard._core.loops.steps import StepAssembler, StepSetup
+from otel_loopguard._core.recent_text import Transcript
+from otel_loopguard._core.steps import Usage
 from otel_loopguard.detectors import (
     DEFAULT_DETECTORS,
     FEATURES,
@@ -230,7 +230,7 @@ def test_no_text_makes_a_detector_fail():
 def test_keys_are_the_same_in_another_process():
     code = (
         "from otel_loopguard import Policy; from otel_loopguard.detectors import ToolCall;"
-        "from otel_loopguard._engine.fingerprints import fingerprint_call;"
+        "from otel_loopguard._core.fingerprints import fingerprint_call;"
         "call = fingerprint_call(ToolCall('get', '{}', 'held'), Policy()); print(call)"
     )
     environment = {**os.environ, "PYTHONHASHSEED": "12"}

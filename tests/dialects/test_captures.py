@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.dialects.setups import ASKED, CAPTURES, SETUPS, assert_read_rightly
 
 

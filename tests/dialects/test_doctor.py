@@ -10,7 +10,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.dialects.setups import CAPTURES
 from tests.support.rig import ROOT
 

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.support.rig import ROOT
 
 DAY = 86_400

@@ -3,7 +3,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.journal.lines import finished, fresh, line, metrics, objects, run
 from tests.support.rig import trace_id
 

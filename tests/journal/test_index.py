@@ -15,7 +15,7 @@ import pytest
 from otel_loopguard._journal import database
 from otel_loopguard._journal.format import JournalError
 from otel_loopguard._journal.journal import Journal
-from otel_loopguard._report.data import report_of
+from otel_loopguard._journal.report.data import report_of
 from tests.journal.lines import DAY, finished, line, metrics, objects, run
 
 PADDING = " " * 300_000 + "\n"

@@ -8,7 +8,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from typer.testing import CliRunner
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.journal.lines import DAY, finished, fresh, line, objects, run
 from tests.support.rig import trace_id
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from otel_loopguard import Policy, decision, load_policy
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 
 if sys.version_info >= (3, 11):
     import tomllib

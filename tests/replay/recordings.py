@@ -12,8 +12,8 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.trace import StatusCode, use_span
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
-from otel_loopguard._recordings.files import Input, iterate_spans
+from otel_loopguard._commands.app import app
+from otel_loopguard._sources.recordings.files import Input, iterate_spans
 
 T0 = 1_800_000_000 * 10**9
 

@@ -3,8 +3,8 @@ import subprocess
 import sys
 
 from otel_loopguard import Policy, decision, should_stop
-from otel_loopguard._recordings import recording
-from otel_loopguard._replay import player
+from otel_loopguard._commands.replay import player
+from otel_loopguard._sources.recordings import recording
 from tests.replay.recordings import (
     command,
     finished,

@@ -7,11 +7,11 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from opentelemetry.sdk.trace import SpanLimits
 from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
 
-from otel_loopguard._recordings import errors, json_stream
-from otel_loopguard._recordings.compression import gunzip
-from otel_loopguard._recordings.errors import RecordingError, TooLargeError
-from otel_loopguard._recordings.otlp_json import spans_from_json
-from otel_loopguard._recordings.otlp_protobuf import spans_from_protobuf
+from otel_loopguard._sources.recordings import errors, json_stream
+from otel_loopguard._sources.recordings.compression import gunzip
+from otel_loopguard._sources.recordings.errors import RecordingError, TooLargeError
+from otel_loopguard._sources.recordings.otlp_json import spans_from_json
+from otel_loopguard._sources.recordings.otlp_protobuf import spans_from_protobuf
 from tests.replay.recordings import (
     as_json,
     command,

@@ -6,7 +6,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 
 
 class Project:

@@ -7,11 +7,11 @@ import os
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from otel_loopguard._runner import plan, rules
-from otel_loopguard._runner.agent_output import AgentOutput, Markers
-from otel_loopguard._runner.crontab import crontab_line
-from otel_loopguard._runner.error_signal import NoSignal, read_junit
-from otel_loopguard._runner.loop_file import _FIELDS, LoopError, read_loop
+from otel_loopguard._commands.runner import plan, rules
+from otel_loopguard._commands.runner.agent_output import AgentOutput, Markers
+from otel_loopguard._commands.runner.crontab import crontab_line
+from otel_loopguard._commands.runner.error_signal import NoSignal, read_junit
+from otel_loopguard._commands.runner.loop_file import _FIELDS, LoopError, read_loop
 
 fuzz = settings(
     derandomize=True,

@@ -10,7 +10,7 @@ FILLER = "print(('x' * 99 + '\\n') * 15_000)"
 
 @pytest.fixture(params=[1 << 16, 8 << 20], ids=["many blocks", "one block"])
 def printing(request, project, monkeypatch):
-    monkeypatch.setattr("otel_loopguard._runner.streams._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("otel_loopguard._commands.runner.streams._BLOCK_BYTES", request.param)
     return lambda *lines: f"{sys.executable} {project.write('print.py', chr(10).join(lines))}"
 
 
@@ -29,7 +29,7 @@ def test_usage_in_one_long_line(project, printing):
 
 
 def test_a_line_too_long_to_read_is_reported(project, printing, monkeypatch):
-    monkeypatch.setattr("otel_loopguard._runner.streams.MAX_LINE_BYTES", 1 << 20)
+    monkeypatch.setattr("otel_loopguard._commands.runner.streams.MAX_LINE_BYTES", 1 << 20)
     project.loop(printing("print('x' * 3_000_000)"), iterations=1, agent={"reports_usage": True})
     project.run()
     assert "Usage in it is not counted" in project.stderr

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from otel_loopguard._runner.loop_file import _FIELDS
+from otel_loopguard._commands.runner.loop_file import _FIELDS
 from tests.support.rig import ROOT
 
 PAGE = (ROOT / "docs" / "outer-loops.md").read_text(encoding="utf-8")

@@ -120,7 +120,7 @@ def test_endless_or_binary_output_is_bounded_and_stays_text(project):
 
 DIES_AS_THE_AGENT_STARTS = """
 import os, pathlib, subprocess, time
-from otel_loopguard._cli.app import main
+from otel_loopguard._commands.app import main
 
 class Popen(subprocess.Popen):
     def __init__(self, words, **options):

@@ -7,8 +7,8 @@ import json
 from starlette.testclient import TestClient
 
 from otel_loopguard import Policy
-from otel_loopguard._recordings.span import RecordedSpan
 from otel_loopguard._server.receiver_app import Bounds, receiver_app
+from otel_loopguard._sources.recordings.span import RecordedSpan
 from tests.replay.recordings import T0, protobuf
 
 TICK = 10_000_000

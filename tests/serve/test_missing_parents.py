@@ -5,7 +5,7 @@ import time
 import pytest
 
 from otel_loopguard import Budget, Policy
-from otel_loopguard._sources.tracker import Tracker
+from otel_loopguard._sources.spans.tracker import Tracker
 from tests.replay.recordings import protobuf, replayed
 from tests.serve.scenes import AGENT, STALL, Scene, Server
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_loopguard import Decision
-from otel_loopguard._recordings import ordering
 from otel_loopguard._server import hosting, receiver_http
+from otel_loopguard._sources.recordings import ordering
 from tests.replay.recordings import as_json, command, otlp, protobuf, raw_span, request_of
 from tests.serve.scenes import JSON, PROTOBUF, STALL, Scene, Server
 

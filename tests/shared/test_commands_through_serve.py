@@ -6,7 +6,7 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.integrations.serve.replica import Replica
 from tests.replay.recordings import finished
 from tests.support.rig import trace_id

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from otel_loopguard import LoopGuardProcessor, PolicyError
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 
 WRONG_URLS = [
     "127.0.0.1:6379",

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import redis
 
-from otel_loopguard._sources.open_spans import SpanTable
+from otel_loopguard._sources.spans.open_spans import SpanTable
 from otel_loopguard._stores.memory import MemoryStore
 
 

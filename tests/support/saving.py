@@ -1,7 +1,7 @@
 """Makes the store save and load each tree after every change, as a store outside the process would."""
 
-from otel_loopguard._loops.encoding import load_tree, save_tree
-from otel_loopguard._loops.tree import LoopTree
+from otel_loopguard._core.loops.encoding import load_tree, save_tree
+from otel_loopguard._core.loops.tree import LoopTree
 from otel_loopguard._processor import default_processor
 
 

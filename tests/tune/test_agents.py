@@ -5,10 +5,10 @@ import pytest
 
 from benchmarks.tune_agents import maze_run, play, shares
 from otel_loopguard import Budget, Policy, Risk, load_policy
+from otel_loopguard._commands.tune.agents import loosening
+from otel_loopguard._commands.tune.agents.regression import Example, fit
 from otel_loopguard._journal.journal import Journal
 from otel_loopguard._journal.runs import finished_runs
-from otel_loopguard._tune.agents import loosening
-from otel_loopguard._tune.agents.regression import Example, fit
 from otel_loopguard.detectors import ToolRepeat
 from tests.replay.recordings import command, finished, json_of, protobuf
 

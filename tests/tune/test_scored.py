@@ -6,7 +6,7 @@ import random
 import pytest
 
 from otel_loopguard import Budget, Policy, load_policy, loop
-from otel_loopguard._tune.policy_text import policy_for
+from otel_loopguard._commands.tune.policy_text import policy_for
 from tests.replay.recordings import command, finished, json_of, protobuf, raw_span, request_of
 from tests.support.rig import SHARED_DATA, needs_shared_data, trace_id
 

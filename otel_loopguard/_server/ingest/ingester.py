@@ -8,21 +8,21 @@ from collections.abc import Iterable, Sequence
 from time import time_ns
 from typing import TypeVar
 
-from ... import _names as names
+from ..._core import names
+from ..._core.loops.arrivals import Arrivals
+from ..._core.loops.identity import Account
+from ..._core.loops.reference import Key
 from ..._guard.core import GuardCore
-from ..._loops.arrivals import Arrivals
-from ..._loops.identity import Account
-from ..._loops.reference import Key
-from ..._recordings.conversations import join_by_conversation
-from ..._recordings.errors import TooLargeError
-from ..._recordings.nodes import SpanNode
-from ..._recordings.ordering import RecordedTrace, with_times
-from ..._recordings.otlp_logs import LogEvent
-from ..._recordings.player import Player
-from ..._recordings.span import RecordedSpan
-from ..._sources.outcomes import EVALUATION_EVENT
-from ..._sources.reading import IDENTITY_KEYS
-from ..._sources.tracker import Tracker
+from ..._sources.recordings.conversations import join_by_conversation
+from ..._sources.recordings.errors import TooLargeError
+from ..._sources.recordings.nodes import SpanNode
+from ..._sources.recordings.ordering import RecordedTrace, with_times
+from ..._sources.recordings.otlp_logs import LogEvent
+from ..._sources.recordings.player import Player
+from ..._sources.recordings.span import RecordedSpan
+from ..._sources.spans.outcomes import EVALUATION_EVENT
+from ..._sources.spans.reading import IDENTITY_KEYS
+from ..._sources.spans.tracker import Tracker
 from ..._sources.values import Attributes, to_label, to_loop_id
 from .log_content import LogContent
 from .part_player import PartPlayer

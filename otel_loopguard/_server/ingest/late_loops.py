@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..._engine.decision import Action
-from ..._engine.steps import Usage
+from ..._core.decision import Action
+from ..._core.loops.adoption import LoopAdopted, LoopTakenOver
+from ..._core.loops.arrivals import AwaitedParent
+from ..._core.loops.facts import CallsMade, Ending, LoopClosed, UsageReported
+from ..._core.loops.reference import Address, LoopRef
+from ..._core.steps import Usage
 from ..._guard.core import GuardCore
-from ..._loops.adoption import LoopAdopted, LoopTakenOver
-from ..._loops.arrivals import AwaitedParent
-from ..._loops.facts import CallsMade, Ending, LoopClosed, UsageReported
-from ..._loops.reference import Address, LoopRef
-from ..._recordings.ordering import MISSING_ROOT_ID
-from ..._recordings.span import RecordedSpan
+from ..._sources.recordings.ordering import MISSING_ROOT_ID
+from ..._sources.recordings.span import RecordedSpan
 from ..._sources.values import to_label
 
 

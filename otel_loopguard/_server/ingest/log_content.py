@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from ..._recordings.otlp_logs import LogEvent
-from ..._recordings.span import RecordedSpan
-from ..._sources.log_events import add_content
+from ..._sources.recordings.otlp_logs import LogEvent
+from ..._sources.recordings.span import RecordedSpan
+from ..._sources.spans.log_events import add_content
 from ..._sources.values import Attributes
 
 # What CPython spends besides the text itself.

@@ -7,19 +7,19 @@ from collections.abc import Mapping, Sequence
 from time import time_ns
 from typing import Any, Literal, NamedTuple
 
-from ..._engine.budget import Grant
-from ..._engine.quota import Balance
-from ..._engine.state import LoopState
+from ..._core.budget import Grant
+from ..._core.loops.answers import Question, subject_of
+from ..._core.loops.identity import Account
+from ..._core.loops.quotas import QuotaLedger, quota_stop
+from ..._core.loops.reference import Key
+from ..._core.quota import Balance
+from ..._core.state import LoopState
 from ..._guard.call_checks import CallCheck, check_call
 from ..._guard.core import GuardCore
 from ..._guard.ids import question_about
 from ..._guard.redis_commands import CommandError, read_quotas, search_traces
-from ..._loops.answers import Question, subject_of
-from ..._loops.identity import Account
-from ..._loops.quotas import QuotaLedger, quota_stop
-from ..._loops.reference import Key
-from ..._sources.identity import accounts_for
-from ..._sources.reading import read_identity
+from ..._sources.spans.identity import accounts_for
+from ..._sources.spans.reading import read_identity
 from .late_loops import LateLoops
 
 Verb = Literal["stop", "reset", "resume"]

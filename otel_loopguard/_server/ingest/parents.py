@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 
-from ..._engine.quota import Use
-from ..._loops.arrivals import AwaitedParent
-from ..._loops.reference import LoopRef
-from ..._recordings.nodes import SpanNode
+from ..._core.loops.arrivals import AwaitedParent
+from ..._core.loops.reference import LoopRef
+from ..._core.quota import Use
+from ..._sources.recordings.nodes import SpanNode
 
 _MAX_AWAITED = 256
 MAX_KEPT = 64

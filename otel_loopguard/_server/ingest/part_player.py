@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from ..._engine.steps import Usage
-from ..._loops.adoption import ParentsAwaited
-from ..._loops.arrivals import AwaitedParent
-from ..._loops.events import UsageAdded
-from ..._loops.facts import CallsMade, IdentitySeen, IterationMade
-from ..._loops.identity import NOBODY
-from ..._loops.quotas import charge_quotas
-from ..._loops.reference import LoopRef
-from ..._recordings.nodes import SpanNode
-from ..._recordings.ordering import MISSING_ROOT_ID, RecordedTrace
-from ..._recordings.player import NO_CONTEXT, Player
-from ..._recordings.span import RecordedSpan
-from ..._sources.identity import identity_of
-from ..._sources.marks import Report
-from ..._sources.open_spans import OpenSpan
-from ..._sources.tracker import Tracker
+from ..._core.loops.adoption import ParentsAwaited
+from ..._core.loops.arrivals import AwaitedParent
+from ..._core.loops.events import UsageAdded
+from ..._core.loops.facts import CallsMade, IdentitySeen, IterationMade
+from ..._core.loops.identity import NOBODY
+from ..._core.loops.quotas import charge_quotas
+from ..._core.loops.reference import LoopRef
+from ..._core.steps import Usage
+from ..._sources.recordings.nodes import SpanNode
+from ..._sources.recordings.ordering import MISSING_ROOT_ID, RecordedTrace
+from ..._sources.recordings.player import NO_CONTEXT, Player
+from ..._sources.recordings.span import RecordedSpan
+from ..._sources.spans.identity import identity_of
+from ..._sources.spans.marks import Report
+from ..._sources.spans.open_spans import OpenSpan
+from ..._sources.spans.tracker import Tracker
 from .late_loops import LateLoops
 from .parents import MAX_KEPT, Inheritance, Parents, add_uncharged, note_latest
 from .placing import Work, innermost_loop, place

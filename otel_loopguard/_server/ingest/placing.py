@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..._loops.arrivals import AwaitedParent
-from ..._loops.reference import LoopRef
-from ..._loops.tree import LoopTree
-from ..._recordings.nodes import SpanNode
-from ..._recordings.span import RecordedSpan
+from ..._core.loops.arrivals import AwaitedParent
+from ..._core.loops.reference import LoopRef
+from ..._core.loops.tree import LoopTree
+from ..._sources.recordings.nodes import SpanNode
+from ..._sources.recordings.span import RecordedSpan
 
 _MILLISECOND_NS = 1_000_000
 # Where parents are lost, each loop would seem to be inside the one before.

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ..._core.loops.adoption import SpanReceived
+from ..._core.loops.arrivals import FINGERPRINT_BYTES
+from ..._core.loops.events import Event, UsageAdded
+from ..._core.loops.facts import Fact
+from ..._core.loops.reference import LoopRef
 from ..._guard.core import GuardCore
-from ..._loops.adoption import SpanReceived
-from ..._loops.arrivals import FINGERPRINT_BYTES
-from ..._loops.events import Event, UsageAdded
-from ..._loops.facts import Fact
-from ..._loops.reference import LoopRef
-from ..._recordings.span import RecordedSpan
+from ..._sources.recordings.span import RecordedSpan
 
 _ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 
-from ..._engine.steps import ToolCall
-from ..._loops.arrivals import Arrivals, ReportedCall
-from ..._loops.facts import CallsMade
-from ..._recordings.span import RecordedSpan
-from ..._sources.duplicates import SeenCall
-from ..._sources.open_spans import OpenSpan, OpenTrace
+from ..._core.loops.arrivals import Arrivals, ReportedCall
+from ..._core.loops.facts import CallsMade
+from ..._core.steps import ToolCall
+from ..._sources.recordings.span import RecordedSpan
+from ..._sources.spans.duplicates import SeenCall
+from ..._sources.spans.open_spans import OpenSpan, OpenTrace
 from ..._sources.values import Attributes
 
 _KEPT_FACTS = 12

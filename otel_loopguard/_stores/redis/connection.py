@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ..._engine.checks import PolicyError
-from ..._untraced import untraced
+from ..._core.checks import PolicyError
+from ..._system.untraced import untraced
 
 DEFAULT_PREFIX = "loopguard"
 REPLY_SECONDS = 0.25

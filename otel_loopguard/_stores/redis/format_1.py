@@ -9,21 +9,21 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ..._engine.budget import Budget, Grant
-from ..._engine.convergence import Convergence, Score, ScoreTrend
-from ..._engine.decision import Action, Finding, Reason, State
-from ..._engine.line_fit import LineFit
-from ..._engine.policy import Policy
-from ..._engine.state import GO_ON, LoopState, Verdict
-from ..._engine.steps import Usage
-from ..._loops import facts
-from ..._loops.claims import Claims
-from ..._loops.encoding import save_tree
-from ..._loops.identity import Identity
-from ..._loops.loop import Loop
-from ..._loops.reference import Key, LoopRef
-from ..._loops.sharing import host_of
-from ..._loops.tree import LoopTree
+from ..._core.budget import Budget, Grant
+from ..._core.convergence import Convergence, Score, ScoreTrend
+from ..._core.decision import Action, Finding, Reason, State
+from ..._core.line_fit import LineFit
+from ..._core.loops import facts
+from ..._core.loops.claims import Claims
+from ..._core.loops.encoding import save_tree
+from ..._core.loops.identity import Identity
+from ..._core.loops.loop import Loop
+from ..._core.loops.reference import Key, LoopRef
+from ..._core.loops.sharing import host_of
+from ..._core.loops.tree import LoopTree
+from ..._core.policy import Policy
+from ..._core.state import GO_ON, LoopState, Verdict
+from ..._core.steps import Usage
 from .quotas import decode_account
 
 _ROOT = ""

@@ -14,10 +14,10 @@ from time import monotonic, time_ns
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from ..._engine.quota import Balance, Quota, Use, Window
-from ..._locks import Serialiser
-from ..._loops.events import ReportProblem
-from ..._loops.identity import Account
+from ..._core.loops.events import ReportProblem
+from ..._core.loops.identity import Account
+from ..._core.quota import Balance, Quota, Use, Window
+from ..._system.locks import Serialiser
 from ..memory_quotas import MAX_KEYS
 from .connection import Call
 from .scripts import CHARGE, READ_EVICTION_POLICY

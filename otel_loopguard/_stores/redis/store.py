@@ -10,13 +10,13 @@ from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
-from ..._engine.policy import Policy
-from ..._loops.encoding import load_tree
-from ..._loops.events import Event, Publish, ReportProblem
-from ..._loops.facts import Fact, LoopOpened
-from ..._loops.identity import Account
-from ..._loops.reference import Key
-from ..._loops.tree import LoopTree
+from ..._core.loops.encoding import load_tree
+from ..._core.loops.events import Event, Publish, ReportProblem
+from ..._core.loops.facts import Fact, LoopOpened
+from ..._core.loops.identity import Account
+from ..._core.loops.reference import Key
+from ..._core.loops.tree import LoopTree
+from ..._core.policy import Policy
 from ..memory import Entry, MemoryStore
 from .connection import Call, Connection
 from .quotas import RedisQuotas

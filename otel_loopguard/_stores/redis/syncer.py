@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
-from ..._at_exit import finish_at_exit
-from ..._locks import is_in_finaliser
-from ..._loops.events import ReportProblem
+from ..._core.loops.events import ReportProblem
+from ..._system.at_exit import finish_at_exit
+from ..._system.locks import is_in_finaliser
 from .connection import Call, Connection
 
 MAX_WAIT_SECONDS = 5.0

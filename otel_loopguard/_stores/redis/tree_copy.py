@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._loops.encoding import save_tree
-from ..._loops.events import Decided, Event, Publish
-from ..._loops.facts import Fact
-from ..._loops.sharing import apply_shared, is_command, is_root
-from ..._loops.tree import LoopTree
-from ..._loops.unannounced import keep_unannounced, take_unannounced
+from ..._core.loops.encoding import save_tree
+from ..._core.loops.events import Decided, Event, Publish
+from ..._core.loops.facts import Fact
+from ..._core.loops.sharing import apply_shared, is_command, is_root
+from ..._core.loops.tree import LoopTree
+from ..._core.loops.unannounced import keep_unannounced, take_unannounced
 from ..memory import OPEN_EXPIRY_FACTOR, Entry
 
 NOT_STORED = b""

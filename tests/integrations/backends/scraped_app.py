@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client import start_http_server
 
 from otel_loopguard import Budget, LoopGuardProcessor, Policy, loop
-from otel_loopguard._demo import scenarios
+from otel_loopguard._commands.demo import scenarios
 
 meters = MeterProvider([PrometheusMetricReader()])
 

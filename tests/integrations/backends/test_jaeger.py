@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from otel_loopguard import LoopGuardProcessor
-from otel_loopguard._demo import scenarios
+from otel_loopguard._commands.demo import scenarios
 from tests.integrations.backends.programs import eventually, fill, free_ports, get_data, panel, running
 
 SERVICE = "loopguard-demo"

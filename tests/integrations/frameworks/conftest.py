@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 
 from otel_loopguard import LoopGuardProcessor, LoopGuardSampler
-from otel_loopguard._faults import Problems
+from otel_loopguard._system.faults import Problems
 from otel_loopguard.integrations import _host
 from tests.integrations.frameworks.model_server import ModelServer
 

@@ -90,7 +90,7 @@ def spend(printed_tokens):
 
 
 def run_command(*arguments):
-    from otel_loopguard._cli.app import app
+    from otel_loopguard._commands.app import app
 
     app(arguments)
 

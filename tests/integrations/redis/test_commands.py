@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from otel_loopguard import Budget, Policy, Quota
-from otel_loopguard._cli.app import app
+from otel_loopguard._commands.app import app
 from tests.integrations.redis.tasks import verdicts
 from tests.support.rig import trace_id
 

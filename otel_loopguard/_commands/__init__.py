@@ -1,0 +1,1 @@
+"""The command line. Each command has a module or a package."""

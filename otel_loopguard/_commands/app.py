@@ -1,0 +1,55 @@
+"""Puts the commands together. Each command imports its heavy parts only when it runs."""
+
+import gc
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from .._core.checks import InputError
+from . import control, dashboard, journal, serve
+from .demo import cli as demo
+from .doctor import cli as doctor
+from .output import fail, say
+from .replay import cli as replay
+from .runner import cli as runner
+from .tune import cli as tune
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            fail(error)
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for module in (demo, doctor, replay, tune, journal, dashboard, serve, control, runner):
+    app.add_typer(module.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"loopguard {version('otel-loopguard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Stop AI-agent loops at the right moment."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a loop's name may not fit the terminal's encoding
+    gc.freeze()  # what has been imported is never garbage, and each collection would go through it
+    app(prog_name="loopguard")

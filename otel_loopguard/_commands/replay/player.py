@@ -1,0 +1,146 @@
+"""Replays a recording. Only the traces that are open at one moment are in memory."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from ..._core.loops.events import Event, FaultContained, Listener
+from ..._core.loops.quotas import charge_quotas
+from ..._core.loops.reference import Key
+from ..._core.policy import Policy
+from ..._guard.core import GuardCore
+from ..._sources.recordings.nodes import Position, SpanNode
+from ..._sources.recordings.ordering import RecordedTrace
+from ..._sources.recordings.player import Player
+from ..._sources.recordings.recording import PROGRESS_EVERY, Recording
+from ..._sources.recordings.span import RecordedSpan
+from ..._sources.spans.tracker import Tracker
+from ..._stores.memory import MemoryStore
+from ..._stores.memory_quotas import MemoryQuotas
+from ..._system.faults import Problems
+from .collector import Collector
+from .results import ReplayedTrace
+
+_MAX_PAUSED = 1000
+
+
+@dataclass(slots=True)
+class _OpenTrace:
+    result: ReplayedTrace
+    runs: list[tuple[Player, list[SpanNode]]]
+    """What is left to play, the next last."""
+    loop_ids: set[str]
+
+
+class Replay:
+    """Iterate over it once. Each trace comes when its last span has been played."""
+
+    def __init__(self, recording: Recording, policy: Policy, listen: Listener | None = None) -> None:
+        self._recording, self._listen = recording, listen
+        self._store = MemoryStore(sys.maxsize, math.inf)
+        self._guard = GuardCore(policy, self._store, self._publish)
+        self._tracker = Tracker(self._guard)
+        self._collector = Collector(self._store.get)
+        self._problems = Problems()
+        self._quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
+        self._paused: deque[Key] = deque()
+        self._traces_left: dict[str, int] = {}
+        """For each `loopguard.id`."""
+        self.after_stop = self._collector.after_stop
+        """Over all loops, with each call counted once."""
+        self.warnings = self._collector.warnings
+
+    def __iter__(self) -> Iterator[ReplayedTrace]:
+        """Raises `TooLargeError` for spans that are nested too deeply."""
+        waiting: list[tuple[Position, int, _OpenTrace]] = []
+        numbers, played = count(), 0
+        for spans in self._recording.traces():
+            yield from self._play_until(waiting, min(span.start_ns for span in spans))
+            trace = _open(spans, next(numbers), self._tracker)
+            heapq.heappush(waiting, (_next_position(trace), trace.result.number, trace))
+            before, played = played, played + len(spans)
+            if played // PROGRESS_EVERY > before // PROGRESS_EVERY:
+                self._recording.progress(f"Replaying: {played:,} of {self._recording.span_count:,} spans")
+        yield from self._play_until(waiting, float("inf"))
+
+    def _play_until(self, waiting: list[tuple[Position, int, _OpenTrace]], time_ns: float) -> Iterator[ReplayedTrace]:
+        while waiting and waiting[0][0][0] < time_ns:
+            _, number, trace = heapq.heappop(waiting)
+            self._collector.trace = trace.result
+            run, nodes = trace.runs[-1]
+            if nodes:
+                run.play(nodes.pop())
+            if not nodes:
+                run.abandon()
+                self._finish(run.trace.id, may_pause=len(trace.runs) == 1)
+                trace.runs.pop()
+            if trace.runs:
+                heapq.heappush(waiting, (_next_position(trace), number, trace))
+            else:
+                self._leave_joined_loops(trace)
+                yield trace.result
+
+    def _leave_joined_loops(self, trace: _OpenTrace) -> None:
+        for loop_id in sorted(trace.loop_ids):
+            left = (self._traces_left.pop(loop_id, None) or self._recording.count_traces_in(loop_id)) - 1
+            if left > 0:
+                self._traces_left[loop_id] = left
+            else:
+                self._finish(loop_id)
+
+    def _finish(self, key: Key, *, may_pause: bool = False) -> None:
+        store = self._store
+        loops = list(tree.loops.values()) if may_pause and (tree := store.get(key)) else []
+        # A turn that paused for a person goes on in a later trace of its conversation, which wants its history.
+        is_paused = any(loop.assembler and loop.identity.conversation_id for loop in loops)
+        with self._collector.finishing(key):
+            if is_paused and not any(loop.is_open for loop in loops):
+                self._paused.append(key)
+            else:
+                store.drop(key)
+        if len(self._paused) > _MAX_PAUSED:
+            store.drop(self._paused.popleft())
+
+    def _publish(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, FaultContained):
+                self._problems.fault(event.component, event.error)
+            self._collector.listen(event)
+            if self._listen is not None:
+                self._listen(event)
+            charge_quotas(self._quotas, self._guard, event)
+
+
+def _open(spans: list[RecordedSpan], number: int, tracker: Tracker) -> _OpenTrace:
+    runs = []
+    # A trace of decisions alone is played as it is, which gives no loop.
+    for run_spans in _split_runs([span for span in spans if not span.is_decision] or spans):
+        run = RecordedTrace(run_spans, tracker.recorder.policy)
+        runs.append((Player(tracker, run), run.in_order()[::-1]))
+    loop_ids = {node.marks.loop_id for _, nodes in runs for node in nodes if node.marks.loop_id}
+    return _OpenTrace(ReplayedTrace(spans[0].trace_id, number, spans), runs[::-1], loop_ids)
+
+
+def _split_runs(spans: list[RecordedSpan]) -> list[list[RecordedSpan]]:
+    """A seeded random generator gives each run of a program the same ids."""
+    if len({span.span_id for span in spans}) == len(spans):
+        return [spans]
+    runs: list[list[RecordedSpan]] = [[]]
+    known: dict[int, RecordedSpan] = {}
+    for span in sorted(spans, key=lambda span: span.start_ns):
+        if span.is_rerun_of(known.setdefault(span.span_id, span)):
+            runs.append([])
+            known = {span.span_id: span}
+        runs[-1].append(span)
+    return runs
+
+
+def _next_position(trace: _OpenTrace) -> Position:
+    nodes = trace.runs[-1][1]
+    return nodes[-1].position if nodes else (0,)

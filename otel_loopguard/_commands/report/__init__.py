@@ -1,0 +1,1 @@
+"""`loopguard report`, and the journals and recordings that it reads."""

@@ -1,0 +1,58 @@
+"""Turns any mix of journals and recordings into the lines of one journal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from ..._core.loops.events import Event
+from ..._core.policy import Policy
+from ..._guard.policy_file import PolicySource, resolve_policy
+from ..._journal.format import to_line
+from ..._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
+from ..._journal.sources import HeldLines
+from ..._outputs.journal_lines import fields_of
+from ..._sources.recordings.files import name_of, open_input
+from ..._sources.recordings.protobuf_stream import is_protobuf
+from ..._sources.recordings.recording import Progress, Recording, open_recording
+from ..replay.player import Replay
+from ..replay.results import ReplayedTrace
+
+OnTrace = Callable[[ReplayedTrace], None]
+
+
+@contextlib.contextmanager
+def open_by_kind(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Merger, Recording]]:
+    """The journals among the files, and the spans of the others."""
+    with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
+        for path in paths:
+            with open_input(path) as stream:
+                head = stream.head
+                if not head.strip() or (looks_like_a_journal(head[:HEAD_BYTES]) and not is_protobuf(head)):
+                    journals.add(name_of(path), stream)
+                else:
+                    recording.add_stream(name_of(path), stream)
+        yield journals, recording
+
+
+def combine(
+    paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress, on_trace: OnTrace
+) -> tuple[list[str], bool]:
+    """Returns warnings, and whether there were any spans."""
+    with open_by_kind(paths, progress) as (journals, recording):
+        warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if recording.span_count else []
+        lines.extend(journals.lines())
+        return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0
+
+
+def _replay_into(lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace) -> list[str]:
+    def write(event: Event) -> None:
+        if fields := fields_of(event):
+            lines.append(to_line(fields))
+
+    loops = {name: replace(each, mode="observe") for name, each in policy.loops.items()}
+    replay = Replay(recording, replace(policy, mode="observe", loops=loops), write)
+    for trace in replay:
+        on_trace(trace)
+    return list(replay.warnings)

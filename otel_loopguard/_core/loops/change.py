@@ -1,0 +1,208 @@
+"""What the rules for facts share: opening a loop, charging it, announcing its verdict, and ending it."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from ..budget import Grant
+from ..state import Verdict
+from ..steps import Usage
+from .arrivals import Arrivals
+from .events import Decided, Event, LoopEnded, LoopStarted, TotalsChanged, UsageAdded
+from .facts import Ending, Fact, StopRequested
+from .loop import Loop
+from .reference import Address, Key, LoopRef
+
+MAX_ENDED_LOOPS = 128
+_MAX_LISTED = 10_000
+
+
+class Unannounced(Struct, omit_defaults=True):
+    """What a command did to a loop: it began, got a verdict, was resumed or ended."""
+
+    loop_id: str
+    time_ns: int
+    depth: int = 0
+    verdict: Verdict | None = None
+    grant: Grant | None = None
+    has_ended: bool = False
+
+
+class Loops(Struct, omit_defaults=True, eq=False):
+    """What a tree holds."""
+
+    loops: dict[str, Loop]
+    root_id: str
+    listed: dict[Address, LoopRef] = {}
+    """The open loops, with the joined ones that have had work in this trace."""
+    last_ended: LoopRef | None = None
+    ended: list[str] = []
+    arrivals: Arrivals | None = None
+    """Only for spans that come over the network."""
+    is_loaded: bool = False
+    # Only a shared tree has the rest.
+    is_observed: bool = False
+    """It has had more than commands."""
+    root_ns: int | None = None
+    """When the trace's root span began. It tells apart two runs with one trace id."""
+    unannounced: list[Unannounced] = []
+
+    @property
+    def root(self) -> Loop:
+        return self.loops[self.root_id]
+
+    @property
+    def key(self) -> Key:
+        return self.loops[self.root_id].ref.key
+
+    def own(self, ref: LoopRef) -> Loop | None:
+        loop = self.loops.get(ref.id)
+        return loop if loop is not None and loop.ref.key == ref.key else None
+
+    def within(self, ref: LoopRef) -> list[Loop]:
+        """This tree's part of a loop and of those inside it, innermost first."""
+        loops = reversed(self.loops.values())
+        return [loop for loop in loops if any(each.address == ref.address for each in loop.ref.outwards())]
+
+
+class Change:
+    """What the facts of one span do to a tree, and the events that they leave."""
+
+    __slots__ = ("changed", "events", "fact", "key", "tree")
+
+    def __init__(self, tree: Loops, first: Fact) -> None:
+        self.tree, self.key, self.fact = tree, tree.key, first
+        self.events: list[Event] = []
+        self.changed: list[Loop] = []
+        """Those whose verdict may be new."""
+
+    def enter(self, ref: LoopRef, has_work: bool = False) -> Loop | None:
+        """Open a loop and those around it. Returns it, if it is this tree's."""
+        tree = self.tree
+        if (outer := ref.outer) is not None:
+            self.enter(outer, outer.kind != "trace")
+            if ref.shares_budget and outer.kind == "trace":
+                # Agents that run one after another, each within its limits, can still be one runaway trace.
+                tree.root.limits_apply = True
+        if ref.key != self.key:
+            if ref.kind == "joined" and isinstance(self.key, int):
+                self._list(ref)
+            return None
+        loop = tree.loops.get(ref.id) or tree.loops.setdefault(ref.id, Loop.begin(ref))
+        if ref is not loop.described_by:
+            loop.describe(ref)
+        if has_work:
+            loop.has_work = True
+        if not loop.is_open and (has_work or ref.kind != "trace") and _starts(loop):
+            self.start(loop, self.fact.time_ns if loop.is_started else loop.state.started_ns)
+        return loop
+
+    def start(self, loop: Loop, time_ns: int) -> None:
+        loop.is_open = loop.is_started = loop.limits_apply = True
+        self._list(loop.ref)
+        self.events.append(LoopStarted(loop.ref, time_ns))
+
+    def end(self, loop: Loop, ending: Ending, *, may_resume: bool = False, was_only_work: bool = False) -> None:
+        if not loop.is_open:
+            return
+        tree, fact = self.tree, self.fact
+        loop.is_open = False
+        tree.listed.pop(loop.ref.address, None)
+        if not was_only_work:
+            tree.last_ended = loop.ref
+        loop.close_step(fact.time_ns, self.events, may_resume=may_resume)
+        if ending != "abandoned":
+            loop.state.check_budget(fact.time_ns)
+        self._announce(loop)
+        about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
+        self.events.append(
+            LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced, loop.tally())
+        )
+        if loop.ref.outer and (outer := tree.own(loop.ref.outer)) and (run := loop.as_run(fact.time_ns)):
+            outer.add_inner_run(run)
+            self.changed.append(outer)
+        if not may_resume:
+            loop.release_history()
+        if loop is not tree.root:
+            tree.ended.append(loop.ref.id)
+        if len(tree.ended) > MAX_ENDED_LOOPS:
+            tree.loops.pop(tree.ended.pop(0), None)
+
+    def charge(
+        self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int, is_saved: bool = False
+    ) -> None:
+        """Add usage to a loop and to those around it."""
+        tree, time_ns = self.tree, self.fact.time_ns
+        ref: LoopRef | None = innermost
+        while ref is not None:
+            loop = tree.own(ref)
+            if ref is innermost and ref.key == self.key:
+                accounts = loop.identity.accounts if loop else ()
+                about = ref, time_ns, self.fact.span_id
+                self.events.append(UsageAdded(*about, usage, steps, tool_calls, accounts, self._has_would_be_stop(ref)))
+            if loop is not None:
+                loop.state.add_usage(usage, steps, tool_calls)
+                loop.breakdown.add(usage, steps, is_inner=ref is not innermost, is_saved=is_saved)
+                is_saved |= loop.breakdown.at_stop is not None
+                if loop.is_started and (usage or steps) and not (ref is innermost and loop.is_open):
+                    self.events.append(TotalsChanged(loop.ref, time_ns, loop.tally()))
+                if loop.limits_apply:
+                    loop.state.check_budget(time_ns)
+                    self.changed.append(loop)
+            if not ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
+                steps = 0  # it has a step limit of its own, which the trace's must not undercut
+            ref = ref.outer
+
+    def announce_changes(self) -> None:
+        tree, changed, self.changed = self.tree, self.changed, []
+        for loop in changed:
+            verdict = loop.verdict()
+            if verdict == loop.announced:
+                continue
+            is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
+            if not loop.is_started and (is_repeat or (isinstance(self.fact, StopRequested) and tree.listed)):
+                loop.announced = verdict  # an inner loop announces it, and the trace has no work of its own
+            if self._announce(loop) and loop.state.verdict.is_stopped and not loop.has_span and loop is tree.root:
+                self.end(loop, "completed")  # no span's end will do it
+
+    def _announce(self, loop: Loop) -> bool:
+        """Tell the outputs, if the loop's verdict has changed."""
+        verdict, fact = loop.verdict(), self.fact
+        if verdict.says_the_same_as(loop.announced):
+            return False
+        loop.announced = verdict
+        if not loop.is_started:
+            if verdict.finding is None:
+                return False
+            self.start(loop, loop.state.started_ns)
+        decision = loop.decision()
+        loop.breakdown.note(decision, loop.state)
+        about = loop.ref, fact.time_ns, fact.span_id, decision
+        self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps, loop.tally()))
+        return True
+
+    def _has_would_be_stop(self, ref: LoopRef) -> bool:
+        """Whether the loop has, or one around it in this tree."""
+        return any(loop.breakdown.at_stop for loop in map(self.tree.own, ref.outwards()) if loop)
+
+    def _list(self, ref: LoopRef) -> None:
+        listed = self.tree.listed
+        listed[ref.address] = ref
+        if len(listed) > _MAX_LISTED:
+            del listed[next(iter(listed))]
+
+    def _depth(self, loop: Loop) -> int:
+        if loop.ref.outer is None:
+            return 0
+        is_in_a_loop = isinstance(self.key, int) and self.tree.root.is_started
+        return sum(ref.kind != "trace" or is_in_a_loop for ref in loop.ref.outer.outwards())
+
+
+def _starts(loop: Loop) -> bool:
+    """Whether a loop that is not open opens when a fact names it. A trace waits for work of its own."""
+    is_stopped = loop.state.verdict.is_stopped
+    if loop.ref.kind == "joined":
+        return not is_stopped
+    if loop.ref.kind == "trace":
+        return not loop.is_started or (loop.has_span and not is_stopped)
+    return loop.has_span and not loop.is_started

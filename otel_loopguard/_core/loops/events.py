@@ -1,0 +1,205 @@
+"""What outputs are told. None holds a prompt, an argument or a result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from ..budget import Grant
+from ..convergence import Score
+from ..decision import Decision, State
+from ..quota import Standing, Use
+from ..state import Verdict
+from ..steps import Usage
+from .facts import Ending, Status
+from .identity import Account
+from .reference import LoopRef
+from .tally import Tally
+
+
+class LoopStarted(Struct, frozen=True):
+    """Comes again after `LoopEnded` when a loop that spans several requests takes up work again."""
+
+    loop: LoopRef
+    time_ns: int
+
+
+class IterationEnded(Struct, frozen=True):
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None
+    started_ns: int
+    number: int
+    status: Status
+    score: Score | None
+    target: float | None
+    state: State
+    state_before: State | None
+    gain: float | None
+    progressed: bool
+    verdict: Verdict
+    worker: str | None
+    tokens: int
+    """Used since the iteration before, inner loops included; likewise the cost."""
+    cost_usd: float | None
+    tally: Tally | None = None
+
+
+class UsageAdded(Struct, frozen=True):
+    """What one span added to a loop, and so to the loops around it. Negative when a call has moved to an inner loop."""
+
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None
+    usage: Usage | None
+    steps: int
+    tool_calls: int
+    accounts: tuple[Account, ...] = ()
+    is_saved: bool = False
+    """A would-be stop in this tree claims it, so none in another tree may."""
+
+    @property
+    def use(self) -> Use:
+        """As a quota counts it."""
+        return Use(self.steps, self.usage.tokens, self.usage.cost_usd or 0.0) if self.usage else Use(self.steps)
+
+
+class StepEnded(Struct, frozen=True):
+    """Known only when the next step begins, or when its iteration or loop ends."""
+
+    loop: LoopRef
+    time_ns: int
+    started_ns: int
+    number: int
+    status: Status
+    tools: tuple[str, ...]
+    worker: str | None
+    tokens: int
+    cost_usd: float | None
+    features: Mapping[str, float]
+    tally: Tally | None = None
+
+
+class TotalsChanged(Struct, frozen=True):
+    """By the work of an inner loop, or by work after the loop's end. No other event would tell of either."""
+
+    loop: LoopRef
+    time_ns: int
+    tally: Tally
+    is_corrected: bool = False
+    """A late span has shown the loop's title, or the loop around it."""
+
+
+class Decided(Struct, frozen=True):
+    """The action or its reason changed. "continue" is a warning that cleared, or a stop that was lifted."""
+
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None
+    decision: Decision
+    verdict: Verdict
+    depth: int
+    step: int
+    """How many steps of its own the loop had begun."""
+    tally: Tally | None = None
+
+
+class LoopEnded(Struct, frozen=True):
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None
+    decision: Decision
+    depth: int
+    ending: Ending
+    """"failed" when its span has an error status; "abandoned" when the span was lost, or the loop was evicted."""
+    was_only_work: bool = False
+    """The span had a name, but turned out to be one iteration of the loop around it."""
+    success: bool | None = None
+    was_unenforced: bool = False
+    """Drawn by `unenforced_share`."""
+    tally: Tally | None = None
+
+
+class OutcomeReported(Struct, frozen=True):
+    """For a loop that is not open. That of an open one comes with `LoopEnded`."""
+
+    loop: LoopRef
+    time_ns: int
+    success: bool
+
+
+class Refused(Struct, frozen=True):
+    loop: LoopRef
+    time_ns: int
+    span_id: int | None
+    tool: str
+    reason: str
+    is_enforced: bool
+
+
+class Resumed(Struct, frozen=True):
+    loop: LoopRef
+    time_ns: int
+    grant: Grant
+
+
+class QuotaCharged(Struct, frozen=True):
+    """For each call and quota. The account's key may be personal."""
+
+    loop: LoopRef
+    time_ns: int
+    account: Account
+    standing: Standing
+    share_before: float
+
+
+class BlindSpotFound(Struct, frozen=True):
+    """Once for each loop and code. There is no loop when the guard was asked about a trace it cannot see."""
+
+    loop: LoopRef | None
+    time_ns: int
+    code: str
+    message: str
+
+
+class FaultContained(Struct, frozen=True):
+    component: str
+    error: Exception
+
+
+Event = (
+    LoopStarted
+    | IterationEnded
+    | UsageAdded
+    | TotalsChanged
+    | StepEnded
+    | Decided
+    | LoopEnded
+    | OutcomeReported
+    | Refused
+    | Resumed
+    | QuotaCharged
+    | BlindSpotFound
+    | FaultContained
+)
+
+Publish = Callable[[Sequence[Event]], None]
+"""Takes the events of one span. No lock of the guard's is held."""
+
+Listener = Callable[[Event], None]
+"""Runs inside a span hook, on any thread. It must not block or do I/O."""
+
+ReportProblem = Callable[[str, str], None]
+"""Takes a component's name and a message. Each message is logged once, and each call counts as a fault."""
+
+
+class Output(Protocol):
+    """A listener that does its I/O on a thread of its own."""
+
+    def listen(self, event: Event) -> None: ...
+
+    def flush(self, timeout_seconds: float) -> bool: ...
+
+    def close(self) -> None: ...

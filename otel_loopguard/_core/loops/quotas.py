@@ -1,0 +1,65 @@
+"""Charges usage to quotas, and says what their balances mean for a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Protocol
+
+from ..decision import Action
+from ..quota import Balance, Use
+from ..state import GO_ON, Verdict
+from .events import Event, QuotaCharged, UsageAdded
+from .facts import QuotaChecked
+from .identity import Account
+from .store import Recorder
+
+
+class QuotaLedger(Protocol):
+    """Keeps a balance for each quota's label, key and window. Span hooks call it, so it must not block or do I/O."""
+
+    def balance(self, account: Account, now_ns: int) -> Balance: ...
+
+    def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
+        """`then` is given the balance that this charge has made, now or later."""
+
+    def grant(self, account: Account, now_ns: int, extra: Use) -> None: ...
+
+    def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]: ...
+
+
+def charge_quotas(ledger: QuotaLedger, recorder: Recorder, event: Event) -> None:
+    """With its first two arguments given, a `Listener`."""
+    if type(event) is not UsageAdded or not event.accounts or not (event.steps or event.usage):
+        return
+    use = event.use
+
+    def judge(account: Account, balance: Balance) -> None:
+        quota, loop, time_ns = account.quota, event.loop, event.time_ns
+        before = balance._replace(used=balance.used.plus(use.negated()))
+        standing, share_before = quota._standing(balance), quota._standing(before).share
+        recorder.publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
+        if standing.share >= 1 or share_before < quota.warn_at <= standing.share:
+            verdict = _verdict(account, balance, loop.policy.mode == "enforce", time_ns)
+            recorder.record([QuotaChecked(loop, time_ns, event.span_id, verdict=verdict)])
+
+    for account in event.accounts:
+        ledger.charge(account, event.time_ns, use, partial(judge, account))
+
+
+def used_up(ledger: QuotaLedger, accounts: Iterable[Account], now_ns: int) -> list[Account]:
+    return [each for each in accounts if each.quota._standing(ledger.balance(each, now_ns)).share >= 1]
+
+
+def quota_stop(ledger: QuotaLedger, accounts: Iterable[Account], is_enforced: bool, now_ns: int) -> Verdict:
+    """Read afresh for each question, so that it holds before a request's first call, and lifts when it renews."""
+    for account in used_up(ledger, accounts, now_ns):
+        return _verdict(account, ledger.balance(account, now_ns), is_enforced, now_ns)
+    return GO_ON
+
+
+def _verdict(account: Account, balance: Balance, is_enforced: bool, now_ns: int) -> Verdict:
+    finding = account.quota._finding(account.quota._standing(balance), now_ns)
+    if finding.may_stop:
+        return Verdict(Action.STOP, finding, is_enforced)
+    return Verdict(Action.WARN, finding)

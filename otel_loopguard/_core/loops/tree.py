@@ -1,0 +1,250 @@
+"""The loops of one trace, or one joined loop, and the rule for each kind of fact.
+
+A fact about a loop of another tree only opens and charges the loops around it that are this tree's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..steps import Usage
+from . import adoption, blind_spots, facts
+from .change import Change, Loops
+from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, UsageAdded
+from .facts import Fact
+from .identity import NOBODY
+from .loop import Loop, graver
+from .reference import Key
+
+
+class LoopTree(Loops):
+    """One value, which `encoding` saves and loads whole. One thread at a time may call `apply`. Any may read."""
+
+    @classmethod
+    def for_facts(cls, key: Key, batch: Sequence[Fact]) -> LoopTree:
+        """An empty tree, whose outermost loop is as these facts describe it."""
+        around = (ref for fact in batch for ref in fact.loop.outwards())
+        root = next(ref for ref in around if ref.key == key and (ref.kind == "joined" or ref.outer is None))
+        return cls({root.id: Loop.begin(root)}, root.id)
+
+    def apply(self, batch: Sequence[Fact]) -> list[Event]:
+        """The facts of one span go in together, so that only the verdict after all of them is announced."""
+        if not batch or adoption.is_sent_again(self, batch[0]):
+            return []
+        if self.is_loaded:
+            self._take_policies(batch)
+        change = Change(self, batch[0])
+        for fact in batch:
+            change.fact = fact
+            try:
+                if loop := _RULES[type(fact)](change, fact):
+                    change.changed.append(loop)
+            except Exception as error:
+                change.events.append(FaultContained("engine", error))
+        change.announce_changes()
+        return change.events
+
+    def _take_policies(self, batch: Sequence[Fact]) -> None:
+        """A policy is not saved, since detectors are code. Facts bring the one that this process has for a loop."""
+        for ref in (ref for fact in batch for ref in fact.loop.outwards() if not ref.is_loaded):
+            if (loop := self.own(ref)) and loop.ref.is_loaded and loop.ref.name == ref.name:
+                loop.ref = loop.ref.replace(policy=ref.policy)
+
+
+def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact]:
+    """What the other trees around a loop must be told, once its own tree has made these events of these facts."""
+    passed_on: list[Fact] = []
+    for event in events:
+        if isinstance(event, UsageAdded):
+            about = event.loop, event.time_ns, event.span_id
+            passed_on.append(
+                facts.UsageReported(
+                    *about, usage=event.usage, steps=event.steps, tool_calls=event.tool_calls, is_saved=event.is_saved
+                )
+            )
+        elif isinstance(event, IterationEnded):
+            agents = next(fact.agents for fact in batch if isinstance(fact, facts.IterationMade))
+            passed_on.append(facts.AgentsScored(event.loop, event.time_ns, agents=agents, progressed=event.progressed))
+    return [*passed_on, *batch]
+
+
+# A rule that returns a loop may have changed its verdict.
+
+
+def _open(change: Change, fact: facts.LoopOpened) -> None:
+    if fact.overrules and (loop := change.tree.own(fact.loop)):
+        loop.describe(fact.loop, overrules=True)
+        if loop.is_open:
+            change.start(loop, fact.time_ns)  # the outputs may be another processor's now
+    change.enter(fact.loop)
+
+
+def _add_calls(change: Change, fact: facts.CallsMade) -> None:
+    if loop := change.enter(fact.loop, has_work=True):
+        steps, calls = loop.add_calls(fact, change.events)
+        change.changed.append(loop)  # before the loops around it
+        if steps or calls or fact.usage:
+            change.charge(loop.ref, fact.usage, steps, calls)
+        lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
+        if lacks_usage and loop.ref.limits_usage:
+            loop.note(blind_spots.NO_USAGE, fact.time_ns, change.events)
+
+
+def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
+    if loop := change.enter(fact.loop):
+        loop.assemble().forget_last_model()
+        loop.take_steps()
+        change.charge(loop.ref, fact.usage and _negated(fact.usage), -1, 0)
+    return loop
+
+
+def _add_usage(change: Change, fact: facts.UsageReported) -> None:
+    change.enter(fact.loop, has_work=True)
+    change.charge(fact.loop, fact.usage, fact.steps, fact.tool_calls, fact.is_saved)
+
+
+def _add_iteration(change: Change, fact: facts.IterationMade) -> Loop | None:
+    if loop := change.enter(fact.loop, has_work=True):
+        ended = loop.add_iteration(fact, change.events)
+        change.events.append(ended)
+        if fact.agents:
+            _score_agents(
+                change, facts.AgentsScored(fact.loop, fact.time_ns, agents=fact.agents, progressed=ended.progressed)
+            )
+    return loop
+
+
+def _score_agents(change: Change, fact: facts.AgentsScored) -> None:
+    for agent in filter(None, map(change.tree.own, fact.agents)):
+        agent.is_scored_outside = True
+        if fact.progressed:
+            agent.restart_detectors()
+            change.changed.append(agent)
+
+
+def _add_round(change: Change, fact: facts.RoundMade) -> Loop | None:
+    if loop := change.enter(fact.loop, has_work=True):
+        loop.assemble().add_round(fact.round, loop.setup(fact.time_ns, change.events))
+        loop.take_steps()
+    return loop
+
+
+def _add_refusal(change: Change, fact: facts.CallRefused) -> Loop | None:
+    if loop := change.enter(fact.loop, has_work=True):
+        is_enforced = loop.state.is_enforced
+        change.events.append(Refused(loop.ref, fact.time_ns, fact.span_id, fact.tool, fact.reason, is_enforced))
+        loop.add_refusal(fact.tool)
+    return loop
+
+
+def _add_blind_spot(change: Change, fact: facts.BlindSpotSeen) -> None:
+    if loop := change.enter(fact.loop):
+        loop.note(fact.spot, fact.time_ns, change.events)
+
+
+def _identify(change: Change, fact: facts.IdentitySeen) -> None:
+    innermost = change.enter(fact.loop)
+    for loop in filter(None, map(change.tree.own, fact.loop.outwards())):
+        if loop is innermost or loop.identity == NOBODY:
+            loop.identity = fact.identity
+
+
+def _inherit(change: Change, fact: facts.HistoryInherited) -> None:
+    if (loop := change.enter(fact.loop)) and not loop.own_steps:
+        loop.assemble().inherit(fact.past)
+        loop.recent_text = fact.recent_text
+
+
+def _take_quota(change: Change, fact: facts.QuotaChecked) -> Loop | None:
+    if loop := change.tree.own(fact.loop):
+        loop.quota = graver(fact.verdict, loop.quota)
+    return loop
+
+
+def _add_outcome(change: Change, fact: facts.OutcomeSeen) -> None:
+    if loop := change.tree.own(fact.loop):
+        loop.success = fact.success
+        if not loop.is_open:
+            change.events.append(OutcomeReported(loop.ref, fact.time_ns, fact.success))
+
+
+def _close(change: Change, fact: facts.LoopClosed) -> None:
+    change.announce_changes()
+    tree, ref = change.tree, fact.loop
+    if (loop := tree.own(ref)) is None:
+        if not fact.was_work and tree.listed.pop(ref.address, None) is not None:
+            tree.last_ended = ref
+        return
+    loop.has_span = False
+    if not (fact.was_work and fact.may_resume) or loop.state.verdict.is_stopped:
+        was_only_work = fact.was_work and not loop.has_work and ref.kind == "named"
+        change.end(loop, fact.ending, may_resume=fact.may_resume, was_only_work=was_only_work)
+
+
+def _stop(change: Change, fact: facts.StopRequested) -> None:
+    for loop in change.tree.within(fact.loop):
+        if loop.is_open or loop.ref.id == fact.loop.id:
+            loop.state.stop(fact.finding, is_forced=True)
+            change.changed.append(loop)
+
+
+def _reset(change: Change, fact: facts.ResetRequested) -> None:
+    for loop in change.tree.within(fact.loop):
+        loop.reset(fact.time_ns)
+        change.changed.append(loop)
+
+
+def _resume(change: Change, fact: facts.ResumeRequested) -> Loop | None:
+    if loop := change.tree.own(fact.loop):
+        loop.resume(fact.grant, fact.time_ns)
+        change.events.append(Resumed(loop.ref, fact.time_ns, fact.grant))
+    return loop
+
+
+def _claim(change: Change, fact: facts.CallClaimed) -> None:
+    if loop := change.enter(fact.loop):
+        loop.claims_on(fact.call).take(fact.claim_id, fact.limit)
+
+
+def _end_limited_call(change: Change, fact: facts.LimitedCallEnded) -> None:
+    if loop := change.tree.own(fact.loop):
+        loop.claims_on(fact.call).end(has_failed=fact.has_failed)
+
+
+def _release(change: Change, fact: facts.ClaimReleased) -> None:
+    if (loop := change.tree.own(fact.loop)) and (claims := loop.limited_calls.holding(fact.claim_id)):
+        claims.released += 1
+
+
+def _negated(usage: Usage) -> Usage:
+    cost = usage.cost_usd and -usage.cost_usd
+    return Usage(-usage.input_tokens, -usage.output_tokens, -usage.cached_tokens, -usage.cache_write_tokens, cost)
+
+
+_RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
+    facts.LoopOpened: _open,
+    facts.CallsMade: _add_calls,
+    facts.ModelCallMoved: _move_call,
+    facts.UsageReported: _add_usage,
+    facts.IterationMade: _add_iteration,
+    facts.AgentsScored: _score_agents,
+    facts.RoundMade: _add_round,
+    facts.CallRefused: _add_refusal,
+    facts.BlindSpotSeen: _add_blind_spot,
+    facts.IdentitySeen: _identify,
+    facts.HistoryInherited: _inherit,
+    facts.QuotaChecked: _take_quota,
+    facts.OutcomeSeen: _add_outcome,
+    facts.LoopClosed: _close,
+    facts.StopRequested: _stop,
+    facts.ResetRequested: _reset,
+    facts.ResumeRequested: _resume,
+    facts.CallClaimed: _claim,
+    facts.LimitedCallEnded: _end_limited_call,
+    facts.ClaimReleased: _release,
+    adoption.SpanReceived: adoption.receive,
+    adoption.ParentsAwaited: adoption.await_parents,
+    adoption.LoopTakenOver: adoption.take_over,
+    adoption.LoopAdopted: adoption.adopt,
+}

@@ -1,0 +1,72 @@
+"""The text of a loop's latest steps. It stays in this process, and is no part of the loop's state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .detectors.defaults import DEFAULT_DETECTORS
+from .detectors.semantic_oscillation import SemanticOscillation
+from .history import StepRecord
+from .policy import Policy
+from .steps import Round, Step
+
+_FEWEST_STEPS = 16
+_MOST_STEPS = 256
+_BUILT_IN = frozenset(map(type, DEFAULT_DETECTORS))
+
+
+class RecentText:
+    """Empty unless `reads_text(policy)`. It has only the steps of the current turn that this process saw."""
+
+    __slots__ = ("rounds", "steps")
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.rounds: list[Round] = []
+
+    def copy(self) -> RecentText:
+        copied = RecentText()
+        copied.steps, copied.rounds = [replace(step) for step in self.steps], list(self.rounds)
+        return copied
+
+    def clear(self) -> None:
+        self.steps, self.rounds = [], []
+
+    def step_of(self, record: StepRecord, policy: Policy) -> Step:
+        """The newest step, which is begun here if it is not yet."""
+        if self.steps and self.steps[-1].number > record.number:
+            self.clear()
+        if not self.steps or self.steps[-1].number != record.number:
+            self.steps = [*self.steps[1 - _length(policy) :], Step(record.number)]
+        return self.steps[-1]
+
+    def describe(self, record: StepRecord, features: Mapping[str, float], policy: Policy) -> None:
+        step = self.step_of(record, policy)
+        step.tokens, step.waited_seconds, step.is_reply = record.tokens, record.waited_seconds, record.is_reply
+        step.features = dict(features)
+
+    def add_round(self, round_: Round, policy: Policy) -> None:
+        self.rounds = [*self.rounds[1 - _length(policy) :], round_]
+
+
+def reads_steps(policy: Policy) -> bool:
+    return bool(policy.detectors or policy.risk.weights)
+
+
+def reads_text(policy: Policy) -> bool:
+    """Whether any of the user's own code reads the history."""
+    return policy.detectors is not DEFAULT_DETECTORS and any(map(needs_text, policy.detectors))
+
+
+def needs_text(detector: object) -> bool:
+    return type(detector) not in _BUILT_IN or (type(detector) is SemanticOscillation and detector.embedder is not None)
+
+
+def _length(policy: Policy) -> int:
+    needs = [_FEWEST_STEPS]
+    for detector in policy.detectors:
+        # Twice a threshold leaves room for the steps that a streak skips.
+        stop_after = getattr(detector, "stop_after", None) if type(detector) not in _BUILT_IN else None
+        needs.append(getattr(detector, "steps_needed", 2 * stop_after if isinstance(stop_after, int) else 0))
+    return min(max(needs), _MOST_STEPS)

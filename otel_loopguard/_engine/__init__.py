@@ -1,1 +1,0 @@
-"""The deterministic core: no OpenTelemetry, no I/O and no clock of its own."""

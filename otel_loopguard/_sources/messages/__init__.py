@@ -1,0 +1,1 @@
+"""Reads the messages of a conversation, in each API's shape."""

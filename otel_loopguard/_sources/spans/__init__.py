@@ -1,0 +1,1 @@
+"""Makes facts from spans, in each vendor's dialect."""

@@ -1,0 +1,173 @@
+"""The OpenTelemetry GenAI conventions, in attributes or in span events (Strands)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from opentelemetry.sdk.trace import ReadableSpan
+
+from ...._core.steps import ToolCall, Usage
+from ...messages.parsing import Message, read_messages
+from ...messages.request_tail import read_request
+from ...usage import MAX_COUNT, first_amount, make_usage
+from ...values import Attributes, first_value, parse_json, to_label
+from ..calls import Kind, ModelCall, make_tool_call
+from . import gemini_cli, logfire
+
+OPERATION = "gen_ai.operation.name"
+_TOOL_NAME = "gen_ai.tool.name"
+INPUT_TOKENS = "gen_ai.usage.input_tokens"
+OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+CACHED_TOKENS = "gen_ai.usage.cache_read.input_tokens"
+COST = "gen_ai.usage.cost"
+MODEL = "gen_ai.request.model"
+_USAGE_KEYS = frozenset({INPUT_TOKENS, OUTPUT_TOKENS, COST, "gen_ai.usage.prompt_tokens"})
+_COMPLETION_TOKENS = "gen_ai.usage.completion_tokens"
+_INPUT_COST = "gen_ai.usage.input_cost"
+_COST_KEYS = ("operation.cost", COST, "gen_ai.cost.total_cost")
+_CACHE_READ_KEYS = (CACHED_TOKENS, "gen_ai.usage.cache_read_input_tokens")
+_CACHE_WRITE_KEYS = (
+    "gen_ai.usage.cache_write.input_tokens",
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.cache_creation_input_tokens",
+    "gen_ai.usage.cache_write_input_tokens",
+)
+_BEYOND_TWO_COUNTS = frozenset({_COMPLETION_TOKENS, _INPUT_COST, *_COST_KEYS, *_CACHE_READ_KEYS, *_CACHE_WRITE_KEYS})
+
+KEYS = _USAGE_KEYS | {OPERATION, _TOOL_NAME}
+
+_KINDS: dict[object, Kind] = {
+    "chat": "model",
+    "text_completion": "model",
+    "generate_content": "model",
+    "call_llm": "model",
+    "llm_call": "model",
+    "embeddings": "usage",
+    "execute_tool": "tool",
+    gemini_cli.OPERATION: "tool",
+    "retrieval": "retrieval",
+    "invoke_agent": "agent",
+}
+# Google ADK adds this span after parallel calls, each of which has its own.
+_FALSE_TOOL = "(merged tools)"
+_ADK = "gcp.vertex.agent."
+
+
+def kind(span_name: str, attributes: Attributes) -> Kind | None:
+    operation = attributes.get(OPERATION)
+    if attributes.get(_TOOL_NAME) == _FALSE_TOOL:
+        return None
+    if logfire.REQUEST in attributes and logfire.only_opens_a_stream(attributes):
+        return None
+    if operation is None:
+        return "tool" if _TOOL_NAME in attributes else "model"
+    if knows_operation(attributes):
+        return _KINDS[operation]
+    return None if _USAGE_KEYS.isdisjoint(attributes) else "usage"
+
+
+def knows_operation(attributes: Attributes) -> bool:
+    operation = attributes.get(OPERATION)
+    return isinstance(operation, str) and operation in _KINDS
+
+
+def agent_name(span_name: str, attributes: Attributes) -> object:
+    return attributes.get("gen_ai.agent.name")
+
+
+def read_usage(attributes: Attributes) -> Usage | None:
+    if _BEYOND_TWO_COUNTS.isdisjoint(attributes):
+        used, made = attributes.get(INPUT_TOKENS), attributes.get(OUTPUT_TOKENS, 0)
+        if type(used) is int and type(made) is int and 0 <= used < MAX_COUNT and 0 <= made < MAX_COUNT:
+            return Usage(used, made)
+    cost = first_amount(attributes, *_COST_KEYS)
+    if cost is None and (input_cost := first_amount(attributes, _INPUT_COST)) is not None:
+        cost = input_cost + (first_amount(attributes, "gen_ai.usage.output_cost") or 0)
+    return make_usage(
+        first_amount(attributes, INPUT_TOKENS, "gen_ai.usage.prompt_tokens"),
+        first_amount(attributes, OUTPUT_TOKENS, _COMPLETION_TOKENS),
+        first_amount(attributes, *_CACHE_READ_KEYS),
+        first_amount(attributes, *_CACHE_WRITE_KEYS),
+        cost,
+    )
+
+
+def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
+    model = attributes.get("gen_ai.response.model") or attributes.get(MODEL) or None
+    call = ModelCall(
+        model and to_label(model),
+        read_usage(attributes),
+        read_input=lambda: _input_messages(span, attributes),
+        provider=to_label(attributes.get("gen_ai.provider.name") or attributes.get("gen_ai.system")),
+        response_id=attributes.get("gen_ai.response.id"),
+    )
+    if logfire.REQUEST in attributes:
+        call.started_ns = logfire.stream_started_ns(span, attributes)
+    call.set_finish_reasons(attributes.get("gen_ai.response.finish_reasons"))
+    reply = attributes.get("gen_ai.output.messages") or attributes.get(_ADK + "llm_response")
+    if reply is None:
+        reply = _event_value(span, "gen_ai.client.inference.operation.details", "gen_ai.output.messages")
+    if reply is None and (choice := _event_value(span, "gen_ai.choice", "message")) is not None:
+        reply = [{"role": "assistant", "content": parse_json(choice) or choice}]
+    return call.set_reply(read_messages(reply))
+
+
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+    if attributes.get(OPERATION) == "retrieval":
+        query, documents = attributes.get("gen_ai.retrieval.query.text"), attributes.get("gen_ai.retrieval.documents")
+        return make_tool_call(span, span.name, query, _identified(documents))
+    arguments, result = attributes.get("gen_ai.tool.call.arguments"), attributes.get("gen_ai.tool.call.result")
+    is_error = attributes.get("gen_ai.tool.status") == "error" or "error.type" in attributes
+    if attributes.get(OPERATION) == gemini_cli.OPERATION and arguments is None:
+        arguments, result, has_failed = gemini_cli.read_call(attributes)
+        is_error |= has_failed
+    if arguments is None or result is None:
+        arguments, result = _content_elsewhere(span, attributes, arguments, result)
+    return make_tool_call(span, attributes.get(_TOOL_NAME), arguments, result, is_error=is_error)
+
+
+def _identified(documents: object) -> object:
+    """None for documents that have neither an id nor content, which would all look alike."""
+    parsed = parse_json(documents)
+    for each in parsed if isinstance(parsed, list | tuple) else ():
+        if isinstance(each, Mapping) and not any(value for key, value in each.items() if key != "score"):
+            return None
+    return documents
+
+
+def _content_elsewhere(
+    span: ReadableSpan, attributes: Attributes, arguments: object, result: object
+) -> tuple[object, object]:
+    if arguments is None:
+        arguments = first_value(attributes, "gen_ai.tool.args", "tool_arguments")
+    if result is None:
+        result = first_value(attributes, "gen_ai.output", "tool_response")
+    # With content off, older versions of Google ADK write "{}" for both.
+    if result is None and attributes.get(_ADK + "tool_response", "{}") != "{}":
+        arguments, result = attributes.get(_ADK + "tool_call_args"), attributes[_ADK + "tool_response"]
+    if arguments is None:
+        arguments = _event_value(span, "gen_ai.tool.message", "content")
+    if result is None:
+        result = _event_value(span, "gen_ai.choice", "message")
+    return arguments, result
+
+
+def _input_messages(span: ReadableSpan, attributes: Attributes) -> list[Message]:
+    request = first_value(attributes, "gen_ai.input.messages", _ADK + "llm_request")
+    if request is not None:
+        return read_request(request)
+    return read_request(
+        [
+            {"role": event.name.split(".")[1], "content": parse_json(content) or content}
+            for event in span.events[-4:]
+            if event.name in ("gen_ai.user.message", "gen_ai.assistant.message", "gen_ai.tool.message")
+            and (content := (event.attributes or {}).get("content"))
+        ]
+    )
+
+
+def _event_value(span: ReadableSpan, name: str, key: str) -> object:
+    for event in reversed(span.events):
+        if event.name == name and event.attributes and key in event.attributes:
+            return event.attributes[key]
+    return None

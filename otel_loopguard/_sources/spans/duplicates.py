@@ -1,0 +1,140 @@
+"""Counts a call once, however many instrumentors or parent spans report it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ..._core.loops.reference import LoopRef
+from ..._core.steps import ToolCall, Usage
+from .open_spans import OpenSpan
+
+# What has ended inside a span, as the bits of `OpenSpan.contains`.
+MODEL = 1
+MODEL_USAGE = 2
+TOOL = 4
+ANY_USAGE = 8
+LOOP = 16
+ITERATION = 32
+SCORED = 64
+RETRIEVAL = 128
+USAGE = MODEL_USAGE | ANY_USAGE
+WORK_OF_ITS_OWN = MODEL | TOOL | SCORED
+# Calls inside a tool or an agent are their own, and not the ones that an outer span repeats.
+PAST_A_BOUNDARY = ANY_USAGE | LOOP
+
+_REMEMBERED = 64
+
+
+@dataclass(slots=True)
+class SeenCall:
+    """The best that the reports of one call have said so far."""
+
+    scopes: tuple[str, ...]
+    started_ns: int
+    ended_ns: int
+    tool: ToolCall | None = None
+    """None for a model call. A tool call is kept with its text only while some of that is missing."""
+    usage: Usage | None = None
+    has_content: bool = False
+    loop: LoopRef | None = None
+    """Where it was counted."""
+    parent: OpenSpan | None = None
+    """Of the span that reported it last."""
+    response_id: object = None
+
+    def keep_tool(self, call: ToolCall) -> None:
+        self.has_content = has_content(call)
+        self.tool = ToolCall(call.name) if self.has_content else call
+
+
+def has_content(call: ToolCall) -> bool:
+    return call.arguments is not None and call.result is not None
+
+
+def merged(call: ToolCall, other: ToolCall) -> ToolCall:
+    """The call, with what only another report of it knows."""
+    return replace(
+        call,
+        arguments=other.arguments if call.arguments is None else call.arguments,
+        result=other.result if call.result is None else call.result,
+        is_error=call.is_error or other.is_error,
+    )
+
+
+def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> SeenCall | None:
+    """The earlier report of the same call, if there is one. Otherwise this one is remembered."""
+    recent: list[SeenCall] = span.trace.recent_calls
+    found = []
+    if overlapping := _overlapping(recent, call):
+        found = [each for each in overlapping if wraps_a_call and _wraps(span, call, each)]
+        found = found or [each for each in overlapping if _is_other_witness(call, each)]
+    if not found:
+        call.parent = span.parent
+        recent.append(call)
+        del recent[:-_REMEMBERED]
+        return None
+    earlier = min(found, key=lambda each: abs(each.started_ns - call.started_ns))
+    earlier.scopes, earlier.parent = (*earlier.scopes[-3:], *call.scopes), span.parent
+    return earlier
+
+
+def report_of_response(span: OpenSpan, call: SeenCall) -> SeenCall | None:
+    """Another instrumentor's report of the same response, for a call whose own times are only approximate."""
+    recent: list[SeenCall] = span.trace.recent_calls[::-1] if call.response_id else []
+    same = next((each for each in recent if each.response_id == call.response_id), None)
+    if same is None or call.scopes[0] in same.scopes:
+        return None
+    same.scopes = (*same.scopes[-3:], *call.scopes)
+    return same
+
+
+def last_model_inside(span: OpenSpan) -> SeenCall | None:
+    calls: list[SeenCall] = span.trace.recent_calls[::-1]
+    return next((call for call in calls if call.tool is None and _holds(span, call)), None)
+
+
+def pass_to_parent(span: OpenSpan) -> None:
+    if span.parent is not None:
+        is_agent = span.loop is not None and span.loop.kind == "agent"
+        span.parent.contains |= span.contains & (PAST_A_BOUNDARY if is_agent else ~(ITERATION | SCORED))
+
+
+def mark_loop_inside(span: OpenSpan | None) -> None:
+    """Note that these spans only wrap a loop, even if they look like agents."""
+    while span is not None and not span.contains & LOOP:
+        span.contains |= LOOP
+        span = span.parent
+
+
+def _overlapping(recent: list[SeenCall], call: SeenCall) -> list[SeenCall]:
+    found = []
+    for earlier in recent[::-1]:
+        if earlier.ended_ns < call.started_ns or (earlier.ended_ns == call.started_ns < call.ended_ns):
+            break
+        found.append(earlier)
+    return found
+
+
+def _holds(span: OpenSpan, call: SeenCall) -> bool:
+    return call.parent is not None and span in call.parent.outwards()
+
+
+def _wraps(span: OpenSpan, outer: SeenCall, inner: SeenCall) -> bool:
+    """Whether a tool span inside another is the same call, as a library further down sees it."""
+    if outer.tool is None or inner.tool is None or not _holds(span, inner):
+        return False
+    # A toolset may prefix or change the name by which its server knows a tool.
+    is_renamed = outer.tool.name.endswith(inner.tool.name) or (outer.has_content and not inner.has_content)
+    return outer.tool.name == inner.tool.name or (is_renamed and outer.scopes[0] not in inner.scopes)
+
+
+def _is_other_witness(call: SeenCall, earlier: SeenCall) -> bool:
+    """Whether two spans that overlap in time are two instrumentors' reports of one call."""
+    if call.scopes[0] in earlier.scopes:
+        return False
+    if call.tool is not None or earlier.tool is not None:
+        return call.tool is not None and earlier.tool is not None and call.tool.name == earlier.tool.name
+    if call.usage and earlier.usage:
+        return call.usage.tokens == earlier.usage.tokens
+    overlap = min(call.ended_ns, earlier.ended_ns) - max(call.started_ns, earlier.started_ns)
+    return 2 * overlap >= min(call.ended_ns - call.started_ns, earlier.ended_ns - earlier.started_ns)

@@ -1,0 +1,83 @@
+"""Whom a span's work is for, from its attributes, those of the spans above it, and baggage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..._core.loops.blind_spots import BlindSpot
+from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, IdentitySeen
+from ..._core.loops.identity import NOBODY, Account, Identity
+from ..._core.quota import Quota
+from ..values import to_label
+from .conversations import Conversations
+from .open_spans import OpenSpan
+from .reading import read_identity
+
+
+def identity_of(span: OpenSpan) -> Identity:
+    """The nearest value of each wins."""
+    user = conversation = None
+    quotas = span.owner.recorder.policy.quotas
+    for each in span.outwards():
+        if each.identity is not None:
+            user, conversation = user or each.identity[0], conversation or each.identity[1]
+        if each.report is not None and each.report.policy is not None:
+            quotas = (*quotas, *each.report.policy.quotas)
+    if span.baggage:
+        from_baggage = read_identity(dict(span.baggage))
+        user, conversation = user or from_baggage[0], conversation or from_baggage[1]
+    if not (user or conversation or quotas):
+        return NOBODY
+    has_keys = any(quota.per for quota in quotas)
+    attributes = [*map(OpenSpan.read_attributes, span.outwards()), span.baggage or {}] if has_keys else []
+    return Identity(user, conversation, accounts_for(quotas, attributes, user, conversation))
+
+
+def accounts_for(
+    quotas: Iterable[Quota], attributes: Sequence[Mapping[str, Any]], user: str | None, conversation: str | None
+) -> tuple[Account, ...]:
+    """Those that a call is charged to. `attributes` has the nearest first."""
+    by_label = {quota.label: quota for quota in quotas}
+    keys = ((quota, _key(quota, attributes, user, conversation)) for quota in by_label.values())
+    return tuple(Account(quota, key) for quota, key in keys if key is not None)
+
+
+def identity_facts(span: OpenSpan, work: list[Fact], conversations: Conversations) -> list[Fact]:
+    """What must go before the facts of a span's work."""
+    calls = next((fact for fact in work if isinstance(fact, CallsMade)), None)
+    identity, first = identity_of(span), calls or work[0]
+    about = first.loop, first.time_ns, span.id
+    facts: list[Fact] = [] if identity is NOBODY else [IdentitySeen(*about, identity=identity)]
+    if calls is None:
+        return facts
+    if calls.model is not None or calls.usage is not None:
+        facts += [BlindSpotSeen(*about, spot=spot) for spot in _missing_keys(span, identity)]
+    conversation = identity.conversation_id
+    if conversation and (history := conversations.history_for(calls.loop, conversation, calls.time_ns)):
+        facts.append(history)
+    return facts
+
+
+def _missing_keys(span: OpenSpan, identity: Identity) -> Iterator[BlindSpot]:
+    labels = {account.quota.label for account in identity.accounts}
+    for quota in span.owner.recorder.policy.quotas:
+        if quota.label not in labels:
+            yield BlindSpot(
+                "no_quota_key",
+                f"A model call has no {quota.per}, so the quota {quota.label} does not count it. Set {quota.per} on "
+                "the request's span or in baggage.",
+            )
+
+
+def _key(
+    quota: Quota, attributes: Sequence[Mapping[str, Any]], user: str | None, conversation: str | None
+) -> str | None:
+    if quota.per is None:
+        return ""
+    for values in attributes:
+        if key := to_label(values.get(quota.per)):
+            return key
+    # One spelling of the user, or of the conversation, stands for them all.
+    is_user, is_conversation = read_identity({quota.per: "set"})
+    return user if is_user else conversation if is_conversation else None

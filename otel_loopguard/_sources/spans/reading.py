@@ -1,0 +1,201 @@
+"""Everything that one span says to the guard."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import StatusCode
+
+from ..._core import names
+from ..._core.convergence import Score
+from ..._core.loops.blind_spots import BlindSpot
+from ..._core.loops.facts import Status
+from ..._core.steps import Round, ToolCall
+from ..values import Attributes, first_value, to_content, to_label, to_loop_id, to_number
+from . import blind_spots
+from .calls import Dialect, Kind, ModelCall
+from .dialects import claude_code, genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
+from .marks import NO_MARKS, Marks, Report
+
+# Where a span has the attributes of several, the first that knows its kind reads it.
+_DIALECTS: tuple[Dialect, ...] = (
+    openinference,
+    openllmetry,
+    langfuse,
+    vercel,
+    haystack,
+    llamaindex,
+    claude_code,
+    genai,
+)
+_DIALECT_KEYS = frozenset().union(*(dialect.KEYS for dialect in _DIALECTS))
+_VENDOR_KEYS = _DIALECT_KEYS - genai.KEYS
+_ROUND_KEYS = frozenset({names.FINDING, names.CONFIDENCE, names.PROGRESS})
+_LOOP_KEYS = frozenset({names.NAME, names.ID, names.TARGET})
+_MARK_KEYS = _DIALECT_KEYS | _LOOP_KEYS | {names.TURN}
+ITERATION_KEYS = frozenset({names.ERROR_SIGNAL, names.SCORE, names.ATTEMPT})
+RELEVANT_KEYS = _MARK_KEYS | _ROUND_KEYS | ITERATION_KEYS
+_OWN_KEYS = _ROUND_KEYS | _LOOP_KEYS | {names.TURN, names.WORKER}
+_ERROR = StatusCode.ERROR  # `Status.is_ok` looks it up at each call, which Python 3.11 is slow at
+_MAX_REFERENCE = 2048
+_USER_KEYS = (
+    "user.id",
+    "enduser.id",
+    "enduser.pseudo.id",
+    "langfuse.user.id",
+    "traceloop.association.properties.user_id",
+    "ai.telemetry.metadata.userId",
+)
+_CONVERSATION_KEYS = (
+    "gen_ai.conversation.id",
+    "session.id",
+    "langfuse.session.id",
+    "traceloop.association.properties.session_id",
+    "traceloop.association.properties.thread_id",
+    "gcp.vertex.agent.session_id",
+    "ai.telemetry.metadata.sessionId",
+)
+IDENTITY_KEYS = frozenset({*_USER_KEYS, *_CONVERSATION_KEYS})
+
+
+@dataclass(slots=True)
+class Reading:
+    is_iteration: bool = False
+    score: Score | None = None
+    round: Round | None = None
+    turn: str | None = None
+    worker: str | None = None
+    marks: Marks = NO_MARKS
+    model: ModelCall | None = None
+    kind: Kind | None = None
+    tools: tuple[ToolCall, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
+
+
+def attributes_of(span: ReadableSpan) -> Attributes:
+    # Iterating would take the span's lock, which the thread may hold if a finaliser has interrupted it.
+    return span.attributes.copy()  # type: ignore[attr-defined,no-any-return]
+
+
+def read_outline(span_name: str, attributes: Attributes) -> tuple[Kind | None, Marks]:
+    """What a span is, without parsing its content."""
+    if _MARK_KEYS.isdisjoint(attributes):
+        return None, NO_MARKS
+    dialect, kind = _classify(span_name, attributes)
+    return kind, _marks(span_name, attributes, dialect if kind == "agent" else None)
+
+
+def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
+    """The user and the conversation that a span names, in any dialect's spelling."""
+    return to_label(first_value(attributes, *_USER_KEYS)), to_label(first_value(attributes, *_CONVERSATION_KEYS))
+
+
+def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None, reading: Reading) -> None:
+    """Fill in `reading`, the counts first, so that limits still hold if a later part fails."""
+    if not ITERATION_KEYS.isdisjoint(attributes):
+        reading.is_iteration = True
+        _read_score(attributes, reading)
+    dialect, kind = (None, None) if _DIALECT_KEYS.isdisjoint(attributes) else _classify(span.name, attributes)
+    if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
+        _read_own_attributes(span, attributes, dialect, kind, reading)
+    if dialect is not None and kind is not None and kind != "agent":
+        _read_call(dialect, kind, span, attributes, reading)
+    if report is not None and (report.thought is not None or report.calls or reading.model):
+        reading.model = reading.model or ModelCall()
+        reading.kind = "model"
+        reading.model.thought, reading.model.has_content = report.thought, True
+        reading.tools = tuple(report.calls)
+
+
+def status_of(span: ReadableSpan, attributes: Attributes) -> Status:
+    status = span.status
+    if status.status_code is not _ERROR:
+        return "success"
+    cause = f"{attributes.get('error.type')} {(status.description or '')[:200]}".lower()
+    return "timeout" if "timeout" in cause or "timed out" in cause else "failed"
+
+
+def _read_own_attributes(
+    span: ReadableSpan, attributes: Attributes, dialect: Dialect | None, kind: Kind | None, reading: Reading
+) -> None:
+    if names.TURN in attributes:
+        reading.turn = to_label(attributes[names.TURN])
+    if names.WORKER in attributes:
+        reading.worker = to_label(attributes[names.WORKER])
+    if kind == "agent" or not _LOOP_KEYS.isdisjoint(attributes):
+        reading.marks = _marks(span.name, attributes, dialect if kind == "agent" else None)
+    if not _ROUND_KEYS.isdisjoint(attributes):
+        reading.round = _read_round(attributes)
+        reading.is_iteration |= kind not in ("model", "tool")
+
+
+def _read_call(dialect: Dialect, kind: Kind, span: ReadableSpan, attributes: Attributes, reading: Reading) -> None:
+    reading.kind = kind
+    try:
+        if kind in ("tool", "retrieval"):
+            reading.tools = (dialect.read_tool(span, attributes),)
+        else:
+            reading.model = dialect.read_model(span, attributes)
+            reading.model.has_failed = span.status.status_code is _ERROR or "error.type" in attributes
+    except Exception:
+        # A call that cannot be read is still a step.
+        is_tool = kind in ("tool", "retrieval")
+        reading.tools, reading.model = ((ToolCall("tool"),), None) if is_tool else ((), ModelCall())
+        raise
+
+
+def _classify(span_name: str, attributes: Attributes) -> tuple[Dialect | None, Kind | None]:
+    if _VENDOR_KEYS.isdisjoint(attributes):
+        return (None, None) if genai.KEYS.isdisjoint(attributes) else (genai, genai.kind(span_name, attributes))
+    is_claimed = False
+    for dialect in _DIALECTS:
+        if dialect.KEYS.isdisjoint(attributes):
+            continue
+        # Token counts alone do not make a model call of what another dialect calls a chain or a workflow.
+        if is_claimed and dialect is genai and not genai.knows_operation(attributes):
+            break
+        if kind := dialect.kind(span_name, attributes):
+            return dialect, kind
+        is_claimed = True
+    return None, None
+
+
+def _marks(span_name: str, attributes: Attributes, agent_dialect: Dialect | None) -> Marks:
+    name, loop_id, target = attributes.get(names.NAME), attributes.get(names.ID), attributes.get(names.TARGET)
+    turn = attributes.get(names.TURN)
+    if name is None and loop_id is None and target is None and turn is None and agent_dialect is None:
+        return NO_MARKS
+    agent = None if agent_dialect is None else to_label(agent_dialect.agent_name(span_name, attributes)) or "agent"
+    return Marks(
+        to_label(name),
+        to_loop_id(loop_id),
+        agent,
+        None if target is None else to_number(target),
+        to_label(turn),
+    )
+
+
+def _read_score(attributes: Attributes, reading: Reading) -> None:
+    is_score = names.ERROR_SIGNAL not in attributes
+    key = names.SCORE if is_score else names.ERROR_SIGNAL
+    if key not in attributes:
+        return
+    value = to_number(attributes[key])
+    if value is None or (value < 0 and not is_score):
+        reading.blind_spots += (blind_spots.bad_value(key),)
+        return
+    target = None
+    if names.TARGET in attributes and (target := to_number(attributes[names.TARGET])) is None:
+        reading.blind_spots += (blind_spots.bad_value(names.TARGET),)
+    output_ref = to_label(attributes[names.OUTPUT_REF], _MAX_REFERENCE) if names.OUTPUT_REF in attributes else None
+    reading.score = Score(value, is_score, target, output_ref)
+
+
+def _read_round(attributes: Attributes) -> Round:
+    progress = to_number(attributes.get(names.PROGRESS))
+    return Round(
+        to_content(attributes.get(names.FINDING)),
+        to_number(attributes.get(names.CONFIDENCE)),
+        None if progress is None else progress > 0,
+    )

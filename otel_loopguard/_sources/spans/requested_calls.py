@@ -1,0 +1,62 @@
+"""Tool calls as the model's messages show them: asked for in one reply, and answered in the next request."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ..._core.loops.open_step import MAX_CALLS_IN_A_STEP
+from ..._core.steps import ToolCall
+from ..messages.parsing import Message, RequestedCall
+from ..messages.request_tail import results_of
+from .duplicates import has_content, merged
+
+
+@dataclass(slots=True)
+class LastReply:
+    """A loop's last model call, and what tool spans have said since."""
+
+    requested: Sequence[RequestedCall]
+    wants_tools: bool
+    ended_ns: int
+    tool_before_ns: int
+    """When the trace's last tool span had ended, by then."""
+    has_tool_spans: bool = False
+    incomplete: list[ToolCall] = field(default_factory=list)
+    """Calls whose spans lacked their arguments or result."""
+
+    @property
+    def needs_next_request(self) -> bool:
+        """Requests are long, so one is read only if it can say something that no tool span has."""
+        return not self.has_tool_spans or bool(self.incomplete)
+
+    def add_tool_span(self, call: ToolCall, *, is_first_report: bool) -> None:
+        self.has_tool_spans = True
+        if not is_first_report:
+            self._take_incomplete(call.name)
+        if not has_content(call) and len(self.incomplete) < len(self.requested):
+            self.incomplete.append(call)
+
+    def answered_calls(self, request: Sequence[Message], request_ns: int) -> list[ToolCall]:
+        return [
+            ToolCall(each.name, each.arguments, result, False, self.ended_ns, request_ns)
+            for each, result in zip(self.requested, results_of(self.requested, request), strict=True)
+        ]
+
+    def completed(self, answered: Sequence[ToolCall]) -> list[ToolCall]:
+        """The incomplete calls, with what the messages add to them."""
+        return [
+            replace(merged(call, known), started_ns=known.started_ns, ended_ns=known.ended_ns)
+            for call in answered
+            if (known := self._take_incomplete(call.name))
+        ]
+
+    def _take_incomplete(self, name: str) -> ToolCall | None:
+        index = next((index for index, call in enumerate(self.incomplete) if name.endswith(call.name)), None)
+        return None if index is None else self.incomplete.pop(index)
+
+
+def quoted_calls(request: Sequence[Message], request_ns: int) -> list[ToolCall]:
+    """The calls of the reply that a request quotes. For a loop whose last model call was in another trace."""
+    requested = request[0].calls[:MAX_CALLS_IN_A_STEP] if request else []
+    return LastReply(requested, True, request_ns, 0).answered_calls(request, request_ns)
