@@ -27,6 +27,8 @@ from .tree_copy import NOT_STORED, Announcements, TreeCopy, Write
 MAX_BACKLOG = 20_000
 _KEYS_IN_A_CALL = 64
 _EXPIRY_MARGIN_SECONDS = 1.0
+_TURN_MILLISECONDS = 250
+"""How long others hold back for the loser of a race, which may have died."""
 _TURN_PAUSE_SECONDS = 0.001
 _BACKLOG_IS_FULL = (
     "Over {:,} updates are waiting for Redis. Later ones count in this process, but may never reach the others."
@@ -179,8 +181,7 @@ class RedisStore:
 
     def _call(self, wanted: TreeCopy | Key, version: bytes, write: Write | None) -> Call:
         name = tree_name(wanted.key if isinstance(wanted, TreeCopy) else wanted)
-        turn_milliseconds = round(self.syncer.connection.reply_seconds * 1000)
-        written = (write.version, write.value, write.seconds_to_keep, turn_milliseconds) if write else ()
+        written = (write.version, write.value, write.seconds_to_keep, _TURN_MILLISECONDS) if write else ()
         return Call(EXCHANGE, name, (version, *written), formats=(2, 1))
 
     def _receive(self, wanted: TreeCopy | Key, version: bytes, write: Write | None, reply: Any) -> TreeCopy | None:

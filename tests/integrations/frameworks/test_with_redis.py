@@ -8,7 +8,6 @@ from openinference.instrumentation.langchain import LangChainInstrumentor
 from pydantic_ai import Agent
 
 from otel_loopguard._guard.redis_commands import send_command
-from otel_loopguard._stores.redis import syncer
 from otel_loopguard.integrations.langchain import LoopGuardMiddleware
 from tests.integrations.frameworks import test_langchain, test_pydantic_ai
 from tests.integrations.frameworks.contract import MODEL, TOOLS, instrumented, tracer
@@ -17,8 +16,8 @@ from tests.support.redis_server import redis_server  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def _shared(redis_server, telemetry, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(syncer, "WAIT_SECONDS", 20)  # a loaded machine can miss the real deadline
-    monkeypatch.setenv("LOOPGUARD_REDIS_URL", redis_server.url)
+    # A loaded machine can miss the usual deadline.
+    monkeypatch.setenv("LOOPGUARD_REDIS_URL", redis_server.url + "?socket_timeout=20")
     telemetry.use()
     yield
     telemetry.remove_guard()
