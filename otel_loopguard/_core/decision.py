@@ -131,6 +131,10 @@ class Totals:
     seconds: float = 0.0
     refused_calls: int = 0
     """Those of the loop itself."""
+    estimated_tokens: int = 0
+    """The part of `tokens` that was estimated, for calls without counts."""
+    estimated_cost_usd: float = 0.0
+    """The part of `cost_usd` that was estimated, for those calls and for models without a price."""
 
     @property
     def tokens(self) -> int:

@@ -33,17 +33,21 @@ class Price:
     """Defaults to `input`."""
     cache_write: float | None = None
     """Defaults to `input`."""
+    cache_write_1h: float | None = None
+    """For a write that is kept for an hour. Defaults to `cache_write`."""
 
     def __post_init__(self) -> None:
-        for name in ("input", "output", "cached_input", "cache_write"):
+        for name in ("input", "output", "cached_input", "cache_write", "cache_write_1h"):
             check_number(self, name, least=0, optional=name.startswith("cache"))
 
     def _cost_usd(self, usage: Usage) -> float:
         plain_input = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
+        write = self.input if self.cache_write is None else self.cache_write
         return (
             plain_input * self.input
             + usage.cached_tokens * (self.input if self.cached_input is None else self.cached_input)
-            + usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
+            + (usage.cache_write_tokens - usage.cache_write_1h_tokens) * write
+            + usage.cache_write_1h_tokens * (write if self.cache_write_1h is None else self.cache_write_1h)
             + usage.output_tokens * self.output
         ) / 1e6
 

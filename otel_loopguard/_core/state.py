@@ -58,6 +58,8 @@ class LoopState(Struct, omit_defaults=True):
     output_tokens: int = 0
     cached_tokens: int = 0
     cost_usd: float | None = None
+    estimated_tokens: int = 0
+    estimated_cost_usd: float = 0.0
     trend: ScoreTrend | None = None
     verdict: Verdict = GO_ON
     _is_last_scored: bool = False
@@ -102,6 +104,8 @@ class LoopState(Struct, omit_defaults=True):
             self.cached_tokens += usage.cached_tokens
             if usage.cost_usd is not None:
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
+            self.estimated_tokens += usage.estimated_tokens
+            self.estimated_cost_usd += usage.estimated_cost_usd
 
     def add_refusal(self) -> None:
         self.refused_calls += 1
@@ -181,6 +185,8 @@ class LoopState(Struct, omit_defaults=True):
             cost_usd=self.cost_usd,
             seconds=(self.latest_ns - self.started_ns) / 1e9,
             refused_calls=self.refused_calls,
+            estimated_tokens=self.estimated_tokens,
+            estimated_cost_usd=round(self.estimated_cost_usd, 10),
         )
         return Decision(
             action=action,

@@ -17,10 +17,31 @@ class Usage:
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     cost_usd: float | None = None
+    estimated_tokens: int = 0
+    """The part of the tokens that is an estimate; likewise of the cost."""
+    estimated_cost_usd: float = 0.0
+    cache_write_1h_tokens: int = 0
+    """The part of the cache writes that is kept for an hour. Like the tier, it only sets the price."""
+    tier: str | None = None
+    """Such as "flex", "priority" or "batch"."""
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    def plus(self, other: Usage, sign: int = 1) -> Usage:
+        return Usage(
+            self.input_tokens + sign * other.input_tokens,
+            self.output_tokens + sign * other.output_tokens,
+            self.cached_tokens + sign * other.cached_tokens,
+            self.cache_write_tokens + sign * other.cache_write_tokens,
+            self.cost_usd if other.cost_usd is None else (self.cost_usd or 0.0) + sign * other.cost_usd,
+            self.estimated_tokens + sign * other.estimated_tokens,
+            self.estimated_cost_usd + sign * other.estimated_cost_usd,
+        )
+
+    def minus(self, other: Usage) -> Usage:
+        return self.plus(other, -1)
 
 
 class Outcome(Code):

@@ -14,17 +14,18 @@ from .._core.loops.events import BlindSpotFound, Event, Publish
 from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
 from .._core.loops.identity import Account
 from .._core.loops.loop import Loop
-from .._core.loops.quotas import QuotaLedger, quota_stop, used_up
+from .._core.loops.quotas import QuotaLedger, quota_stop, unrecorded_stop, used_up
 from .._core.loops.reference import Key, LoopRef
 from .._core.loops.store import Store
 from .._core.loops.tree import for_outer_trees
 from .._core.policy import Policy
+from .._sources import catalogue
 
 _MAX_LOOPS_READ = 16
 
 
 class GuardCore:
-    """A `Recorder`. Questions only read. Commands are facts like any other, and return whether the loop was known."""
+    """A `Recorder`. A question records only a quota's stop. Commands are facts, and say whether the loop was known."""
 
     def __init__(self, policy: Policy, store: Store, publish: Publish, quotas: QuotaLedger | None = None) -> None:
         self.policy, self.store, self.publish = policy, store, publish
@@ -46,6 +47,7 @@ class GuardCore:
 
     def known_decision(self, question: Question) -> Decision:
         """Without asking a shared store for news."""
+        catalogue.finish_waiting_work()
         return answers.decision(self.store.get, self._with_quotas(question))
 
     def stop(self, question: Question) -> bool:
@@ -131,7 +133,10 @@ class GuardCore:
         is_enforced = loop.state.is_enforced if loop else subject.policy.mode == "enforce"
         verdict = quota_stop(self.quotas, accounts, is_enforced, question.now_ns)
         is_warned = verdict.finding is None and loop is not None and loop.quota.action is Action.WARN
-        return question if is_warned else question._replace(quota=verdict)
+        question = question if is_warned else question._replace(quota=verdict)
+        if facts := unrecorded_stop(self.store.get, question):
+            self.record(facts)
+        return question
 
     def _command(self, fact: Fact) -> None:
         """With several guards in one process, it is announced by the one that has counted the loop."""

@@ -1,81 +1,93 @@
-"""The cost of a model call that does not state its own."""
+"""What a model call used and cost. Under a limit, what the call does not state is estimated, and marked so."""
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from .._core.loops.blind_spots import NO_USAGE, BlindSpot
+from .._core.loops.reference import LoopRef
 from .._core.policy import Price
 from .._core.steps import Usage
+from . import catalogue
 
-Catalogue = Callable[[str, Usage, str | None], float | None]
-"""From a model, its usage and its provider to US dollars."""
+ReadText = Callable[[], tuple[str | None, str | None]]
+"""Gives all that a model was sent, and all that it wrote. None is unknown."""
 
+UNKNOWN_MODEL = Price(input=15, output=75)
+_UNSEEN_INPUT_TOKENS, _UNSEEN_OUTPUT_TOKENS = 2000, 500
+_BYTES_IN_A_TOKEN = 4
+# A picture or a PDF in base64 is far fewer tokens than its length suggests, so only its start counts.
+_MEDIA = re.compile(r"((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR|JVBERi0)[A-Za-z0-9+/]{6000})[A-Za-z0-9+/]+")
 _RELEASE_SUFFIX = re.compile(r"[-@](?:\d{4}-?\d\d-?\d\d|latest)$")
-_BEDROCK_MODEL = re.compile(r"(?:[a-z-]+\.)?(?:amazon|anthropic|cohere|deepseek|meta|mistral|openai|qwen)\.")
-# Names that the catalogue would not know, or would take for another provider's.
-_PROVIDER_IDS = {"x_ai": "x-ai", "azure.ai.openai": "azure", "az.ai.openai": "azure", "azure_openai": "azure"}
-_REMEMBERED_MODELS = 256
+
+
+def price_call(
+    loop: LoopRef,
+    model: str | None,
+    usage: Usage | None,
+    *,
+    provider: str | None = None,
+    read_text: ReadText | None = None,
+    may_load: bool = True,
+) -> tuple[Usage | None, list[BlindSpot]]:
+    """The usage to count for a call in this loop, and what to tell the user about any estimate in it.
+
+    Leave `read_text` out for a call that may have used no tokens, such as one that the provider refused. With
+    `may_load` false, a call that no limit needs a price for has none until the catalogue has been loaded.
+    """
+    spots = []
+    needs_tokens = loop.limits_tokens or (loop.limits_cost and (usage is None or usage.cost_usd is None))
+    if needs_tokens and read_text is not None and not (usage and usage.input_tokens and usage.output_tokens):
+        usage = _with_estimates(usage or Usage(), *read_text())
+        spots += [NO_USAGE] if usage.estimated_tokens else []
+    if usage is None or usage.cost_usd is not None:
+        return usage, spots
+    cost = cost_of(model, usage, loop.policy.prices, provider, may_load or loop.limits_cost) if model else None
+    if cost is not None:
+        estimated = cost * usage.estimated_tokens / (usage.tokens or 1)
+    elif loop.limits_cost and usage.tokens:
+        cost = estimated = UNKNOWN_MODEL._cost_usd(usage)
+        spots.append(no_price(model))
+    else:
+        return usage, spots
+    return replace(usage, cost_usd=cost, estimated_cost_usd=estimated), spots
 
 
 def cost_of(
-    model: str, usage: Usage, prices: Mapping[str, Price], catalogue: Catalogue | None, provider: str | None = None
+    model: str, usage: Usage, prices: Mapping[str, Price], provider: str | None = None, may_load: bool = True
 ) -> float | None:
+    """By the user's prices, or else the catalogue's."""
     if prices:
         bare = model.rpartition("/")[2]
         for name in (f"{provider}/{model}", model, bare, _RELEASE_SUFFIX.sub("", model), _RELEASE_SUFFIX.sub("", bare)):
             if name in prices:
                 return prices[name]._cost_usd(usage)
-    return catalogue(model, usage, provider) if catalogue else None
+    return catalogue.list_price(model, usage, provider) if may_load or catalogue.is_loaded() else None
 
 
-@functools.cache
-def load_catalogue() -> Catalogue | None:
-    """genai-prices with the data that it ships, if it is installed. This reads files, so never call it in a hook."""
-    try:
-        import genai_prices
-    except ImportError:
-        return None
-
-    def price(name: str, provider_id: str | None, usage: Usage) -> float | None:
-        counts = genai_prices.Usage(
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=usage.cached_tokens,
-            cache_write_tokens=usage.cache_write_tokens,
-        )
-        try:
-            return float(genai_prices.calc_price(counts, name, provider_id=provider_id).total_price)
-        except (LookupError, ValueError):
-            return None
-
-    @functools.lru_cache(_REMEMBERED_MODELS)
-    def find(model: str, provider: str | None) -> tuple[str, str | None] | None:
-        return next((entry for entry in _entries(model, provider) if price(*entry, Usage()) is not None), None)
-
-    def look_up(model: str, usage: Usage, provider: str | None) -> float | None:
-        entry = find(model, provider)
-        return None if entry is None else price(*entry, usage)
-
-    find("gpt-4o", None)  # the first call loads the data
-    return look_up
+def _with_estimates(usage: Usage, sent: str | None, written: str | None) -> Usage:
+    """A call that has one of its two counts gets the other only from text, since a count can truly be 0."""
+    has_counts = usage.tokens > 0
+    used = usage.input_tokens or _tokens_in(sent, 0 if has_counts else _UNSEEN_INPUT_TOKENS)
+    made = usage.output_tokens or _tokens_in(written, 0 if has_counts else _UNSEEN_OUTPUT_TOKENS)
+    return replace(usage, input_tokens=used, output_tokens=made, estimated_tokens=used + made - usage.tokens)
 
 
-def _entries(model: str, provider: str | None) -> Iterator[tuple[str, str | None]]:
-    """The model names and providers under which the catalogue may list a model, the most exact first."""
-    prefix, _, rest = model.partition("/")
-    bare = model.rpartition("/")[2]
-    if provider:
-        provider = _PROVIDER_IDS.get(provider.lower(), provider)
-        yield model, provider
-        # Vercel's AI SDK adds the API, as in "groq.chat".
-        yield model, provider.partition(".")[0]
-    if rest:
-        yield rest, prefix
-        yield bare, prefix
-    if _BEDROCK_MODEL.match(bare):
-        yield bare, "aws"
-    # The provider on a span is often that of the client library, whichever server it calls.
-    yield model, None
-    yield bare, None
+def _tokens_in(text: str | None, if_unknown: int) -> int:
+    if text is None:
+        return if_unknown
+    return -(-len(_MEDIA.sub(r"\1", text).encode(errors="replace")) // _BYTES_IN_A_TOKEN)
+
+
+def no_price(model: str | None) -> BlindSpot:
+    if model is None:
+        cause, cure = "A model call names neither its model nor its cost", "Set gen_ai.request.model on its span"
+    else:
+        cause, cure = f"Model {model!r} has no price", "Give its own, which may be 0, in Policy(prices=...)"
+    return BlindSpot(
+        "no_price",
+        f"{cause}, so its cost is estimated at {UNKNOWN_MODEL.input:g} USD for a million input tokens and "
+        f"{UNKNOWN_MODEL.output:g} for output. {cure}.",
+    )

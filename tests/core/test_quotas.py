@@ -30,8 +30,9 @@ def test_it_warns_once_and_then_stops_that_user_before_the_first_call(make_rig, 
     assert not request(rig, "bob").should_stop
     assert [(each.action, each.reason, each.user_id) for each in rig.decisions] == [
         ("warn", "quota", "ann"),
-        ("stop", "quota", "ann"),
+        *[("stop", "quota", "ann")] * 3,
     ]
+    assert ["turned_away" in each.evidence for each in rig.decisions] == [False, False, True, True]
     assert verdicts[-1].message.startswith("The quota user.id/month is used up: 10 of 10 USD. It renews at 2")
     assert "ann" not in rig.reader.get_metrics_data().to_json()
     assert caplog.text.count("counted in this process alone") == 1

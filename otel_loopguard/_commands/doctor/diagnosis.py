@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._journal.words import counted
+from ..._sources.pricing import no_price
 from ..._sources.spans import blind_spots, cures
 from .frameworks import HOW_TO_INSTRUMENT
 from .survey import Survey
@@ -89,7 +90,7 @@ def _checks_of_calls(survey: Survey) -> Iterator[tuple[Check, str | None]]:
     detail = f"none for {_most_common(names, has_counts=False)}" + (f"; {cost} for the rest" * bool(counts["nano_usd"]))
     yield (
         Check("prices", False, detail),
-        blind_spots.no_price(survey.unpriced_models.most_common(1)[0][0] or None).message,
+        no_price(survey.unpriced_models.most_common(1)[0][0] or None).message,
     )
 
 

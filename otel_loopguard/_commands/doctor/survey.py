@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from ..._core.decision import Action
 from ..._core.loops.events import BlindSpotFound, Decided, Event, IterationEnded, LoopEnded, UsageAdded
 from ..._core.policy import Price
-from ..._sources.pricing import cost_of, load_catalogue
+from ..._sources.pricing import cost_of
 from ..._sources.spans.duplicates import has_content
 from ..._sources.spans.marks import Report
 from ..._sources.spans.reading import Reading, read_span
@@ -51,7 +51,7 @@ class Survey:
             self.counts["with_content"] += bool(model and model.has_content) or any(map(has_content, reading.tools))
         if model and model.usage and model.usage.cost_usd is None:
             name = model.model or ""
-            if not name or cost_of(name, model.usage, prices, load_catalogue(), model.provider) is None:
+            if not name or cost_of(name, model.usage, prices, model.provider) is None:
                 self.unpriced_models[name] += 1
 
     def listen(self, event: Event) -> None:

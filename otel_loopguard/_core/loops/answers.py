@@ -9,7 +9,7 @@ from ..decision import Action, Decision, Finding
 from ..state import GO_ON, LoopState, Verdict
 from .blind_spots import BlindSpot
 from .claims import LimitedCall, turn_holders
-from .identity import Account
+from .identity import NOBODY, Account, Identity
 from .loop import GRAVITY, Loop, graver
 from .reference import Key, LoopRef
 from .tree import LoopTree
@@ -36,6 +36,8 @@ class Question(NamedTuple):
     """What the quotas say now, if they were read."""
     if_unknown: BlindSpot | None = None
     """Why the guard cannot have seen the loop, if it turns out that it has not."""
+    identity: Identity = NOBODY
+    """Whom the caller works for."""
 
 
 def should_stop(find: FindTree, question: Question) -> bool:

@@ -17,8 +17,13 @@ NO_TRACE = BlindSpot(
 )
 NO_USAGE = BlindSpot(
     "no_usage",
-    "A token or cost limit is set, but a step has no token counts, so the limit is unreliable. Instrument the "
-    "model client, and when streaming ask it for usage (stream_usage=True, or include_usage).",
+    "A token or cost limit is set, but a model call has no token counts, so they are estimated. When streaming, ask "
+    "the client for usage (stream_usage=True, or include_usage).",
+)
+NO_MODEL_CALLS = BlindSpot(
+    "no_usage",
+    "A token or cost limit is set, but tools run and no usage is seen, so the limit cannot hold. Instrument the "
+    "model client, or report its usage.",
 )
 MIXED_SIGNALS = BlindSpot(
     "bad_value",

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from ..amounts import NOTHING
 from ..decision import Action
 from ..quota import Balance, Use
 from ..state import GO_ON, Verdict
+from .answers import FindTree, Question, find_loop
 from .events import Event, QuotaCharged, UsageAdded
-from .facts import QuotaChecked
+from .facts import Fact, IdentitySeen, QuotaChecked
 from .identity import Account
 from .store import Recorder
 
@@ -56,6 +59,29 @@ def quota_stop(ledger: QuotaLedger, accounts: Iterable[Account], is_enforced: bo
     for account in used_up(ledger, accounts, now_ns):
         return _verdict(account, ledger.balance(account, now_ns), is_enforced, now_ns)
     return GO_ON
+
+
+def unrecorded_stop(find: FindTree, question: Question) -> list[Fact]:
+    """Facts that record a quota's stop of the caller, unless a call of the same request has brought it about.
+
+    The evidence has `turned_away` if the request had done no work yet.
+    """
+    verdict, own, tree = question.quota, question.loop, find(question.key)
+    if own is None or not question.is_inside or not verdict or not verdict.finding or verdict.action is not Action.STOP:
+        return []
+    around = [loop for ref in own.outwards() if (loop := find_loop(find, ref))]
+    has_worked = tree is not None and tree.root.tally().totals != NOTHING
+    told = [*(list(tree.loops.values()) if tree else ()), *(around if has_worked else ())]
+    if any(loop.quota.action is Action.STOP for loop in told):
+        return []
+    if not has_worked:
+        evidence = {**verdict.finding.evidence, "turned_away": True}
+        verdict = verdict._replace(finding=replace(verdict.finding, evidence=evidence))
+    # A loop that has not opened may never be closed, so the request takes its place.
+    ref = next((each.ref for each in around if each.is_open and each.quota.action is not Action.STOP), own.outermost)
+    about = ref, question.now_ns, question.span_id
+    identity = question.identity._replace(accounts=question.accounts)
+    return [IdentitySeen(*about, identity=identity), QuotaChecked(*about, verdict=verdict)]
 
 
 def _verdict(account: Account, balance: Balance, is_enforced: bool, now_ns: int) -> Verdict:

@@ -29,7 +29,7 @@ class LoopRef:
     It is no dataclass, which msgspec would save field by field, with a policy that may hold functions.
     """
 
-    __slots__ = (*_GIVEN, "address", "is_in_a_joined_loop", "is_loaded", "key", "limits_cost", "limits_usage")
+    __slots__ = (*_GIVEN, "address", "is_in_a_joined_loop", "is_loaded", "key", "limits_cost", "limits_tokens")
 
     def __init__(
         self,
@@ -74,9 +74,11 @@ class LoopRef:
         """Or is one. Its facts are then for several trees."""
         self.limits_cost: bool = bool(outer and outer.limits_cost) or any(map(_max_cost, limits))
         """A budget or a quota does, of this loop or of one around it."""
-        limits_tokens = bool(outer and outer.limits_usage) or any(map(_max_tokens, limits))
-        self.limits_usage: bool = self.limits_cost or limits_tokens
-        """The same, for cost or tokens."""
+        self.limits_tokens: bool = bool(outer and outer.limits_tokens) or any(map(_max_tokens, limits))
+
+    @property
+    def limits_usage(self) -> bool:
+        return self.limits_cost or self.limits_tokens
 
     def replace(self, **changes: Any) -> LoopRef:
         return LoopRef(**{**{name: getattr(self, name) for name in _GIVEN}, **changes})

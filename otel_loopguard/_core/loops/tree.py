@@ -88,14 +88,14 @@ def _add_calls(change: Change, fact: facts.CallsMade) -> None:
             change.charge(loop.ref, fact.usage, steps, calls)
         lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
         if lacks_usage and loop.ref.limits_usage:
-            loop.note(blind_spots.NO_USAGE, fact.time_ns, change.events)
+            loop.note(blind_spots.NO_MODEL_CALLS, fact.time_ns, change.events)
 
 
 def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
     if loop := change.enter(fact.loop):
         loop.assemble().forget_last_model()
         loop.take_steps()
-        change.charge(loop.ref, fact.usage and _negated(fact.usage), -1, 0)
+        change.charge(loop.ref, fact.usage and Usage().minus(fact.usage), -1, 0)
     return loop
 
 
@@ -215,11 +215,6 @@ def _end_limited_call(change: Change, fact: facts.LimitedCallEnded) -> None:
 def _release(change: Change, fact: facts.ClaimReleased) -> None:
     if (loop := change.tree.own(fact.loop)) and (claims := loop.limited_calls.holding(fact.claim_id)):
         claims.released += 1
-
-
-def _negated(usage: Usage) -> Usage:
-    cost = usage.cost_usd and -usage.cost_usd
-    return Usage(-usage.input_tokens, -usage.output_tokens, -usage.cached_tokens, -usage.cache_write_tokens, cost)
 
 
 _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {

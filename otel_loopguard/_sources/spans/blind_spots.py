@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-
 from ..._core import names
 from ..._core.loops.blind_spots import BlindSpot
 from . import cures
@@ -62,15 +60,6 @@ def no_usage(scope: str) -> BlindSpot:
         f"A token or cost limit is set, but a step from {scope!r} has no token counts, so the limit is unreliable. "
         f"{cures.for_usage(scope)}",
     )
-
-
-def no_price(model: str | None) -> BlindSpot:
-    if model is None:
-        cause = "a model call names neither its model nor its cost. Set gen_ai.request.model on its span"
-    else:
-        cause = f"model {model!r} has no price. Add it to Policy(prices=...)"
-        cause += ", or upgrade genai-prices" if "genai_prices" in sys.modules else ", or install the extra 'prices'"
-    return BlindSpot("no_price", f"max_cost_usd cannot be enforced, because {cause}.")
 
 
 def bad_value(attribute: str) -> BlindSpot:

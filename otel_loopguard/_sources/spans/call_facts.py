@@ -20,7 +20,7 @@ from ..._core.loops.open_step import MAX_CALLS_IN_A_STEP
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import ToolCall, Usage
 from ..messages.parsing import Message
-from ..pricing import Catalogue, cost_of
+from ..pricing import price_call
 from . import blind_spots, duplicates
 from .calls import ModelCall
 from .duplicates import SeenCall, has_content
@@ -42,11 +42,10 @@ class CallFacts:
         ended: ReadableSpan,
         reading: Reading,
         resolver: LoopResolver,
-        catalogue: Catalogue | None,
         has_journal: bool,
     ) -> None:
         self._span, self._ended, self._reading = span, ended, reading
-        self._resolver, self._catalogue, self._has_journal = resolver, catalogue, has_journal
+        self._resolver, self._has_journal = resolver, has_journal
         self._scope = scope.name if (scope := ended.instrumentation_scope) else ""
         self._ended_ns = ended.end_time or 0
         self._started_ns = (reading.model and reading.model.started_ns) or ended.start_time or self._ended_ns
@@ -278,12 +277,9 @@ class CallFacts:
                 self._spots.append(blind_spots.ATTRIBUTES_DROPPED)
             elif usage is None and self._ended.status.is_ok and loop.limits_usage:
                 self._spots.append(blind_spots.no_usage(self._scope))
-        if usage is None or usage.cost_usd is not None:
-            return usage
-        cost = cost_of(model.model, usage, loop.policy.prices, self._catalogue, model.provider) if model.model else None
-        if cost is None and loop.limits_cost:
-            self._spots.append(blind_spots.no_price(model.model))
-        return usage if cost is None else replace(usage, cost_usd=cost)
+        usage, spots = price_call(loop, model.model, usage, provider=model.provider)
+        self._spots += spots
+        return usage
 
     def _cost_alone(self, model: ModelCall, earlier: SeenCall, loop: LoopRef) -> Usage | None:
         """For a call whose tokens were counted from a report that gave it no price."""

@@ -15,7 +15,7 @@ from opentelemetry.trace import get_current_span
 from ..._core import names
 from ..._core.loops.answers import Question
 from ..._core.loops.blind_spots import NO_TRACE, BlindSpot
-from ..._core.loops.identity import Account
+from ..._core.loops.identity import Identity
 from ..._core.loops.reference import Key
 from ..values import to_loop_id
 from . import blind_spots
@@ -42,7 +42,7 @@ def located(tracker: Tracker, asked: Question, purpose: Purpose) -> Question:
     if span is not None and span.trace.id == key:
         return question_inside(tracker, span, purpose, asked.named)
     if root := open_root(spans, key):
-        return asked._replace(key=key, loop=trace_loop(root), accounts=_accounts(root))
+        return asked._replace(key=key, loop=trace_loop(root), accounts=_identity(root).accounts)
     if asked.named is None and not tracker.recorder.store.get(key) and (loop_id := to_loop_id(get_baggage(names.ID))):
         return Question(loop_id, asked.now_ns)
     ids = get_current_span().get_span_context()
@@ -54,7 +54,9 @@ def question_inside(
     tracker: Tracker, span: OpenSpan, purpose: Purpose = "question", named: Literal["trace"] | None = None
 ) -> Question:
     place = tracker.resolver.place_inside(span, purpose)
-    return Question(span.trace.id, time_ns(), place.loop, True, _accounts(span), span.id, place.turn, named)
+    identity = _identity(span)
+    about = span.trace.id, time_ns(), place.loop
+    return Question(*about, True, identity.accounts, span.id, place.turn, named, identity=identity)
 
 
 def open_root(spans: SpanTable, key: Key) -> OpenSpan | None:
@@ -62,9 +64,9 @@ def open_root(spans: SpanTable, key: Key) -> OpenSpan | None:
     return trace.root if trace else None
 
 
-def _accounts(span: OpenSpan) -> tuple[Account, ...]:
+def _identity(span: OpenSpan) -> Identity:
     span.read_marks()
-    return identity_of(span).accounts
+    return identity_of(span)
 
 
 def current_span(spans: SpanTable, context: Context | None = None) -> OpenSpan | None:

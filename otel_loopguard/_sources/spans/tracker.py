@@ -13,7 +13,7 @@ from ..._core import names
 from ..._core.loops.events import FaultContained
 from ..._core.loops.facts import CallsMade, Ending, Fact, LoopClosed, LoopOpened, OutcomeSeen
 from ..._core.loops.store import Recorder
-from ..pricing import load_catalogue
+from .. import catalogue
 from ..values import Attributes
 from . import duplicates
 from .call_facts import CallFacts
@@ -41,7 +41,7 @@ class Tracker:
         """Of two trackers on one provider, one with settings of its own wins over one with the defaults."""
         self.resolver = LoopResolver(self.store.get)
         self._conversations = Conversations(self.store.get)
-        self._catalogue = load_catalogue()
+        catalogue.load()
         self.has_journal = True
         """Whether steps' features may be recorded. If not, they are measured only for a policy that reads them."""
         self._length_limit = LengthLimit()
@@ -107,7 +107,7 @@ class Tracker:
         facts: list[Fact] = []
         try:
             if reading.model or reading.tools:
-                facts += CallFacts(span, ended, reading, self.resolver, self._catalogue, self.has_journal).make()
+                facts += CallFacts(span, ended, reading, self.resolver, self.has_journal).make()
             if reading.is_iteration:
                 facts += iteration_facts(span, ended, attributes, reading, self.resolver)
             elif reading.turn and not is_work and not span.contains and span.trace.last_call_loop:
