@@ -1,0 +1,74 @@
+"""Claude Code's transcripts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from ..._core.steps import Usage
+from .entries import Call, Entry, Line, Prompt, Reply, Result, counts_of, text_of, time_of
+
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_NOT_TYPED = (
+    *("<task-notification>", "[Request interrupted", "<local-command-", "<command-name>", "<bash-"),
+    *("<system-reminder>", "Stop hook feedback:"),
+)
+_REMINDER = re.compile(r"\s*<system-reminder>.*?(?:</system-reminder>|\Z)", re.DOTALL)
+_NEVER_RAN = re.compile(r"(?:<tool_use_error>)?(?:Sibling tool call errored|Cancelled: parallel|The user doesn't want)")
+
+
+def without_noise(result: str) -> str:
+    return _REMINDER.sub("", result) if "<system-reminder>" in result else result
+
+
+class ClaudeCodeReader(Struct, tag="claude-code", omit_defaults=True):
+    project: str = ""
+
+    def read(self, line: Line) -> Iterator[Entry]:
+        kind = line.get("type")
+        thread = str(line.get("agentId") or "sub-agent") if line.get("isSidechain") else ""
+        self.project = self.project or str(line.get("cwd") or "")
+        if kind == "progress" and line["data"]["type"] == "agent_progress":
+            thread = str(line["data"].get("agentId") or line["parentToolUseID"])
+            line = {"timestamp": line.get("timestamp"), **line["data"]["message"]}
+            kind = line["type"]
+        if kind == "assistant" and line["message"].get("model") != "<synthetic>":
+            yield _reply(line, thread)
+        elif kind == "user":
+            yield from _input(line, thread)
+        elif kind == "attachment" and (attached := line["attachment"])["type"] == "queued_command":
+            text = text_of(attached.get("prompt"))
+            is_typed = attached.get("commandMode") == "prompt" and not attached.get("isMeta")
+            yield Prompt(time_of(line), thread, not is_typed or text.startswith(_NOT_TYPED), text)
+
+
+def _reply(line: Line, thread: str) -> Reply:
+    message = line["message"]
+    reply_id = str(message.get("id") or line["uuid"])
+    key = f"{reply_id} {line.get('requestId') or line.get('uuid') or line.get('timestamp')}"
+    reply = Reply(time_of(line), thread, reply_id, key, message.get("model"))
+    if usage := message.get("usage"):
+        fresh, output, cached, written = counts_of(usage, *_COUNTS)
+        reply.usage = Usage(fresh + cached + written, output, cached, written)
+    content = message.get("content") or ()
+    for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        if block["type"] == "text":
+            reply.text += block["text"]
+        elif block["type"] == "tool_use":
+            reply.calls.append(Call(str(block["id"]), str(block["name"]), block.get("input")))
+    return reply
+
+
+def _input(line: Line, thread: str) -> Iterator[Entry]:
+    content, time_ns = line["message"]["content"], time_of(line)
+    results = [block for block in content if block["type"] == "tool_result"] if isinstance(content, list) else []
+    for block in results:
+        text = without_noise(text_of(block.get("content")))
+        has_failed = bool(block.get("is_error")) and not _NEVER_RAN.match(text)
+        yield Result(time_ns, thread, str(block["tool_use_id"]), text, has_failed)
+    if not results:
+        text = without_noise(text_of(content)).lstrip()
+        is_automatic = line.get("isMeta") or line.get("isCompactSummary") or not text or text.startswith(_NOT_TYPED)
+        yield Prompt(time_ns, thread, bool(is_automatic), text)

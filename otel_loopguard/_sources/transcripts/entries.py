@@ -1,0 +1,82 @@
+"""What the lines of any agent's transcript are read into."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+from zlib import crc32
+
+from msgspec import Struct
+
+from ..._core.steps import Usage
+
+Line = dict[str, Any]
+
+
+class Prompt(Struct):
+    time_ns: int
+    thread: str = ""
+    """The sub-agent that it is for, if any."""
+    is_automatic: bool = False
+    """No person wrote it, so the turn goes on."""
+    text: str = ""
+
+
+class Call(Struct):
+    id: str
+    name: str
+    arguments: Any
+    """JSON's values, or text."""
+
+
+class Reply(Struct):
+    """A part of one model call. Later parts with its id add text and calls, and restate its usage."""
+
+    time_ns: int
+    thread: str
+    id: str
+    key: str = ""
+    """The same in every file that repeats the reply, and in no other."""
+    model: str | None = None
+    usage: Usage | None = None
+    text: str = ""
+    calls: list[Call] = []
+
+
+class Result(Struct):
+    time_ns: int
+    thread: str
+    call_id: str
+    text: str
+    """Without the agent's noise."""
+    is_error: bool = False
+    exit_code: int | None = None
+
+
+Entry = Prompt | Reply | Result
+
+
+def time_of(line: Line) -> int:
+    """0 if it has none."""
+    try:
+        return max(0, round(datetime.fromisoformat(line["timestamp"].replace("Z", "+00:00")).timestamp() * 1e6) * 1000)
+    except (LookupError, AttributeError, ValueError, OverflowError):
+        return 0
+
+
+def counts_of(usage: Line, *keys: str) -> list[int]:
+    return [count if type(count := usage.get(key)) is int and 0 < count < 10**15 else 0 for key in keys]
+
+
+def text_of(content: Any) -> str:
+    """Of a text or a list of blocks. Any other block, such as an image, becomes its checksum."""
+    if isinstance(content, list):
+        return "\n".join(map(text_of, content))
+    text = content.get("text") if isinstance(content, dict) else content or ""
+    if isinstance(text, str):
+        return text
+    # In letters, since digits that change are taken for noise.
+    return f"[{str(crc32(ascii(content).encode())).translate(_DIGITS_TO_LETTERS)}]"
+
+
+_DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
