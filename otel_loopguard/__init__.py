@@ -14,6 +14,7 @@ __all__ = [
     "LoopGuardLogProcessor",
     "LoopGuardProcessor",
     "LoopGuardSampler",
+    "LoopStopped",
     "Policy",
     "PolicyError",
     "Price",

@@ -57,7 +57,7 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         )
         is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
         self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
-        self._tracker.has_journal = bool(journal or os.environ.get("LOOPGUARD_JOURNAL"))
+        self._tracker.has_journal = self._core.has_journal
         self._ends_early = False
         _processors.append(weakref.ref(self, _forget))
 

@@ -211,3 +211,14 @@ class Decision:
             "blind_spots": list(self.blind_spots),
             "should_stop": self.should_stop,
         }
+
+
+class LoopStopped(Exception):  # noqa: N818
+    """Raised in place of a stopped loop's next model call, with `on_stop="raise"`."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision)
+        self.decision = decision
+
+    def __str__(self) -> str:
+        return f"Stopped ({self.decision.reason}). {self.decision.message}"

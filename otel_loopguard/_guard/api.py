@@ -5,6 +5,7 @@ from .._core.checks import PolicyError as PolicyError
 from .._core.convergence import Convergence as Convergence
 from .._core.decision import Action as Action
 from .._core.decision import Decision as Decision
+from .._core.decision import LoopStopped as LoopStopped
 from .._core.decision import Reason as Reason
 from .._core.decision import State as State
 from .._core.policy import Policy as Policy

@@ -31,6 +31,8 @@ class GuardCore:
         self.policy, self.store, self.publish = policy, store, publish
         self.quotas = quotas
         """What questions read. `charge_quotas`, as a listener, writes to it."""
+        self.has_journal = False
+        """A journal records each step's features, so they are measured even if the policy reads none."""
 
     def record(self, facts: Sequence[Fact], applied: Publish | None = None) -> None:
         """`applied` is given their events, as soon as this process has them."""

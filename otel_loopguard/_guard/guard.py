@@ -18,6 +18,8 @@ from .._core.loops.store import Store
 from .._core.policy import Policy
 from .._outputs.callback import Callback
 from .._outputs.publisher import Publisher
+from .._sources.values import to_loop_id
+from .._stores.bookmarks import Bookmarks
 from .._stores.memory import check_bounds, process_store
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 from .._system.faults import Problems
@@ -81,8 +83,10 @@ class Guard:
         self._tracer_provider = tracer_provider
         self._problems = Problems(lambda component: metrics.count_fault(component))
         self._publisher = Publisher(self._problems)
+        self._bookmarks = Bookmarks()
         store, quotas = self._open_outputs(journal, journal_max_mb, redis_url)
         self._core = GuardCore(resolved, store, self._publisher.publish, quotas)
+        self._core.has_journal = bool(journal or os.environ.get("LOOPGUARD_JOURNAL"))
 
         # Nothing can be refused from here on, so what the process shares may change.
         process_store.max_loops = max_loops or process_store.max_loops
@@ -117,6 +121,23 @@ class Guard:
         A file is read again whenever it changes. Raises `PolicyError`, and changes nothing, if it is wrong.
         """
         self._watcher.follow(policy, resolve_policy(policy, is_replacement=True))
+
+    def observe(
+        self, messages: Sequence[object], *, loop_id: str | None = None, usage: object = None, model: str | None = None
+    ) -> Decision:
+        """Judge a conversation so far, in the shape of Chat Completions, Responses or Anthropic Messages.
+
+        Each step counts once, however often it is shown.
+
+        Args:
+            loop_id: Makes the whole conversation one loop. Without it each turn is one, known by its own tool calls.
+            usage: That of the newest reply in `messages`, as the client gave it. `model` sets its price.
+        """
+        from .conversation import observe  # it imports OpenTelemetry
+
+        if not isinstance(messages, list | tuple):
+            raise TypeError(f"observe() takes the list of a conversation's messages, not a {type(messages).__name__}")
+        return observe(self._core, self._bookmarks, messages, to_loop_id(loop_id), usage, model)
 
     def should_stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> bool:
         """See `otel_loopguard.should_stop`."""
@@ -215,6 +236,7 @@ class Guard:
         quotas: QuotaLedger = MemoryQuotas(self._problems.report)
         try:
             if redis_url := redis_url or os.environ.get("LOOPGUARD_REDIS_URL"):
+                from .._stores.redis.bookmarks import RedisBookmarks
                 from .._stores.redis.connection import Connection
                 from .._stores.redis.store import RedisStore
 
@@ -223,7 +245,7 @@ class Guard:
                     shared = RedisStore(process_store, connection, self._problems.report, lambda: self.policy)
                     shared.on_applied = self._write_on_spans
                     self._publisher.add_output("redis", shared, Decided)
-                    store, quotas = shared, shared.quotas
+                    store, quotas, self._bookmarks = shared, shared.quotas, RedisBookmarks(shared.syncer)
             if journal := journal or os.environ.get("LOOPGUARD_JOURNAL"):
                 from .._outputs.journal import JournalWriter
 

@@ -100,6 +100,8 @@ class CallsMade(Fact, frozen=True):
     """A journal records its step's features, so they are measured even if the policy reads none."""
     task_began_ns: int = 0
     """When this process took the work up, if another sent it."""
+    report_key: int = 0
+    """Names a first-hand report that may be made again, as when a request is retried. It then counts once."""
 
 
 class CallRefused(Fact, frozen=True, kw_only=True):

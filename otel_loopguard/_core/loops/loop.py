@@ -24,6 +24,7 @@ from .tally import Breakdown, Tally
 GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
 _SAMPLE_SIZE = 10_000
+_REMEMBERED_REPORTS = 128
 
 
 class Loop(Struct, omit_defaults=True, eq=False):
@@ -57,6 +58,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
     blind_spots: tuple[str, ...] = ()
     resets: int = 0
     own_steps: int = 0
+    reported: list[int] = []
+    """The keys of the latest first-hand reports."""
     _tokens_at_iteration: int = 0
     _cost_at_iteration: float = 0.0
     _refusals_in_turn: float = 0.0
@@ -106,6 +109,13 @@ class Loop(Struct, omit_defaults=True, eq=False):
         if self.assembler is None:
             self.assembler = StepAssembler(self.own_steps)
         return self.assembler
+
+    def is_new_report(self, key: int) -> bool:
+        if key in self.reported:
+            return False
+        self.reported.append(key)
+        del self.reported[:-_REMEMBERED_REPORTS]
+        return True
 
     def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
         """Returns how many steps and tool calls they were. They count, whatever goes wrong in judging them."""

@@ -81,7 +81,9 @@ def _open(change: Change, fact: facts.LoopOpened) -> None:
 
 
 def _add_calls(change: Change, fact: facts.CallsMade) -> None:
-    if loop := change.enter(fact.loop, has_work=True):
+    if (loop := change.enter(fact.loop, has_work=True)) and (
+        not fact.report_key or loop.is_new_report(fact.report_key)
+    ):
         steps, calls = loop.add_calls(fact, change.events)
         change.changed.append(loop)  # before the loops around it
         if steps or calls or fact.usage:

@@ -15,8 +15,9 @@ MAX_REPLY = 16_777_216
 _MAX_PARTS = 128
 _MAX_NESTING = 6
 _MEDIA_TYPES = ("blob", "file", "uri", "image", "image_url", "input_image", "input_audio", "input_file", "document")
-_CALL_TYPES = ("tool_call", "tool-call", "tool_use", "function_call", "function")
-_RESULT_TYPES = ("tool_call_response", "tool-result", "tool_result", "function_call_output")
+_RESPONSES_CALLS = ("function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call")
+_CALL_TYPES = ("tool_call", "tool-call", "tool_use", "function", *_RESPONSES_CALLS)
+_RESULT_TYPES = ("tool_call_response", "tool-result", "tool_result", *(f"{kind}_output" for kind in _RESPONSES_CALLS))
 # Some providers give a part no type, and put it under a key instead.
 _CALL_KEYS = ("toolUse", "function_call", "functionCall", "tool_call")
 _RESULT_KEYS = ("toolResult", "function_response", "functionResponse", "tool_call_result")
@@ -41,6 +42,8 @@ class Message:
     calls: list[RequestedCall] = field(default_factory=list)
     results: list[tuple[str | None, str | None]] = field(default_factory=list)
     """The id of a call, and what it returned."""
+    failures: tuple[int, ...] = ()
+    """The places in `results` of those that are marked as errors."""
     server_calls: list[RequestedCall] = field(default_factory=list)
     is_empty: bool = False
     """It was recorded, and holds nothing. A message can also lack text because that was left out."""
@@ -52,7 +55,7 @@ class Message:
 
 def read_messages(value: object) -> list[Message]:
     """The messages of a reply."""
-    return [_message(item) for item in _items(value)[-_MAX_MESSAGES:] if isinstance(item, _MAPPINGS)]
+    return [read_message(item) for item in _items(value)[-_MAX_MESSAGES:] if isinstance(item, _MAPPINGS)]
 
 
 def read_since_last_reply(value: object) -> list[Message]:
@@ -63,7 +66,7 @@ def read_since_last_reply(value: object) -> list[Message]:
 
 def read_flattened(attributes: Attributes, prefix: str) -> list[Message]:
     """A reply that is spread over attributes such as `<prefix>0.message.tool_calls.0.tool_call.id`."""
-    return [_message(_unflatten(fields)) for fields in _by_message(attributes, prefix)[-_MAX_MESSAGES:]]
+    return [read_message(_unflatten(fields)) for fields in _by_message(attributes, prefix)[-_MAX_MESSAGES:]]
 
 
 def read_flattened_request(attributes: Attributes, prefix: str) -> list[Message]:
@@ -108,7 +111,7 @@ def _since_last_reply(newest_first: Iterable[object], count: int) -> list[Messag
     found: list[Message] = []
     for item in newest_first:
         if isinstance(item, Mapping):
-            found.append(_message(item))
+            found.append(read_message(item))
             if found[-1].role == "assistant" or found[-1].calls:
                 break
     if found:
@@ -136,7 +139,7 @@ def _unflatten(fields: dict[str, Any]) -> dict[str, Any]:
     return {"content": texts or None, **fields, "tool_calls": list(calls.values())}
 
 
-def _message(item: Mapping[str, Any]) -> Message:
+def read_message(item: Mapping[str, Any]) -> Message:
     for wrapper in ("message", "kwargs", "data"):
         if wrapper in item and isinstance(item[wrapper], Mapping):
             item = item[wrapper]
@@ -186,6 +189,8 @@ def _add_part(message: Message, part: object) -> None:
         message.calls.append(_requested_call(call))
     elif isinstance(result, Mapping):
         returned = first_value(result, "response", "result", "output", "content", "server_tool_call_response")
+        if result.get("is_error") is True:
+            message.failures += (len(message.results),)
         message.results.append((to_text(first_value(result, *_ID_KEYS)), block_text(returned)))
     elif kind in _MEDIA_TYPES or first_value(part, "inline_data", "inlineData") is not None:
         # A message that is only a photo still says something, and something else than the next photo.
@@ -200,9 +205,10 @@ def _add_text(message: Message, value: object) -> None:
 
 
 def _requested_call(call: Mapping[str, Any]) -> RequestedCall:
-    function = call["function"] if isinstance(call.get("function"), Mapping) else call
+    function = call.get("function") or call.get("custom")
+    function = function if isinstance(function, _MAPPINGS) else call
     return RequestedCall(
         to_text(first_value(call, *_ID_KEYS)),
         to_label(first_value(function, "name", "toolName", "tool_name")) or "tool",
-        to_arguments(first_value(function, "arguments", "input", "args", "server_tool_call")),
+        to_arguments(first_value(function, "arguments", "input", "args", "action", "operation", "server_tool_call")),
     )

@@ -38,6 +38,7 @@ class OpenTrace:
 
     __slots__ = (
         "failed_calls",
+        "first_hand",
         "has_identity",
         "id",
         "last_call_loop",
@@ -56,6 +57,8 @@ class OpenTrace:
         """For each loop, its last model call."""
         self.failed_calls: dict[Address, int] = {}
         """For each loop, how many model calls have failed since the last that answered."""
+        self.first_hand: tuple[Any, ...] = ()
+        """The latest calls that were reported with no span."""
         self.last_call_loop: LoopRef | None = None
         self.last_tool_ns = 0
         self.has_identity = False

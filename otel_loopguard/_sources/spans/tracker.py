@@ -19,6 +19,7 @@ from . import duplicates
 from .call_facts import CallFacts
 from .claim_notes import note_claims
 from .conversations import Conversations
+from .first_hand import is_reported
 from .identity import identity_facts
 from .iteration_facts import iteration_facts
 from .membership import LoopResolver, trace_loop
@@ -106,7 +107,7 @@ class Tracker:
         is_work = reading.is_iteration or reading.model is not None or bool(reading.tools)
         facts: list[Fact] = []
         try:
-            if reading.model or reading.tools:
+            if (reading.model or reading.tools) and not is_reported(span, ended, reading, self.resolver):
                 facts += CallFacts(span, ended, reading, self.resolver, self.has_journal).make()
             if reading.is_iteration:
                 facts += iteration_facts(span, ended, attributes, reading, self.resolver)

@@ -1,0 +1,322 @@
+"""Judges a conversation from its messages: finds its loop, and counts the steps that the loop has not had."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
+from time import time_ns
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from .._core.decision import ADVICE_PREFIX, Action, Decision
+from .._core.fingerprints import CallPrint
+from .._core.loops.facts import Fact
+from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
+from .._core.steps import ToolCall
+from .._core.text import stable_key
+from .._sources.messages.history import PastStep, as_mapping, field_of, is_unique, opening_words, steps_newest_first
+from .._sources.messages.parsing import Message, RequestedCall, read_message
+from .._sources.spans.first_hand import FirstHandCall
+from .._sources.usage import provider_usage
+from .._sources.values import checksum
+from .._stores.bookmarks import AwaitedCall, Bookmark, Bookmarks, Note
+from .._stores.memory import MemoryStore
+from .core import GuardCore
+from .reporter import Caller, Reply, Reporter
+
+_STEPS_FETCHED = 4
+_MAX_NOTES = 256
+_MAX_KEPT_ARGUMENTS = 2000
+_REPORTS_OF_A_STEP = 128
+"""A step's key is a multiple of this. Its results have the keys that follow."""
+
+
+class _Found(NamedTuple):
+    step: PastStep
+    key: int
+    bookmark: Bookmark | None
+
+
+class Conversation:
+    """One request's view of it. With no `loop_id`, each turn is a loop, known by the ids of its calls.
+
+    Args:
+        scope: Keeps apart conversations that must never be taken for one another, such as two tenants'.
+        words_for: What to tell the model of a warning or a stop. It ends up in `bookmark.notes`.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        bookmarks: Bookmarks,
+        messages: Sequence[Any],
+        *,
+        loop_id: str | None = None,
+        name: str | None = None,
+        scope: str = "",
+        words_for: Callable[[Decision], str | None] | None = None,
+    ) -> None:
+        self._caller, self._bookmarks, self._messages = caller, bookmarks, messages
+        self._loop_id, self._name, self._words_for = loop_id, name, words_for
+        self._scope = f"{scope}\n{loop_id}"
+        self._last_key: int | None = None
+        self.bookmark = Bookmark(loop_id)
+
+    def follow(self, previous_response_id: str | None = None, last_reply: Reply | None = None) -> Decision:
+        """Count what is new. `last_reply` has the usage of the newest reply in the messages."""
+        unread = self._unread(previous_response_id)
+        if self._loop_id is None:
+            self._follow_turns(unread, last_reply)
+        else:
+            self._enter(self._loop_id, is_known=True)
+            for found in self._after_counted(unread):
+                self._add(found, last_reply if found is unread[-1] else None)
+        return self.reporter.decision()
+
+    def add_reply(self, items: Sequence[Any], reply: Reply, call: FirstHandCall, response_id: str | None) -> None:
+        """Count the model's reply to this request. `items` is what the client will append to its history."""
+        step = next(steps_newest_first([*self._messages, *items]))
+        reply.text, reply.calls, reply.prompt, reply.position = step.text, step.calls, step.prompt, step.start
+        self.reporter.add_reply(reply, call)
+        if step.calls or self._loop_id is not None:
+            key = self._key_of(step)
+            self._mark(step, key, time_ns(), response_id)
+            self._bookmarks.put(key, self.bookmark)
+        if not step.calls:
+            self.reporter.close(may_resume=self._loop_id is not None)
+
+    def note_answered(self) -> None:
+        """The model has made its last call after a stop, so the same request again gets the closing message."""
+        if self._last_key is not None:
+            self._bookmarks.put(self._last_key, replace(self.bookmark, has_answered=True))
+
+    # Finding the place.
+
+    def _unread(self, previous_response_id: str | None) -> list[_Found]:
+        """The newest step that has a bookmark, and those after it."""
+        if self._bookmarks.is_shared:
+            every_key = (self._keys_to_try(step, previous_response_id) for step in steps_newest_first(self._messages))
+            self._bookmarks.fetch(islice(chain.from_iterable(every_key), _STEPS_FETCHED))
+        unread = []
+        for step in steps_newest_first(self._messages):
+            keys = self._keys_to_try(step, previous_response_id)
+            key, bookmark = next(((key, each) for key in keys if (each := self._bookmarks.get(key))), (0, None))
+            if not step.end:
+                if bookmark is not None:
+                    step.calls = [RequestedCall(each.id, each.name, each.arguments) for each in bookmark.calls]
+                    unread.append(_Found(step, key, replace(bookmark, notes=())))
+                break
+            if bookmark is not None and step.start > bookmark.position and not _has_unique_id(step):
+                bookmark = None  # the same reply once more
+            unread.append(_Found(step, keys[0] if keys else 0, bookmark))
+            is_earlier_turn = self._loop_id is None and not step.calls and step.until > step.end
+            if bookmark is not None or (is_earlier_turn and self._words_for is None):
+                break
+        return unread[::-1]
+
+    def _keys_to_try(self, step: PastStep, previous_response_id: str | None) -> list[int]:
+        if step.end:
+            return [self._key_of(step)] if step.calls or self._loop_id is not None else []
+        answered = [call_id for message in step.following() for call_id, _ in message.results if call_id]
+        return [self._alias(each) for each in (previous_response_id, *answered[:1]) if each and answered]
+
+    def _key_of(self, step: PastStep) -> int:
+        if _has_unique_id(step):
+            return stable_key(f"{self._scope}\n{step.calls[0].id}")
+        said = [(call.id, call.name) for call in step.calls] or (step.text.strip(), step.prompt)
+        if self._loop_id is not None:
+            return stable_key(f"{self._scope}\n{said}")
+        before = read_message(as_mapping(step.messages[step.start - 1])) if step.start else Message()
+        # Many conversations have such an id, so what is around the call must tell them apart.
+        has_id_of_last = any(call.id == call_id for call in step.calls for call_id, _ in before.results)
+        around = opening_words(step.messages), before.text, before.results, has_id_of_last and step.start
+        return stable_key(f"{self._scope}\n{said}\n{around}")
+
+    def _alias(self, call_or_response_id: str) -> int:
+        return stable_key(f"{self._scope}\nawaits {call_or_response_id}")
+
+    def _report_key(self, step: PastStep, key: int) -> int:
+        key = key if _has_unique_id(step) else stable_key(f"{key} {step.start}")
+        return key - key % _REPORTS_OF_A_STEP
+
+    def _enter(self, loop_id: str | None, *, is_known: bool = False, core: GuardCore | None = None) -> None:
+        caller = self._caller
+        loop = caller.joined_loop(loop_id, self._name)
+        self.reporter = Reporter(core or caller.core, loop, caller.identity)
+        if is_known and caller.core.store.is_shared:
+            caller.core.store.catch_up([loop.key])
+
+    def _reported(self) -> Sequence[int]:
+        loop = self.reporter.core.find_loop(self.reporter.loop)
+        return loop.reported if loop else ()
+
+    def _after_counted(self, unread: list[_Found]) -> list[_Found]:
+        """The loop may have outlived the bookmarks, and it remembers only its latest steps."""
+        if len(unread) < 2 or unread[0].bookmark is not None:
+            return unread
+        reported = {key - key % _REPORTS_OF_A_STEP for key in self._reported()}
+        counted = (at for at, each in enumerate(unread) if self._report_key(each.step, each.key) in reported)
+        return unread[max(counted, default=0) :]
+
+    # Loops that have no id.
+
+    def _follow_turns(self, unread: list[_Found], last_reply: Reply | None) -> None:
+        first = unread[0].bookmark if unread else None
+        self._enter(first and first.loop_id, is_known=first is not None)
+        turn_starts = [at + 1 for at, each in enumerate(unread) if _ends_a_turn(each.step)]
+        current_turn = max(turn_starts, default=0)
+        if first is not None and not current_turn and self._has_gone_elsewhere(unread[0]):
+            self.bookmark = replace(first, prompt=None)
+            self._read_turn_again(unread[0].step)
+            unread[0] = unread[0]._replace(bookmark=self.bookmark)
+        for at, found in enumerate(unread):
+            is_new_turn = at in turn_starts or (at and self._is_written_after_a_stop(found.step))
+            if is_new_turn or not (at or first):
+                # An earlier turn is judged only to find the advice that it had, so nothing of it is published.
+                self._begin_turn(self._scratch() if at < current_turn else None)
+            if not _ends_a_turn(found.step) and (found.step.calls or at > current_turn):
+                self._add(found, last_reply if found is unread[-1] else None)
+        if unread and (current_turn == len(unread) or self._has_new_prompt(unread[-1])):
+            self._begin_turn()
+        elif len(unread) > current_turn + 1 and not unread[-1].step.calls:
+            self.reporter.close()
+
+    def _begin_turn(self, core: GuardCore | None = None) -> None:
+        self._enter(None, core=core)
+        self.bookmark, self._last_key = Bookmark(notes=self.bookmark.notes), None
+
+    def _scratch(self) -> GuardCore:
+        return GuardCore(self._caller.policy, MemoryStore(), lambda events: None)
+
+    def _has_gone_elsewhere(self, found: _Found) -> bool:
+        """Whether the loop is forgotten, or has had steps that this history lacks, as when a user goes back."""
+        if found.bookmark is None or not found.step.end:
+            return False
+        if self.reporter.core.find_loop(self.reporter.loop) is None:
+            return True
+        last = next(
+            (key - key % _REPORTS_OF_A_STEP for key in reversed(self._reported()) if key % _REPORTS_OF_A_STEP), 0
+        )
+        return last not in (0, found.bookmark.step, found.bookmark.step_before)
+
+    def _read_turn_again(self, last: PastStep) -> None:
+        """As a new loop. The advice that its steps had stays as it was."""
+        kept, words_for, self._words_for = self.bookmark, self._words_for, None
+        self._begin_turn()
+        turn = []
+        for step in chain([last], steps_newest_first(self._messages[: last.start])):
+            if not step.calls:
+                break
+            turn.append(_Found(step, self._key_of(step), None))
+        for found in reversed(turn):
+            self._add(found, None)
+        self._words_for, self.bookmark = words_for, replace(self.bookmark, advised=kept.advised)
+
+    def _is_written_after_a_stop(self, step: PastStep) -> bool:
+        return step.prompt is not None and self.reporter.decision(asks_for_news=False).should_stop
+
+    def _has_new_prompt(self, found: _Found) -> bool:
+        """The user has written since these results were first sent."""
+        before = found.bookmark.prompt if found.bookmark else None
+        return before is not None and before != _prompt_in(found.step.following())
+
+    # Counting.
+
+    def _add(self, found: _Found, usage_of: Reply | None) -> None:
+        step, key, bookmark = found
+        reporter, now_ns, following = self.reporter, time_ns(), step.following()
+        facts: list[Fact] = []
+        if bookmark is not None:
+            self.bookmark = bookmark
+        else:
+            # Nothing shows when the steps between were made, so the newest gets all the time since the bookmark.
+            is_newest = step.until == len(self._messages)
+            self._mark(step, key, (is_newest and self.bookmark.time_ns) or now_ns, None)
+            if not step.text.startswith(ADVICE_PREFIX):
+                reply = usage_of or Reply()
+                reply.text, reply.calls, reply.prompt, reply.position = step.text, step.calls, step.prompt, step.start
+                facts += reporter.reply_facts(reply, self.bookmark.time_ns, self.bookmark.time_ns, self.bookmark.step)
+        results = self._results(step, following, now_ns)
+        reported = self._reported() if bookmark is not None or not self._last_key else ()
+        for number, result in results.items():
+            if (result_key := self.bookmark.step + number + 1) not in reported:
+                facts.append(reporter.results_fact([result], now_ns, result_key))
+        if facts:
+            reporter.record(facts)
+        if self.bookmark.prompt is None and (results or not step.calls):
+            self.bookmark = replace(self.bookmark, time_ns=now_ns, prompt=_prompt_in(following))
+        if self._words_for is not None and following:
+            self._advise(step, following, self._words_for)
+        if key and self.bookmark is not bookmark:
+            self._bookmarks.put(key, self.bookmark)
+        self._last_key = key
+
+    def _mark(self, step: PastStep, key: int, time_ns: int, response_id: str | None) -> None:
+        before, report_key = self.bookmark, self._report_key(step, key)
+        self.bookmark = Bookmark(
+            self.reporter.loop.id, report_key, before.step, step.start, time_ns, before.notes, before.advised
+        )
+        if step.calls and step.until == step.end and field_of(step.messages[-1], "type") is not None:
+            awaiting = replace(self.bookmark, calls=tuple(map(self._awaited, step.calls[:MAX_CALLS_IN_A_STEP])))
+            for each in filter(None, (response_id, *(call.id for call in awaiting.calls))):
+                self._bookmarks.put(self._alias(each), awaiting)
+
+    def _awaited(self, call: RequestedCall) -> AwaitedCall:
+        call_key, arguments = self.reporter.fingerprint(ToolCall(call.name, call.arguments)).call_key, call.arguments
+        if arguments is not None and (self._bookmarks.is_shared or len(arguments) > _MAX_KEPT_ARGUMENTS):
+            arguments = f'{{"hash": "{call_key}"}}'
+        return AwaitedCall(call.id, call.name, arguments, call_key)
+
+    def _results(self, step: PastStep, following: list[Message], now_ns: int) -> dict[int, CallPrint]:
+        """By the number of their call."""
+        results = [(*result, at in each.failures) for each in following for at, result in enumerate(each.results)]
+        by_id = {result[0]: result for result in results}
+        found = {}
+        for number, call in enumerate(step.calls[:MAX_CALLS_IN_A_STEP]):
+            result = by_id.get(call.id) if len(by_id) == len(results) else (results[number:] or [None])[0]
+            if result is not None:
+                made = ToolCall(call.name, call.arguments, result[1], result[2], self.bookmark.time_ns, now_ns)
+                found[number] = self.reporter.fingerprint(made)
+                if self.bookmark.calls:
+                    found[number].call_key = self.bookmark.calls[number].call_key
+        return found
+
+    def _advise(self, step: PastStep, following: list[Message], words_for: Callable[[Decision], str | None]) -> None:
+        """Each warning is told once, at the end of the step's last result."""
+        decision = self.reporter.decision(asks_for_news=step.until == len(self._messages))
+        told = None if decision.action is Action.CONTINUE else f"{decision.action} {decision.reason}"
+        if told == self.bookmark.advised:
+            return
+        places = [(at, each.results[-1][0] or "") for at, each in enumerate(following, step.end) if each.results]
+        prompts = [(at, None) for at, each in enumerate(following, step.end) if each.role == "user"]
+        notes = self.bookmark.notes
+        if told and (places or prompts) and (words := words_for(decision)):
+            notes = (*notes[1 - _MAX_NOTES :], Note(*(places or prompts)[-1], words))
+        self.bookmark = replace(self.bookmark, notes=notes, advised=told)
+
+
+def observe(
+    core: GuardCore,
+    bookmarks: Bookmarks,
+    messages: Sequence[Any],
+    loop_id: str | None,
+    usage: object,
+    model: str | None,
+) -> Decision:
+    """It stands apart from any spans, which may be reporting the same calls."""
+    reply = None if usage is None else Reply(usage=provider_usage(as_mapping(usage)), model=model)
+    return Conversation(Caller(core, ignores_spans=True), bookmarks, messages, loop_id=loop_id).follow(None, reply)
+
+
+def _has_unique_id(step: PastStep) -> bool:
+    return bool(step.calls) and is_unique(step.calls[0].id)
+
+
+def _ends_a_turn(step: PastStep) -> bool:
+    return not step.calls and step.until > step.end
+
+
+def _prompt_in(messages: list[Message]) -> str:
+    written = [each.text for each in messages if each.role == "user" and not each.text.startswith(ADVICE_PREFIX)]
+    return checksum("".join(written))

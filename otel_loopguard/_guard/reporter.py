@@ -1,0 +1,175 @@
+"""Tells a guard of one loop's calls first-hand, with no span. Hooks, wrapped clients and `observe` all use it."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from time import time_ns
+
+from .._core.decision import Decision
+from .._core.fingerprints import CallPrint, fingerprint_call, fingerprint_message, fingerprint_thought
+from .._core.loops.answers import Question
+from .._core.loops.blind_spots import NO_USAGE
+from .._core.loops.facts import BlindSpotSeen, CallsMade, Ending, Fact, IdentitySeen, LoopClosed, ModelReply, Request
+from .._core.loops.identity import NOBODY, Identity
+from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
+from .._core.loops.reference import LoopRef
+from .._core.policy import Policy
+from .._core.steps import ToolCall, Usage
+from .._sources.messages.parsing import RequestedCall
+from .._sources.pricing import cost_of, load_catalogue
+from .._sources.spans.blind_spots import no_price
+from .._sources.spans.claim_notes import note_claims
+from .._sources.spans.first_hand import FirstHandCall, current_call
+from .._sources.spans.identity import accounts_for, identity_of
+from .._sources.spans.membership import LoopResolver
+from .._sources.spans.open_spans import process_spans
+from .._sources.spans.questions import current_span
+from .._sources.spans.reading import read_identity
+from .call_checks import CallCheck, check_call
+from .core import GuardCore
+
+
+@dataclass(slots=True)
+class Reply:
+    """What a model said, and what that took."""
+
+    text: str = ""
+    calls: Sequence[RequestedCall] = ()
+    usage: Usage | None = None
+    model: str | None = None
+    provider: str | None = None
+    hit_token_cap: bool = False
+    prompt: str | None = None
+    """The request's last message, if it is a user's. It shows where a turn begins."""
+    position: int = 0
+    """How many messages the request had."""
+
+
+class Caller:
+    """Where a report comes from: the loop of the current span, if there is one, and whom the work is for.
+
+    Args:
+        attributes: As on a span, such as `user.id`. They overrule those of the spans.
+    """
+
+    def __init__(
+        self, core: GuardCore, attributes: Mapping[str, object] | None = None, *, ignores_spans: bool = False
+    ) -> None:
+        self.core, self.span = core, None if ignores_spans else current_span(process_spans)
+        self.loop: LoopRef | None = None
+        self.policy, self.identity = core.policy, NOBODY
+        if self.span is not None:
+            self.loop = LoopResolver(core.store.get).place_inside(self.span, "call").loop
+            self.identity = identity_of(self.span)
+            self.policy = self.loop.policy if self.span.owner.recorder is core else core.policy
+        if attributes or core.policy.quotas:
+            user, conversation = read_identity(dict(attributes or {}))
+            user, conversation = user or self.identity.user_id, conversation or self.identity.conversation_id
+            accounts = accounts_for(core.policy.quotas, [attributes or {}], user, conversation)
+            by_label = {account.quota.label: account for account in (*self.identity.accounts, *accounts)}
+            self.identity = Identity(user, conversation, tuple(by_label.values()))
+
+    def joined_loop(self, loop_id: str | None = None, name: str | None = None, policy: Policy | None = None) -> LoopRef:
+        """A loop that needs no span, inside the caller's. Without an id it is a new one."""
+        loop_id, policy = loop_id or secrets.token_hex(12), policy or self.policy
+        if name is not None and (override := self.core.policy.loops.get(name)):
+            policy = override._over(policy)
+        outer = self.loop
+        if outer is not None and (around := next((each for each in outer.outwards() if each.key == loop_id), None)):
+            return around
+        return LoopRef(
+            "joined", loop_id, outer.trace_id if outer else 0, policy, time_ns(), name, name or loop_id, outer
+        )
+
+    def begin_call(self) -> FirstHandCall:
+        """From now until its `end`, instrumentors' spans of a model call here are passed over."""
+        call = FirstHandCall()
+        if self.span is not None and self.loop is not None:
+            call.place_in(self.span.trace, self.loop)
+        return call
+
+    @contextmanager
+    def model_call(self) -> Iterator[FirstHandCall]:
+        """The same, for a hook that has the call inside it. A wrapped client in the block stands back."""
+        call = self.begin_call()
+        token = current_call.set(call)
+        try:
+            yield call
+        finally:
+            current_call.reset(token)
+            call.end(tools=call.tools)
+
+
+class Reporter:
+    """Of one loop: that of `caller.loop`, or one from `caller.joined_loop`. It keeps nothing, so make one as needed.
+
+    A report with a `key` counts once, however often it is made, and by whichever process.
+    """
+
+    def __init__(self, core: GuardCore, loop: LoopRef, identity: Identity = NOBODY) -> None:
+        self.core, self.loop, self.identity = core, loop, identity
+
+    def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, key: int = 0) -> None:
+        """`call` is from `begin_call` or `model_call`, and ends here."""
+        facts: list[Fact] = []
+        now_ns = time_ns()
+        if call is not None:
+            call.end(reply.usage, tuple(each.name for each in reply.calls))
+            if reply.usage is None and self.loop.limits_usage:
+                facts.append(BlindSpotSeen(self.loop, now_ns, spot=NO_USAGE))
+        self.record([*self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, key), *facts])
+
+    def add_results(self, calls: Sequence[ToolCall], *, key: int = 0) -> None:
+        """The calls that have run, with their times. A refused one has the refusal as its result."""
+        self.record([self.results_fact([self.fingerprint(call) for call in calls], time_ns(), key)])
+
+    def decision(self, *, asks_for_news: bool = True) -> Decision:
+        question = self.core.caught_up(self._question()) if asks_for_news else self._question()
+        # With no key, the stop of a loop around this one holds here too.
+        return self.core.known_decision(question._replace(key=0))
+
+    def check_call(self, tool: str, arguments: object) -> CallCheck:
+        return check_call(self.core, self._question(), tool, arguments)
+
+    def close(self, ending: Ending = "completed", *, may_resume: bool = False) -> None:
+        """Only for a joined loop. A span's loop ends with its span."""
+        self.core.record([LoopClosed(self.loop, time_ns(), ending=ending, may_resume=may_resume)])
+
+    def reply_facts(self, reply: Reply, started_ns: int, ended_ns: int, key: int) -> list[Fact]:
+        loop, usage, has_journal = self.loop, reply.usage, self.core.has_journal
+        facts: list[Fact] = []
+        if usage is not None and usage.cost_usd is None:
+            cost = cost_of(reply.model or "", usage, loop.policy.prices, load_catalogue(), reply.provider)
+            usage = replace(usage, cost_usd=cost)
+            if cost is None and loop.limits_cost:
+                facts.append(BlindSpotSeen(loop, ended_ns, spot=no_price(reply.model)))
+        thought = fingerprint_thought(
+            reply.text or (None if reply.calls else ""),
+            loop.policy,
+            calls_tools=bool(reply.calls),
+            hit_token_cap=reply.hit_token_cap,
+            for_journal=has_journal,
+        )
+        request = Request(reply.position, fingerprint_message(reply.prompt))
+        requested = min(len(reply.calls), MAX_CALLS_IN_A_STEP)
+        model = ModelReply(thought, usage, started_ns, ended_ns, requested, bool(requested), request)
+        return [CallsMade(loop, ended_ns, None, model, (), usage, is_for_journal=has_journal, report_key=key), *facts]
+
+    def results_fact(self, calls: Sequence[CallPrint], now_ns: int, key: int) -> Fact:
+        return CallsMade(self.loop, now_ns, tools=tuple(calls), is_for_journal=self.core.has_journal, report_key=key)
+
+    def fingerprint(self, call: ToolCall) -> CallPrint:
+        return fingerprint_call(call, self.loop.policy, for_journal=self.core.has_journal)
+
+    def record(self, facts: list[Fact]) -> None:
+        if self.identity is not NOBODY:
+            facts = [IdentitySeen(self.loop, facts[0].time_ns, identity=self.identity), *facts]
+        self.core.record(facts)
+        if self.loop.policy.tools:
+            note_claims(self.core, facts)
+
+    def _question(self) -> Question:
+        return Question(self.loop.key, time_ns(), self.loop, True, self.identity.accounts)
