@@ -149,7 +149,9 @@ def test_usage_is_priced_and_the_journal_has_the_steps(tmp_path, loop_id):
     guard, messages = Guard(policy, journal=tmp_path / "journal.jsonl"), [USER]
     for number in range(3):
         messages += healthy(chat, number)
-        decision = guard.observe(messages, loop_id=loop_id, usage={"prompt_tokens": 10**6}, model="small")
+        decision = guard.observe(
+            messages, loop_id=loop_id, usage={"prompt_tokens": 10**6, "completion_tokens": 1}, model="small"
+        )
     guard.close()
     assert (decision.reason, decision.should_stop, decision.totals.cost_usd) == ("max_cost_usd", True, 3)
     journal = (tmp_path / "journal.jsonl").read_text()

@@ -77,8 +77,7 @@ class Conversation:
     def add_reply(self, items: Sequence[Any], reply: Reply, call: FirstHandCall, response_id: str | None) -> None:
         """Count the model's reply to this request. `items` is what the client will append to its history."""
         step = next(steps_newest_first([*self._messages, *items]))
-        reply.text, reply.calls, reply.prompt, reply.position = step.text, step.calls, step.prompt, step.start
-        self.reporter.add_reply(reply, call)
+        self.reporter.add_reply(_described(reply, step), call)
         if step.calls or self._loop_id is not None:
             key = self._key_of(step)
             self._mark(step, key, time_ns(), response_id)
@@ -163,7 +162,7 @@ class Conversation:
 
     def _follow_turns(self, unread: list[_Found], last_reply: Reply | None) -> None:
         first = unread[0].bookmark if unread else None
-        self._enter(first and first.loop_id, is_known=first is not None)
+        self._enter(first.loop_id if first else None, is_known=first is not None)
         turn_starts = [at + 1 for at, each in enumerate(unread) if _ends_a_turn(each.step)]
         current_turn = max(turn_starts, default=0)
         if first is not None and not current_turn and self._has_gone_elsewhere(unread[0]):
@@ -234,8 +233,7 @@ class Conversation:
             is_newest = step.until == len(self._messages)
             self._mark(step, key, (is_newest and self.bookmark.time_ns) or now_ns, None)
             if not step.text.startswith(ADVICE_PREFIX):
-                reply = usage_of or Reply()
-                reply.text, reply.calls, reply.prompt, reply.position = step.text, step.calls, step.prompt, step.start
+                reply = _described(usage_of or Reply(read_request=lambda: step.messages[: step.start]), step)
                 facts += reporter.reply_facts(reply, self.bookmark.time_ns, self.bookmark.time_ns, self.bookmark.step)
         results = self._results(step, following, now_ns)
         reported = self._reported() if bookmark is not None or not self._last_key else ()
@@ -274,7 +272,7 @@ class Conversation:
         by_id = {result[0]: result for result in results}
         found = {}
         for number, call in enumerate(step.calls[:MAX_CALLS_IN_A_STEP]):
-            result = by_id.get(call.id) if len(by_id) == len(results) else (results[number:] or [None])[0]
+            result = by_id.get(call.id) if len(by_id) == len(results) else dict(enumerate(results)).get(number)
             if result is not None:
                 made = ToolCall(call.name, call.arguments, result[1], result[2], self.bookmark.time_ns, now_ns)
                 found[number] = self.reporter.fingerprint(made)
@@ -288,11 +286,14 @@ class Conversation:
         told = None if decision.action is Action.CONTINUE else f"{decision.action} {decision.reason}"
         if told == self.bookmark.advised:
             return
-        places = [(at, each.results[-1][0] or "") for at, each in enumerate(following, step.end) if each.results]
-        prompts = [(at, None) for at, each in enumerate(following, step.end) if each.role == "user"]
+        numbered = list(enumerate(following, step.end))
+        places: list[tuple[int, str | None]] = [
+            (at, each.results[-1][0] or "") for at, each in numbered if each.results
+        ]
+        places = places or [(at, None) for at, each in numbered if each.role == "user"]
         notes = self.bookmark.notes
-        if told and (places or prompts) and (words := words_for(decision)):
-            notes = (*notes[1 - _MAX_NOTES :], Note(*(places or prompts)[-1], words))
+        if told and places and (words := words_for(decision)):
+            notes = (*notes[1 - _MAX_NOTES :], Note(*places[-1], words))
         self.bookmark = replace(self.bookmark, notes=notes, advised=told)
 
 
@@ -305,8 +306,15 @@ def observe(
     model: str | None,
 ) -> Decision:
     """It stands apart from any spans, which may be reporting the same calls."""
-    reply = None if usage is None else Reply(usage=provider_usage(as_mapping(usage)), model=model)
+    reply = Reply(
+        usage=None if usage is None else provider_usage(as_mapping(usage)), model=model, read_request=lambda: messages
+    )
     return Conversation(Caller(core, ignores_spans=True), bookmarks, messages, loop_id=loop_id).follow(None, reply)
+
+
+def _described(reply: Reply, step: PastStep) -> Reply:
+    reply.text, reply.calls, reply.prompt, reply.position = step.text, step.calls, step.prompt, step.start
+    return reply
 
 
 def _has_unique_id(step: PastStep) -> bool:

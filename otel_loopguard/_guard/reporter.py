@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import time_ns
 
 from .._core.decision import Decision
 from .._core.fingerprints import CallPrint, fingerprint_call, fingerprint_message, fingerprint_thought
+from .._core.loops import answers
 from .._core.loops.answers import Question
-from .._core.loops.blind_spots import NO_USAGE
 from .._core.loops.facts import BlindSpotSeen, CallsMade, Ending, Fact, IdentitySeen, LoopClosed, ModelReply, Request
 from .._core.loops.identity import NOBODY, Identity
 from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
@@ -19,8 +19,7 @@ from .._core.loops.reference import LoopRef
 from .._core.policy import Policy
 from .._core.steps import ToolCall, Usage
 from .._sources.messages.parsing import RequestedCall
-from .._sources.pricing import cost_of, load_catalogue
-from .._sources.spans.blind_spots import no_price
+from .._sources.pricing import price_call
 from .._sources.spans.claim_notes import note_claims
 from .._sources.spans.first_hand import FirstHandCall, current_call
 from .._sources.spans.identity import accounts_for, identity_of
@@ -28,6 +27,7 @@ from .._sources.spans.membership import LoopResolver
 from .._sources.spans.open_spans import process_spans
 from .._sources.spans.questions import current_span
 from .._sources.spans.reading import read_identity
+from .._sources.values import to_text
 from .call_checks import CallCheck, check_call
 from .core import GuardCore
 
@@ -46,6 +46,11 @@ class Reply:
     """The request's last message, if it is a user's. It shows where a turn begins."""
     position: int = 0
     """How many messages the request had."""
+    read_request: Callable[[], object] = lambda: None
+    """Gives all that the model was sent. It is called only to estimate usage that a limit needs."""
+
+    def read_text(self) -> tuple[str | None, str]:
+        return to_text(self.read_request()), self.text + "".join(f"{call.name}{call.arguments}" for call in self.calls)
 
 
 class Caller:
@@ -114,13 +119,10 @@ class Reporter:
 
     def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, key: int = 0) -> None:
         """`call` is from `begin_call` or `model_call`, and ends here."""
-        facts: list[Fact] = []
         now_ns = time_ns()
         if call is not None:
             call.end(reply.usage, tuple(each.name for each in reply.calls))
-            if reply.usage is None and self.loop.limits_usage:
-                facts.append(BlindSpotSeen(self.loop, now_ns, spot=NO_USAGE))
-        self.record([*self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, key), *facts])
+        self.record(self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, key))
 
     def add_results(self, calls: Sequence[ToolCall], *, key: int = 0) -> None:
         """The calls that have run, with their times. A refused one has the refusal as its result."""
@@ -128,8 +130,12 @@ class Reporter:
 
     def decision(self, *, asks_for_news: bool = True) -> Decision:
         question = self.core.caught_up(self._question()) if asks_for_news else self._question()
-        # With no key, the stop of a loop around this one holds here too.
-        return self.core.known_decision(question._replace(key=0))
+        decision = self.core.known_decision(question)
+        if self.loop.outer is None or decision.should_stop:
+            return decision
+        # A question by a joined loop's id passes over the loops around it that have ended, as a stopped one has.
+        from_inside = answers.decision(self.core.store.get, question._replace(key=0))
+        return from_inside if from_inside.should_stop else decision
 
     def check_call(self, tool: str, arguments: object) -> CallCheck:
         return check_call(self.core, self._question(), tool, arguments)
@@ -139,13 +145,9 @@ class Reporter:
         self.core.record([LoopClosed(self.loop, time_ns(), ending=ending, may_resume=may_resume)])
 
     def reply_facts(self, reply: Reply, started_ns: int, ended_ns: int, key: int) -> list[Fact]:
-        loop, usage, has_journal = self.loop, reply.usage, self.core.has_journal
-        facts: list[Fact] = []
-        if usage is not None and usage.cost_usd is None:
-            cost = cost_of(reply.model or "", usage, loop.policy.prices, load_catalogue(), reply.provider)
-            usage = replace(usage, cost_usd=cost)
-            if cost is None and loop.limits_cost:
-                facts.append(BlindSpotSeen(loop, ended_ns, spot=no_price(reply.model)))
+        loop, has_journal = self.loop, self.core.has_journal
+        usage, spots = price_call(loop, reply.model, reply.usage, provider=reply.provider, read_text=reply.read_text)
+        facts = [BlindSpotSeen(loop, ended_ns, spot=spot) for spot in spots]
         thought = fingerprint_thought(
             reply.text or (None if reply.calls else ""),
             loop.policy,
@@ -172,4 +174,4 @@ class Reporter:
             note_claims(self.core, facts)
 
     def _question(self) -> Question:
-        return Question(self.loop.key, time_ns(), self.loop, True, self.identity.accounts)
+        return Question(self.loop.key, time_ns(), self.loop, True, self.identity.accounts, identity=self.identity)

@@ -66,7 +66,7 @@ def is_reported(span: OpenSpan, ended: ReadableSpan, reading: Reading, resolver:
         span.contains = (span.contains & duplicates.PAST_A_BOUNDARY) | duplicates.TOOL
         return True
     scope, usage = ended.instrumentation_scope.name if ended.instrumentation_scope else "", reading.model.usage
-    candidates = filter(None, (around, *calls, usage and _unplaced.get(usage.tokens)))
+    candidates = filter(None, (around, *calls, _unplaced.get(usage.tokens) if usage else None))
     if (call := next((each for each in candidates if scope not in each.scopes and each.overlaps(ended)), None)) is None:
         return False
     if call.loop is None:
