@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from ._core import names
 from ._core.decision import Action, Decision, Reason
+from ._core.excerpts import running_tests
 from ._core.loops.events import BlindSpotFound, Decided, Event, IterationEnded, StepEnded, UsageAdded
 from ._core.loops.reference import Address
 from ._outputs.publisher import observers
@@ -76,7 +77,8 @@ class LoopRecorder:
     def _describe(self, event: Decided) -> str:
         decision = event.decision
         headline = f"{event.loop.title}: {decision.action} ({decision.reason}). {decision.message}"
-        return "\n  ".join([headline, *self._work[event.loop.address]])
+        excerpt = event.excerpt_for_tests._lines() if event.excerpt_for_tests else []
+        return "\n  ".join([headline, *excerpt, *self._work[event.loop.address]])
 
 
 @contextmanager
@@ -84,9 +86,11 @@ def recording() -> Iterator[LoopRecorder]:
     _guard_the_global_provider()
     recorder = LoopRecorder()
     observers.append(recorder._listen)
+    running_tests.append(recorder)
     try:
         yield recorder
     finally:
+        running_tests.remove(recorder)
         observers.remove(recorder._listen)
 
 

@@ -1,5 +1,6 @@
 """The fixture `loopguard`, in a project of its own."""
 
+import re
 import subprocess
 import sys
 
@@ -54,4 +55,5 @@ def test_the_fixture(tmp_path):
     assert "2 failed, 3 passed" in output
     assert "stop (tool_repeat)" in output
     assert "step 5: search" in output
+    assert re.search("Call: search tides\n.*Result: all about tides", output)
     assert "saw no model call" in output

@@ -165,6 +165,18 @@ class Trend:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Excerpt:
+    """The call that a loop kept making. Its arguments and its result are each one line of at most 200 characters."""
+
+    tool: str
+    arguments: str
+    result: str
+
+    def _lines(self) -> list[str]:
+        return [f"Call: {self.tool} {self.arguments}", f"Result: {self.result}"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Decision:
     """The guard's verdict on one loop, at one moment."""
 
@@ -180,6 +192,8 @@ class Decision:
     advice: str = ""
     """For the model."""
     evidence: Evidence = field(default_factory=dict)
+    excerpt: Excerpt | None = None
+    """Only with `Policy.record_excerpts`."""
     totals: Totals = Totals()
     trend: Trend = Trend()
     best_iteration: int | None = None

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from .arguments import read_arguments
 from .decision import ADVICE_PREFIX, REFUSAL_PREFIX
+from .excerpts import running_tests
 from .hints import ToolKind, asks_to_go_on, named_file, outcome_of, says_still_running, shows_progress, tool_kind
 from .policy import Policy
 from .recent_text import reads_steps, reads_text
@@ -155,7 +156,7 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
     lengths, has_content = (len(arguments or ""), len(result or "")), arguments is not None and result is not None
     found = CallPrint(name, call.is_error, call.started_ns, call.ended_ns, *lengths, has_content)
     found.was_refused = REFUSAL_PREFIX in (result or "")[:_REFUSAL_WITHIN]
-    if reads_text(policy):
+    if policy.record_excerpts or running_tests or reads_text(policy):
         kept = arguments and excerpt(arguments), result and excerpt(result)
         found.text = ToolCall(name, *kept, call.is_error, call.started_ns, call.ended_ns)
     if arguments is None or len(arguments) > _MAX_HASHED:

@@ -73,6 +73,7 @@ _LEFT_OUT: dict[str, Any] = {
     "detectors": DEFAULT_DETECTORS,
     "long_wait_seconds": _DefaultFloat(10),
     "refuse_warned_calls": _DefaultInt(False),
+    "record_excerpts": _DefaultInt(False),
     "max_refusals": _DefaultInt(5),
     "risk": Risk(),
     "unenforced_share": _DefaultFloat(0),
@@ -92,6 +93,8 @@ class Policy:
     """A step that waited this long is patient polling, not a repeat."""
     refuse_warned_calls: bool = _LEFT_OUT["refuse_warned_calls"]
     """Have `check_call` refuse the very calls that a loop is being warned about."""
+    record_excerpts: bool = _LEFT_OUT["record_excerpts"]
+    """Put a little of the repeated call's arguments and result in the decision, the journal and the webhook."""
     max_refusals: int | None = _LEFT_OUT["max_refusals"]
     """Stop a loop that runs into this many refusals in a turn."""
     risk: Risk = _LEFT_OUT["risk"]
@@ -131,8 +134,9 @@ class Policy:
         check_number(self, "long_wait_seconds", above=0)
         check_count(self, "max_refusals", optional=True)
         check_number(self, "unenforced_share", least=0, most=1)
-        if self.refuse_warned_calls is not _LEFT_OUT["refuse_warned_calls"]:
-            checked("refuse_warned_calls", self.refuse_warned_calls, flag)
+        for name in ("refuse_warned_calls", "record_excerpts"):
+            if getattr(self, name) is not _LEFT_OUT[name]:
+                checked(name, getattr(self, name), flag)
         check_number(self, "success_threshold", optional=True)
         checked("journal_identity", self.journal_identity, flag)
         for name, kind in (("success_evaluation", str), ("webhook", Webhook)):

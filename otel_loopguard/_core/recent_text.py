@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from .decision import Excerpt
 from .detectors.defaults import DEFAULT_DETECTORS
 from .detectors.semantic_oscillation import SemanticOscillation
 from .history import StepRecord
@@ -17,11 +18,13 @@ _BUILT_IN = frozenset(map(type, DEFAULT_DETECTORS))
 
 
 class RecentText:
-    """Empty unless `reads_text(policy)`. It has only the steps of the current turn that this process saw."""
+    """Empty unless something reads it. It has only the steps of the current turn that this process saw."""
 
-    __slots__ = ("rounds", "steps")
+    __slots__ = ("excerpt", "rounds", "steps")
 
     def __init__(self) -> None:
+        self.excerpt: Excerpt | None = None
+        """For the loop's warning or stop."""
         self.steps: list[Step] = []
         self.rounds: list[Round] = []
 

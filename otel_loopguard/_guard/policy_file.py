@@ -23,7 +23,7 @@ from .._system.toml import read_toml
 
 FORMAT_VERSION = 1
 
-_VALUES = ("mode", "long_wait_seconds", "refuse_warned_calls", "max_refusals", "unenforced_share")
+_VALUES = ("mode", "long_wait_seconds", "refuse_warned_calls", "record_excerpts", "max_refusals", "unenforced_share")
 _SECTIONS = ("budget", "convergence")
 _LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "risk", "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder")

@@ -86,6 +86,7 @@ class Record(Struct, rename="camel", gc=False):
     unenforced: bool = False
     message: str | None = None
     evidence: Evidence = {}
+    excerpt: dict[str, str] | None = None
     blind_spots: tuple[str, ...] = ()
 
     count_id: str | None = None

@@ -126,6 +126,7 @@ def _verdict(event: Decided | LoopEnded) -> Fields:
         "enforced": decision.enforced,
         "message": str(decision.message)[:_MAX_TEXT] or None,
         "evidence": {str(key)[:_MAX_TEXT]: _scalar(value) for key, value in evidence} or None,
+        "excerpt": decision.excerpt and asdict(decision.excerpt),
         "bestIteration": decision.best_iteration,
         "blindSpots": decision.blind_spots or None,
         "totalIterations": totals.iterations,

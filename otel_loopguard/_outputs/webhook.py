@@ -189,6 +189,8 @@ def _payload(webhook: Webhook, event: Decided, held_back: int) -> dict[str, Any]
         webhook.trace_url.replace("{trace_id}", decision.trace_id) if webhook.trace_url and decision.trace_id else None
     )
     lines = [_headline(decision, event.loop.title), link or (decision.trace_id and f"Trace {decision.trace_id}")]
+    if decision.excerpt:
+        lines[1:1] = decision.excerpt._lines()
     if held_back:
         lines.append(f"Alerts held back since the last one: {held_back}.")
     return {

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -37,10 +38,11 @@ def test_the_timeline_has_the_verdict_its_evidence_and_what_came_after(rig):
     assert (result.exit_code, result.stderr) == (0, "")
 
 
-def test_no_arguments_or_results_are_printed(rig):
+def test_the_repeated_call_is_shown_but_json_has_no_content(rig):
     run_stuck_agent(rig)
     data = protobuf(finished(rig))
-    printed = command("replay", "-", stdin=data).output + json.dumps(replayed(data))
+    assert re.search(r"Call: search .*secret.*\n  Result: .*private", command("replay", "-", stdin=data).output)
+    printed = json.dumps(replayed(data))
     assert "secret" not in printed
     assert "private" not in printed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -52,6 +53,8 @@ def replay(
     from .printout import Printout
 
     settings = resolve_policy(policy)
+    if not as_json:  # JSON is often stored, so it has content only if the policy says so
+        settings = replace(settings, record_excerpts=True)
     with temporary_database() as database:
         printout = Printout(database, as_json=as_json)
         with showing_progress() as progress, open_recording(progress) as recording:

@@ -63,6 +63,8 @@ def describe_loop(replayed: ReplayedLoop) -> Iterator[Line]:
     yield f"  Verdict: {_verdict(decision)}", decision.action
     if decision.evidence:
         yield "  Evidence: " + ", ".join(f"{key}={value}" for key, value in decision.evidence.items()), None
+    for line in decision.excerpt._lines() if decision.excerpt else ():
+        yield f"  {line}", None
     if decision.best_iteration is not None:
         advice = ". Roll back to it" if decision.rollback else ""
         yield f"  Best: {decision.best_value:g}, at iteration {decision.best_iteration}{advice}", None

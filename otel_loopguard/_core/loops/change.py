@@ -5,6 +5,8 @@ from __future__ import annotations
 from msgspec import Struct
 
 from ..budget import Grant
+from ..decision import Action
+from ..excerpts import excerpt_of
 from ..state import Verdict
 from ..steps import Usage
 from .arrivals import Arrivals
@@ -167,7 +169,9 @@ class Change:
 
     def _announce(self, loop: Loop) -> bool:
         """Tell the outputs, if the loop's verdict has changed."""
-        verdict, fact = loop.verdict(), self.fact
+        verdict, fact, text = loop.verdict(), self.fact, loop.recent_text
+        if verdict.action is not Action.STOP or not verdict.says_the_same_as(loop.announced):
+            text.excerpt = excerpt_of(verdict.finding, text.steps)
         if verdict.says_the_same_as(loop.announced):
             return False
         loop.announced = verdict
@@ -178,7 +182,7 @@ class Change:
         decision = loop.decision()
         loop.breakdown.note(decision, loop.state)
         about = loop.ref, fact.time_ns, fact.span_id, decision
-        self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps, loop.tally()))
+        self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps, loop.tally(), text.excerpt))
         return True
 
     def _has_would_be_stop(self, ref: LoopRef) -> bool:

@@ -1,4 +1,4 @@
-"""What outputs are told. None holds a prompt, an argument or a result."""
+"""What outputs are told. None holds a prompt, an argument or a result, but for an excerpt."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..budget import Grant
 from ..convergence import Score
-from ..decision import Decision, State
+from ..decision import Decision, Excerpt, State
 from ..quota import Standing, Use
 from ..state import Verdict
 from ..steps import Usage
@@ -104,6 +104,8 @@ class Decided(Struct, frozen=True):
     step: int
     """How many steps of its own the loop had begun."""
     tally: Tally | None = None
+    excerpt_for_tests: Excerpt | None = None
+    """Whatever the policy says, so no output may use it."""
 
 
 class LoopEnded(Struct, frozen=True):

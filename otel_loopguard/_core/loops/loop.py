@@ -78,9 +78,11 @@ class Loop(Struct, omit_defaults=True, eq=False):
         return self.state.verdict if self.quota.finding is None else graver(self.state.verdict, self.quota)
 
     def decision(self, verdict: Verdict | None = None) -> Decision:
-        ref = self.ref
+        ref, verdict = self.ref, verdict or self.verdict()
+        has_excerpt = ref.policy.record_excerpts and verdict.reason == self.announced.reason
         return self.state.decision(
-            verdict or self.verdict(),
+            verdict,
+            excerpt=self.recent_text.excerpt if has_excerpt else None,
             loop_name=ref.name,
             loop_id=ref.id,
             trace_id=f"{ref.trace_id:032x}" if ref.trace_id else None,
