@@ -51,7 +51,8 @@ def _reply(line: Line, thread: str) -> Reply:
     reply = Reply(time_of(line), thread, reply_id, key, message.get("model"))
     if usage := message.get("usage"):
         fresh, output, cached, written = counts_of(usage, *_COUNTS)
-        reply.usage = Usage(fresh + cached + written, output, cached, written)
+        (for_an_hour,) = counts_of(usage.get("cache_creation") or {}, "ephemeral_1h_input_tokens")
+        reply.usage = Usage(fresh + cached + written, output, cached, written, cache_write_1h_tokens=for_an_hour)
     content = message.get("content") or ()
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if block["type"] == "text":

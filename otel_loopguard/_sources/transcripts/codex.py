@@ -12,7 +12,7 @@ from ..._core.steps import Usage
 from ..values import parse_json
 from .entries import Call, Entry, Line, Prompt, Reply, Result, counts_of, text_of, time_of
 
-_COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens")
+_COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
 _CALLS = {"function_call": "arguments", "custom_tool_call": "input", "local_shell_call": "action"}
 _NOT_TYPED = ("<environment_context>", "<user_instructions>", "<subagent_notification>", "<turn_aborted>", "<hook_")
 _HEADER = re.compile(r"(?:(?:Chunk ID|Wall time|Exit code|Process|Script|Original token|Total output).*\n)+Output:")
@@ -101,7 +101,8 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
     def _count(self, line: Line, info: Any) -> Iterator[Reply]:
         """The event is also sent when nothing was used, and comes before its reply's calls or after them."""
         before, self.total = self.total, counts_of(info["total_token_usage"], *_COUNTS)
-        usage = Usage(*counts_of(info["last_token_usage"], *_COUNTS))
+        used, output, cached, written = counts_of(info["last_token_usage"], *_COUNTS)
+        usage = Usage(used, output, cached, written)
         if self.total != before and usage.tokens and not self.is_replaying:
             if self.has_usage:
                 self._begin_reply()

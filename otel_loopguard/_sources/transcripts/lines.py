@@ -94,5 +94,4 @@ def _new_usage(reply_id: str, usage: Usage, counted: dict[str, Usage]) -> Usage 
     counted[reply_id] = usage
     if len(counted) > _REMEMBERED_REPLIES:
         del counted[next(iter(counted))]
-    names = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
-    return Usage(*(max(0, getattr(usage, name) - getattr(before, name)) for name in names))
+    return usage.minus(before) if before.tokens else usage
