@@ -131,6 +131,10 @@ class Totals:
     seconds: float = 0.0
     refused_calls: int = 0
     """Those of the loop itself."""
+    estimated_tokens: int = 0
+    """The part of `tokens` that was estimated, for calls without counts."""
+    estimated_cost_usd: float = 0.0
+    """The part of `cost_usd` that was estimated, for those calls and for models without a price."""
 
     @property
     def tokens(self) -> int:
@@ -161,6 +165,18 @@ class Trend:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Excerpt:
+    """The call that a loop kept making. Its arguments and its result are each one line of at most 200 characters."""
+
+    tool: str
+    arguments: str
+    result: str
+
+    def _lines(self) -> list[str]:
+        return [f"Call: {self.tool} {self.arguments}", f"Result: {self.result}"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Decision:
     """The guard's verdict on one loop, at one moment."""
 
@@ -176,6 +192,8 @@ class Decision:
     advice: str = ""
     """For the model."""
     evidence: Evidence = field(default_factory=dict)
+    excerpt: Excerpt | None = None
+    """Only with `Policy.record_excerpts`."""
     totals: Totals = Totals()
     trend: Trend = Trend()
     best_iteration: int | None = None
@@ -207,3 +225,14 @@ class Decision:
             "blind_spots": list(self.blind_spots),
             "should_stop": self.should_stop,
         }
+
+
+class LoopStopped(Exception):  # noqa: N818
+    """Raised in place of a stopped loop's next model call, with `on_stop="raise"`."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision)
+        self.decision = decision
+
+    def __str__(self) -> str:
+        return f"Stopped ({self.decision.reason}). {self.decision.message}"

@@ -33,17 +33,21 @@ class Price:
     """Defaults to `input`."""
     cache_write: float | None = None
     """Defaults to `input`."""
+    cache_write_1h: float | None = None
+    """For a write that is kept for an hour. Defaults to `cache_write`."""
 
     def __post_init__(self) -> None:
-        for name in ("input", "output", "cached_input", "cache_write"):
+        for name in ("input", "output", "cached_input", "cache_write", "cache_write_1h"):
             check_number(self, name, least=0, optional=name.startswith("cache"))
 
     def _cost_usd(self, usage: Usage) -> float:
         plain_input = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
+        write = self.input if self.cache_write is None else self.cache_write
         return (
             plain_input * self.input
             + usage.cached_tokens * (self.input if self.cached_input is None else self.cached_input)
-            + usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
+            + (usage.cache_write_tokens - usage.cache_write_1h_tokens) * write
+            + usage.cache_write_1h_tokens * (write if self.cache_write_1h is None else self.cache_write_1h)
             + usage.output_tokens * self.output
         ) / 1e6
 
@@ -69,6 +73,7 @@ _LEFT_OUT: dict[str, Any] = {
     "detectors": DEFAULT_DETECTORS,
     "long_wait_seconds": _DefaultFloat(10),
     "refuse_warned_calls": _DefaultInt(False),
+    "record_excerpts": _DefaultInt(False),
     "max_refusals": _DefaultInt(5),
     "risk": Risk(),
     "unenforced_share": _DefaultFloat(0),
@@ -88,6 +93,8 @@ class Policy:
     """A step that waited this long is patient polling, not a repeat."""
     refuse_warned_calls: bool = _LEFT_OUT["refuse_warned_calls"]
     """Have `check_call` refuse the very calls that a loop is being warned about."""
+    record_excerpts: bool = _LEFT_OUT["record_excerpts"]
+    """Put a little of the repeated call's arguments and result in the decision, the journal and the webhook."""
     max_refusals: int | None = _LEFT_OUT["max_refusals"]
     """Stop a loop that runs into this many refusals in a turn."""
     risk: Risk = _LEFT_OUT["risk"]
@@ -127,8 +134,9 @@ class Policy:
         check_number(self, "long_wait_seconds", above=0)
         check_count(self, "max_refusals", optional=True)
         check_number(self, "unenforced_share", least=0, most=1)
-        if self.refuse_warned_calls is not _LEFT_OUT["refuse_warned_calls"]:
-            checked("refuse_warned_calls", self.refuse_warned_calls, flag)
+        for name in ("refuse_warned_calls", "record_excerpts"):
+            if getattr(self, name) is not _LEFT_OUT[name]:
+                checked(name, getattr(self, name), flag)
         check_number(self, "success_threshold", optional=True)
         checked("journal_identity", self.journal_identity, flag)
         for name, kind in (("success_evaluation", str), ("webhook", Webhook)):

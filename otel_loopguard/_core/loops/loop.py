@@ -24,6 +24,7 @@ from .tally import Breakdown, Tally
 GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
 _SAMPLE_SIZE = 10_000
+_REMEMBERED_REPORTS = 128
 
 
 class Loop(Struct, omit_defaults=True, eq=False):
@@ -57,6 +58,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
     blind_spots: tuple[str, ...] = ()
     resets: int = 0
     own_steps: int = 0
+    reported: list[int] = []
+    """The keys of the latest first-hand reports."""
     _tokens_at_iteration: int = 0
     _cost_at_iteration: float = 0.0
     _refusals_in_turn: float = 0.0
@@ -75,9 +78,11 @@ class Loop(Struct, omit_defaults=True, eq=False):
         return self.state.verdict if self.quota.finding is None else graver(self.state.verdict, self.quota)
 
     def decision(self, verdict: Verdict | None = None) -> Decision:
-        ref = self.ref
+        ref, verdict = self.ref, verdict or self.verdict()
+        has_excerpt = ref.policy.record_excerpts and verdict.reason == self.announced.reason
         return self.state.decision(
-            verdict or self.verdict(),
+            verdict,
+            excerpt=self.recent_text.excerpt if has_excerpt else None,
             loop_name=ref.name,
             loop_id=ref.id,
             trace_id=f"{ref.trace_id:032x}" if ref.trace_id else None,
@@ -106,6 +111,13 @@ class Loop(Struct, omit_defaults=True, eq=False):
         if self.assembler is None:
             self.assembler = StepAssembler(self.own_steps)
         return self.assembler
+
+    def is_new_report(self, key: int) -> bool:
+        if key in self.reported:
+            return False
+        self.reported.append(key)
+        del self.reported[:-_REMEMBERED_REPORTS]
+        return True
 
     def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
         """Returns how many steps and tool calls they were. They count, whatever goes wrong in judging them."""
