@@ -40,9 +40,9 @@ WORD = re.compile(r"\\u[0-9a-f]{4}|\\.|\b(?:true|false|null)\b|\w*\d\w*|([A-Za-z
 class Player:
     """Plays each step as a model span and a tool span, on a clock of its own."""
 
-    def __init__(self, detectors):
+    def __init__(self, detectors, judge=None):
         provider = TracerProvider(shutdown_on_exit=False)
-        self.guard = LoopGuardProcessor(Policy(detectors=detectors), tracer_provider=provider)
+        self.guard = LoopGuardProcessor(Policy(detectors=detectors, judge=judge), tracer_provider=provider)
         provider.add_span_processor(self.guard)
         self.tracer = provider.get_tracer("accuracy")
         self.clock = time.time_ns()
@@ -52,6 +52,7 @@ class Player:
         with self.tracer.start_as_current_span("agent", attributes={"gen_ai.operation.name": "invoke_agent"}) as root:
             self.clock = time.time_ns()
             for number, step in enumerate(steps, 1):
+                self.number = number
                 self.play(step)
                 reply_goes_on = number < len(steps) and steps[number].get("same_reply")
                 if not reply_goes_on and self.guard.decision(root.get_span_context().trace_id).action in actions:

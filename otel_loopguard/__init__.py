@@ -11,6 +11,7 @@ __all__ = [
     "Convergence",
     "Decision",
     "Guard",
+    "Judge",
     "LoopGuardLogProcessor",
     "LoopGuardProcessor",
     "LoopGuardSampler",

@@ -68,6 +68,7 @@ class Reason(Code):
     REFUSED_CALLS = "refused_calls"
     QUOTA = "quota"
     RISK = "risk"
+    JUDGED_STUCK = "judged_stuck"
 
 
 _REASONS: dict[str, Reason] = {reason.value: reason for reason in Reason}
@@ -215,6 +216,11 @@ class Decision:
         """True for a stop that is enforced."""
         return self.enforced and self.action is Action.STOP
 
+    def _stop_text(self) -> str:
+        """For an exception, which spans record. So it ends before the judge's own words."""
+        message = "".join(self.message.partition(".")[:2]) if self.reason == Reason.JUDGED_STUCK else self.message
+        return f"Stopped ({self.reason}). {message}"
+
     def to_dict(self) -> dict[str, Any]:
         """Every field, and `should_stop`, as plain values that `json.dumps` accepts."""
         return {
@@ -235,4 +241,4 @@ class LoopStopped(Exception):  # noqa: N818
         self.decision = decision
 
     def __str__(self) -> str:
-        return f"Stopped ({self.decision.reason}). {self.decision.message}"
+        return self.decision._stop_text()

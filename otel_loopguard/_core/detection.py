@@ -12,6 +12,7 @@ from .decision import Finding
 from .detectors.defaults import DEFAULT_DETECTORS, counts_of
 from .fingerprints import CallPrint, RoundPrint, ThoughtPrint
 from .history import Grade, History, RoundRecord, StepRecord
+from .judge.review import Review
 from .memory import Memory
 from .meter import Meter
 from .policy import Policy
@@ -49,6 +50,8 @@ class Detection(Struct, array_like=True):
     """Counts steps, and rounds that come without one. A warning and its stop are never the same moment."""
     has_step_since_round: bool = False
     is_settled: bool = True
+    review: Review | None = None
+    """Only with a judge."""
 
     @property
     def finding(self) -> Finding | None:
@@ -64,12 +67,16 @@ class Detection(Struct, array_like=True):
             return Detection()
         memory = Memory(keys=meter.memory.keys, thoughts=meter.memory.thoughts)
         carried = Meter(memory=memory, before=meter.steps[-1], numbers=meter.numbers)
-        return Detection(carried, is_final=self.is_final, findings=self.findings, moment=self.moment)
+        return Detection(
+            carried, is_final=self.is_final, findings=self.findings, moment=self.moment, review=self.review
+        )
 
     def begin_step(self, step: StepRecord, thought: ThoughtPrint | None, setup: Setup) -> None:
         """The step before must be settled. `step.is_reply` says that no tool call is expected."""
         if not self.moment:
             setup.recent_text.clear()
+        if setup.policy.judge and self.review is None:
+            self.review = Review()
         self.moment += 1
         self.has_step_since_round = True
         self.meter.begin_step(step)
@@ -145,6 +152,8 @@ class Detection(Struct, array_like=True):
         if reads_text(policy):
             setup.recent_text.describe(step, meter.features(), policy)
         is_plain = not (step.grade or step.is_reply or step.is_runaway or step.failures or self._has_grown(step))
+        if self.review is not None and is_settled:
+            self.review.add_step(step, self.moment)
         if is_plain and not self.findings and policy.detectors is DEFAULT_DETECTORS:
             return  # none of them finds anything in such a step, and most steps are such
         # Neither a step that may still gain calls nor a return to an earlier call is proof of recovery.
@@ -177,6 +186,8 @@ class Detection(Struct, array_like=True):
                 finding = finding._plain()
             except Exception as error:
                 setup.report(error)
+                continue
+            if self.review is not None and self.review.excuses(finding, self.moment, policy.judge):
                 continue
             since = active[finding.reason][0] if finding.reason in active else self.moment
             if finding.may_stop and since != self.moment:

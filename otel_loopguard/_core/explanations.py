@@ -157,6 +157,12 @@ EXPLANATIONS: Mapping[str, Explanation] = {
             "features": "What weighed most",
         },
     ),
+    "judged_stuck": Explanation(
+        meaning="The judge found the agent stuck, and a few steps after its advice it found the same.",
+        if_wrong="Check the judge's model with `loopguard doctor`, and use a more capable one. To leave one agent to "
+        "the rules alone, set `judge.max_calls_per_loop = 0` in its override.",
+        labels={"stuck": "How likely the judge found that"},
+    ),
     "target_met": Explanation(
         meaning="The result is good enough. An error signal's target is 0 unless you set another.",
         if_wrong="Set `loopguard.target` to the value that you need.",

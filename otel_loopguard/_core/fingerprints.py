@@ -15,7 +15,7 @@ from .decision import ADVICE_PREFIX, REFUSAL_PREFIX
 from .excerpts import running_tests
 from .hints import ToolKind, asks_to_go_on, named_file, outcome_of, says_still_running, shows_progress, tool_kind
 from .policy import Policy
-from .recent_text import reads_steps, reads_text
+from .recent_text import kept_length, reads_steps, reads_text
 from .steps import Outcome, Round, ToolCall
 from .text import (
     MAX_EXAMINED,
@@ -140,6 +140,8 @@ class MessagePrint(Struct, array_like=True):
     is_advice: bool
     may_be_automatic: bool
     """What a person repeats is a word such as "yes"."""
+    text: str | None = None
+    """For the recent text. A loop's state does not keep it."""
 
 
 class RoundPrint(Struct, array_like=True):
@@ -157,7 +159,8 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
     found = CallPrint(name, call.is_error, call.started_ns, call.ended_ns, *lengths, has_content)
     found.was_refused = REFUSAL_PREFIX in (result or "")[:_REFUSAL_WITHIN]
     if policy.record_excerpts or running_tests or reads_text(policy):
-        kept = arguments and excerpt(arguments), result and excerpt(result)
+        length = kept_length(policy)
+        kept = arguments and excerpt(arguments, length), result and excerpt(result, length)
         found.text = ToolCall(name, *kept, call.is_error, call.started_ns, call.ended_ns)
     if arguments is None or len(arguments) > _MAX_HASHED:
         return found
@@ -228,7 +231,7 @@ def fingerprint_message(text: str | None) -> MessagePrint | None:
     kept = excerpt(text)
     may_be_automatic = len(encoded(kept)) >= _SHORTEST_NUDGE or asks_to_go_on(kept) is not None
     keys = stable_key(kept), stable_key(_COUNT.sub("", kept)), _ending_key(kept)
-    return MessagePrint(*keys, ADVICE_PREFIX in text, may_be_automatic)
+    return MessagePrint(*keys, ADVICE_PREFIX in text, may_be_automatic, kept)
 
 
 def fingerprint_round(round_: Round, policy: Policy) -> RoundPrint:

@@ -11,6 +11,7 @@ from .checks import PolicyError, check_count, check_number, check_type, checked,
 from .convergence import DEFAULT_CONVERGENCE, Convergence
 from .detectors.defaults import DEFAULT_DETECTORS, LENIENT_DETECTORS, STRICT_DETECTORS
 from .detectors.protocol import Detector
+from .judge.settings import Judge
 from .quota import Quota
 from .risk import Risk
 from .steps import Usage
@@ -76,6 +77,7 @@ _LEFT_OUT: dict[str, Any] = {
     "record_excerpts": _DefaultInt(False),
     "max_refusals": _DefaultInt(5),
     "risk": Risk(),
+    "judge": None,
     "unenforced_share": _DefaultFloat(0),
 }
 
@@ -99,6 +101,8 @@ class Policy:
     """Stop a loop that runs into this many refusals in a turn."""
     risk: Risk = _LEFT_OUT["risk"]
     """When a run is no longer worth going on with, as `loopguard tune` has learnt it. Off by default."""
+    judge: Judge | None = None
+    """A model that is asked about doubtful loops. It is sent their content."""
     unenforced_share: float = _LEFT_OUT["unenforced_share"]
     """The share of runs that only budgets and quotas stop, so that the cost of the other stops stays measurable."""
     tools: Mapping[str, ToolPolicy] = field(default_factory=dict, hash=False)
@@ -139,7 +143,7 @@ class Policy:
                 checked(name, getattr(self, name), flag)
         check_number(self, "success_threshold", optional=True)
         checked("journal_identity", self.journal_identity, flag)
-        for name, kind in (("success_evaluation", str), ("webhook", Webhook)):
+        for name, kind in (("success_evaluation", str), ("webhook", Webhook), ("judge", Judge)):
             if getattr(self, name) is not None:
                 check_type(self, name, kind)
         object.__setattr__(self, "quotas", _checked_quotas(self.quotas))

@@ -9,28 +9,36 @@ from .decision import Excerpt
 from .detectors.defaults import DEFAULT_DETECTORS
 from .detectors.semantic_oscillation import SemanticOscillation
 from .history import StepRecord
+from .judge.review import Opinion
 from .policy import Policy
 from .steps import Round, Step
+from .text import MAX_EXAMINED
 
 _FEWEST_STEPS = 16
 _MOST_STEPS = 256
+_KEPT_FOR_A_JUDGE = 32_000
 _BUILT_IN = frozenset(map(type, DEFAULT_DETECTORS))
 
 
 class RecentText:
     """Empty unless something reads it. It has only the steps of the current turn that this process saw."""
 
-    __slots__ = ("excerpt", "rounds", "steps")
+    __slots__ = ("excerpt", "opinion", "requests", "rounds", "steps")
 
     def __init__(self) -> None:
         self.excerpt: Excerpt | None = None
         """For the loop's warning or stop."""
         self.steps: list[Step] = []
         self.rounds: list[Round] = []
+        self.requests: tuple[str, ...] = ()
+        """The user's first message and latest, for a judge."""
+        self.opinion: Opinion | None = None
+        """The judge's words on the loop's warning or stop."""
 
     def copy(self) -> RecentText:
         copied = RecentText()
         copied.steps, copied.rounds = [replace(step) for step in self.steps], list(self.rounds)
+        copied.requests = self.requests
         return copied
 
     def clear(self) -> None:
@@ -49,17 +57,28 @@ class RecentText:
         step.tokens, step.waited_seconds, step.is_reply = record.tokens, record.waited_seconds, record.is_reply
         step.features = dict(features)
 
+    def add_request(self, text: str | None) -> None:
+        if text and text not in self.requests:
+            self.requests = (*self.requests[:1], text)
+
     def add_round(self, round_: Round, policy: Policy) -> None:
         self.rounds = [*self.rounds[1 - _length(policy) :], round_]
 
 
 def reads_steps(policy: Policy) -> bool:
-    return bool(policy.detectors or policy.risk.weights)
+    return bool(policy.detectors or policy.risk.weights or policy.judge)
 
 
 def reads_text(policy: Policy) -> bool:
-    """Whether any of the user's own code reads the history."""
-    return policy.detectors is not DEFAULT_DETECTORS and any(map(needs_text, policy.detectors))
+    """Whether a judge or any of the user's own code reads the history."""
+    return policy.judge is not None or (
+        policy.detectors is not DEFAULT_DETECTORS and any(map(needs_text, policy.detectors))
+    )
+
+
+def kept_length(policy: Policy) -> int:
+    """A judge is shown where two long texts differ, which may be in the middle."""
+    return _KEPT_FOR_A_JUDGE if policy.judge else MAX_EXAMINED
 
 
 def needs_text(detector: object) -> bool:

@@ -22,11 +22,11 @@ class Webhook:
     max_per_minute: int | None = 10
 
     def __post_init__(self) -> None:
-        if not _is_http(self.url):
+        if not is_http(self.url):
             raise PolicyError("url must be an address that starts with http:// or https://")
         if self.trace_url is not None:
             check_type(self, "trace_url", str)
-            if not _is_http(self.trace_url) or "{trace_id}" not in self.trace_url:
+            if not is_http(self.trace_url) or "{trace_id}" not in self.trace_url:
                 raise PolicyError(
                     f"trace_url must be an http(s) address with {{trace_id}} in it, not {self.trace_url!r}"
                 )
@@ -44,7 +44,7 @@ class Webhook:
         raise PolicyError('secret must be "whsec_" and then base64, such as the output of: openssl rand -base64 32')
 
 
-def _is_http(url: object) -> bool:
+def is_http(url: object) -> bool:
     try:
         parts = urlsplit(url) if isinstance(url, str) else None
     except ValueError:

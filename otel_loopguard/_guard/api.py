@@ -8,6 +8,7 @@ from .._core.decision import Decision as Decision
 from .._core.decision import LoopStopped as LoopStopped
 from .._core.decision import Reason as Reason
 from .._core.decision import State as State
+from .._core.judge.settings import Judge as Judge
 from .._core.policy import Policy as Policy
 from .._core.policy import Price as Price
 from .._core.quota import Quota as Quota

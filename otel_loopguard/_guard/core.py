@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from .._core.budget import Grant
-from .._core.decision import Action, Decision, Finding
+from .._core.decision import Action, Decision, Finding, Reason
 from .._core.loops import answers, sharing
 from .._core.loops.answers import Question
 from .._core.loops.commands import commanded, resumed
-from .._core.loops.events import BlindSpotFound, Event, Publish
+from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, Publish
 from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
 from .._core.loops.identity import Account
 from .._core.loops.loop import Loop
@@ -20,22 +23,37 @@ from .._core.loops.store import Store
 from .._core.loops.tree import for_outer_trees
 from .._core.policy import Policy
 from .._sources import catalogue
+from .judge.asker import Asker, Asking, is_judge_at_work
 
 _MAX_LOOPS_READ = 16
+_Verdict = TypeVar("_Verdict", bound=Decided | LoopEnded)
 
 
 class GuardCore:
     """A `Recorder`. A question records only a quota's stop. Commands are facts, and say whether the loop was known."""
 
-    def __init__(self, policy: Policy, store: Store, publish: Publish, quotas: QuotaLedger | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        store: Store,
+        publish: Publish,
+        quotas: QuotaLedger | None = None,
+        *,
+        asking: Asking = "in_background",
+    ) -> None:
         self.policy, self.store, self.publish = policy, store, publish
         self.quotas = quotas
         """What questions read. `charge_quotas`, as a listener, writes to it."""
         self.has_journal = False
         """A journal records each step's features, so they are measured even if the policy reads none."""
+        self._asker = Asker(asking)
 
     def record(self, facts: Sequence[Fact], applied: Publish | None = None) -> None:
         """`applied` is given their events, as soon as this process has them."""
+        if is_judge_at_work.get():
+            return
+        if facts[-1].loop.policy.judge is not None:
+            applied = partial(self._ask_judge, applied)
         self._update(facts, self.publish, applied)
 
     def find_loop(self, loop: LoopRef) -> Loop | None:
@@ -51,6 +69,11 @@ class GuardCore:
         """Without asking a shared store for news."""
         catalogue.finish_waiting_work()
         return answers.decision(self.store.get, self._with_quotas(question))
+
+    def with_judges_words(self, event: _Verdict) -> _Verdict:
+        """For a listener that keeps the event in this process."""
+        loop = self.find_loop(event.loop) if event.decision.reason == Reason.JUDGED_STUCK else None
+        return replace(event, decision=loop.with_judges_words(event.decision)) if loop else event
 
     def stop(self, question: Question) -> bool:
         question = self.caught_up(question)
@@ -110,7 +133,13 @@ class GuardCore:
     def _prepared(self, question: Question) -> Question:
         question = self.caught_up(question)
         self.say_if_unknown(question)
+        self._asker.wait(question)
         return question
+
+    def _ask_judge(self, applied: Publish | None, events: Sequence[Event]) -> None:
+        if applied is not None:
+            applied(events)
+        self._asker.take(self, events)
 
     def _keys_behind(self, question: Question) -> set[Key | Account]:
         tree, refs = self.store.get(question.key), [*(question.loop.outwards() if question.loop else ())]

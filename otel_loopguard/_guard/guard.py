@@ -103,7 +103,9 @@ class Guard:
         decision_spans = DecisionSpans(tracer_provider, self._find_span, self._problems)
         self._publisher.add_output("telemetry", decision_spans, Decided)
         if on_decision is not None:
-            self._publisher.add_output("callback", Callback(on_decision, self._problems), Decided)
+            self._publisher.add_output(
+                "callback", Callback(on_decision, self._problems, self._core.with_judges_words), Decided
+            )
         self._webhook = WebhookSender(self._problems.report)
         self._publisher.add_output("webhook", self._webhook, Decided, Resumed)
         self._publisher.add_listener("quotas", functools.partial(charge_quotas, quotas, self._core), UsageAdded)

@@ -13,6 +13,7 @@ from .._core import checks
 from .._core.checks import InputError, PolicyError, checked
 from .._core.detectors.defaults import DETECTORS_BY_NAME
 from .._core.detectors.protocol import Detector
+from .._core.judge.settings import KEY_VARIABLE, Judge
 from .._core.policy import PRESETS, TOP_LEVEL_ONLY, Policy, Price, check_mode
 from .._core.quota import Quota
 from .._core.risk import Risk
@@ -25,8 +26,8 @@ FORMAT_VERSION = 1
 
 _VALUES = ("mode", "long_wait_seconds", "refuse_warned_calls", "record_excerpts", "max_refusals", "unenforced_share")
 _SECTIONS = ("budget", "convergence")
-_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "risk", "detectors", "tools", "prices")
-_CODE_ONLY = ("normalize", "embedder")
+_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "risk", "judge", "detectors", "tools", "prices")
+_CODE_ONLY = ("normalize", "embedder", "ask")
 _check_version = checks.whole_number(f"the number {FORMAT_VERSION}", least=0)
 _EMPTY = "the file has no settings. If you want the defaults, write version = 1 in it"
 _problems = Problems()
@@ -144,6 +145,10 @@ def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
             settings[key] = _section(getattr(base, key), _table(table, key, where), f"{where}{key}.")
     if "risk" in table:
         settings["risk"] = _built(Risk, _table(table, "risk", where), f"{where}risk.")
+    if "judge" in table:
+        if "api_key" in (judge := _table(table, "judge", where)):
+            raise PolicyError(f"{where}judge.api_key does not belong in a file. Put the key in {KEY_VARIABLE}")
+        settings["judge"] = _built(Judge, judge, f"{where}judge.", base.judge)
     if "preset" in table:
         settings["detectors"] = PRESETS[checked(f"{where}preset", table["preset"], checks.one_of(*PRESETS))]
     if "detectors" in table:

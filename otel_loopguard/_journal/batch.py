@@ -29,6 +29,9 @@ class Batch:
             self._heard[record.process] = max(self._heard[record.process], record.time)
         if record.event in LOOP_EVENTS:
             self._add_to_its_loop(record, offset)
+        elif record.event == "judge":
+            row = record.time, record.tokens, record.cost_usd
+            self._database.execute("INSERT INTO judge_calls VALUES (?, ?, ?)", row)
         elif record.quota:
             save_quota(self._database, record.time, record.quota)
         if record.success is not None or record.right is not None:

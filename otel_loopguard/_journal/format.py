@@ -15,7 +15,7 @@ from .._core.checks import InputError
 VERSION = 1
 
 LoopEvent = Literal["loop_start", "iteration", "step", "totals", "decision", "refusal", "resume", "loop_end"]
-OtherEvent = Literal["feedback", "outcome", "quota", "heartbeat", "dropped"]
+OtherEvent = Literal["feedback", "outcome", "quota", "judge", "heartbeat", "dropped"]
 LOOP_EVENTS = frozenset(get_args(LoopEvent))
 EVENTS = LOOP_EVENTS.union(get_args(OtherEvent))
 

@@ -11,7 +11,7 @@ import msgspec
 
 from .loop_summary import LoopSummary
 
-VERSION = 3
+VERSION = 4
 """Raise this when the tables change, or the same lines come to give other summaries. Indexes are then built again."""
 
 ANY_OF = "(SELECT value FROM json_each(?))"
@@ -60,6 +60,7 @@ SCHEMA = f"""
     CREATE TABLE processes (name PRIMARY KEY, heard) WITHOUT ROWID;
     CREATE TABLE feedback (id, question, position, answer, PRIMARY KEY (id, question)) WITHOUT ROWID;
     CREATE TABLE quotas (name, renews, key, is_for_many, period, time, used, most, unit, reached);
+    CREATE TABLE judge_calls (time, tokens, cost_usd);
     PRAGMA user_version = {VERSION}"""
 
 _DECODER = msgspec.json.Decoder(LoopSummary)

@@ -35,6 +35,8 @@ def describe(record: Record) -> str:
     elif record.event == "resume":
         extras = ", ".join(f"{amount} {_GRANTS.get(name, name)}" for name, amount in record.granted.items())
         parts = [f"resumed, with {extras} more" if extras else "resumed"]
+    elif record.event == "judge":
+        parts = ["gave an opinion" if record.status == "success" else "gave no opinion", f"{record.tokens:,} tokens"]
     elif quota := record.quota:
         parts = [quota.name, quota.key, quota_words(quota.used, quota.limit, quota.unit)]
     else:
@@ -69,6 +71,11 @@ def dollars(cost: float | None, unknown: str = "unknown") -> str:
         return f"${cost:,.2f}"
     whole, _, fraction = f"{cost:.{max(4, 2 - math.floor(math.log10(cost)))}f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<4}"
+
+
+def judge_words(calls: int, tokens: int, cost_usd: float | None) -> str:
+    cost = "" if cost_usd is None else f" and {dollars(cost_usd)}"
+    return f"Apart from that, the judge used {counted(tokens, 'token')}{cost} in {counted(calls, 'call')}."
 
 
 def quota_words(used: float, limit: float, unit: str) -> str:

@@ -22,15 +22,17 @@ _CLOSE_SECONDS = 5.0
 class Callback:
     """An `Output`. A coroutine runs on the event loop of the thread that ended the span, or else on a new thread."""
 
-    def __init__(self, on_decision: Callable[[Decision], object], problems: Problems) -> None:
-        self._on_decision, self._problems = on_decision, problems
+    def __init__(
+        self, on_decision: Callable[[Decision], object], problems: Problems, in_full: Callable[[Decided], Decided]
+    ) -> None:
+        self._on_decision, self._problems, self._in_full = on_decision, problems, in_full
         self._home = _running_loop()
         self._tasks: set[Any] = set()
         self._threads: set[threading.Thread] = set()
 
     def listen(self, event: Event) -> None:
         if type(event) is Decided and event.decision.action is not Action.CONTINUE:
-            result = self._on_decision(event.decision)
+            result = self._on_decision(self._in_full(event).decision)
             if inspect.isawaitable(result):
                 self._schedule(result)
 

@@ -12,6 +12,7 @@ from .._core.loops.events import (
     Decided,
     Event,
     IterationEnded,
+    JudgeCalled,
     LoopEnded,
     LoopStarted,
     OutcomeReported,
@@ -62,6 +63,10 @@ def fields_of(event: Event) -> Fields | None:
     if type(event) is Refused:
         fields = _about("refusal", event.loop, event.time_ns)
         return fields | {"tools": [event.tool[:_MAX_TEXT]], "reason": event.reason, "enforced": event.is_enforced}
+    if type(event) is JudgeCalled:
+        fields = _about("judge", event.loop, event.time_ns) | {"status": "success" if event.has_opinion else "failed"}
+        usage = event.usage
+        return fields | {"tokensUsed": usage.tokens, "costUsd": _dollars(usage.cost_usd)} if usage else fields
     if type(event) is Resumed:
         granted = {name: amount for name, amount in asdict(event.grant).items() if amount}
         return _about("resume", event.loop, event.time_ns) | {"granted": granted or None}

@@ -21,6 +21,7 @@ from .._core.loops.events import (
     BlindSpotFound,
     Decided,
     IterationEnded,
+    JudgeCalled,
     LoopEnded,
     LoopStarted,
     Publish,
@@ -52,6 +53,9 @@ _COUNTERS = {
     names.REFUSALS_METRIC: ("{call}", "Tool calls that were refused", (names.LOOP_NAME, names.REASON, names.MODE)),
     names.TOKENS_METRIC: ("{token}", "Tokens of model calls", (names.LOOP_NAME, names.TOKEN_TYPE)),
     names.COST_METRIC: ("{usd}", "Cost of the model calls that have a price", (names.LOOP_NAME,)),
+    names.JUDGE_CALLS_METRIC: ("{call}", "Calls of the judge", (names.LOOP_NAME,)),
+    names.JUDGE_TOKENS_METRIC: ("{token}", "Tokens of the judge's calls", (names.LOOP_NAME, names.TOKEN_TYPE)),
+    names.JUDGE_COST_METRIC: ("{usd}", "Cost of the judge's calls", (names.LOOP_NAME,)),
     names.BLIND_SPOTS_METRIC: ("{loop}", "Loops not fully seen", (names.LOOP_NAME, names.BLIND_SPOT)),
     names.ENDED_LOOPS_METRIC: ("{loop}", "Loops that ended, by their last state", (names.LOOP_NAME, names.STATE)),
     names.FAULTS_METRIC: ("{fault}", "Internal faults that were contained", (names.COMPONENT,)),
@@ -104,6 +108,7 @@ class Metrics:
             LoopEnded: self._count_end,
             Decided: self._count_decision,
             Refused: self._count_refusal,
+            JudgeCalled: self._count_judge_call,
             BlindSpotFound: self._count_blind_spot,
         }
 
@@ -134,6 +139,14 @@ class Metrics:
     def _count_refusal(self, event: Refused) -> None:
         mode = "enforce" if event.is_enforced else "observe"
         self._count(names.REFUSALS_METRIC, self._label(event.loop.name), event.reason, mode)
+
+    def _count_judge_call(self, event: JudgeCalled) -> None:
+        self._count(names.JUDGE_CALLS_METRIC, name := self._label(event.loop.name))
+        if usage := event.usage:
+            self._sums[names.JUDGE_TOKENS_METRIC][name, "input"] += usage.input_tokens
+            self._sums[names.JUDGE_TOKENS_METRIC][name, "output"] += usage.output_tokens
+            if usage.cost_usd:
+                self._sums[names.JUDGE_COST_METRIC][name,] += usage.cost_usd
 
     def _count_blind_spot(self, event: BlindSpotFound) -> None:
         self._count(names.BLIND_SPOTS_METRIC, self._label(event.loop.name if event.loop else None), event.code)

@@ -83,7 +83,7 @@ class Permit:
 
 def closing_message(stop: Decision) -> str:
     """Stands in for the answer of a run that was stopped."""
-    return f"{ADVICE_PREFIX}Stopped ({stop.reason}). {stop.message}"
+    return f"{ADVICE_PREFIX}{stop._stop_text()}"
 
 
 def with_note(content: Any, note: str, *, block_type: str = "text") -> Any:

@@ -42,6 +42,7 @@ def doctor(
     """Say what the guard sees of a program or a recording, what it cannot see, and the cure."""
     from .command import survey_command
     from .diagnosis import diagnose
+    from .judge import diagnose_judge
     from .recordings import survey_recordings
     from .survey import Survey
 
@@ -57,6 +58,10 @@ def doctor(
     except OSError as error:
         fail(f"{target[0]} could not be run: {error.strerror}.")
     diagnosis = diagnose(survey)
+    if settings.judge is not None:
+        of_judge = diagnose_judge(settings.judge)
+        diagnosis.checks.extend(of_judge.checks)
+        diagnosis.cures.extend(of_judge.cures)
     if as_json:
         checks = {check.subject: {"ok": check.is_ok, "detail": check.detail} for check in diagnosis.checks}
         print_json({"checks": checks, "cures": diagnosis.cures})

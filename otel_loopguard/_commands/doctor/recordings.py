@@ -16,7 +16,7 @@ def survey_recordings(paths: Sequence[str], policy: Policy, survey: Survey) -> l
     with open_recording() as recording:
         for path in paths:
             recording.add(path)
-        for trace in Replay(recording, policy, survey.listen):
+        for trace in Replay(recording, policy, survey.listen, asking="never"):
             for span in trace.spans:
                 with suppress(Exception):  # the replay has reported it
                     survey.add_span(span, span.values, None, policy.prices)

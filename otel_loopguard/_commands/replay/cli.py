@@ -47,6 +47,7 @@ def replay(
     ] = False,
 ) -> None:
     """Show what the guard would have done with recorded traces."""
+    from ..._journal.words import judge_words
     from ..._sources.recordings.files import name_of
     from ..._sources.recordings.recording import open_recording, temporary_database
     from .player import Replay
@@ -71,6 +72,9 @@ def replay(
         fail(f"There are no spans in {', '.join(map(name_of, files))}. Give a recording of traces.")
     if not as_json:
         say(printout.summary(replayed.after_stop), "bold")
+    if calls := replayed.judge_calls:
+        costs = [call.cost_usd for call in calls if call.cost_usd is not None]
+        note(judge_words(len(calls), sum(call.tokens for call in calls), sum(costs) if costs else None))
     if not printout.loops:
         (fail if fail_on_stop else warn)(_NO_LOOPS)
     if fail_on_stop and printout.stopped:

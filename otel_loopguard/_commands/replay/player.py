@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from ..._core.loops.events import Event, FaultContained, Listener
+from ..._core.loops.events import Decided, Event, FaultContained, JudgeCalled, Listener, LoopEnded
 from ..._core.loops.quotas import charge_quotas
 from ..._core.loops.reference import Key
 from ..._core.policy import Policy
+from ..._core.steps import Usage
 from ..._guard.core import GuardCore
+from ..._guard.judge.asker import Asking
 from ..._sources.recordings.nodes import Position, SpanNode
 from ..._sources.recordings.ordering import RecordedTrace
 from ..._sources.recordings.player import Player
@@ -41,10 +43,12 @@ class _OpenTrace:
 class Replay:
     """Iterate over it once. Each trace comes when its last span has been played."""
 
-    def __init__(self, recording: Recording, policy: Policy, listen: Listener | None = None) -> None:
+    def __init__(
+        self, recording: Recording, policy: Policy, listen: Listener | None = None, *, asking: Asking = "in_turn"
+    ) -> None:
         self._recording, self._listen = recording, listen
         self._store = MemoryStore(sys.maxsize, math.inf)
-        self._guard = GuardCore(policy, self._store, self._publish)
+        self._guard = GuardCore(policy, self._store, self._publish, asking=asking)
         self._tracker = Tracker(self._guard)
         self._collector = Collector(self._store.get)
         self._problems = Problems()
@@ -55,6 +59,7 @@ class Replay:
         self.after_stop = self._collector.after_stop
         """Over all loops, with each call counted once."""
         self.warnings = self._collector.warnings
+        self.judge_calls: list[Usage] = []
 
     def __iter__(self) -> Iterator[ReplayedTrace]:
         """Raises `TooLargeError` for spans that are nested too deeply."""
@@ -111,7 +116,11 @@ class Replay:
         for event in events:
             if isinstance(event, FaultContained):
                 self._problems.fault(event.component, event.error)
-            self._collector.listen(event)
+            self._collector.listen(
+                self._guard.with_judges_words(event) if isinstance(event, Decided | LoopEnded) else event
+            )
+            if isinstance(event, JudgeCalled):
+                self.judge_calls.append(event.usage or Usage())
             if self._listen is not None:
                 self._listen(event)
             charge_quotas(self._quotas, self._guard, event)

@@ -60,7 +60,7 @@ def decision(find: FindTree, question: Question) -> Decision:
         verdict = Verdict(Action.STOP, stop, is_stopped=True)
     verdict = graver(verdict, quota)
     if loop is not None:
-        return loop.decision(verdict)
+        return loop.with_judges_words(loop.decision(verdict))
     unopened = LoopState.begin(subject.policy, subject.started_ns)
     return unopened.decision(verdict, trace_id=f"{subject.trace_id:032x}")
 

@@ -157,6 +157,22 @@ class QuotaCharged(Struct, frozen=True):
     share_before: float
 
 
+class OpinionWanted(Struct, frozen=True):
+    loop: LoopRef
+    time_ns: int
+    number: int
+    """Counts the loop's questions."""
+
+
+class JudgeCalled(Struct, frozen=True):
+    """Its usage is no part of any loop's."""
+
+    loop: LoopRef
+    time_ns: int
+    has_opinion: bool
+    usage: Usage | None
+
+
 class BlindSpotFound(Struct, frozen=True):
     """Once for each loop and code. There is no loop when the guard was asked about a trace it cannot see."""
 
@@ -183,6 +199,8 @@ Event = (
     | Refused
     | Resumed
     | QuotaCharged
+    | OpinionWanted
+    | JudgeCalled
     | BlindSpotFound
     | FaultContained
 )

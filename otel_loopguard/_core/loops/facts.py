@@ -11,6 +11,7 @@ from ..convergence import Score
 from ..decision import Finding, Reason
 from ..detection import Detection
 from ..fingerprints import CallPrint, MessagePrint, RoundPrint, ThoughtPrint
+from ..judge.review import Opinion
 from ..recent_text import RecentText
 from ..state import Verdict
 from ..steps import Usage
@@ -168,6 +169,14 @@ class RoundMade(Fact, frozen=True, kw_only=True):
 
 class BlindSpotSeen(Fact, frozen=True, kw_only=True):
     spot: BlindSpot
+
+
+class OpinionGiven(Fact, frozen=True, kw_only=True):
+    """The answer to an `OpinionWanted`: an opinion, or why there is none."""
+
+    number: int
+    opinion: Opinion | None
+    failure: BlindSpot | None
 
 
 class LoopClosed(Fact, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..budget import Grant
-from ..decision import Action, Decision, Finding, Reason
+from ..decision import ADVICE_PREFIX, Action, Decision, Finding, Reason
 from ..recent_text import RecentText
 from ..state import GO_ON, LoopState, Verdict
 from ..text import stable_key
@@ -60,6 +60,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
     own_steps: int = 0
     reported: list[int] = []
     """The keys of the latest first-hand reports."""
+    questions: int = 0
+    """Put to the judge."""
     _tokens_at_iteration: int = 0
     _cost_at_iteration: float = 0.0
     _refusals_in_turn: float = 0.0
@@ -89,6 +91,15 @@ class Loop(Struct, omit_defaults=True, eq=False):
             blind_spots=self.blind_spots,
             user_id=self.identity.user_id,
             conversation_id=self.identity.conversation_id,
+        )
+
+    def with_judges_words(self, decision: Decision) -> Decision:
+        """They may quote content, so they are for whoever asks, and for no event."""
+        opinion = self.recent_text.opinion
+        return (
+            opinion.added_to(decision, ADVICE_PREFIX)
+            if opinion and decision.reason == Reason.JUDGED_STUCK
+            else decision
         )
 
     def tally(self) -> Tally:
@@ -241,6 +252,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
         if assembler is None or self.identity.conversation_id is None or not (assembler.is_mid_turn or assembler.job):
             self.assembler = self.delegation = None
             self.recent_text.clear()
+            self.recent_text.requests = ()
 
     def note(self, spot: BlindSpot, time_ns: int, events: list[Event]) -> None:
         if spot.code not in self.blind_spots:
@@ -270,11 +282,13 @@ class Loop(Struct, omit_defaults=True, eq=False):
     def _weigh_findings(self) -> None:
         warning = self._refusal_warning
         detection, risk = (self.assembler.detection, self.assembler.risk) if self.assembler else (None, None)
-        for watcher in (detection, self.delegation, risk):
+        review = detection.review if detection else None
+        for watcher in (detection, review, self.delegation, risk):
             if watcher is not None and watcher.finding is not None:
                 if watcher.is_final:
                     self.state.stop(watcher.finding)
-                warning = warning or watcher.finding
+                is_better = warning is None or (watcher is review and warning.is_doubtful)
+                warning = watcher.finding if is_better else warning
         self.state.warn(warning)
 
 

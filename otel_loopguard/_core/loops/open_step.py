@@ -74,5 +74,6 @@ def reply_to_keep(model: ModelReply, *, with_request: bool = False) -> ModelRepl
     if thought is not None and thought.text is not None:
         thought = replace(thought, text=None)
     if request is not None:
-        request = replace(request, unreported_calls=tuple(map(call_to_keep, request.unreported_calls)))
+        message = request.message and replace(request.message, text=None)
+        request = replace(request, message=message, unreported_calls=tuple(map(call_to_keep, request.unreported_calls)))
     return replace(model, thought=thought, request=request)

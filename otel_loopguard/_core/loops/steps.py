@@ -84,6 +84,8 @@ class StepAssembler(Struct, array_like=True):
 
     def add(self, fact: CallsMade, setup: StepSetup) -> None:
         self.is_for_journal = fact.is_for_journal
+        if setup.policy.judge and fact.model and fact.model.request and (message := fact.model.request.message):
+            setup.recent_text.add_request(None if message.is_advice else message.text)
         if fact.is_fuller_report:
             self._improve(fact, setup)
             return

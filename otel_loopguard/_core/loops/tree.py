@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..steps import Usage
-from . import adoption, blind_spots, facts
+from . import adoption, blind_spots, facts, opinions
 from .change import Change, Loops
 from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, UsageAdded
 from .facts import Fact
@@ -91,6 +91,8 @@ def _add_calls(change: Change, fact: facts.CallsMade) -> None:
         lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
         if lacks_usage and loop.ref.limits_usage:
             loop.note(blind_spots.NO_MODEL_CALLS, fact.time_ns, change.events)
+        if loop.ref.policy.judge:
+            opinions.ask_if_due(change, loop)
 
 
 def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
@@ -233,6 +235,7 @@ _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
     facts.HistoryInherited: _inherit,
     facts.QuotaChecked: _take_quota,
     facts.OutcomeSeen: _add_outcome,
+    facts.OpinionGiven: opinions.take_opinion,
     facts.LoopClosed: _close,
     facts.StopRequested: _stop,
     facts.ResetRequested: _reset,

@@ -82,7 +82,13 @@ class _Period:
             "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
             "quotas": read_quotas(self._snapshot.connection, self._start),
+            "judge": self._judge(),
         }
+
+    def _judge(self) -> View:
+        query = "SELECT count(*), total(tokens), sum(cost_usd) FROM judge_calls WHERE time >= ?"
+        calls, tokens, cost_usd = self._snapshot.connection.execute(query, [self._start]).fetchone()
+        return {"calls": calls, "tokens": int(tokens), "cost_usd": cost_usd}
 
     def _counts_by(self, *groups: str, usage_once: bool = False) -> list[tuple[Any, ...]]:
         """Each group's values, and then its counts. A loop's usage includes that of the loops inside it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..loop_views import View
-from ..words import counted, dollars, percent, quota_words
+from ..words import counted, dollars, judge_words, percent, quota_words
 from .next_steps import saving_words
 
 _MAX_AGENTS = 40
@@ -28,6 +28,8 @@ def summary(report: View) -> list[str]:
     cost = "" if report["cost_usd"] is None else f" and {dollars(report['cost_usd'])}"
     since = f" since {report['since'][:16].replace('T', ' ')} UTC" if report["since"] else ""
     lines = [f"{counted(loops, 'loop')}{since} used {counted(report['tokens'], 'token')}{cost}."]
+    if report["judge"]["calls"]:
+        lines.append(judge_words(**report["judge"]))
     if observed:
         lines.append(
             f"The guard would have stopped {observed:,} ({percent(observed, loops)}). "

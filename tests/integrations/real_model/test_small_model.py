@@ -1,12 +1,6 @@
 """The LangChain middleware with a model that nobody has scripted. Its words are printed, and not judged."""
 
-import socket
-import subprocess
-import time
-from pathlib import Path
-
 import pytest
-import requests
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
@@ -17,9 +11,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from otel_loopguard import Budget, LoopGuardProcessor, Policy, ToolPolicy
 from otel_loopguard.detectors import ToolRepeat
 from otel_loopguard.integrations.langchain import LoopGuardMiddleware, stop_decision
-from tests.support.rig import ROOT
 
-LLAMA = ROOT / ".envs" / "llama"
 POLICY = Policy(
     tools={"refund": ToolPolicy(max_identical_calls=1)},
     budget=Budget(max_steps=8),
@@ -28,28 +20,8 @@ POLICY = Policy(
 
 
 @pytest.fixture(scope="module")
-def model():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = ["--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", "4096", "-np", "1", "--jinja"]
-    files = ["-m", LLAMA / "model.gguf", "--chat-template-file", Path(__file__).with_name("chat.jinja")]
-    with subprocess.Popen([LLAMA / "bin" / "llama-server", *options, *files], stderr=subprocess.DEVNULL) as server:
-        try:
-            while not is_ready(port):
-                assert server.poll() is None, "llama-server has ended"
-                time.sleep(0.5)
-            yield ChatOpenAI(
-                base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", temperature=0, extra_body={"max_tokens": 48}
-            )
-        finally:
-            server.terminate()
-
-
-def is_ready(port):
-    try:
-        return requests.get(f"http://127.0.0.1:{port}/health", timeout=30).ok
-    except requests.ConnectionError:
-        return False
+def model(base_url):
+    return ChatOpenAI(base_url=base_url, api_key="unused", temperature=0, extra_body={"max_tokens": 48})
 
 
 @pytest.fixture(autouse=True)

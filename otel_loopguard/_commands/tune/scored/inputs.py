@@ -17,7 +17,7 @@ from .runs import RecordedRun, distinct
 def read_runs(paths: Sequence[str], policy: Policy, progress: Progress) -> tuple[list[RecordedRun], list[str]]:
     """The runs, and warnings. Raises `RecordingError` or `JournalError`."""
     with open_by_kind(paths, progress) as (journals, recording):
-        replayed, skipped_scores = _runs_in_replay(Replay(recording, policy))
+        replayed, skipped_scores = _runs_in_replay(Replay(recording, policy, asking="never"))
         journalled, incomplete = runs_in_journals(journals)
     left_out = f"Runs that lack some of their iterations in the journal were left out: {incomplete}"
     warnings = [*journals.warnings, *([left_out] if incomplete else []), *recording.warnings, *skipped_scores]

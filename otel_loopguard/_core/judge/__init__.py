@@ -1,0 +1,1 @@
+"""The judge: its settings, when it is asked, what it is shown, and what its opinion does."""

@@ -1,0 +1,1 @@
+"""Puts questions to the judge, off the span hooks."""
