@@ -186,7 +186,7 @@ class Conversation:
         self.bookmark, self._last_key = Bookmark(notes=self.bookmark.notes), None
 
     def _scratch(self) -> GuardCore:
-        return GuardCore(self._caller.policy, MemoryStore(), lambda events: None)
+        return GuardCore(self._caller.policy, MemoryStore(), lambda events: None, asking="never")
 
     def _has_gone_elsewhere(self, found: _Found) -> bool:
         """Whether the loop is forgotten, or has had steps that this history lacks, as when a user goes back."""

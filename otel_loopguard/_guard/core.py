@@ -60,7 +60,8 @@ class GuardCore:
         return answers.find_loop(self.store.get, loop)
 
     def should_stop(self, question: Question) -> bool:
-        return answers.should_stop(self.store.get, self._with_quotas(self._prepared(question)))
+        self._asker.wait(question := self._prepared(question))
+        return answers.should_stop(self.store.get, self._with_quotas(question))
 
     def decision(self, question: Question) -> Decision:
         return self.known_decision(self._prepared(question))
@@ -68,6 +69,7 @@ class GuardCore:
     def known_decision(self, question: Question) -> Decision:
         """Without asking a shared store for news."""
         catalogue.finish_waiting_work()
+        self._asker.wait(question)
         return answers.decision(self.store.get, self._with_quotas(question))
 
     def with_judges_words(self, event: _Verdict) -> _Verdict:
@@ -133,7 +135,6 @@ class GuardCore:
     def _prepared(self, question: Question) -> Question:
         question = self.caught_up(question)
         self.say_if_unknown(question)
-        self._asker.wait(question)
         return question
 
     def _ask_judge(self, applied: Publish | None, events: Sequence[Event]) -> None:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any, Literal
 
 from .._core.budget import Grant
-from .._core.decision import ADVICE_PREFIX, Action, Decision
+from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason
 from .._processor import newest_processor
 from ._host import contained, warn
 from ._memory import ByLoop
@@ -75,7 +75,9 @@ class Hook:
             if is_unseen and newest_processor() and not _unseen.add(decision, None):
                 warn(_NO_SPANS + self._cure)
             is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
-            if is_warning and _advised.add(decision, decision.reason):
+            # The judge's advice is new each time, where a rule's differs only in its counts.
+            said = decision.advice if decision.reason == Reason.JUDGED_STUCK else decision.reason
+            if is_warning and _advised.add(decision, said):
                 return Verdict(_paragraph(decision.advice), decision=decision)
         return Verdict()
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from otel_loopguard import Budget, Judge, LoopStopped, Policy
-from tests.judge.agents import ADVICE, NOT_STUCK, REASON, STUCK, Asked, guess, judged_by, learn, opinion, run
+from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy
+from tests.judge.agents import ADVICE, NOT_STUCK, REASON, STUCK, WORDS, Asked, guess, judged_by, learn, opinion, run
 from tests.support.rig import trace_id, wait_for
 from tests.support.saving import save_after_each_change
 
@@ -179,3 +179,15 @@ def test_the_prompt_has_a_bound_and_a_result_stays_data(make_rig, characters):
 def test_replies_as_models_write_them(make_rig, reply):
     stop = run(make_rig(judged_by(Asked(reply))))[-1]
     assert (stop.reason, stop.advice.isprintable()) == ("judged_stuck", True)
+
+
+def test_a_conversation_without_spans():
+    asked, messages = Asked(STUCK), [{"role": "user", "content": "Open the vault."}]
+    guard = Guard(judged_by(asked))
+    for number in range(9):
+        function = {"name": "log_in", "arguments": json.dumps({"password": WORDS[number]})}
+        messages.append({"role": "assistant", "tool_calls": [{"id": f"c{number}", "function": function}]})
+        messages.append({"role": "tool", "tool_call_id": f"c{number}", "content": "Error: permission denied."})
+        decision = guard.observe(messages, loop_id="vault")
+    assert (decision.should_stop, decision.advice) == (True, f"[loopguard] {ADVICE}")
+    assert "Open the vault." in asked[0]

@@ -38,7 +38,7 @@ _WORKERS = 8
 _MAX_QUEUED = 64
 _MAX_CALLS_LEFT_RUNNING = 32
 _FEWEST_STEPS = 3
-_NO_TEXT = "this process has not seen the text of the latest steps. Give all of a loop's steps to one process"
+_NO_TEXT = "it needs three steps that one process saw. Where each step has its own process, set no judge"
 _TOO_MANY = "it cannot keep up. Use a faster model, or lower timeout_seconds"
 _UNREADABLE = 'its reply was not JSON with "stuck" from 0 to 1. Use a more capable model'
 
@@ -79,7 +79,7 @@ class Asker:
         if not self._jobs or threading.current_thread().name.startswith("loopguard-judge"):
             return
         for job in list(self._jobs.values()):
-            if _concerns(question, job.wanted.loop):
+            if job.judge.wait_seconds and _concerns(question, job.wanted.loop):
                 job.done.wait(job.asked_at + job.judge.wait_seconds - time.monotonic())
 
     def _start(self, job: _Job) -> None:
