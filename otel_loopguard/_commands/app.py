@@ -16,6 +16,7 @@ from .doctor import cli as doctor
 from .output import fail, say
 from .replay import cli as replay
 from .runner import cli as runner
+from .scan import cli as scan
 from .tune import cli as tune
 
 
@@ -28,7 +29,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, doctor, replay, tune, journal, dashboard, serve, control, runner):
+for module in (demo, doctor, scan, replay, tune, journal, dashboard, serve, control, runner):
     app.add_typer(module.commands)
 
 

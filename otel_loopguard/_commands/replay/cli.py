@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_FILES_HELP = "OTLP, a download of Jaeger, Tempo or Langfuse, or console spans. - is standard input."
+_FILES_HELP = "OTLP, Jaeger, Tempo, Langfuse, console spans, or a coding agent's transcript. - is standard input."
 _EXIT_STOPPED = 1
 _SECONDS_BETWEEN_LINES = 3.0
 _NO_LOOPS = (
@@ -68,7 +68,7 @@ def replay(
             print_json(entry) if as_json else _show(entry)
     for message in (*recording.warnings, *replayed.warnings):
         warn(message)
-    if not printout.traces:
+    if not printout.traces and not recording.transcripts.count:
         fail(f"There are no spans in {', '.join(map(name_of, files))}. Give a recording of traces.")
     if not as_json:
         say(printout.summary(replayed.after_stop), "bold")

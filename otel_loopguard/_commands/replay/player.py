@@ -23,6 +23,8 @@ from ..._sources.recordings.player import Player
 from ..._sources.recordings.recording import PROGRESS_EVERY, Recording
 from ..._sources.recordings.span import RecordedSpan
 from ..._sources.spans.tracker import Tracker
+from ..._sources.transcripts.facts import facts_of, loop_of, policies_by_agent
+from ..._sources.transcripts.turns import Turn
 from ..._stores.memory import MemoryStore
 from ..._stores.memory_quotas import MemoryQuotas
 from ..._system.faults import Problems
@@ -53,6 +55,8 @@ class Replay:
         self._collector = Collector(self._store.get)
         self._problems = Problems()
         self._quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
+        self._numbers = count()
+        self._policies = policies_by_agent(policy)
         self._paused: deque[Key] = deque()
         self._traces_left: dict[str, int] = {}
         """For each `loopguard.id`."""
@@ -64,15 +68,24 @@ class Replay:
     def __iter__(self) -> Iterator[ReplayedTrace]:
         """Raises `TooLargeError` for spans that are nested too deeply."""
         waiting: list[tuple[Position, int, _OpenTrace]] = []
-        numbers, played = count(), 0
+        played = 0
         for spans in self._recording.traces():
             yield from self._play_until(waiting, min(span.start_ns for span in spans))
-            trace = _open(spans, next(numbers), self._tracker)
+            trace = _open(spans, next(self._numbers), self._tracker)
             heapq.heappush(waiting, (_next_position(trace), trace.result.number, trace))
             before, played = played, played + len(spans)
             if played // PROGRESS_EVERY > before // PROGRESS_EVERY:
                 self._recording.progress(f"Replaying: {played:,} of {self._recording.span_count:,} spans")
         yield from self._play_until(waiting, float("inf"))
+        yield from map(self.play_turn, self._recording.transcripts)
+
+    def play_turn(self, turn: Turn) -> ReplayedTrace:
+        loop = loop_of(turn, self._policies[turn.agent])
+        trace = self._collector.trace = ReplayedTrace(loop.trace_id, next(self._numbers), [])
+        for facts in facts_of(turn, loop, for_journal=self._listen is not None):
+            self._guard.record(facts)
+        self._finish(loop.key)
+        return trace
 
     def _play_until(self, waiting: list[tuple[Position, int, _OpenTrace]], time_ns: float) -> Iterator[ReplayedTrace]:
         while waiting and waiting[0][0][0] < time_ns:

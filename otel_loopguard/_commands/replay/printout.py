@@ -41,7 +41,7 @@ class Printout:
         text = f"{counted(self.traces, 'trace')}, {counted(self.loops, 'loop')}: {self.stopped:,} stopped"
         text += f", {self._met_target:,} met the target." if self._met_target else "."
         has_stops = self.stopped or self._met_target
-        return f"{text} After the stops: {_describe_amounts(after_stop)}." if has_stops else text
+        return f"{text} After the stops: {describe_amounts(after_stop)}." if has_stops else text
 
     def __iter__(self) -> Iterator[Any]:
         """Each trace's object, or each loop's lines, in the order in which they began."""
@@ -70,7 +70,7 @@ def describe_loop(replayed: ReplayedLoop) -> Iterator[Line]:
         yield f"  Best: {decision.best_value:g}, at iteration {decision.best_iteration}{advice}", None
     if replayed.stop is not None or replayed.after_stop != Counts():
         whose = "the stop" if replayed.stop else "an outer loop's stop"
-        yield f"  After {whose}: {_describe_amounts(replayed.after_stop)}", None
+        yield f"  After {whose}: {describe_amounts(replayed.after_stop)}", None
     if decision.blind_spots:
         yield f"  Blind spots: {', '.join(decision.blind_spots)}", Action.WARN
     if replayed.ending == "unknown":
@@ -116,7 +116,7 @@ def _verdict(decision: Decision) -> str:
     return f"{decision.action} ({decision.reason}). {decision.message}" if decision.reason else str(decision.action)
 
 
-def _describe_amounts(amounts: Counts) -> str:
+def describe_amounts(amounts: Counts) -> str:
     counts = {
         "iteration": amounts.iterations,
         "step": amounts.steps,

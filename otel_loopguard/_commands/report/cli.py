@@ -24,6 +24,11 @@ commands = typer.Typer()
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)")
 
+SinceOption = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help="Only loops active since then: 30m, 24h, 7d, 2w, or a date such as 2026-03-01."),
+]
+
 
 @commands.command()
 def report(
@@ -35,12 +40,7 @@ def report(
             help="Journals, or recordings that `replay` reads. - is standard input. Defaults to --journal.",
         ),
     ] = None,
-    since: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WHEN", help="Only loops active since then: 30m, 24h, 7d, 2w, or a date such as 2026-03-01."
-        ),
-    ] = None,
+    since: SinceOption = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one self-contained page with charts.")
     ] = None,
@@ -54,10 +54,11 @@ def report(
     """Total up the stops, made or only observed, what was spent after them, and what to do next."""
     from ..._journal.format import JournalError
     from ..._journal.report.data import report_of
+    from ..._journal.report.page import page_of
     from ..._sources.recordings.errors import RecordingError
     from .inputs import open_inputs
 
-    start = None if since is None else _moment(since)
+    start = None if since is None else moment(since)
     source = context.get_parameter_source("journal")
     if not files or (source is not None and source.name == "COMMANDLINE"):
         files = [*(files or ()), str(journal_path(journal))]
@@ -75,14 +76,14 @@ def report(
     if policy and not (inputs.has_recordings or is_tuned):
         warn("--policy changed nothing. A journal holds the verdicts that were given when it was written.")
     if html:
-        _write_page(found, html)
+        write_page(page_of(found), html)
     if as_json:
         print_json(found)
     elif not html:
         _print(found)
 
 
-def _moment(text: str) -> float:
+def moment(text: str) -> float:
     """A date or a time without a zone is the user's own."""
     if match := _DURATION.fullmatch(text.strip()):
         return time.time() - float(match[1]) * _UNIT_SECONDS[match[2][0]]
@@ -92,14 +93,12 @@ def _moment(text: str) -> float:
         fail(f"--since must be like 30m, 24h, 7d, 2w, 2026-03-01 or 2026-03-01T09:30Z, not {text!r}.")
 
 
-def _write_page(found: View, path: Path) -> None:
-    from ..._journal.report.page import page_of
-
+def write_page(page: str, path: Path) -> None:
     try:
         # As in `report --html runs.jsonl`, where the journal was meant as the input.
         if path.is_file() and path.suffix.lower() not in (".html", ".htm") and not _is_page_or_empty(path):
             fail(f"--html would overwrite {path}, which is not a page. Give a new file, such as report.html.")
-        path.write_text(page_of(found), encoding="utf-8")
+        path.write_text(page, encoding="utf-8")
     except OSError as error:
         fail(f"Cannot write {path}: {error.strerror or error}.")
     stderr.print(plain(f"Wrote {path}."), soft_wrap=True)

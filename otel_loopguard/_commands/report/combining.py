@@ -16,6 +16,7 @@ from ..._outputs.journal_lines import fields_of
 from ..._sources.recordings.files import name_of, open_input
 from ..._sources.recordings.protobuf_stream import is_protobuf
 from ..._sources.recordings.recording import Progress, Recording, open_recording
+from ..._sources.transcripts.places import agent_of
 from ..replay.player import Replay
 from ..replay.results import ReplayedTrace
 
@@ -29,10 +30,11 @@ def open_by_kind(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Mer
         for path in paths:
             with open_input(path) as stream:
                 head = stream.head
-                if not head.strip() or (looks_like_a_journal(head[:HEAD_BYTES]) and not is_protobuf(head)):
+                is_journal = looks_like_a_journal(head[:HEAD_BYTES]) and not (is_protobuf(head) or agent_of(head))
+                if is_journal or not head.strip():
                     journals.add(name_of(path), stream)
                 else:
-                    recording.add_stream(name_of(path), stream)
+                    recording.add_stream(path, stream)
         yield journals, recording
 
 
@@ -41,9 +43,9 @@ def combine(
 ) -> tuple[list[str], bool]:
     """Returns warnings, and whether there were any spans."""
     with open_by_kind(paths, progress) as (journals, recording):
-        warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if recording.span_count else []
+        warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if not recording.is_empty else []
         lines.extend(journals.lines())
-        return [*journals.warnings, *recording.warnings, *warnings], recording.span_count > 0
+        return [*journals.warnings, *recording.warnings, *warnings], not recording.is_empty
 
 
 def _replay_into(lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace) -> list[str]:

@@ -24,23 +24,28 @@ _STOPS: Series = {
 
 
 def page_of(report: View) -> str:
-    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     next_steps = "".join(f"<li>{_with_code(step)}</li>" for step in report["next_steps"])
+    body = f"""<p>{" ".join(map(escape, summary(report)))}</p>
+{_figures(report)}
+<div class="charts">{"".join(_charts(report))}</div>
+{"".join(map(_table, sections(report)))}
+<section><h2>What to do next</h2><ol>{next_steps}</ol></section>"""
+    return document("Loopguard report", body)
+
+
+def document(title: str, body: str) -> str:
+    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <link rel="icon" href="data:,">
-<title>Loopguard report</title>
+<title>{title}</title>
 <style>{style}</style>
 <main>
-<h1>Loopguard report</h1>
-<p>{" ".join(map(escape, summary(report)))}</p>
-{_figures(report)}
-<div class="charts">{"".join(_charts(report))}</div>
-{"".join(map(_table, sections(report)))}
-<section><h2>What to do next</h2><ol>{next_steps}</ol></section>
+<h1>{title}</h1>
+{body}
 </main>
 </html>
 """

@@ -6,7 +6,7 @@ from ..._core.checks import InputError
 
 FORMATS = (
     "The formats are OTLP JSON, JSON Lines and protobuf, the downloads of Jaeger, Tempo and Langfuse, "
-    "and the output of Python's ConsoleSpanExporter"
+    "the output of Python's ConsoleSpanExporter, and the transcripts of Claude Code, Codex and Gemini CLI"
 )
 MAX_PART_BYTES = 256 << 20
 """Of one JSON document or protobuf message, which is parsed whole. A file can have any number."""

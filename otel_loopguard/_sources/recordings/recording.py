@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..._core import names
+from ..transcripts.places import agent_of
 from ..values import to_loop_id
 from .conversations import join_by_conversation
 from .errors import RecordingError
 from .files import Input, iterate_spans, name_of, open_input
 from .ordering import with_times
 from .span import RecordedSpan
+from .transcripts import Transcripts
 
 PROGRESS_EVERY = 5000
 
@@ -47,14 +49,22 @@ class Recording:
         self.progress = progress
         self._database = database
         database.executescript(_TABLES)
+        self.transcripts = Transcripts(database, progress, self.warnings.append)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.span_count or self.transcripts.count)
 
     def add(self, path: str) -> None:
         with open_input(path) as stream:
-            self.add_stream(name_of(path), stream)
+            self.add_stream(path, stream)
 
-    def add_stream(self, name: str, stream: Input) -> None:
+    def add_stream(self, path: str, stream: Input) -> None:
         """Call it inside `open_input`."""
-        before, untimed = self.span_count, 0
+        if agent_of(stream.head):
+            self.transcripts.add_stream(path, stream)
+            return
+        name, before, untimed = name_of(path), self.span_count, 0
         for span in iterate_spans(stream, lambda message: self.warnings.append(f"{name}: {message}")):
             join_by_conversation(span)
             self._insert(span)

@@ -25,10 +25,14 @@ def without_noise(result: str) -> str:
 
 class ClaudeCodeReader(Struct, tag="claude-code", omit_defaults=True):
     project: str = ""
+    threads: dict[str, str] = {}
+    """By a line's uuid. Early versions mix sub-agents' lines into their parent's file, and give them no id."""
 
     def read(self, line: Line) -> Iterator[Entry]:
         kind = line.get("type")
-        thread = str(line.get("agentId") or "sub-agent") if line.get("isSidechain") else ""
+        thread = str(line.get("agentId") or self._unnamed_thread(line)) if line.get("isSidechain") else ""
+        if not thread:
+            self.threads.clear()
         self.project = self.project or str(line.get("cwd") or "")
         if kind == "progress" and line["data"]["type"] == "agent_progress":
             thread = str(line["data"].get("agentId") or line["parentToolUseID"])
@@ -42,6 +46,11 @@ class ClaudeCodeReader(Struct, tag="claude-code", omit_defaults=True):
             text = text_of(attached.get("prompt"))
             is_typed = attached.get("commandMode") == "prompt" and not attached.get("isMeta")
             yield Prompt(time_of(line), thread, not is_typed or text.startswith(_NOT_TYPED), text)
+
+    def _unnamed_thread(self, line: Line) -> str:
+        parent, own = str(line.get("parentUuid")), str(line.get("uuid"))
+        self.threads[own] = self.threads.get(parent, own)
+        return self.threads[own]
 
 
 def _reply(line: Line, thread: str) -> Reply:

@@ -56,8 +56,10 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
     is_answered: bool = False
 
     def read(self, line: Line) -> Iterator[Entry]:
-        payload = line["payload"]
+        payload = line.get("payload", line)  # early versions have bare items, and no events
         kind = payload.get("type") if line["type"] in ("event_msg", "response_item") else line["type"]
+        if payload is line and line.get("role") == "user":
+            kind, payload = "user_message", {"message": line["content"]}
         if kind == "session_meta":
             self._note_session(payload)
         elif kind in ("turn_context", "task_started"):

@@ -10,33 +10,40 @@ from msgspec import Struct
 from ..._core.steps import Usage
 from .entries import Call, Entry, Line, Prompt, Reply, Result, counts_of, text_of, time_of
 
-_NOT_TYPED = ("<session_context>", "<state_snapshot>", "<hook_context>", "System: ")
+_NOT_TYPED = ("<session_context>", "<hook_context>", "System: ")
+_SIGNS_OF_A_MODEL = ("model", "tokens", "toolCalls")
 _NOISE = re.compile(r"\n(?:Process Group PGID|Background PIDs): .*")
 _EXIT_CODE = re.compile(r"\nExit Code: (-?\d{1,10})\b")
 
 
 def without_noise(result: str) -> str:
-    return _NOISE.sub("", result)
+    return _NOISE.sub("", result.removeprefix("<untrusted_context>\n").removesuffix("\n</untrusted_context>"))
 
 
 class GeminiReader(Struct, tag="gemini", omit_defaults=True):
     project: str = ""
     thread: str = ""
     prompt_id: str = ""
+    restates_until_ns: int = 0
+    """A compression writes the messages that it keeps again, with new ids, right after its summary."""
 
     def read(self, line: Line) -> Iterator[Entry]:
         """`$set` only restates history, and the replies that `$rewindTo` takes back were paid for all the same."""
         if line.get("kind") == "subagent":
             self.thread = str(line["sessionId"])
         for message in line.get("messages") or [line]:
-            if message.get("type") == "gemini":
+            if message.get("type") == "gemini" and any(map(message.get, _SIGNS_OF_A_MODEL)):
                 yield from self._reply(message)
             elif message.get("type") == "user" and message["id"] != self.prompt_id:
                 content = message["content"]
                 if isinstance(content, list) and any("functionResponse" in part for part in content):
                     continue
-                self.prompt_id, text = str(message["id"]), text_of(content)
-                yield Prompt(time_of(message), self.thread, text.lstrip().startswith(_NOT_TYPED), text)
+                self.prompt_id, text, time_ns = str(message["id"]), text_of(content).lstrip(), time_of(message)
+                if "</state_snapshot>" in text:
+                    self.restates_until_ns = time_ns + 10**9
+                yield Prompt(
+                    time_ns, self.thread, text.startswith(_NOT_TYPED) or time_ns < self.restates_until_ns, text
+                )
 
     def _reply(self, message: Line) -> Iterator[Entry]:
         reply_id, calls = str(message["id"]), message.get("toolCalls") or []

@@ -1,0 +1,1 @@
+"""`loopguard scan`: the loops in coding agents' transcripts."""

@@ -1,0 +1,61 @@
+"""Makes a turn into the facts of one loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from hashlib import blake2b
+
+from ..._core.budget import DEFAULT_BUDGET, Budget
+from ..._core.fingerprints import fingerprint_call, fingerprint_message, fingerprint_thought
+from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, LoopClosed, ModelReply, Request
+from ..._core.loops.reference import LoopRef
+from ..._core.policy import Policy
+from ..._core.steps import ToolCall
+from ..pricing import price_call
+from ..values import to_label, to_text
+from .entries import Call
+from .lines import READERS
+from .turns import Step, Turn
+
+MAX_STEPS = 2000
+"""The default for a coding agent's turn, which may be hours of healthy work."""
+
+
+def policies_by_agent(policy: Policy) -> dict[str, Policy]:
+    if policy.budget is DEFAULT_BUDGET:
+        policy = replace(policy, budget=Budget(max_steps=MAX_STEPS))
+    return {agent: policy.loops[agent]._over(policy) if agent in policy.loops else policy for agent in READERS}
+
+
+def loop_of(turn: Turn, policy: Policy) -> LoopRef:
+    """Each turn is a trace, whose id is the same whenever it is read."""
+    first = next(iter(turn.steps.values()))
+    named = ascii((first.key, first.ended_ns, turn.prompt.thread)).encode()
+    trace_id = int.from_bytes(blake2b(named, digest_size=16).digest(), "big")
+    title = f"{turn.agent} sub-agent" if turn.prompt.thread else turn.agent
+    return LoopRef("trace", f"{trace_id:032x}", trace_id, policy, first.started_ns, turn.agent, title, span_id=1)
+
+
+def facts_of(turn: Turn, loop: LoopRef, *, is_priced: bool = True, for_journal: bool = False) -> Iterator[list[Fact]]:
+    """Those of each step, and then the loop's end."""
+    policy, message = loop.policy, fingerprint_message(turn.prompt.text)
+    for step in turn.steps.values():
+        usage, spots = price_call(loop, to_label(step.model), step.usage) if is_priced else (step.usage, [])
+        calls = [_with_result(call, step, turn) for call in step.calls.values()]
+        text = step.text or (None if calls else "")
+        thought = fingerprint_thought(text, policy, calls_tools=bool(calls), for_journal=for_journal)
+        request, message = Request(1, message), None
+        reply = ModelReply(thought, usage, step.started_ns, step.ended_ns, len(calls), bool(calls), request)
+        prints = tuple([fingerprint_call(call, policy, for_journal=for_journal) for call in calls])
+        time_ns = max([step.ended_ns, *[call.ended_ns for call in calls]])
+        made = CallsMade(loop, time_ns, None, reply, prints, usage, is_for_journal=for_journal)
+        yield [made, *[BlindSpotSeen(loop, time_ns, spot=spot) for spot in spots]]
+    yield [LoopClosed(loop, turn.latest_ns)]
+
+
+def _with_result(call: Call, step: Step, turn: Turn) -> ToolCall:
+    made = ToolCall(to_label(call.name) or "tool", to_text(call.arguments), None, False, step.ended_ns, step.ended_ns)
+    if result := turn.results.get(call.id):
+        made.result, made.is_error, made.ended_ns = result.text, result.is_error, max(result.time_ns, step.ended_ns)
+    return made
