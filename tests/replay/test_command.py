@@ -3,12 +3,15 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from otel_loopguard import Policy, decision, should_stop
 from otel_loopguard._commands.replay import player
 from otel_loopguard._sources.recordings import recording
 from tests.replay.recordings import (
     command,
     finished,
+    json_of,
     on_the_clock,
     protobuf,
     raw_span,
@@ -162,3 +165,20 @@ def test_a_replay_leaves_the_live_guard_and_its_journal_alone(make_rig, tmp_path
     (trace,) = replayed(request_of([raw_span(1, trace_id=424242), raw_span(2, 1, trace_id=424242, error_signal=0)]))
     assert (trace["action"], should_stop(424242), decision(424242).observed) == ("stop", False, False)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "policy", ["version = 1", "budget.max_steps = 2", "budget.max_tokens = 250", "loops.helper.budget.max_steps = 3"]
+)
+def test_what_came_after_the_stops_is_what_the_report_calls_saved(rig, tmp_path, policy):
+    with on_the_clock(rig, "outer", {"loopguard.name": "outer"}):
+        for _ in range(8):
+            with on_the_clock(rig, "attempt", {"loopguard.error_signal": 3}), on_the_clock(rig, "agent", AGENT):
+                for _ in range(7):
+                    rig.step("search")
+    (tmp_path / "policy.toml").write_text(policy)
+    arguments, data = ("--policy", tmp_path / "policy.toml", "-"), protobuf(finished(rig))
+    (report,) = json_of(command("report", "--json", *arguments, stdin=data))
+    summary = command("replay", *arguments, stdin=data).stdout.splitlines()[-1]
+    assert f" {report['saved_steps']} steps, " in summary
+    assert summary.endswith(f" {report['saved_tokens']:,} tokens.")
