@@ -87,7 +87,7 @@ def find_loops(places: Sequence[Path], policy: Policy, since: float | None, prog
 
 def _may_be_stopped(turn: Turn, policy: Policy) -> bool:
     """Most turns are healthy, and a bare tree shows that sooner than a replay with its prices and timeline."""
-    if policy.quotas or getattr(policy, "judge", None):
+    if policy.quotas or policy.judge:
         return True
     loop = loop_of(turn, policy)
     tree = LoopTree.for_facts(loop.key, [LoopOpened(loop, loop.started_ns)])
