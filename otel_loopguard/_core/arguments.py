@@ -26,7 +26,7 @@ def read_arguments(text: str, ignored: Collection[str], *, may_drop_remarks: boo
     text = text.strip()
     if text.startswith(("{", "[")) and len(text) <= _MAX_PARSED:
         try:
-            structure = _parsed(text)
+            structure = parse_structure(text)
             if ignored:
                 structure = _without(structure, ignored)
             canonical = _ENCODER.encode(structure)
@@ -37,7 +37,7 @@ def read_arguments(text: str, ignored: Collection[str], *, may_drop_remarks: boo
     return text, Request(text, text)
 
 
-def _parsed(text: str) -> object:
+def parse_structure(text: str) -> object:
     try:
         return _DECODER.decode(text)
     except ValueError:

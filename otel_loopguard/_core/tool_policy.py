@@ -26,7 +26,7 @@ class ToolPolicy:
     ignore_arguments: tuple[str, ...] = ()
     """Names of arguments, at any depth, that do not make a call a different call."""
     max_identical_calls: int | None = None
-    """How often one loop may make a call with the same arguments, whatever the result."""
+    """How often a call with the same arguments may be made in one user's turn."""
 
     def __post_init__(self) -> None:
         check_type(self, "exempt", bool)

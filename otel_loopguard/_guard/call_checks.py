@@ -8,26 +8,30 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
+from time import time_ns
+from typing import Any
 
 from .._core.decision import REFUSAL_PREFIX
-from .._core.fingerprints import fingerprint_call
 from .._core.loops import answers
 from .._core.loops.answers import Question
-from .._core.loops.blind_spots import BlindSpot
+from .._core.loops.claim_places import places_of, turn_facts
+from .._core.loops.claims import CallOutcome, LimitedCall, Turn
 from .._core.loops.commands import whole_tree
 from .._core.loops.events import Event
-from .._core.loops.facts import BlindSpotSeen, CallClaimed, CallRefused, CallsMade, ClaimReleased
+from .._core.loops.facts import CallClaimed, CallRefused, CallsMade, ClaimSettled
 from .._core.loops.reference import LoopRef
-from .._core.steps import ToolCall
-from .._sources.values import to_arguments
+from .._core.loops.sharing import is_root
+from .._sources.call_keys import limited_call, limits_calls, outcome_of_failure
 from .core import GuardCore
 
 _MAX_WAIT_SECONDS = 5
-_UNKNOWN_ARGUMENTS = BlindSpot(
-    "no_content",
-    "check_call() was given arguments that cannot be compared, so max_identical_calls does not hold for them. Pass "
-    "them as JSON text, or as a dict of plain values, with nothing redacted.",
+_ALREADY_CALLED = "{tool} has already been called {times} with these arguments. Use that result; do not call it again."
+_MAY_HAVE_RUN = (
+    "{tool} may already have run with these arguments, and nobody knows whether it did. Do not call it again. "
+    "Check first whether it took effect, or tell the user that you cannot be sure."
 )
+
+_Places = list[tuple[LoopRef, LimitedCall]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +43,30 @@ class CallCheck:
     """"max_identical_calls" or "warned_call". In observe mode it is set although the call is allowed."""
     message: str = ""
     """For the model, in place of the tool's result."""
-    _releases: list[Callable[[], None]] = field(default_factory=list, repr=False, compare=False)
+    _settle: Callable[[CallOutcome | None], None] = field(default=lambda _: None, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.allowed
 
     def release(self) -> None:
-        """Say that the call failed or never ran, so that it does not count. A failed tool span says so too."""
-        while self._releases:
-            self._releases.pop()()
+        """Say that the call clearly failed or never ran, so that it does not count. A failed tool span says so too."""
+        self._settle(None)
+
+    def _fail(self, failure: object) -> None:
+        """Release it, unless this exception or text shows that the call may have run."""
+        self._settle(outcome_of_failure(failure))
 
 
-def check_call(guard: GuardCore, question: Question, tool: str, arguments: object) -> CallCheck:
+def check_call(
+    guard: GuardCore,
+    question: Question,
+    tool: str,
+    arguments: object,
+    *,
+    read_schema: Callable[[], Any] = lambda: None,
+    read_turn: Callable[[], Turn | None] = lambda: None,
+) -> CallCheck:
+    """A hook can give the tool's JSON Schema and the user's turn. They are read only where a limit needs them."""
     if not isinstance(tool, str) or not tool:
         raise TypeError(f'check_call() takes the tool\'s name first, such as "refund", not {tool!r}')
     guard.say_if_unknown(question)
@@ -61,39 +77,65 @@ def check_call(guard: GuardCore, question: Question, tool: str, arguments: objec
     loop, about = guard.find_loop(ref), (ref, question.now_ns, question.span_id)
     policy = loop.ref.policy if loop else ref.policy
     limit = policy.tools[tool].max_identical_calls if tool in policy.tools else None
+    if limits_calls(policy):  # for any tool, since it may be a sub-agent that shares the turn
+        note_turn(guard, question, ref, read_turn())
     if limit is None and not policy.refuse_warned_calls:
         return CallCheck()
-    call_key = fingerprint_call(ToolCall(tool, to_arguments({} if arguments is None else arguments)), policy).call_key
-    if call_key is None:
-        if limit is not None:
-            guard.record([BlindSpotSeen(*about, spot=_UNKNOWN_ARGUMENTS)])
-        return CallCheck()
+    call = limited_call(tool, arguments, policy, limit and read_schema())
+    call = call._replace(conversation=question.identity.conversation_id)
     if question.turn is not None:
         guard.record([CallsMade(*about, turn=question.turn)])
-    if policy.refuse_warned_calls and loop and loop.assembler and call_key in loop.assembler.warned_calls:
+    if policy.refuse_warned_calls and loop and loop.assembler and call.key_as_written in loop.assembler.warned_calls:
         reason = "warned_call"
         message = f"you were warned that this call to {tool} brings nothing new. Try something else, or answer."
     elif limit is None:
         return CallCheck()
-    elif release := _claim(guard, ref, call_key, limit, question.now_ns):
-        return CallCheck(_releases=[release])
     else:
+        places, claim_id = places_of(guard.store.get, ref, call), secrets.randbits(63)
+        settle = partial(_settle, guard, places, claim_id)
+        if (refusal := _claim(guard, question, places, claim_id, limit)) is None:
+            return CallCheck(_settle=settle)
+        settle(None)  # one of the places may have granted it
         reason = "max_identical_calls"
-        times = "once" if limit == 1 else f"{limit} times"
-        message = f"{tool} has already been called {times} with these arguments. Use that result; do not call it again."
+        message = refusal.format(tool=tool, times="once" if limit == 1 else f"{limit} times")
     guard.record([CallRefused(*about, tool=tool, reason=reason)])
     return CallCheck(policy.mode != "enforce", reason, REFUSAL_PREFIX + message)
 
 
-def _claim(guard: GuardCore, ref: LoopRef, call_key: int, limit: int, now_ns: int) -> Callable[[], None] | None:
-    """If one of the `limit` claims was free, the way to give it back."""
-    holder, call = answers.limited_call(guard.store.get, ref, call_key)
-    claim_id = secrets.randbits(63)
-    applied: SimpleQueue[Sequence[Event]] = SimpleQueue()
-    guard.record([CallClaimed(holder, now_ns, call=call, claim_id=claim_id, limit=limit)], applied.put)
-    with suppress(Empty):  # a signal handler has interrupted this thread's own change of the tree
-        applied.get(timeout=_MAX_WAIT_SECONDS)
-    guard.store.catch_up([holder.key])
-    if (loop := guard.find_loop(holder)) is None or loop.limited_calls.holding(claim_id) is None:
-        return None
-    return partial(guard.record, [ClaimReleased(holder, now_ns, claim_id=claim_id)])
+def note_turn(guard: GuardCore, question: Question, ref: LoopRef, told: Turn | None) -> None:
+    """A run that checks a call before it has shown a message goes on with the latest turn."""
+    turn = told or Turn(question.identity.conversation_id)
+    for fact in turn_facts(guard.store.get, ref, question.now_ns, turn, is_told=told is not None):
+        guard.record([fact])
+
+
+def _claim(guard: GuardCore, question: Question, places: _Places, claim_id: int, limit: int) -> str | None:
+    """Take a claim in each place in turn. Returns the words for the refusal, if one has none left."""
+    for keeper, call in places:
+        applied: SimpleQueue[Sequence[Event]] = SimpleQueue()
+        fact = CallClaimed(keeper, question.now_ns, question.span_id, call=call, claim_id=claim_id, limit=limit)
+        guard.record([fact], applied.put)
+        with suppress(Empty):  # a signal handler has interrupted this thread's own change of the tree
+            applied.get(timeout=_MAX_WAIT_SECONDS)
+        is_up_to_date = guard.store.catch_up([keeper.key])
+        if (loop := guard.find_loop(keeper)) is None:
+            return _MAY_HAVE_RUN
+        if loop.limited_calls.find(call.key, claim_id) is None:
+            is_unknown = any(each.counts and each.outcome == "unknown" for each in loop.limited_calls.of_call(call.key))
+            return _MAY_HAVE_RUN if is_unknown else _ALREADY_CALLED
+        if not (is_up_to_date or _is_private(guard, question, keeper)):
+            return _MAY_HAVE_RUN
+    return None
+
+
+def _is_private(guard: GuardCore, question: Question, keeper: LoopRef) -> bool:
+    """Whether the trace began in this process, and no other is known to have worked in it."""
+    tree = guard.store.get(keeper.key)
+    is_own_trace = isinstance(keeper.key, int) and is_root(keeper.outermost) and question.span_id != 0
+    return is_own_trace and tree is not None and not tree.is_loaded
+
+
+def _settle(guard: GuardCore, places: _Places, claim_id: int, outcome: CallOutcome | None) -> None:
+    for keeper, call in places:
+        if guard.find_loop(keeper):
+            guard.record([ClaimSettled(keeper, time_ns(), call=call, claim_id=claim_id, outcome=outcome)])

@@ -12,6 +12,7 @@ from .._core.budget import Grant
 from .._core.decision import Action, Decision, Finding, Reason
 from .._core.loops import answers, sharing
 from .._core.loops.answers import Question
+from .._core.loops.claim_places import conversation_loop, conversations_in
 from .._core.loops.commands import commanded, resumed
 from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, Publish
 from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
@@ -92,6 +93,8 @@ class GuardCore:
         question = self.caught_up(question)
         is_known = self.knows(question)
         for loop in commanded(self.store.get, question, self.policy):
+            for key in conversations_in(self.store.get, loop):
+                self._command(ResetRequested(conversation_loop(key, loop), question.now_ns))
             # A shared store may have lost a loop that another process remembers, and would put back.
             if loop.span_id is not None or self.store.get(loop.key) or self.store.is_shared:
                 self._command(ResetRequested(loop, question.now_ns))

@@ -126,7 +126,7 @@ class Reporter:
 
     def add_results(self, calls: Sequence[ToolCall], *, key: int = 0) -> None:
         """The calls that have run, with their times. A refused one has the refusal as its result."""
-        self.record([self.results_fact([self.fingerprint(call) for call in calls], time_ns(), key)])
+        self.record([self.results_fact([self.fingerprint(call) for call in calls], time_ns(), key)], calls)
 
     def decision(self, *, asks_for_news: bool = True) -> Decision:
         question = self.core.caught_up(self._question()) if asks_for_news else self._question()
@@ -166,12 +166,12 @@ class Reporter:
     def fingerprint(self, call: ToolCall) -> CallPrint:
         return fingerprint_call(call, self.loop.policy, for_journal=self.core.has_journal)
 
-    def record(self, facts: list[Fact]) -> None:
+    def record(self, facts: list[Fact], calls: Sequence[ToolCall] = ()) -> None:
         if self.identity is not NOBODY:
             facts = [IdentitySeen(self.loop, facts[0].time_ns, identity=self.identity), *facts]
         self.core.record(facts)
         if self.loop.policy.tools:
-            note_claims(self.core, facts)
+            note_claims(self.core, facts, self.identity.conversation_id, calls)
 
     def _question(self) -> Question:
         return Question(self.loop.key, time_ns(), self.loop, True, self.identity.accounts, identity=self.identity)

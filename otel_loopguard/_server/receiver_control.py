@@ -21,7 +21,7 @@ from .._guard.ids import parse_trace_id
 from .._guard.redis_commands import CommandError
 from .._sources.recordings.errors import RecordingError
 from .._sources.recordings.json_fields import decode_object
-from .._sources.values import to_loop_id
+from .._sources.values import to_label, to_loop_id
 from .._stores.quota_rows import quota_rows
 from .ingest.operations import Operations, Target, Verb
 from .receiver_http import JSON, BodyReader, RefusalError, failure, media_type_of
@@ -63,12 +63,13 @@ class ControlRoutes:
         return await run_in_threadpool(self._operations.decision, target)
 
     async def _check(self, request: Request) -> object:
-        given = await self._read(request, (*_IDS, "tool", "arguments"))
+        given = await self._read(request, (*_IDS, "tool", "arguments", "conversation_id", "turn"))
         usage = 'Send {"trace_id": "32 hex digits", "tool": "refund", "arguments": {...}}.'
         target, tool = _target_in(given, usage), given.get("tool")
         if not isinstance(tool, str) or not tool:
             raise RefusalError(400, f"The tool's name is missing. {usage}")
-        check = await run_in_threadpool(self._operations.check_call, target, tool, given.get("arguments"))
+        turn = to_label(given.get("conversation_id")), to_label(given.get("turn"))
+        check = await run_in_threadpool(self._operations.check_call, target, tool, given.get("arguments"), *turn)
         return {"allowed": check.allowed, "reason": check.reason, "message": check.message}
 
     async def _list_quotas(self, _: Request) -> object:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 from .._core.checks import check_count, check_number
 from .._core.loops.blind_spots import EVICTED
+from .._core.loops.claims import is_conversation
 from .._core.loops.events import Event, Publish
 from .._core.loops.facts import BlindSpotSeen, Fact, LoopClosed
 from .._core.loops.identity import Account
@@ -116,7 +117,8 @@ class MemoryStore:
         dropped = self._make_room(entry.touched) if entry.group is None else []
         if entry.group is not None:
             del entry.group[tree.key]
-        entry.group = self._running if tree.root.has_span else self._idle if tree.root.is_open else self._finished
+        is_idle = tree.root.is_open or is_conversation(tree.key)
+        entry.group = self._running if tree.root.has_span else self._idle if is_idle else self._finished
         entry.group[tree.key] = entry
         return dropped
 

@@ -20,9 +20,12 @@ class CheckedWorkbench(StaticStreamWorkbench):
     def __init__(self, workbench: Workbench) -> None:
         super().__init__([])
         self._workbench = workbench
+        self._parameters: dict[str, object] = {}
 
     async def list_tools(self) -> list[ToolSchema]:
-        return await self._workbench.list_tools()
+        tools = await self._workbench.list_tools()
+        self._parameters = {tool["name"]: tool.get("parameters") for tool in tools}
+        return tools
 
     async def call_tool_stream(
         self,
@@ -31,14 +34,14 @@ class CheckedWorkbench(StaticStreamWorkbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
-        permit = check_tool(name, arguments)
+        permit = check_tool(name, arguments, lambda: self._parameters.get(name))
         if permit.refusal:
             yield ToolResult(name=name, result=[TextResultContent(content=permit.refusal)], is_error=True)
             return
         with permit:
             async for event in self._events(name, arguments, cancellation_token, call_id):
                 if isinstance(event, ToolResult) and event.is_error:
-                    permit.release()
+                    permit.fail(event.to_text())
                 yield event
 
     async def _events(self, *call: Any) -> AsyncGenerator[Any, None]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage, convert_to_messages
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import interrupt
 from pydantic import AfterValidator
 
 from .._core.decision import Decision
+from .._core.loops.claims import Turn
 from ._graph_run import in_run
 from ._hook import check_tool, read_reply
+from ._limits import turn_of
 from ._tool_choice import no_tool
 from ._verdict import METADATA_KEY, NOT_RUN, Permit, Verdict, stop_in, with_note
 
@@ -108,12 +110,20 @@ async def acall_tool(request: ToolCallRequest, handler: Callable[[ToolCallReques
 
 def _permit(request: ToolCallRequest) -> Permit:
     with in_run():
-        return check_tool(request.tool_call["name"], request.tool_call["args"])
+        call, tool = request.tool_call, request.tool
+        return check_tool(call["name"], call["args"], lambda: tool and tool.tool_call_schema, lambda: _turn(request))
+
+
+def _turn(request: ToolCallRequest) -> Turn:
+    history = request.state if isinstance(request.state, list) else field_of(request.state, MESSAGES)
+    talk = (each for each in convert_to_messages(history or ()) if not field_of(each, "tool_calls"))
+    thread = request.runtime.config.get("configurable", {}).get("thread_id")
+    return turn_of(thread, ((each.type, each.text) for each in talk))
 
 
 def _released_if_failed(permit: Permit, result: object) -> object:
     if isinstance(result, ToolMessage) and result.status == "error":
-        permit.release()
+        permit.fail(result.text)
     return result
 
 

@@ -5,17 +5,25 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Literal
 
 from .._core.budget import Grant
 from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason
+from .._core.loops.claims import Turn
+from .._guard.call_checks import check_call, note_turn
 from .._processor import newest_processor
+from .._sources.call_keys import limits_calls
 from ._host import contained, warn
+from ._limits import schema_of
 from ._memory import ByLoop
-from ._verdict import NOT_RUN, Ending, Permit, Verdict, closing_message, stop_in
+from ._verdict import NOT_RUN, Ending, Permit, Verdict, closing_message, stop_in, words_for_user
 
 OnStop = Literal["answer", "ask"] | Callable[[Decision], str] | None
 """How a stopped run ends: with the model's answer, a question to a person, your words, or the closing message."""
+
+Read = Callable[[], Any]
+ReadTurn = Callable[[], Turn | None]
 
 _NO_PROCESSOR = (
     "A loopguard hook is installed, but there is no LoopGuardProcessor, so the agent is not guarded. Call "
@@ -81,9 +89,11 @@ class Hook:
                 return Verdict(_paragraph(decision.advice), decision=decision)
         return Verdict()
 
-    def before_tool(self, name: str, arguments: object, *, is_approved: bool = False) -> Permit:
+    def before_tool(
+        self, name: str, arguments: object, parameters: Read, turn: ReadTurn, *, is_approved: bool = False
+    ) -> Permit:
         pause = self.pause_before_tool(is_approved=is_approved)
-        return Permit(pause=pause) if pause else check_tool(name, arguments)
+        return Permit(pause=pause) if pause else check_tool(name, arguments, parameters, turn)
 
     def pause_before_tool(self, *, is_approved: bool = False) -> Verdict | None:
         """The question to put to a person before any further tool runs."""
@@ -124,15 +134,32 @@ class Hook:
         return Verdict(ending=Ending.CLOSE, decision=stop, closing=words or closing_message(stop))
 
 
-def check_tool(name: str, arguments: object) -> Permit:
-    """Whether this call may run. It does not raise."""
+def check_tool(name: str, arguments: object, parameters: Read = lambda: None, turn: ReadTurn = lambda: None) -> Permit:
+    """Whether this call may run. It does not raise. `parameters` gives what `schema_of` takes."""
     with contained():
         if processor := newest_processor():
             if _stopped.has(_decision(), "answered"):
                 return Permit(NOT_RUN)
-            check = processor.check_call(name, arguments)
-            return Permit(give_back=check.release) if check.allowed else Permit(check.message)
+            read_schema, read_turn = partial(_or_none, lambda: schema_of(parameters())), partial(_or_none, turn)
+            core, question = processor._ask(None, None, "call")
+            check = check_call(core, question, name, arguments, read_schema=read_schema, read_turn=read_turn)
+            return Permit(check=check) if check.allowed else Permit(check.message)
     return Permit()
+
+
+def tell_turn(turn: ReadTurn) -> None:
+    """Before a model call, in a framework that does not show the messages to a tool's hook."""
+    with contained():
+        if (processor := newest_processor()) and limits_calls(processor.policy):
+            core, question = processor._ask(None, None, "call")
+            if question.loop is not None:
+                note_turn(core, question, question.loop, turn())
+
+
+def _or_none(read: Read) -> Any:
+    """The limit must hold even if a framework does not have what is read."""
+    with contained():
+        return read()
 
 
 def current_stop() -> Decision | None:
@@ -176,7 +203,7 @@ def _words_of(on_stop: Callable[[Decision], str], stop: Decision) -> str | None:
 
 
 def _last_call(stop: Decision) -> Verdict:
-    note = _paragraph(f"This run has been stopped. {stop.message} {_ANSWER_NOW}")
+    note = _paragraph(f"This run has been stopped. {words_for_user(stop)} {_ANSWER_NOW}")
     return Verdict(note, Ending.ANSWER, stop, closing_message(stop))
 
 

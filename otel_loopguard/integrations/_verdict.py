@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason, State, Totals, Trend
+from .._guard.call_checks import CallCheck
 from ._host import contained
 
 METADATA_KEY = "loopguard"
@@ -65,25 +66,42 @@ class Permit:
     """Give this as the result, and do not run the tool."""
     pause: Verdict | None = None
     """Have a person approve the call first."""
-    give_back: Callable[[], object] = lambda: None
+    check: CallCheck = CallCheck()  # noqa: RUF009
 
     def release(self) -> None:
-        """The call failed, or did not run."""
+        """The call did not run."""
         with contained():
-            self.give_back()
+            self.check.release()
+
+    def fail(self, failure: object) -> None:
+        """The call failed with this exception or text. It still counts if it may have had its effect."""
+        with contained():
+            self.check._fail(failure)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A call that was cancelled may have had its effect.
-        if isinstance(error, Exception):
-            self.release()
+        if error is not None:
+            self.fail(error)
 
 
 def closing_message(stop: Decision) -> str:
     """Stands in for the answer of a run that was stopped."""
-    return f"{ADVICE_PREFIX}{stop._stop_text()}"
+    if stop.reason != Reason.QUOTA and not _is_budget(stop):
+        return ADVICE_PREFIX + stop._stop_text()
+    return f"{ADVICE_PREFIX}Stopped ({'budget' if _is_budget(stop) else stop.reason}). {words_for_user(stop)}"
+
+
+def words_for_user(stop: Decision) -> str:
+    """Why the run has ended. The operator's settings and sums are not the end user's business."""
+    if stop.reason == Reason.QUOTA:
+        return "The usage limit has been reached." + " Please try again later." * ("renews_at" in stop.evidence)
+    return "This request needed more work than is allowed." if _is_budget(stop) else stop.message
+
+
+def _is_budget(stop: Decision) -> bool:
+    return str(stop.reason).startswith("max_")
 
 
 def with_note(content: Any, note: str, *, block_type: str = "text") -> Any:

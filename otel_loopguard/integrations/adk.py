@@ -15,8 +15,10 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from .._core.decision import Decision
+from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
+from ._limits import turn_of
 from ._memory import ByObject
 from ._tool_choice import can_force_a_tool
 from ._tool_content import report_content
@@ -86,7 +88,13 @@ class LoopGuardPlugin(BasePlugin):
         if reply and self._hook.on_stop == "ask" and not reply.confirmed:
             guidance = reply.payload.get("guidance") if isinstance(reply.payload, dict) else None
             return {"error": f"A person has turned this call down. {guidance or ''}".strip()}
-        permit = self._hook.before_tool(tool.name, tool_args, is_approved=reply is not None)
+        permit = self._hook.before_tool(
+            tool.name,
+            tool_args,
+            lambda: getattr(tool, "func", None),
+            lambda: _turn(tool_context),
+            is_approved=reply is not None,
+        )
         if permit.pause:
             tool_context.request_confirmation(hint=permit.pause.question["question"], payload=permit.pause.metadata)
             tool_context.actions.skip_summarization = True
@@ -100,13 +108,13 @@ class LoopGuardPlugin(BasePlugin):
         report_content(tool.name, tool_args, result)
         # By ADK's custom, a result with an `error` is a call that failed or that still waits for approval.
         if isinstance(result, dict) and result.get("error") and (permit := self._permits.get(tool_context)):
-            permit.release()
+            permit.fail(result["error"])
 
     async def on_tool_error_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext, error: Exception
     ) -> None:
         if permit := self._permits.get(tool_context):
-            permit.release()
+            permit.fail(error)
 
 
 def stop_decision(events: Iterable[Event]) -> Decision | None:
@@ -118,6 +126,13 @@ def stop_decision(events: Iterable[Event]) -> Decision | None:
         if event.author == "user" or event.usage_metadata or event.finish_reason:  # a model has spoken since
             return None
     return None
+
+
+def _turn(context: ToolContext) -> Turn:
+    session = context.session
+    talk = (each.content for each in session.events if each.content and not each.get_function_calls())
+    said = ((each.role or "", "".join(part.text or "" for part in each.parts or ())) for each in talk)
+    return turn_of(f"{session.app_name} {session.user_id} {session.id}", said)
 
 
 def _closing(verdict: Verdict, request: LlmRequest) -> LlmResponse:

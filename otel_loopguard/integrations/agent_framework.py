@@ -24,8 +24,9 @@ from agent_framework.observability import OBSERVABILITY_SETTINGS
 from pydantic import BaseModel
 
 from .._core.decision import Decision
-from ._hook import Hook, OnStop, Pause
+from ._hook import Hook, OnStop, Pause, tell_turn
 from ._host import contained, may_fail
+from ._limits import turn_of
 from ._tool_content import report_content, tool_span
 from ._verdict import Ending, Verdict, stop_in, with_note
 
@@ -58,6 +59,8 @@ class _BeforeModel(ChatMiddleware):
 
     async def process(self, context: ChatContext, call_next: _Next) -> None:
         has_called = any(each.type == "function_result" for last in context.messages[-1:] for each in last.contents)
+        talk = (each for each in context.messages if all(part.type != "function_call" for part in each.contents))
+        tell_turn(lambda: turn_of(context.session and context.session.session_id, ((m.role, m.text) for m in talk)))
         verdict = self._hook.before_model(has_called=has_called)
         if verdict.note:
             with contained():
@@ -87,7 +90,13 @@ class _BeforeTool(FunctionMiddleware):
     async def process(self, context: FunctionInvocationContext, call_next: _Next) -> None:
         name, given = context.function.name, context.arguments
         arguments = given.model_dump() if isinstance(given, BaseModel) else dict(given)
-        permit = self._hook.before_tool(name, arguments, is_approved="approval_response" in context.metadata)
+        permit = self._hook.before_tool(
+            name,
+            arguments,
+            context.function.parameters,
+            lambda: turn_of(context.session and context.session.session_id, ()),
+            is_approved="approval_response" in context.metadata,
+        )
         if permit.pause:
             call_id, occurrence = context.metadata["call_id"], context.metadata.get("function_call_occurrence_id")
             call = Content.from_function_call(call_id, name, arguments=arguments, id=occurrence)

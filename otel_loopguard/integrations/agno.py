@@ -18,8 +18,10 @@ from agno.team import Team
 from agno.tools.function import FunctionCall
 
 from .._core.decision import Decision
-from ._hook import Hook, OnStop, Pause, check_tool
+from .._core.loops.claims import Turn
+from ._hook import Hook, OnStop, Pause, check_tool, tell_turn
 from ._host import contained, may_fail
+from ._limits import turn_of
 from ._memory import ByObject
 from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
 
@@ -65,15 +67,19 @@ def _hooked(call: FunctionCall, *, must_wait: bool) -> FunctionCall:
     """Not in the agent's `tool_hooks`, which would replace a tool's own."""
     with contained():
         function = call.function = copy.copy(call.function)
-        function.tool_hooks = [*(function.tool_hooks or ()), _call_tool]
+        function.tool_hooks = [*(function.tool_hooks or ()), functools.partial(_call_tool, function.entrypoint)]
         if must_wait:
             function.requires_confirmation = True
     return call
 
 
-def _call_tool(function_name: str, function_call: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _call_tool(
+    entrypoint: Any, function_name: str, function_call: Callable[..., Any], arguments: dict[str, Any], run_context: Any
+) -> Any:
     """Under `arun`, Agno awaits what a hook returns."""
-    permit = check_tool(function_name, arguments)
+    permit = check_tool(
+        function_name, arguments, lambda: entrypoint, lambda: turn_of(run_context and run_context.session_id, ())
+    )
     with permit:
         result = permit.refusal or function_call(**arguments)
     return _awaited(result, permit) if inspect.isawaitable(result) else result
@@ -164,6 +170,7 @@ class _GuardedModel:
             if (output := request.get("run_response")) is not None:
                 _outputs.set(request.get("assistant_message"), weakref.ref(output))
                 _record(output, verdict)
+                tell_turn(lambda: Turn(output.session_id, output.run_id))  # a run goes on under its id after a pause
             if verdict.note:
                 _add_note(messages[-1], verdict.note)
             if verdict.ending:

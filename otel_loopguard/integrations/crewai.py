@@ -10,8 +10,10 @@ from crewai import Agent, Task, hooks
 from crewai.hooks import HookAborted, LLMCallHookContext, ToolCallHookContext
 
 from .._core.decision import Decision
+from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, check_tool, current_stop
 from ._host import contained, may_fail
+from ._limits import turn_of
 from ._memory import ByObject
 from ._verdict import NOT_RUN, Ending, Permit, closing_message, with_note
 
@@ -65,9 +67,23 @@ def _before_model(context: LLMCallHookContext) -> None:
 
 
 def _before_tool(context: ToolCallHookContext) -> bool | None:
-    permit = Permit(NOT_RUN) if current_stop() else check_tool(context.tool_name, context.tool_input)
+    permit = (
+        Permit(NOT_RUN)
+        if current_stop()
+        else check_tool(
+            context.tool_name,
+            context.tool_input,
+            lambda: context.tool and context.tool.args_schema,
+            lambda: _turn(context.crew),
+        )
+    )
     _permit.set(permit)
     return False if permit.refusal else None
+
+
+def _turn(crew: Any) -> Turn | None:
+    """A crew's tasks, and their retries, are one turn. Its inputs show in their descriptions."""
+    return turn_of(None, [("user", [task.description for task in crew.tasks])]) if crew else None
 
 
 def _after_tool(context: ToolCallHookContext) -> str | None:
@@ -76,7 +92,7 @@ def _after_tool(context: ToolCallHookContext) -> str | None:
     with contained():
         # CrewAI gives the hook its own words for the failure, and no flag.
         if str(context.tool_result).startswith(("Error executing tool", "Tool execution blocked by hook")):
-            permit.release()
+            permit.fail(context.tool_result)
         if stop := current_stop():
             _stops.set(context.task or context.agent, stop)
             executor = getattr(context.agent, "agent_executor", None)

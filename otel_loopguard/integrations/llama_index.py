@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -16,14 +17,16 @@ from llama_index_instrumentation.span import active_span_id
 from pydantic import Field
 
 from .._core.decision import Decision
-from ._hook import Hook, OnStop, Pause, check_tool
+from ._hook import Hook, OnStop, Pause, check_tool, tell_turn
 from ._host import contained, mark_as_agent, may_fail
+from ._limits import turn_of
 from ._tool_choice import WithToolChoice, no_tool
 from ._verdict import METADATA_KEY, Ending, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardAgent", "LoopGuardWorkflow", "stop_decision"]
 
 _CURE = "Call LlamaIndexInstrumentor().instrument(), from openinference.instrumentation.llama_index."
+_CONVERSATION = "loopguard_conversation"
 _IS_CLOSING = "loopguard_is_closing"
 _CHAT_METHODS = ("achat_with_tools", "astream_chat_with_tools")
 
@@ -48,6 +51,10 @@ class LoopGuardAgent(FunctionAgent):
     ) -> AgentOutput:
         _claim_run()
         history: list[ChatMessage] = list(await ctx.store.get(self.scratchpad_key, default=[]))
+        if (conversation := await ctx.store.get(_CONVERSATION, default=None)) is None:
+            await ctx.store.set(_CONVERSATION, conversation := secrets.token_hex(12))
+        talk = (each for each in llm_input if "tool_calls" not in each.additional_kwargs)
+        tell_turn(lambda: turn_of(conversation, ((each.role, each.content) for each in talk)))
         verdict = await self._verdict(ctx, history)
         if verdict.note:
             history = _noted(history, verdict.note)
@@ -136,13 +143,13 @@ async def _checked(
     tool: AsyncBaseTool, arguments: dict[str, Any], run: Callable[[], Awaitable[ToolOutput]]
 ) -> ToolOutput:
     name = tool.metadata.get_name()
-    permit = check_tool(name, arguments)
+    permit = check_tool(name, arguments, lambda: tool.metadata.fn_schema)
     if permit.refusal:
         return ToolOutput(content=permit.refusal, tool_name=name, raw_input=arguments, raw_output=None, is_error=True)
     with permit:
         output = await run()
     if output.is_error:
-        permit.release()
+        permit.fail(output.exception or output.content)
     return output
 
 

@@ -28,6 +28,7 @@ from agents import (
     ToolInputGuardrail,
     ToolInputGuardrailData,
     Usage,
+    get_current_trace,
 )
 from agents.items import TResponseInputItem, TResponseOutputItem, TResponseStreamEvent
 from agents.models import get_default_model_settings
@@ -44,6 +45,7 @@ from openai.types.responses import (
 from .._core.decision import Decision
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, may_fail
+from ._limits import turn_of
 from ._memory import ByObject
 from ._openai_agents_notes import keep_notes, with_notes
 from ._verdict import Ending, Verdict, closing_message
@@ -205,7 +207,18 @@ def stop_decision(result: RunResultBase | AgentsException) -> Decision | None:
 
 
 def _before_tool(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-    refusal = check_tool(data.context.tool_name, data.context.tool_arguments).refusal
+    context, trace = data.context, get_current_trace()
+    schemas = (
+        each.params_json_schema
+        for each in data.agent.tools
+        if isinstance(each, FunctionTool) and each.name == context.tool_name
+    )
+    # A run that has waited for approval goes on in its trace.
+    conversation = trace and trace.trace_id != "no-op" and (getattr(trace, "group_id", None) or trace.trace_id)
+    talk = ((str(item.get("role")), item.get("content")) for item in context.turn_input)
+    refusal = check_tool(
+        context.tool_name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_of(conversation, talk)
+    ).refusal
     return ToolGuardrailFunctionOutput.reject_content(refusal) if refusal else ToolGuardrailFunctionOutput.allow()
 
 

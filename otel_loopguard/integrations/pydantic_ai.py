@@ -25,8 +25,10 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.result import StreamedRunResult
 
 from .._core.decision import Decision
+from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
+from ._limits import turn_of
 from ._tool_choice import can_force_a_tool
 from ._verdict import Ending, Verdict, closing_message, stop_in, with_note
 
@@ -100,7 +102,13 @@ class LoopGuardCapability(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        permit = self._hook.before_tool(call.tool_name, call.args_as_dict(), is_approved=ctx.tool_call_approved)
+        permit = self._hook.before_tool(
+            call.tool_name,
+            args,
+            lambda: tool_def.parameters_json_schema,
+            lambda: _turn(ctx),
+            is_approved=ctx.tool_call_approved,
+        )
         if permit.pause:
             raise ApprovalRequired(permit.pause.question)
         with permit:
@@ -112,6 +120,14 @@ def stop_decision(result: AgentRunResult[Any] | StreamedRunResult[Any, Any] | Ru
     if isinstance(waiting := getattr(result, "output", None), DeferredToolRequests):
         return next(filter(None, map(stop_in, waiting.metadata.values())), None)
     return next(filter(None, (stop_in(message.metadata) for message in reversed(result.new_messages()))), None)
+
+
+def _turn(ctx: RunContext[Any]) -> Turn:
+    talk = (part for each in ctx.messages if not getattr(each, "tool_calls", None) for part in each.parts)
+    said = (part for part in talk if isinstance(part, UserPromptPart | TextPart))
+    return turn_of(
+        ctx.conversation_id, (("ai" if isinstance(part, TextPart) else "user", part.content) for part in said)
+    )
 
 
 def _noted(given: Sequence[Any], note: str) -> list[Any]:

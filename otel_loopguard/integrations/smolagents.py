@@ -91,7 +91,12 @@ def _final_answer(agent: MultiStepAgent, step: ActionStep) -> str | None:
 
 
 def _execute_tool_call(agent: Any, tool_name: str, arguments: Any) -> Any:
-    return _checked(tool_name, arguments, partial(type(agent).execute_tool_call, agent, tool_name, arguments))
+    return _checked(
+        agent.tools.get(tool_name),
+        tool_name,
+        arguments,
+        partial(type(agent).execute_tool_call, agent, tool_name, arguments),
+    )
 
 
 def _guard_code_tools(agent: MultiStepAgent) -> None:
@@ -106,13 +111,13 @@ def _guard_code_tools(agent: MultiStepAgent) -> None:
 def _for_code(name: str, tool: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(tool.inputs, args, strict=False)), **kwargs}
-        return _checked(name, arguments, partial(tool, *args, **kwargs))
+        return _checked(tool, name, arguments, partial(tool, *args, **kwargs))
 
     return call
 
 
-def _checked(name: str, arguments: object, run: Callable[[], Any]) -> Any:
+def _checked(tool: Any, name: str, arguments: object, run: Callable[[], Any]) -> Any:
     if name == "final_answer":
         return run()
-    with (permit := check_tool(name, arguments)):
+    with (permit := check_tool(name, arguments, lambda: getattr(tool, "forward", None))):
         return permit.refusal or run()

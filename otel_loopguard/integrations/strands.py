@@ -22,8 +22,10 @@ from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopRe
 from strands.types.content import Message
 
 from .._core.decision import Decision
+from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, Pause, check_tool, current_stop
 from ._host import contained, may_fail
+from ._limits import turn_of
 from ._memory import ByObject
 from ._tool_choice import can_force_a_tool, no_tool
 from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
@@ -167,19 +169,30 @@ def _add_note(message: Message, note: str) -> None:
 
 def _before_tool(event: BeforeToolCallEvent[Any]) -> None:
     with contained():
-        call, permits = event.tool_use, _run_of(event.agent).permits
+        call, tool, permits = event.tool_use, event.selected_tool, _run_of(event.agent).permits
         # It has a permit already if the hook was added twice.
         if event.cancel_tool or call["toolUseId"] in permits or _is_output_tool(event.agent, call["name"]):
             return
-        permit = check_tool(call["name"], call["input"])
+        permit = check_tool(
+            call["name"],
+            call["input"],
+            lambda: tool and tool.tool_spec["inputSchema"]["json"],
+            lambda: _turn(event.agent),
+        )
         permits[call["toolUseId"]], event.cancel_tool = permit, permit.refusal or False
+
+
+def _turn(agent: Any) -> Turn:
+    talk = (each for each in agent.messages if not any("toolUse" in block for block in each["content"]))
+    said = ((each["role"], "".join(block.get("text", "") for block in each["content"])) for each in talk)
+    return turn_of(agent.session_id, said)
 
 
 def _after_tool(event: AfterToolCallEvent[Any]) -> None:
     with contained():
         permit = _run_of(event.agent).permits.pop(event.tool_use["toolUseId"], None)
         if permit and event.result["status"] == "error":
-            permit.release()
+            permit.fail(event.exception or event.result["content"])
 
 
 def _after_run(event: AfterInvocationEvent) -> None:
@@ -188,6 +201,7 @@ def _after_run(event: AfterInvocationEvent) -> None:
         _stops.set(event.invocation_context, run.verdict.stop)
         if run.verdict.stop and event.result:
             event.result.state.update(run.verdict.metadata)
-        for permit in run.permits.values():  # their calls were interrupted, and are checked again
-            permit.release()
+        if event.result and event.result.interrupts:  # the calls that wait are checked again
+            for permit in run.permits.values():
+                permit.release()
         run.verdict, run.permits = Verdict(), {}

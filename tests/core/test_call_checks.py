@@ -3,11 +3,16 @@
 import contextvars
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
 
 import pytest
 
 from otel_loopguard import Policy, ToolPolicy, check_call, decision, should_stop
+from tests.support import limited_turns
 
+REFUND_SPAN = limited_turns.tool_attributes("refund", 7)
 ORDER = {"order": 7}
 ONCE = {"refund": ToolPolicy(max_identical_calls=1, ignore_arguments=["note"])}
 
@@ -43,7 +48,7 @@ def test_a_failure_gives_back_one_claim_however_it_is_told(rig):
     with rig.agent():
         assert refund(rig, is_error=True)
         check = check_call("refund", ORDER)
-        rig.tool("refund", ORDER, "timeout", is_error=True)
+        rig.tool("refund", ORDER, "declined", is_error=True)
         check.release()
         check.release()
         assert [refund(rig), refund(rig)] == [True, False]
@@ -118,12 +123,96 @@ def test_the_call_that_a_loop_was_warned_about(make_rig, refuses):
         assert check_call("search", {"q": "a"}).reason == ("warned_call" if refuses else None)
 
 
-def test_what_cannot_be_checked_is_allowed_and_said(rig, caplog):
+def test_a_call_outside_any_trace_is_allowed_and_that_is_said(rig, caplog):
     assert check_call("refund", ORDER)
-    with rig.agent():
-        assert [check_call("refund", {"card": "[REDACTED]"}).allowed for _ in range(2)] == [True, True]
     assert "outside any trace" in caplog.text
-    assert "cannot be compared" in caplog.text
+
+
+@dataclass
+class Refund:
+    order: int
+    note: str = ""
+    card: str = field(default="", repr=False)
+
+
+class Model:
+    """As much of a pydantic model as is read."""
+
+    model_fields = ("order",)
+
+    def __iter__(self):
+        yield "order", 7
+
+
+RECEIPT = "iVBORw0K" * 40_000
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        (ORDER, {"order": "7"}, True),
+        (ORDER, '{"order": 7.0, "reason": null}', True),
+        ({"amount": Decimal("7.50"), "now": True}, {"amount": 7.5, "now": "true"}, True),
+        ({"orders": [7]}, {"orders": "[7]"}, True),
+        (ORDER, Model(), True),
+        ({"body": Refund(7)}, {"body": Refund(7, "again")}, True),
+        ({"order": 7, "png": RECEIPT}, {"png": RECEIPT, "order": 7, "note": "again"}, True),
+        ({"card": "[REDACTED]"}, {"card": "[REDACTED]"}, True),
+        ({"db": object()}, {"db": object()}, True),
+        ({"card": "REDACTED", "order": 7}, {"card": "REDACTED", "order": 8}, False),
+        (Refund(7, card="1111"), Refund(7, card="2222"), False),
+        (ORDER, {"order": "007"}, False),
+        (ORDER, {"order": 70}, False),
+        ({"order": 2**63}, {"order": 2**63 + 1}, False),
+    ],
+)
+def test_what_the_tool_would_get_is_compared(rig, first, second, is_same):
+    with rig.agent():
+        assert check_call("refund", first)
+        assert check_call("refund", second).allowed is not is_same
+
+
+def test_after_a_time_out_the_model_is_told_to_check_until_the_claim_is_released(rig):
+    with rig.agent():
+        check = check_call("refund", ORDER)
+        rig.tool("refund", ORDER, "ReadTimeout: the bank did not answer", is_error=True)
+        assert "Check first" in check_call("refund", ORDER).message
+        check.release()
+        assert check_call("refund", ORDER)
+
+
+def test_a_refused_duplicate_that_raises_does_not_free_the_running_call(rig):
+    with rig.agent():
+        assert check_call("refund", ORDER)
+        for _ in range(3):
+            with suppress(ValueError), rig.span("execute_tool refund", REFUND_SPAN):
+                assert not check_call("refund", ORDER)
+                raise ValueError("Refunded already.")
+
+
+def test_each_failure_gives_back_its_own_claim(rig):
+    with rig.agent():
+        assert refund(rig, is_error=True)
+        check_call("refund", ORDER).release()
+        assert check_call("refund", ORDER)
+
+
+def test_a_conversations_next_trace_goes_on_with_its_turn_until_a_reset(rig):
+    for is_allowed in (True, False):
+        with rig.span(attributes={"gen_ai.conversation.id": "paused"}):
+            assert check_call("refund", ORDER).allowed is is_allowed
+    with rig.span(attributes={"session.id": "paused"}):
+        assert not check_call("refund", ORDER)
+        rig.guard.reset()
+        assert check_call("refund", ORDER)
+    with rig.span(attributes={"session.id": "another"}):
+        assert check_call("refund", ORDER)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_limit_holds_whatever_happens_in_a_turn(make_rig, seed):
+    rig = make_rig(limited_turns.POLICY)
+    limited_turns.play(seed, lambda: rig)
 
 
 def test_a_finished_traces_calls_do_not_count_against_a_new_one_with_the_same_id(rig):

@@ -146,9 +146,16 @@ def test_a_limited_call_that_failed_may_be_made_again():
     call = {"tool": "search", "arguments": {"q": "a"}}
     assert post(server, "check", **TRACE, **call)["allowed"]
     failed = scene.tool("a", parent=99)
-    failed.values["error.type"] = "Timeout"
+    failed.values["error.type"] = "Declined"
     server.send([failed, failed])
     assert [post(server, "check", **TRACE, **call)["allowed"] for _ in range(2)] == [True, False]
+
+
+def test_a_limited_call_is_refused_in_the_next_trace_of_its_turn():
+    server = Server(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}))
+    checks = [{"trace_id": f"{trace:032x}", "turn": turn} for trace, turn in [(1, "a"), (2, "a"), (3, "b")]]
+    answers = [post(server, "check", **each, conversation_id="chat", tool="refund")["allowed"] for each in checks]
+    assert answers == [True, False, True]
 
 
 def test_the_arguments_of_a_check_are_not_kept():

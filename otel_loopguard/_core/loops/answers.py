@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from ..decision import Action, Decision, Finding
 from ..state import GO_ON, LoopState, Verdict
 from .blind_spots import BlindSpot
-from .claims import LimitedCall, turn_holders
 from .identity import NOBODY, Account, Identity
 from .loop import GRAVITY, Loop, graver
 from .reference import Key, LoopRef
@@ -68,13 +67,6 @@ def decision(find: FindTree, question: Question) -> Decision:
 def find_loop(find: FindTree, ref: LoopRef) -> Loop | None:
     tree = find(ref.key)
     return tree.loops.get(ref.id) if tree else None
-
-
-def limited_call(find: FindTree, ref: LoopRef, call_key: int) -> tuple[LoopRef, LimitedCall]:
-    """The loop that keeps the claims on a call that is made in `ref`, and the call as that loop knows it."""
-    holder, *inner = turn_holders(ref)
-    turns = (loop.turn for each in inner if (loop := find_loop(find, each)))
-    return holder, LimitedCall(call_key, next(filter(None, turns), None))
 
 
 def subject_of(find: FindTree, question: Question) -> LoopRef | None:

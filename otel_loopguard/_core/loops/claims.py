@@ -1,8 +1,8 @@
-"""How often one call has been made in a turn, for tools that have `max_identical_calls`."""
+"""Which calls have been made in a turn, for tools that have `max_identical_calls`."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -11,63 +11,111 @@ from .reference import LoopRef
 
 MAX_CALLS_IN_A_TURN = 10_000
 _REMEMBERED_TURNS = 16
-_REMEMBERED_IDS = 64
+_REMEMBERED_FAILURES = 16
+
+CallOutcome = Literal["done", "failed", "unknown"]
+
+
+class Turn(NamedTuple):
+    """The user's turn that a run works on."""
+
+    conversation: str | None = None
+    label: str = ""
+    """Empty for a run that goes on with the conversation's latest turn."""
 
 
 class LimitedCall(NamedTuple):
     key: int
-    """A hash of the tool's name and the arguments."""
-    inner_turn: str | None
-    """That of the sub-agent which makes it. It counts when the loop that keeps the claims knows of no turn."""
+    """A hash of the tool's name and of what the tool gets."""
+    key_as_written: int | None
+    """The one that the detectors know it by, as Redis keys of format 1 do."""
+    turn: str | None = None
+    """It counts when the loop that keeps the claims has no turn of its own."""
+    conversation: str | None = None
 
 
-class Claims(Struct, array_like=True):
-    """Of one call. A failure may be told twice, by the tool's span and by `release()`, and gives back one claim."""
+class Claim(Struct, omit_defaults=True):
+    """One allowed call. It counts until it is known to have failed."""
 
-    claimed: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    released: int = 0
-    ids: tuple[int, ...] = ()
-    """Those of the latest claims that were granted."""
+    id: int
+    made_ns: int
+    asked_in: int | None = None
+    """The span in which it was checked."""
+    conversation: str | None = None
+    outcome: CallOutcome | None = None
+    reported_by: int | None = None
+    """Its tool span."""
+    released_ns: int = 0
+    refused_ns: int = 0
+    """When a duplicate of it was first refused."""
 
-    def take(self, claim_id: int, limit: int) -> None:
-        if self.claimed - max(self.failed, self.released) < limit:
-            self.claimed, self.ids = self.claimed + 1, (*self.ids, claim_id)[-_REMEMBERED_IDS:]
-
-    def end(self, *, has_failed: bool) -> None:
-        was_claimed = self.claimed > self.succeeded + self.failed
-        if has_failed:
-            self.failed += was_claimed
-        else:
-            self.claimed += not was_claimed  # a call that ran without asking counts too
-            self.succeeded += 1
+    @property
+    def counts(self) -> bool:
+        return self.outcome != "failed" and not self.released_ns
 
 
 class LimitedCalls(Struct, omit_defaults=True):
-    """The claims of one loop's latest turns, which may overlap in time."""
+    """The claims of the latest turns, which may overlap in time."""
 
-    turns: dict[str, dict[int, Claims]] = {}
-    imported: dict[int, Claims] = {}
-    """From Redis keys of format 1, which do not say of which turn a claim is."""
+    turns: dict[str, dict[int, list[Claim]]] = {}
+    imported: dict[int, int] = {}
+    """How many claims Redis keys of format 1 had. Their keys are hashes of the turn and the call together."""
+    latest_turn: str | None = None
+    seen: Turn | None = None
+    """This loop's own turn, as its spans show it. A hook's word, in `told`, goes before it."""
+    told: Turn | None = None
 
-    def claims_on(self, loop: LoopRef, turn: str | None, call_key: int) -> Claims:
+    def claims_on(self, loop: LoopRef, turn: str | None, call: LimitedCall) -> list[Claim]:
+        self.latest_turn = turn or self.latest_turn
         calls = self.turns.setdefault(turn or "", {})
-        key = stable_key(repr(((loop.key, loop.id), turn, call_key)))
-        claims = calls.setdefault(key, self.imported.pop(key, Claims()))
+        claims = calls.setdefault(call.key, [])
+        if self.imported:
+            stored = self.imported.pop(stable_key(repr(((loop.key, loop.id), turn, call.key_as_written))), 0)
+            claims += [Claim(0, 0) for _ in range(stored)]
         if len(self.turns) > _REMEMBERED_TURNS:
             del self.turns[next(iter(self.turns))]
         if len(calls) > MAX_CALLS_IN_A_TURN:
             del calls[next(iter(calls))]
         return claims
 
-    def holding(self, claim_id: int) -> Claims | None:
-        newest_first = (each for calls in reversed([*self.turns.values()]) for each in reversed([*calls.values()]))
-        return next((claims for claims in newest_first if claim_id in claims.ids), None)
+    def of_call(self, key: int) -> list[Claim]:
+        """In any turn."""
+        return [claim for calls in list(self.turns.values()) for claim in calls.get(key, ())]
+
+    def find(self, key: int, claim_id: int) -> Claim | None:
+        return next((claim for claim in self.of_call(key) if claim.id == claim_id), None)
+
+    def report(self, key: int, span_id: int, times: tuple[int, int], outcome: CallOutcome) -> bool:
+        """Take a tool span's word for the claim that it belongs to. False if it belongs to none."""
+        claims, (started_ns, ended_ns) = self.of_call(key), times
+        if any(claim.reported_by == span_id for claim in claims):
+            return True
+        waiting = [each for each in claims if each.reported_by is None and not 0 < each.released_ns < started_ns]
+        own = [claim for claim in waiting if claim.asked_in == span_id]
+        # The span's clock may be another machine's, so the time only narrows the choice.
+        likely = own or [claim for claim in waiting if claim.made_ns <= ended_ns] or waiting
+        if not likely:
+            return False
+        is_certain = len(likely) == 1 and (own or not 0 < likely[0].refused_ns <= ended_ns)
+        if is_certain or outcome != "failed":  # or else it may be the span of a duplicate, while this call still runs
+            likely[0].reported_by, likely[0].outcome = span_id, likely[0].outcome or outcome
+        return True
+
+
+def take(claims: list[Claim], claim: Claim, limit: int) -> None:
+    """Add the claim, if the limit leaves room for it."""
+    counted = [each for each in claims if each.counts]
+    if len(counted) >= limit:
+        for each in counted:
+            each.refused_ns = each.refused_ns or claim.made_ns
+        return
+    claims.append(claim)
+    if len(claims) - len(counted) > _REMEMBERED_FAILURES:
+        claims.remove(next(each for each in claims if not each.counts))
 
 
 def turn_holders(loop: LoopRef) -> list[LoopRef]:
-    """From the loop that keeps this one's claims, inwards to this one. Sub-agents share their supervisor's turn."""
+    """From the outermost loop that has this one's turn, inwards to this one. Sub-agents share their supervisor's."""
     loops = [loop]
     while (outer := loops[0].outer) and (
         loops[0].is_provisional or (loops[0].kind == "agent" and _holds_the_turn(outer))
@@ -79,3 +127,15 @@ def turn_holders(loop: LoopRef) -> list[LoopRef]:
 def _holds_the_turn(outer: LoopRef) -> bool:
     """Agents right under a local trace or a named loop may each be the whole of another turn."""
     return outer.kind in ("agent", "joined") or outer.is_provisional or outer.remote_parent is not None
+
+
+_CONVERSATION = "conversation:"
+
+
+def conversation_key(conversation_id: str) -> str:
+    """Of a tree that only keeps claims, for the turns that take several traces. Its loop never opens."""
+    return f"{_CONVERSATION}{stable_key(conversation_id) % 2**64:016x}"
+
+
+def is_conversation(key: object) -> bool:
+    return isinstance(key, str) and key.startswith(_CONVERSATION)

@@ -16,7 +16,7 @@ from ..recent_text import RecentText
 from ..state import Verdict
 from ..steps import Usage
 from .blind_spots import BlindSpot
-from .claims import LimitedCall
+from .claims import CallOutcome, LimitedCall, Turn
 from .identity import Identity
 from .reference import LoopRef
 
@@ -215,8 +215,20 @@ class CallClaimed(Fact, frozen=True, kw_only=True):
 
 class LimitedCallEnded(Fact, frozen=True, kw_only=True):
     call: LimitedCall
-    has_failed: bool
+    times: tuple[int, int]
+    outcome: CallOutcome
+    limit: int
 
 
-class ClaimReleased(Fact, frozen=True, kw_only=True):
+class ClaimSettled(Fact, frozen=True, kw_only=True):
+    """Whoever asked for the claim says how the call went."""
+
+    call: LimitedCall
     claim_id: int
+    outcome: CallOutcome | None
+    """None releases it, whatever else is known."""
+
+
+class TurnBegan(Fact, frozen=True, kw_only=True):
+    turn: Turn
+    source: Literal["spans", "hook", "inner loop"]

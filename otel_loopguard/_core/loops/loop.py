@@ -12,7 +12,7 @@ from ..state import GO_ON, LoopState, Verdict
 from ..text import stable_key
 from . import blind_spots
 from .blind_spots import BlindSpot
-from .claims import Claims, LimitedCall, LimitedCalls
+from .claims import Claim, LimitedCall, LimitedCalls, is_conversation
 from .delegation import AgentRun, Delegation
 from .events import BlindSpotFound, Event, FaultContained, IterationEnded, StepEnded
 from .facts import CallsMade, IterationMade
@@ -72,8 +72,9 @@ class Loop(Struct, omit_defaults=True, eq=False):
         state = LoopState.begin(ref.policy, ref.started_ns, is_unenforced=_is_unenforced(ref))
         return cls(ref, ref, state, ref.span_id is not None, ref.kind != "trace")
 
-    def claims_on(self, call: LimitedCall) -> Claims:
-        return self.limited_calls.claims_on(self.ref, self.turn or call.inner_turn, call.key)
+    def claims_on(self, call: LimitedCall) -> list[Claim]:
+        latest = self.limited_calls.latest_turn if is_conversation(self.ref.key) else None
+        return self.limited_calls.claims_on(self.ref, self.turn or call.turn or latest, call)
 
     def verdict(self) -> Verdict:
         """Its own, or a quota's if that is graver."""

@@ -103,9 +103,9 @@ def _placed_fact(tree: LoopTree, fact: Fact) -> Fact | None:
         return None if tree.is_loaded and _has_open_root(tree) else fact
     if isinstance(fact, _CLAIMS):
         # The trace keeps its workers' claims, because the guess at their host can change.
-        turn = fact.call.inner_turn or tree.loops[ref.id].turn
-        return replace(fact, loop=ref.outermost, call=fact.call._replace(inner_turn=turn))
-    return replace(fact, loop=ref.outermost if isinstance(fact, facts.ClaimReleased) else ref)
+        turn = fact.call.turn or tree.loops[ref.id].turn
+        return replace(fact, loop=ref.outermost, call=fact.call._replace(turn=turn))
+    return replace(fact, loop=ref.outermost if isinstance(fact, facts.ClaimSettled) else ref)
 
 
 def _placed(tree: LoopTree, ref: LoopRef) -> LoopRef:

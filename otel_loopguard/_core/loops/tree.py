@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..steps import Usage
-from . import adoption, blind_spots, facts, opinions
+from . import adoption, blind_spots, claims, facts, opinions
 from .change import Change, Loops
 from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, UsageAdded
 from .facts import Fact
@@ -207,18 +207,42 @@ def _resume(change: Change, fact: facts.ResumeRequested) -> Loop | None:
 
 
 def _claim(change: Change, fact: facts.CallClaimed) -> None:
-    if loop := change.enter(fact.loop):
-        loop.claims_on(fact.call).take(fact.claim_id, fact.limit)
+    if loop := _keeper(change, fact):
+        claim = claims.Claim(fact.claim_id, fact.time_ns, fact.span_id, fact.call.conversation)
+        claims.take(loop.claims_on(fact.call), claim, fact.limit)
 
 
 def _end_limited_call(change: Change, fact: facts.LimitedCallEnded) -> None:
-    if loop := change.tree.own(fact.loop):
-        loop.claims_on(fact.call).end(has_failed=fact.has_failed)
+    loop, span_id = change.tree.own(fact.loop), fact.span_id or fact.times[0]
+    if loop is None or loop.limited_calls.report(fact.call.key, span_id, fact.times, fact.outcome):
+        return
+    if fact.outcome != "failed":  # a call that ran without asking counts too
+        claim = claims.Claim(0, fact.time_ns, None, fact.call.conversation, fact.outcome, span_id)
+        claims.take(loop.claims_on(fact.call), claim, fact.limit)
 
 
-def _release(change: Change, fact: facts.ClaimReleased) -> None:
-    if (loop := change.tree.own(fact.loop)) and (claims := loop.limited_calls.holding(fact.claim_id)):
-        claims.released += 1
+def _settle(change: Change, fact: facts.ClaimSettled) -> None:
+    if (loop := change.tree.own(fact.loop)) and (claim := loop.limited_calls.find(fact.call.key, fact.claim_id)):
+        # The tool's span may have shown a time-out that the framework hid from its hook.
+        if fact.outcome is None or (fact.outcome == "failed" and claim.outcome != "unknown"):
+            claim.released_ns = claim.released_ns or fact.time_ns
+        else:
+            claim.outcome = "unknown"
+
+
+def _begin_turn(change: Change, fact: facts.TurnBegan) -> None:
+    if loop := _keeper(change, fact):
+        calls = loop.limited_calls
+        if fact.source == "inner loop":
+            calls.latest_turn = fact.turn.label
+        elif fact.source == "hook":
+            calls.told = fact.turn
+        else:
+            calls.seen = fact.turn
+
+
+def _keeper(change: Change, fact: Fact) -> Loop | None:
+    return change.tree.root if claims.is_conversation(change.key) else change.enter(fact.loop)
 
 
 _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
@@ -242,7 +266,8 @@ _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
     facts.ResumeRequested: _resume,
     facts.CallClaimed: _claim,
     facts.LimitedCallEnded: _end_limited_call,
-    facts.ClaimReleased: _release,
+    facts.ClaimSettled: _settle,
+    facts.TurnBegan: _begin_turn,
     adoption.SpanReceived: adoption.receive,
     adoption.ParentsAwaited: adoption.await_parents,
     adoption.LoopTakenOver: adoption.take_over,

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..._core.budget import Grant
 from ..._core.loops.answers import Question, subject_of
-from ..._core.loops.identity import Account
+from ..._core.loops.identity import Account, Identity
 from ..._core.loops.quotas import QuotaLedger, quota_stop
 from ..._core.loops.reference import Key
 from ..._core.quota import Balance
@@ -70,10 +70,13 @@ class Operations:
         self._catch_up([question.key], "Redis did not answer. Only this replica has the command, until it does.")
         return True
 
-    def check_call(self, target: Target, tool: str, arguments: object) -> CallCheck:
+    def check_call(
+        self, target: Target, tool: str, arguments: object, conversation: str | None, turn: str | None
+    ) -> CallCheck:
         question = self._guard.caught_up(self._question(target))
         if isinstance(question.key, int) and question.loop is None:
             question = self._inside_trace(question, question.key)
+        question = question._replace(identity=Identity(None, conversation), turn=turn)
         return check_call(self._guard, question, tool, arguments)
 
     def balances(self) -> list[tuple[Account, Balance]]:

@@ -14,13 +14,14 @@ from ..._core.loops.events import FaultContained
 from ..._core.loops.facts import CallsMade, Ending, Fact, LoopClosed, LoopOpened, OutcomeSeen
 from ..._core.loops.store import Recorder
 from .. import catalogue
+from ..call_keys import limits_calls
 from ..values import Attributes
 from . import duplicates
 from .call_facts import CallFacts
 from .claim_notes import note_claims
 from .conversations import Conversations
 from .first_hand import is_reported
-from .identity import identity_facts
+from .identity import identity_facts, identity_of
 from .iteration_facts import iteration_facts
 from .membership import LoopResolver, trace_loop
 from .open_spans import OpenSpan, SpanTable
@@ -125,8 +126,8 @@ class Tracker:
                 facts += self._closing_facts(span, ended.end_time or time_ns(), ending, facts, was_work=is_work)
             if facts:
                 self.recorder.record(facts)
-        if reading.tools:
-            note_claims(self.recorder, facts)
+        if facts and facts[0].loop.policy.tools and limits_calls(facts[0].loop.policy):
+            note_claims(self.recorder, facts, identity_of(span).conversation_id, reading.tools, ended)
 
     def evaluate(self, trace_id: int, span_id: int, result: Attributes, time_ns: int) -> None:
         """Take a `gen_ai.evaluation.result` that came as a log event, perhaps after its span ended."""

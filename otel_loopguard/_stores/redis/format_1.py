@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import fields
 from itertools import groupby
@@ -14,7 +15,6 @@ from ..._core.convergence import Convergence, Score, ScoreTrend
 from ..._core.decision import Action, Finding, Reason, State
 from ..._core.line_fit import LineFit
 from ..._core.loops import facts
-from ..._core.loops.claims import Claims
 from ..._core.loops.encoding import save_tree
 from ..._core.loops.identity import Identity
 from ..._core.loops.loop import Loop
@@ -26,6 +26,7 @@ from ..._core.state import GO_ON, LoopState, Verdict
 from ..._core.steps import Usage
 from .quotas import decode_account
 
+_CLAIM_COUNTS = ("claimed", "succeeded", "failed", "released")
 _ROOT = ""
 _LINK = "id:"
 """Before a `loopguard.id`, it marks the place in a trace of a loop that has a key of its own."""
@@ -129,6 +130,7 @@ class _Log:
         self._refs, self._ranks = {_ROOT: root}, {_ROOT: 0}
         self._announced: dict[str, tuple[Verdict, int]] = {}
         self._lifted_ns: dict[str, int] = {}
+        self._claims: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._has_root_span = False
         saved_loops = past["base"]["loops"] if past.get("base") else []
         for saved in saved_loops:
@@ -139,9 +141,7 @@ class _Log:
 
     def remember(self, past: dict[str, Any]) -> None:
         for name, counts in past.get("claims", {}).items():
-            claims = self._claims(name)
-            for field, count in zip(("claimed", "succeeded", "failed", "released"), counts, strict=True):
-                setattr(claims, field, max(count, getattr(claims, field)))
+            self._count_claims(name, Counter(dict(zip(_CLAIM_COUNTS, counts, strict=True))) | self._claims[name])
         for loop_id, (data, *_) in past.get("announced", {}).items():
             self._announce(loop_id, data)
 
@@ -277,19 +277,23 @@ class _Log:
         if loop := self.tree.own(placed):
             loop.describe(placed)
 
-    def _claims(self, name: str) -> Claims:
-        loop_id, _, call = name.partition("/")
-        key = int.from_bytes(bytes.fromhex(call), "big", signed=True)
-        return (self._loop(loop_id) or self.tree.root).limited_calls.imported.setdefault(key, Claims())
-
     def _claim(self, name: str, limit_or_event: int | str) -> None:
-        claims = self._claims(name)
+        counts = self._claims[name]
+        was_claimed = counts["claimed"] > counts["succeeded"] + counts["failed"]
         if isinstance(limit_or_event, int):
-            claims.take(0, limit_or_event)
+            counts["claimed"] += _held(counts) < limit_or_event
         elif limit_or_event == "released":
-            claims.released += 1
+            counts["released"] += 1
+        elif limit_or_event == "failed":
+            counts["failed"] += was_claimed
         else:
-            claims.end(has_failed=limit_or_event == "failed")
+            counts.update(claimed=not was_claimed, succeeded=1)
+        self._count_claims(name, counts)
+
+    def _count_claims(self, name: str, counts: Counter[str]) -> None:
+        loop_id, _, call = name.partition("/")
+        key, self._claims[name] = int.from_bytes(bytes.fromhex(call), "big", signed=True), counts
+        (self._loop(loop_id) or self.tree.root).limited_calls.imported[key] = _held(counts)
 
     def _announce(self, loop_id: str, data: list[Any]) -> None:
         old, new = self._announced.get(loop_id, (GO_ON, 0))[0], _verdict(*data[:3])
@@ -320,6 +324,10 @@ def _policy(stored: str) -> Policy:
 def _finding(row: list[Any]) -> Finding:
     reason = next((known for known in Reason if known == row[0]), row[0])
     return Finding(reason=reason, message=row[1], advice=row[2], evidence=dict(row[3]))
+
+
+def _held(counts: Counter[str]) -> int:
+    return counts["claimed"] - max(counts["failed"], counts["released"])
 
 
 def _verdict(action: str, finding: list[Any] | None, is_stopped: bool) -> Verdict:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..._core.loops.claims import is_conversation
 from ..._core.loops.encoding import save_tree
 from ..._core.loops.events import Decided, Event, Publish
 from ..._core.loops.facts import Fact
@@ -100,6 +101,7 @@ class TreeCopy:
         if self.write is None and self.is_changed:
             tree, self._writes = self.entry.tree, self._writes + 1
             is_open = tree.root.has_span or tree.unannounced or any(loop.is_open for loop in tree.loops.values())
+            is_open = is_open or is_conversation(self.key)
             seconds = max(1, round(expiry_seconds * (OPEN_EXPIRY_FACTOR if is_open else 1)))
             version = f"{self._writer}{self._writes:012x}".encode()
             self.write, self.is_changed = Write(version, save_tree(tree), seconds, len(self._waiting)), False

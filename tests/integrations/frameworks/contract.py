@@ -53,15 +53,18 @@ def get_job_status(job_id: str) -> str:
     return ["queued", "running 40%", "running 85%", "done"][_polls[job_id] - 1]
 
 
-def refund(order: str) -> str:
+def refund(order: str, currency: str = "EUR") -> str:
     """Pay an order back.
 
     Args:
         order: Which order.
+        currency: In what.
     """
     _refunds[order] += 1
     if order.endswith("fails once") and _refunds[order] == 1:
-        raise ConnectionError("The bank did not answer.")
+        raise ConnectionError("The bank refused the connection.")
+    if order.endswith("times out"):
+        raise TimeoutError
     return "Refunded."
 
 
@@ -255,6 +258,12 @@ class Refuses:
         assert (self.run(talk.task).answer, _refunds[f"job-{talk.number}, which fails once"]) == (ANSWER, 2)
 
     @pytest.mark.usefixtures("_one_refund")
+    def test_a_refund_that_timed_out_is_not_tried_again(self, server):
+        talk = server.begin("refunds_after_a_time_out")
+        assert (self.run(talk.task).answer, _refunds[f"job-{talk.number}, which times out"]) == (ANSWER, 1)
+        assert "Check first" in talk.last_result(2)
+
+    @pytest.mark.usefixtures("_one_refund")
     def test_a_model_that_keeps_running_into_refusals_is_stopped(self, server):
         talk = server.begin("insists")
         assert self.run(talk.task).stop.should_stop
@@ -364,6 +373,12 @@ class Asks:
         assert (asked.reason, outcome.answer, outcome.stop) == ("tool_repeat", ANSWER, None)
         assert len(talk.requests) == self.calls_before_pause + 1
         assert GUIDANCE in json.dumps(talk.requests[-1])
+
+    def test_a_refund_is_not_repeated_after_the_pause(self, server, telemetry):
+        telemetry.use(Policy(tools=ONE_REFUND))
+        talk = server.begin("refunds_across_a_pause")
+        _, outcome = self.ask(talk.task, None)
+        assert (outcome.answer, _refunds[f"job-{talk.number}"]) == (ANSWER, 1)
 
     def test_after_a_yes_the_tools_run_again(self, server):
         talk = server.begin("stuck")

@@ -36,12 +36,15 @@ def tool_calls(script, turn, job, is_advised, is_guided):
     if script == "recovers" and is_advised:
         return [("search", {"query": "returns"})] if turn == 3 else []
     refund, search = ("refund", {"order": job}), ("search", {"query": f"chapter {turn}"})
-    if script == "refunds":
-        return [[refund], [search], [refund], [search], []][min(turn, 4)]
-    if script == "refunds_twice_at_once":
-        return [] if turn else [refund, refund]
-    if script == "refunds_after_a_failure":
-        return [("refund", {"order": f"{job}, which fails once"})] if turn < 3 else []
+    refunds = {
+        "refunds": [[refund], [search], [("refund", {"order": job, "currency": "EUR"})], [search]],
+        "refunds_twice_at_once": [[refund, refund]],
+        "refunds_after_a_failure": [[("refund", {"order": f"{job}, which fails once"})]] * 3,
+        "refunds_after_a_time_out": [[("refund", {"order": f"{job}, which times out"})]] * 2,
+        "refunds_across_a_pause": [[refund], *[[SEARCH]] * 7, [refund]],
+    }
+    if script in refunds:
+        return refunds[script][turn] if turn < len(refunds[script]) else []
     if script == "parcel":
         return [("track_parcel", {"order": 8})]
     if script == "insists":

@@ -1,9 +1,12 @@
 """`max_identical_calls` holds across processes."""
 
+import random
+
 import pytest
 
 from otel_loopguard import Policy, ToolPolicy
 from tests.integrations.redis.tasks import headers, in_parallel, task
+from tests.support import limited_turns
 from tests.support.redis_server import wait_until
 from tests.support.rig import trace_id
 
@@ -52,10 +55,25 @@ def test_claims_outlast_many_others_and_a_restart_but_not_a_reset(make_process, 
     assert [check(each, order=2).allowed for each in (make_process(POLICY), first)] == [True, False]
 
 
-def test_with_the_server_frozen_each_process_holds_the_limit_alone(make_process, redis_server):
+def test_with_the_server_frozen_only_a_loop_of_this_process_alone_makes_a_limited_call(make_process, redis_server):
     rig = make_process(POLICY, is_hasty=True)
     redis_server.freeze()
-    assert [rig.guard.check_call("refund", {"order": 7}, loop_id="job").allowed for _ in range(2)] == [True, False]
+    assert "Check first" in rig.guard.check_call("refund", {"order": 7}, loop_id="job").message
+    with rig.span():
+        assert [rig.guard.check_call("refund", {"order": 7}).allowed for _ in range(2)] == [True, False]
     redis_server.thaw()
     wait_until(rig.guard.force_flush)
-    assert not make_process(POLICY).guard.check_call("refund", {"order": 7}, loop_id="job")
+    assert make_process(POLICY).guard.check_call("refund", {"order": 7}, loop_id="job")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_limit_holds_whatever_happens_in_a_turn_and_to_the_processes(make_process, seed):
+    dice, processes = random.Random(seed), [make_process(limited_turns.POLICY) for _ in range(2)]
+
+    def next_process():
+        if dice.random() < 0.3:
+            processes.pop(0).guard.shutdown()
+            processes.append(make_process(limited_turns.POLICY))
+        return dice.choice(processes)
+
+    limited_turns.play(seed, next_process)

@@ -1,0 +1,61 @@
+"""Where the claims on a call are kept, and in which turn. Nothing here changes a loop."""
+
+from __future__ import annotations
+
+from .answers import FindTree, find_loop
+from .claims import LimitedCall, Turn, conversation_key, turn_holders
+from .facts import Fact, TurnBegan
+from .reference import LoopRef
+
+_DETECTED = "from step "
+
+
+def places_of(find: FindTree, ref: LoopRef, call: LimitedCall) -> list[tuple[LoopRef, LimitedCall]]:
+    """The loop that keeps the claims of a call made in `ref`, and then its conversation, if it has one."""
+    holders = turn_holders(ref)
+    run, keeper = holders[0], _keeper(holders[0])
+    loops = [loop for each in holders if (loop := find_loop(find, each))]
+    turn = next(filter(None, (loop.limited_calls.told or loop.limited_calls.seen for loop in loops)), Turn())
+    named = (loop.identity.conversation_id for loop in loops)
+    conversation = turn.conversation or call.conversation or next(filter(None, named), None)
+    call = call._replace(conversation=conversation and conversation_key(conversation))
+    marked = next(filter(None, (loop.turn for loop in loops)), None)
+    label = turn.label + (marked or "") if marked is None or marked.startswith(_DETECTED) else marked
+    # A loop that makes model calls of its own supervises the agents in it.
+    has_turns = keeper is not run and not ((outer := find_loop(find, keeper)) and outer.own_steps)
+    places = [(keeper, call._replace(turn=label if has_turns else marked))]
+    if call.conversation:
+        places.append((conversation_loop(call.conversation, ref), call._replace(turn=label)))
+    return places
+
+
+def turn_facts(find: FindTree, ref: LoopRef, now_ns: int, turn: Turn, *, is_told: bool = False) -> list[Fact]:
+    """What to record, each by itself, when a loop shows its turn. Only the first word of each kind counts."""
+    loop, run = find_loop(find, ref), turn_holders(ref)[0]
+    if loop and (loop.limited_calls.told or (loop.limited_calls.seen and not is_told)):
+        return []
+    if not turn.label and run.kind == "agent" and (keeper := find_loop(find, _keeper(run))):
+        turn = turn._replace(label=keeper.limited_calls.latest_turn or "")  # it has taken over from another agent
+    facts: list[Fact] = [TurnBegan(ref, now_ns, turn=turn, source="hook" if is_told else "spans")]
+    if turn.label and not (ref is not run and ref.outer and ref.outer.kind == "agent"):
+        others = [_keeper(run)] if run.kind == "agent" else []
+        others += [conversation_loop(conversation_key(turn.conversation), ref)] if turn.conversation else []
+        facts += [TurnBegan(each, now_ns, turn=turn, source="inner loop") for each in others]
+    return facts
+
+
+def conversations_in(find: FindTree, ref: LoopRef) -> set[str]:
+    """The keys of the conversations that this loop, or one inside it, has worked on."""
+    tree = find(ref.key)
+    loops = tree.within(ref) if tree else []
+    turns = filter(None, (loop.limited_calls.told or loop.limited_calls.seen for loop in loops))
+    return {conversation_key(turn.conversation) for turn in turns if turn.conversation}
+
+
+def conversation_loop(key: str, asker: LoopRef) -> LoopRef:
+    return LoopRef.of_tree(key, asker.policy, asker.started_ns)
+
+
+def _keeper(run: LoopRef) -> LoopRef:
+    """Agents side by side may work on one turn, after a hand-over or a retry."""
+    return run.outer if run.kind == "agent" and run.outer else run
