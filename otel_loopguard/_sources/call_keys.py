@@ -97,8 +97,9 @@ def _contents(value: Any) -> object:
     for method in ("get_secret_value", "tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()
-    has_text = type(value).__repr__ is not object.__repr__
-    return str(value) if has_text else getattr(value, "__dict__", type(value).__name__)
+    kind: Any = type(value)
+    has_text = kind.__repr__ is not object.__repr__
+    return str(value) if has_text else getattr(value, "__dict__", kind.__name__)
 
 
 def _as_received(value: Any, schema: Any, root: Any) -> Any:

@@ -5,13 +5,18 @@ It is in `provider_data`, which sessions store and the SDK sends to no provider.
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
+from .._core.loops.claims import Turn
 from ._host import contained
+from ._limits import turn_of
 from ._verdict import NOTES_KEY, with_note
 
 _DATA = "provider_data"
+_TURN = "loopguard_turn"
 
 
 def keep_notes(output: Sequence[Any], notes: Mapping[str, str]) -> None:
@@ -19,6 +24,23 @@ def keep_notes(output: Sequence[Any], notes: Mapping[str, str]) -> None:
         # The SDK takes reasoning that has `provider_data` for another provider's, and drops it.
         if notes and (item := next((each for each in reversed(output) if each.type != "reasoning"), None)):
             setattr(item, _DATA, {**(getattr(item, _DATA, None) or {}), NOTES_KEY: notes})
+
+
+def keep_turn(output: Sequence[Any], request: str | Sequence[Any], conversation: str | None) -> None:
+    """Put the turn on each call, which may run in another process, after an approval. Later calls take it over."""
+    items: Any = [{"role": "user", "content": request}] if isinstance(request, str) else request
+    latest = takewhile(lambda item: item.get("role") != "user", reversed(items))
+    turn = next(filter(None, ((item.get(_DATA) or {}).get(_TURN) for item in latest)), None)
+    if turn is None and any(item.get("role") == "user" for item in items):
+        talk = ((item.get("role"), item.get("content")) for item in items)
+        turn = list(turn_of(conversation or secrets.token_hex(12), talk))
+    for call in (each for each in output if each.type == "function_call"):
+        setattr(call, _DATA, {**(getattr(call, _DATA, None) or {}), _TURN: turn or [conversation, ""]})
+
+
+def turn_on(call: object) -> Turn | None:
+    turn = (getattr(call, _DATA, None) or {}).get(_TURN)
+    return turn and Turn(*turn)
 
 
 def with_notes(items: Sequence[Any], new_notes: Mapping[str, str]) -> list[Any]:

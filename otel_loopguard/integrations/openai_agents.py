@@ -43,12 +43,13 @@ from openai.types.responses import (
 )
 
 from .._core.decision import Decision
+from .._processor import newest_processor
+from .._sources.call_keys import limits_calls
 from ._hook import Hook, OnStop, Pause, check_tool
 from ._host import contained, may_fail
-from ._limits import turn_of
 from ._memory import ByObject
-from ._openai_agents_notes import keep_notes, with_notes
-from ._verdict import Ending, Verdict, closing_message
+from ._openai_agents_notes import keep_notes, keep_turn, turn_on, with_notes
+from ._verdict import Ending, Permit, Verdict, closing_message
 
 __all__ = ["LoopGuardModel", "stop_decision"]
 
@@ -58,6 +59,7 @@ _Input = str | list[TResponseInputItem]
 
 # Beside an output item: on it, the decision would be sent to the provider with the history.
 _stops: ByObject[Decision] = ByObject()
+_permits: ByObject[Permit] = ByObject()
 
 
 class _StoppedError(AgentsException):
@@ -103,6 +105,7 @@ class LoopGuardModel(Model):
         if verdict.ending is None:
             response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
             keep_notes(response.output, notes)
+            _keep_turn(response.output, input, kwargs)
             self._pause_if_stopped(response.output, tools)
             return response
         if verdict.ending is Ending.ANSWER:
@@ -130,6 +133,7 @@ class LoopGuardModel(Model):
                 async for event in events:
                     if isinstance(event, ResponseCompletedEvent):
                         keep_notes(output := event.response.output, notes)
+                        _keep_turn(output, input, kwargs)
                     yield event
             self._pause_if_stopped(output, tools)
             return
@@ -206,20 +210,28 @@ def stop_decision(result: RunResultBase | AgentsException) -> Decision | None:
     return next(filter(None, map(_stops.get, items)), None)
 
 
+def _keep_turn(output: list[TResponseOutputItem], request: _Input, options: dict[str, Any]) -> None:
+    with contained():
+        if (processor := newest_processor()) and limits_calls(processor.policy):
+            keep_turn(output, request, options.get("conversation_id") or getattr(get_current_trace(), "group_id", None))
+
+
 def _before_tool(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-    context, trace = data.context, get_current_trace()
+    context, name = data.context, data.context.tool_name
     schemas = (
-        each.params_json_schema
-        for each in data.agent.tools
-        if isinstance(each, FunctionTool) and each.name == context.tool_name
+        each.params_json_schema for each in data.agent.tools if isinstance(each, FunctionTool) and each.name == name
     )
-    # A run that has waited for approval goes on in its trace.
-    conversation = trace and trace.trace_id != "no-op" and (getattr(trace, "group_id", None) or trace.trace_id)
-    talk = ((str(item.get("role")), item.get("content")) for item in context.turn_input)
-    refusal = check_tool(
-        context.tool_name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_of(conversation, talk)
-    ).refusal
-    return ToolGuardrailFunctionOutput.reject_content(refusal) if refusal else ToolGuardrailFunctionOutput.allow()
+    permit = check_tool(name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_on(context.tool_call))
+    if permit.refusal:
+        return ToolGuardrailFunctionOutput.reject_content(permit.refusal)
+    _permits.set(context.tool_call, permit)
+    return ToolGuardrailFunctionOutput.allow()
+
+
+def _after_error(go_on: Callable[..., None], tool: Tool, error: Exception, arguments: str, context: Any) -> None:
+    if permit := _permits.get(context.tool_call):
+        permit.fail(error)
+    go_on(tool, error, arguments, context)
 
 
 _GUARDRAIL: ToolInputGuardrail[Any] = ToolInputGuardrail(_before_tool, name="loopguard")
@@ -230,6 +242,9 @@ def _add_guardrail(tools: list[Tool]) -> None:
     for tool in tools:
         if isinstance(tool, FunctionTool) and _GUARDRAIL not in (others := tool.tool_input_guardrails or []):
             tool.tool_input_guardrails = [*others, _GUARDRAIL]
+            # Nothing public shows a tool's exception: the model and the guardrails get only a fixed text.
+            if handle := getattr(tool.on_invoke_tool, "_on_handled_error", None):
+                vars(tool.on_invoke_tool)["_on_handled_error"] = functools.partial(_after_error, handle)
 
 
 def _needing_approval(tool: Tool) -> Tool:

@@ -20,10 +20,10 @@ from tests.integrations.frameworks.contract import (
 from tests.integrations.frameworks.model_server import ANSWER
 
 
-def retried(order: str) -> str:
+def retried(order: str, currency: str = "EUR") -> str:
     try:
         return refund(order)
-    except ConnectionError as error:
+    except OSError as error:
         raise ModelRetry(str(error)) from error
 
 
