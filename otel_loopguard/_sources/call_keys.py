@@ -28,6 +28,7 @@ _UNKNOWN_OUTCOME = re.compile(
 )
 _PAUSE = re.compile("GraphInterrupt|InterruptException|ApprovalRequired")
 _EXAMINED_FAILURE = 4000
+_EXAMINED_CAUSES = 8
 
 
 def limits_calls(policy: Policy) -> bool:
@@ -56,8 +57,10 @@ def outcome_of_failure(failure: object) -> CallOutcome:
             return "unknown"
         if _PAUSE.search(type(failure).__name__):
             return "failed"
-        causes = filter(None, (failure, failure.__cause__, failure.__context__))
-        failure = " ".join(f"{type(each).__mro__} {each}" for each in causes)
+        causes = [failure]
+        while len(causes) < _EXAMINED_CAUSES and (cause := causes[-1].__cause__ or causes[-1].__context__):
+            causes.append(cause)
+        failure = " ".join(f"{type(each).__mro__} {each}"[:500] for each in causes)
     return "unknown" if not failure or _UNKNOWN_OUTCOME.search(str(failure)[:_EXAMINED_FAILURE]) else "failed"
 
 

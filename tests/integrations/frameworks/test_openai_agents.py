@@ -58,6 +58,7 @@ class Runs:
     api = OpenAIResponsesModel
     calls_before_pause = 6
     raises = AgentsException
+    test_a_refund_is_not_repeated_after_the_pause = None  # the instrumentor makes no spans of a resumed run
 
     async def start(self, agent, task, **options):
         return await Runner.run(agent, task, max_turns=30, **options)
