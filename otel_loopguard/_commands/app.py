@@ -13,6 +13,7 @@ from .._core.checks import InputError
 from . import control, dashboard, journal, serve
 from .demo import cli as demo
 from .doctor import cli as doctor
+from .hook import cli as hook
 from .output import fail, say
 from .replay import cli as replay
 from .runner import cli as runner
@@ -29,7 +30,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, doctor, scan, replay, tune, journal, dashboard, serve, control, runner):
+for module in (demo, hook, doctor, scan, replay, tune, journal, dashboard, serve, control, runner):
     app.add_typer(module.commands)
 
 

@@ -44,11 +44,14 @@ def dashboard(
         typer.Option(help="The Redis server that the agents share, for Stop and Resume. Or set LOOPGUARD_REDIS_URL."),
     ] = None,
 ) -> None:
-    """Watch a journal's loops live, in a browser."""
+    """Watch a journal's loops live, in a browser. With no journal, those of your coding agents."""
     from .._server.dashboard import dashboard_app
     from .._server.hosting import bind, serve, url_of
+    from .hook.files import journal_file, state_file
+    from .hook.guard import HookControl
 
-    path = journal_path(journal)
+    path = journal_path(journal or journal_file())
+    control = HookControl() if path == state_file("journal.jsonl") else None
     if path.is_dir():
         fail(f"The journal {path} is a folder. Give the file.")
     if allow_writes or token:
@@ -56,10 +59,18 @@ def dashboard(
     elif redis_url:
         fail("--redis-url is for stopping and resuming loops, so it needs --allow-writes or a token.")
     app = dashboard_app(
-        path, host=host, token=token, trace_url=trace_url, allow_writes=allow_writes, redis_url=redis_url
+        path,
+        host=host,
+        token=token,
+        trace_url=trace_url,
+        allow_writes=allow_writes,
+        redis_url=redis_url,
+        control=control,
     )
     listener = bind(host, port)
     if not path.exists():
         warn(f"{path} does not exist yet. Its loops will show once a program writes to it.")
+        if journal is None:
+            note("For a coding agent's loops, run `loopguard install AGENT`. For a program's, give --journal FILE.")
     note(f"The dashboard of {path} is at {url_of(listener)} (Ctrl-C ends it)")
     serve(app, listener)

@@ -47,18 +47,21 @@ def _load(path: str | os.PathLike[str], *, may_be_empty: bool) -> Policy:
             if not may_be_empty:
                 raise PolicyError(_EMPTY)
             _problems.warn(f"{os.fspath(path)}: {_EMPTY}.")
-        version = checked("version", table.pop("version", FORMAT_VERSION), _check_version)
-        if version != FORMAT_VERSION:
-            raise PolicyError(
-                f"version {version!r} is unknown. This release reads version {FORMAT_VERSION}: upgrade it"
-            )
-        _check_keys(table, (*_LOOP_KEYS, *TOP_LEVEL_ONLY, "loops", "version"), "")
-        base = _policy(table, Policy(), "")
-        loops = _table(table, "loops", "")
-        overrides = {name: _override(_table(loops, name, "loops."), base, f"loops.{name}.") for name in loops}
-        return replace(base, loops=overrides, **_top_level(table))
+        return policy_of(table)
     except InputError as error:
         raise PolicyError(f"{os.fspath(path)}: {error}") from None
+
+
+def policy_of(table: Mapping[str, Any]) -> Policy:
+    """From what a file holds."""
+    version = checked("version", table.get("version", FORMAT_VERSION), _check_version)
+    if version != FORMAT_VERSION:
+        raise PolicyError(f"version {version!r} is unknown. This release reads version {FORMAT_VERSION}: upgrade it")
+    _check_keys(table, (*_LOOP_KEYS, *TOP_LEVEL_ONLY, "loops", "version"), "")
+    base = _policy(table, Policy(), "")
+    loops = _table(table, "loops", "")
+    overrides = {name: _override(_table(loops, name, "loops."), base, f"loops.{name}.") for name in loops}
+    return replace(base, loops=overrides, **_top_level(table))
 
 
 def policy_path(source: PolicySource) -> str | os.PathLike[str] | None:

@@ -15,6 +15,8 @@ from .hosting import ServerError, bind, require_extra, serving
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
+    from .actions import Control
+
 
 def dashboard_app(
     journal: Path,
@@ -24,13 +26,14 @@ def dashboard_app(
     trace_url: str | None,
     allow_writes: bool = False,
     redis_url: str | None = None,
+    control: Control | None = None,
 ) -> Starlette:
     require_extra()
     from .app import create_app
     from .redis_control import RedisControl
 
     try:
-        control = RedisControl(redis_url) if redis_url else None
+        control = RedisControl(redis_url) if redis_url else control
     except PolicyError as error:
         raise ServerError(str(error)) from None
     feed = Feed(journal, takes_spans=False)

@@ -39,3 +39,12 @@ system_program() {
   flock "${TMPDIR:-/tmp}/loopguard-apt.lock" \
     sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$@" >/dev/null' apt "$@"
 }
+
+# agent_clis: Claude Code, Codex and Gemini CLI, in $AGENT_CLIS. They are large, so only WITH_AGENT_CLIS=1 installs them.
+agent_clis() {
+  [ -n "${WITH_AGENT_CLIS:-}" ] || return 0
+  mkdir -p .envs
+  flock .envs/agent-clis.lock npm install --prefix .envs/agent-clis --silent --no-audit --no-fund \
+    --no-update-notifier @anthropic-ai/claude-code @openai/codex @google/gemini-cli
+  export AGENT_CLIS="$PWD/.envs/agent-clis/node_modules/.bin"
+}

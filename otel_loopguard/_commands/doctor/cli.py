@@ -27,12 +27,13 @@ _INTERPRETERS = {".py": "python", ".js": "node", ".mjs": "node"}
 @commands.command(context_settings={"ignore_unknown_options": True})
 def doctor(
     target: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="FILE... | -- COMMAND...",
-            help="Recordings, as for replay; or your own command, such as: -- python app.py",
+            help="Recordings, as for replay; or your own command, such as: -- python app.py. "
+            "With neither, it checks the coding agents' hook.",
         ),
-    ],
+    ] = None,
     policy: PolicyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     fail_on_blind_spot: Annotated[
@@ -42,10 +43,14 @@ def doctor(
     """Say what the guard sees of a program or a recording, what it cannot see, and the cure."""
     from .command import survey_command
     from .diagnosis import diagnose
+    from .hook import diagnose_hook
     from .judge import diagnose_judge
     from .recordings import survey_recordings
     from .survey import Survey
 
+    if not target:
+        _report(diagnose_hook(), [], as_json, fail_on_blind_spot)
+        return
     settings, survey = resolve_policy(policy), Survey()
     try:
         if _is_a_command(target[0]):
@@ -62,6 +67,10 @@ def doctor(
         of_judge = diagnose_judge(settings.judge)
         diagnosis.checks.extend(of_judge.checks)
         diagnosis.cures.extend(of_judge.cures)
+    _report(diagnosis, warnings, as_json, fail_on_blind_spot)
+
+
+def _report(diagnosis: Diagnosis, warnings: list[str], as_json: bool, fail_on_blind_spot: bool) -> None:
     if as_json:
         checks = {check.subject: {"ok": check.is_ok, "detail": check.detail} for check in diagnosis.checks}
         print_json({"checks": checks, "cures": diagnosis.cures})

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ..._core.steps import Usage
 from . import claude_code, codex, gemini
-from .entries import Entry, Line, Reply, Result
+from .entries import Entry, Line, Reply
 
 Reader = claude_code.ClaudeCodeReader | codex.CodexReader | gemini.GeminiReader
 
@@ -68,7 +68,7 @@ class Position(Struct, omit_defaults=True):
         return cls(READERS[agent]())
 
 
-def read_on(path: str | Path, position: Position) -> Iterator[Reply | Result]:
+def read_on(path: str | Path, position: Position) -> Iterator[Entry]:
     """What the new, whole lines hold. A reply's usage is what has not been given before. Raises `OSError`.
 
     It moves `position` on. A sub-agent's entries have a `thread`.
@@ -83,8 +83,7 @@ def read_on(path: str | Path, position: Position) -> Iterator[Reply | Result]:
                 for entry in entries_in(text, position.reader):
                     if isinstance(entry, Reply):
                         entry.usage = entry.usage and _new_usage(entry.id, entry.usage, position.counted)
-                    if isinstance(entry, Reply | Result):
-                        yield entry
+                    yield entry
 
 
 def _new_usage(reply_id: str, usage: Usage, counted: dict[str, Usage]) -> Usage | None:

@@ -1,0 +1,1 @@
+"""`loopguard install`, `uninstall` and `hook`."""

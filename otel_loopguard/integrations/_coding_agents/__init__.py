@@ -1,0 +1,1 @@
+"""Guards a coding agent through its hook events."""

@@ -1,0 +1,201 @@
+"""Turns a session's hook events into facts, and the guard's decisions into answers.
+
+Each turn is a joined loop, and each sub-agent an agent's loop inside it.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import PurePath
+
+from msgspec import Struct
+
+from ..._core.decision import ADVICE_PREFIX, REFUSAL_PREFIX, Action, Decision
+from ..._core.fingerprints import CallPrint, fingerprint_call
+from ..._core.loops.answers import Question
+from ..._core.loops.facts import CallsMade, Fact, IdentitySeen, LoopClosed, ModelReply
+from ..._core.loops.identity import Account, Identity
+from ..._core.loops.reference import LoopRef
+from ..._core.steps import ToolCall
+from ..._core.text import stable_key
+from ..._guard.call_checks import check_call
+from ..._guard.core import GuardCore
+from ..._sources.spans.claim_notes import note_claims
+from ..._sources.values import to_label, to_text
+from .agents import AFTER_CALLS, BEFORE_CALL, ENDS, GEMINI, PROMPTS, Agent, Answer, Call, HookEvent
+
+MAX_STEPS = 2000
+"""In a turn, unless the policy says otherwise."""
+_REMEMBERED_CALLS = 128
+_AUTOMATIC = ("<task-notification>", "<subagent_notification>", "System: Please continue.")
+
+
+class Worker(Struct):
+    """The main agent or a sub-agent, in one turn."""
+
+    started_ns: int
+    latest_ns: int
+    """When its last call ended."""
+    advised: str | None = None
+    """The reason of the warning that it has been told of."""
+
+
+class Notes(Struct):
+    """What a session's next event needs of the earlier ones. It holds none of their text."""
+
+    turn: str = ""
+    """The turn's trace id."""
+    workers: dict[str, Worker] = {}
+    """By `agent_id`, which is "" for the main agent."""
+    started: dict[str, int] = {}
+    """When each of the latest calls began."""
+    counted: list[str] = []
+    positions: dict[str, bytes] = {}
+    news: str = ""
+    """For the main agent, of a sub-agent that was stopped."""
+    prompt: int = 0
+    is_prompt_a_hooks: bool = False
+
+
+class Session:
+    """Handles one event, and changes `notes` for the next."""
+
+    def __init__(self, guard: GuardCore, agent: Agent, notes: Notes, event: HookEvent, now_ns: int) -> None:
+        self._guard, self._agent, self._notes, self._event, self._now_ns = guard, agent, notes, event, now_ns
+        # A quota that is not for each session is for all of the user's.
+        session, per_session = to_label(event.session_id) or "", ("session.id", "gen_ai.conversation.id")
+        accounts = tuple(Account(each, session if each.per in per_session else "") for each in guard.policy.quotas)
+        self._identity = Identity(None, session, accounts)
+        if not notes.turn:
+            self._begin_turn()
+        self._worker = notes.workers.setdefault(event.agent_id or "", Worker(now_ns, now_ns))
+        self._loop = self._find_loop()
+        self._question = Question(self._loop.key, now_ns, self._loop, True, accounts)
+
+    def answer(self) -> Answer:
+        event = self._event
+        self._charge_usage()
+        if event.hook_event_name in BEFORE_CALL:
+            return self._before_call()
+        if event.hook_event_name in AFTER_CALLS:
+            self._count([event] if event.tool_calls is None else event.tool_calls)
+            return self._after_calls()
+        self._worker.latest_ns = self._now_ns
+        if event.hook_event_name in PROMPTS:
+            if not event.agent_id and self._is_from_a_person():
+                self._begin_turn()
+            return self._advise("")
+        if event.hook_event_name in ENDS:
+            # When another hook sends the agent back to work, Gemini CLI passes that hook's words on as a prompt.
+            self._notes.is_prompt_a_hooks = event.stop_hook_active and self._agent is GEMINI
+            if self._guard.find_loop(self._loop):
+                self._guard.record([LoopClosed(self._loop, self._now_ns, may_resume=True)])
+        return {}
+
+    def _is_from_a_person(self) -> bool:
+        event, notes = self._event, self._notes
+        earlier, notes.prompt = notes.prompt, stable_key(event.prompt)
+        return not (
+            event.prompt.lstrip().startswith(_AUTOMATIC) or (notes.is_prompt_a_hooks and earlier == notes.prompt)
+        )
+
+    def _begin_turn(self) -> None:
+        """A turn that the person interrupted has had no event for its end."""
+        notes, guard = self._notes, self._guard
+        trees = [guard.store.get(int(notes.turn, 16)), guard.store.get(self._turn_id())] if notes.turn else []
+        for loop in [loop for tree in trees if tree for loop in tree.loops.values() if loop.is_open]:
+            guard.record([LoopClosed(loop.ref, loop.state.latest_ns)])
+        notes.turn, notes.workers = os.urandom(16).hex(), {"": Worker(self._now_ns, self._now_ns)}
+
+    def _turn_id(self) -> str:
+        return f"{self._agent.name}-{self._notes.turn[:12]}"
+
+    def _find_loop(self) -> LoopRef:
+        event, turn, name, policy = self._event, self._notes.turn, self._agent.name, self._guard.policy
+        trace = LoopRef.of_tree(int(turn, 16), policy, self._notes.workers[""].started_ns)
+        own = policy.loops[name]._over(policy) if name in policy.loops else policy
+        title = to_label(f"{name}: {PurePath(event.cwd).name}") or name
+        loop = LoopRef("joined", self._turn_id(), trace.trace_id, own, trace.started_ns, name, title, trace)
+        if not event.agent_id:
+            return loop
+        name, number = to_label(event.agent_type) or "sub-agent", stable_key(turn + event.agent_id) % 2**64
+        own = policy.loops[name]._over(own) if name in policy.loops else own
+        return LoopRef(
+            "agent", f"{number:016x}", trace.trace_id, own, self._worker.started_ns, name, name, loop, number
+        )
+
+    def _charge_usage(self) -> None:
+        if not self._loop.limits_usage:
+            self._notes.positions.clear()
+            return
+        from .usage import usage_facts
+
+        if facts := usage_facts(self._agent, self._event, self._loop, self._notes.positions, self._now_ns):
+            self._guard.record([IdentitySeen(self._loop, self._now_ns, identity=self._identity), *facts])
+
+    def _before_call(self) -> Answer:
+        event, started, key = self._event, self._notes.started, _key_of(self._event)
+        was_asked = event.tool_use_id in started  # the hook is in the user's settings and in the project's
+        started[key] = self._now_ns
+        if len(started) > _REMEMBERED_CALLS:
+            del started[next(iter(started))]
+        decision, refusal = self._guard.decision(self._question), {}
+        if not (decision.should_stop or was_asked):
+            question = self._question._replace(span_id=self._loop.span_id)
+            if not (check := check_call(self._guard, question, event.tool_name, event.tool_input)):
+                decision, refusal = self._guard.decision(self._question), self._agent.refuse(event, check.message)
+        if decision.should_stop:
+            reason = f"{REFUSAL_PREFIX}{decision.message} Every call is refused from now on. Tell the user, and stop."
+            return self._agent.refuse(event, reason) | self._end_turn(decision)
+        return refusal
+
+    def _count(self, calls: list[Call]) -> None:
+        notes, worker, now_ns = self._notes, self._worker, self._now_ns
+        calls = [call for call in calls if call.tool_use_id not in notes.counted]
+        if not calls:
+            return
+        notes.counted = [*notes.counted, *filter(None, (call.tool_use_id for call in calls))][-_REMEMBERED_CALLS:]
+        tools = tuple(map(self._fingerprint, calls))
+        # The time since the last call was the model's, and must not pass for patient waiting. A call that began
+        # before the last one ended is of the same step.
+        began_ns = min(call.started_ns for call in tools)
+        reply = ModelReply(None, None, worker.latest_ns, began_ns, len(tools)) if began_ns >= worker.latest_ns else None
+        facts: list[Fact] = [
+            IdentitySeen(self._loop, now_ns, identity=self._identity),
+            CallsMade(self._loop, now_ns, model=reply, tools=tools),
+        ]
+        worker.latest_ns = now_ns
+        self._guard.record(facts)
+        note_claims(self._guard, facts)
+
+    def _fingerprint(self, call: Call) -> CallPrint:
+        started_ns = self._notes.started.get(_key_of(call), self._now_ns - int((call.duration_ms or 0) * 1e6))
+        arguments = to_text({} if call.tool_input is None else call.tool_input)
+        made = ToolCall(to_label(call.tool_name) or "tool", arguments, *call.outcome(), started_ns, self._now_ns)
+        return fingerprint_call(made, self._loop.policy)
+
+    def _after_calls(self) -> Answer:
+        decision, worker = self._guard.decision(self._question), self._worker
+        if decision.should_stop:
+            return self._end_turn(decision) | self._advise("" if self._agent.can_end_turn else decision.advice)
+        reason = str(decision.reason) if decision.enforced and decision.action is Action.WARN else None
+        told, worker.advised = worker.advised, reason
+        return self._advise("" if reason in (None, told) else decision.advice)
+
+    def _advise(self, advice: str) -> Answer:
+        if not self._event.agent_id:
+            advice, self._notes.news = f"{self._notes.news}\n{advice}".strip(), ""
+        return self._agent.advise(self._event, advice) if advice else {}
+
+    def _end_turn(self, decision: Decision) -> Answer:
+        if not self._event.agent_id:
+            return self._agent.end_turn(f"{ADVICE_PREFIX}Stopped. {decision.message} Your next prompt starts afresh.")
+        # No event follows for its end, and its parent is only told that it has finished.
+        self._guard.record([LoopClosed(self._loop, self._now_ns, may_resume=True)])
+        self._notes.news = f"{ADVICE_PREFIX}Stopped a sub-agent before it was done. {decision.message}"
+        return self._agent.end_turn(self._notes.news)
+
+
+def _key_of(call: Call) -> str:
+    """Gemini CLI gives its calls no id."""
+    return call.tool_use_id or str(stable_key(f"{call.tool_name}{call.tool_input}"))

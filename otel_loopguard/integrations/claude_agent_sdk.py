@@ -1,0 +1,54 @@
+"""The Claude Agent SDK: `ClaudeAgentOptions(hooks=loopguard_hooks())`."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from time import time_ns
+from typing import Any
+
+from anyio import to_thread
+from claude_agent_sdk import HookMatcher
+from msgspec import convert
+
+from .._core.budget import Budget
+from .._core.checks import PolicyError
+from .._core.policy import Policy
+from .._guard.guard import Guard
+from .._guard.policy_file import PolicySource, policy_path
+from ._coding_agents.agents import CLAUDE_CODE, Answer, HookEvent
+from ._coding_agents.session import MAX_STEPS, Notes, Session
+
+__all__ = ["loopguard_hooks"]
+
+_REMEMBERED_SESSIONS = 10_000
+
+
+def loopguard_hooks(policy: PolicySource = None, *, guard: Guard | None = None) -> dict[Any, list[HookMatcher]]:
+    """Hooks that advise on a warning, refuse a limited call, and end the turn on a stop. They need no spans.
+
+    Args:
+        policy: As for `Guard`.
+        guard: In place of `policy`, a guard with its own journal, `on_decision` or Redis.
+    """
+    if policy is not None and guard is not None:
+        raise PolicyError("loopguard_hooks() takes a policy or a guard, not both")
+    own = guard or Guard(policy or policy_path(None) or Policy(budget=Budget(max_steps=MAX_STEPS)))
+    sessions: OrderedDict[str, tuple[Notes, threading.Lock]] = OrderedDict()
+
+    def answer(event: HookEvent, notes: Notes, lock: threading.Lock) -> Answer:
+        with lock:
+            return Session(own._core, CLAUDE_CODE, notes, event, time_ns()).answer()
+
+    async def hook(fields: Any, tool_use_id: str | None, context: object) -> Any:
+        try:
+            event = convert(fields, HookEvent)
+            session = sessions[event.session_id] = sessions.pop(event.session_id, (Notes(), threading.Lock()))
+            if len(sessions) > _REMEMBERED_SESSIONS:
+                sessions.popitem(last=False)
+            return await to_thread.run_sync(answer, event, *session)  # it may read the transcript, or ask Redis
+        except Exception as error:
+            own._problems.fault("hook", error)
+            return {}
+
+    return {event: [HookMatcher(hooks=[hook])] for event in CLAUDE_CODE.events}
