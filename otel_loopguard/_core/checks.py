@@ -3,7 +3,6 @@
 A check takes a value and returns it, or raises `WrongValueError`. The caller knows the value's name, and adds it.
 """
 
-import difflib
 import functools
 import math
 import sys
@@ -73,6 +72,8 @@ flag = instance_of(bool, "true or false")
 
 def closest(word: str, known: Collection[str], *, cutoff: float = 0.6) -> str | None:
     """What a misspelt key may have meant."""
+    import difflib  # only for an error, so no call of the hook waits for it
+
     return next(iter(difflib.get_close_matches(word[:100], sorted(known), n=1, cutoff=cutoff)), None)
 
 

@@ -57,7 +57,7 @@ _SLEEP = re.compile(r"sleep [\d.]+\w?")
 _NUMBER = re.compile(r"[0-9]+")
 _FRACTION = re.compile(rb"0\.\d+")
 _COUNT = re.compile(r"(?<!\d)\d+ ?(?:/|of) ?\d+")
-_PROSE = re.compile(rf"(?:[ \n][^\W\d_]{{1,20}}[,.:]?(?=[ \n])){{4}}|[{UNSPACED}]{{6}}")
+_PROSE = re.compile(r"(?:[ \n][^\W\d_]{1,20}[,.:]?(?=[ \n])){4}")
 _WRITES = (ToolKind.THINKS, ToolKind.WRITES, ToolKind.OVERWRITES)
 _DIGITS = b"0123456789"
 
@@ -183,7 +183,8 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
     takes_its_time = _takes_the_time_asked_for(call, request.values) and outcome is Outcome.OK
     if _SLEEP.fullmatch(request.values) or (takes_its_time and len(steady) <= _PAUSE_RESULT):
         kind = ToolKind.PAUSES
-    is_prose = _PROSE.search(f" {request.values[:_SHORT_TEXT]} ") is not None
+    start = request.values[:_SHORT_TEXT]
+    is_prose = bool(_PROSE.search(f" {start} ") or (not start.isascii() and re.search(f"[{UNSPACED}]{{6}}", start)))
     is_search = kind is ToolKind.SEARCHES or (is_prose and outcome is Outcome.NOTHING)
     is_query = is_search and 2 <= sum(not has_digit(word) for word in asked) <= _MOST_MARKS
     found.content = ContentPrint(

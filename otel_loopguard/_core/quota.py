@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import cache
 from typing import Literal, NamedTuple
-from zoneinfo import ZoneInfo
 
 from .checks import PolicyError, check_count, check_number, checked, instance_of, one_of
 from .decision import Finding, Reason
@@ -130,8 +129,12 @@ class Quota:
 
 @cache
 def _zone(name: str) -> tzinfo:
+    if name == "UTC":
+        return timezone.utc
+    from zoneinfo import ZoneInfo
+
     try:
-        return timezone.utc if name == "UTC" else ZoneInfo(name)
+        return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         raise PolicyError(
             f'timezone must be a zone such as "Europe/Berlin", not {name!r}. Where the system has no zones, '

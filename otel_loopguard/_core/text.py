@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import string
 import unicodedata
 from collections.abc import Iterable
 from hashlib import blake2b
@@ -23,8 +22,8 @@ _FEWEST_SELF_REPEATS = 4
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: spaces there do not part words from their endings.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-# \w leaves out the vowel signs of the Indic scripts.
-_WORD = re.compile(rf"([{UNSPACED}]+)|((?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)")
+# \w leaves out the vowel signs of the Indic scripts. Such wide ranges take 8 ms to compile, so that waits for use.
+_WORD = rf"([{UNSPACED}]+)|((?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)"
 _LOWER_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
 has_digit = re.compile(rb"[0-9]").search
 _ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
@@ -45,7 +44,7 @@ _LABELLED_NOISE = re.compile(
     rb"""(?:pid|[_\ ]id|took|elapsed|duration|latency|uptime|_ms|_at|timestamp|nonce)["']?[:=\ ]+["']?[\w.-]+"""
 )
 _MAX_SEARCHED_FOR_LABELS = 1000
-_LETTERS = string.ascii_letters.encode()
+_LETTERS = bytes(byte for byte in range(128) if chr(byte).isalpha())
 
 
 def encoded(text: str) -> bytes:
@@ -100,7 +99,7 @@ def words(text: str) -> list[bytes]:
     if text.isascii():
         return text.encode().translate(_LOWER_WORDS).split()
     found = []
-    for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", text).casefold()):
+    for unspaced, word in re.findall(_WORD, unicodedata.normalize("NFKC", text).casefold()):
         found += [word] if word else [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
     return list(map(encoded, found))
 
