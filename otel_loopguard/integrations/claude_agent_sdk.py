@@ -16,8 +16,9 @@ from .._core.checks import PolicyError
 from .._core.policy import Policy
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource, policy_path
+from .._sources.transcripts import MAX_STEPS
 from ._coding_agents.agents import CLAUDE_CODE, Answer, HookEvent
-from ._coding_agents.session import MAX_STEPS, Notes, Session
+from ._coding_agents.session import Notes, Session
 
 __all__ = ["loopguard_hooks"]
 

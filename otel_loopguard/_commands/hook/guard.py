@@ -28,6 +28,7 @@ def open_guard(policy: Policy) -> Iterator[tuple[GuardCore, Table]]:
     make_state_folder()
     with open_store(state_file("loops.sqlite"), policy) as store:
         guard = GuardCore(policy, store, publish, store.quotas)
+        guard.has_journal = True
         yield guard, store.notes
         if events:
             _write_journal(events)  # while other calls wait, which keeps the lines in order

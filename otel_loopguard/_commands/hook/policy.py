@@ -7,7 +7,7 @@ from typing import Any
 from ..._core.budget import Budget
 from ..._core.checks import InputError
 from ..._core.policy import Policy
-from ...integrations._coding_agents.session import MAX_STEPS
+from ..._sources.transcripts import MAX_STEPS
 from .files import log, user_policy
 
 # A project may be a stranger's, so its file has only settings that cannot send or keep anything.

@@ -8,7 +8,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from dataclasses import replace
 from queue import SimpleQueue
@@ -125,6 +124,8 @@ class Asker:
 
 def consult(judge: Judge, prompt: str) -> Answer:
     """Returns within the judge's time-out. A function cannot be interrupted, so the call has a thread of its own."""
+    from concurrent.futures import Future, wait
+
     from .client import JudgeError, call_judge
 
     def call() -> None:

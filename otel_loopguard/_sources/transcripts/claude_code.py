@@ -11,7 +11,7 @@ from ..._core.steps import Usage
 from .entries import Call, Entry, Line, Prompt, Reply, Result, counts_of, text_of, time_of
 
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-_NOT_TYPED = (
+NOT_TYPED = (
     *("<task-notification>", "[Request interrupted", "<local-command-", "<command-name>", "<bash-"),
     *("<system-reminder>", "Stop hook feedback:"),
 )
@@ -45,7 +45,7 @@ class ClaudeCodeReader(Struct, tag="claude-code", omit_defaults=True):
         elif kind == "attachment" and (attached := line["attachment"])["type"] == "queued_command":
             text = text_of(attached.get("prompt"))
             is_typed = attached.get("commandMode") == "prompt" and not attached.get("isMeta")
-            yield Prompt(time_of(line), thread, not is_typed or text.startswith(_NOT_TYPED), text)
+            yield Prompt(time_of(line), thread, not is_typed or text.startswith(NOT_TYPED), text)
 
     def _unnamed_thread(self, line: Line) -> str:
         parent, own = str(line.get("parentUuid")), str(line.get("uuid"))
@@ -80,5 +80,5 @@ def _input(line: Line, thread: str) -> Iterator[Entry]:
         yield Result(time_ns, thread, str(block["tool_use_id"]), text, has_failed)
     if not results:
         text = without_noise(text_of(content)).lstrip()
-        is_automatic = line.get("isMeta") or line.get("isCompactSummary") or not text or text.startswith(_NOT_TYPED)
+        is_automatic = line.get("isMeta") or line.get("isCompactSummary") or not text or text.startswith(NOT_TYPED)
         yield Prompt(time_ns, thread, bool(is_automatic), text)

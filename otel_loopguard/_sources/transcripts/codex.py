@@ -14,7 +14,7 @@ from .entries import Call, Entry, Line, Prompt, Reply, Result, counts_of, text_o
 
 _COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
 _CALLS = {"function_call": "arguments", "custom_tool_call": "input", "local_shell_call": "action"}
-_NOT_TYPED = ("<environment_context>", "<user_instructions>", "<subagent_notification>", "<turn_aborted>", "<hook_")
+NOT_TYPED = ("<environment_context>", "<user_instructions>", "<subagent_notification>", "<turn_aborted>", "<hook_")
 _HEADER = re.compile(r"(?:(?:Chunk ID|Wall time|Exit code|Process|Script|Original token|Total output).*\n)+Output:")
 _HEADER_NOISE = re.compile(r"(?:Chunk ID|Wall time|Original token count).*\n")
 _FIELD_NOISE = re.compile(r'"(?:chunk_id|wall_time_seconds|original_token_count)": ?"?[\w.+-]+"?,?')
@@ -73,7 +73,7 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
         elif kind == "user_message" or (kind == "item_completed" and payload["item"]["type"] == "UserMessage"):
             text = text_of(payload["item"].get("content") if "item" in payload else payload.get("message"))
             self._begin_reply()
-            yield Prompt(time_of(line), self.thread, text.startswith(_NOT_TYPED), text)
+            yield Prompt(time_of(line), self.thread, text.startswith(NOT_TYPED), text)
         elif kind in _CALLS:
             call = Call(str(payload["call_id"]), str(payload.get("name", "shell")), payload[_CALLS[kind]])
             yield self._item(line, "", [call])

@@ -14,12 +14,10 @@ from ..._core.policy import Policy
 from ..._core.steps import ToolCall
 from ..pricing import price_call
 from ..values import to_label, to_text
+from . import MAX_STEPS
 from .entries import Call
 from .lines import READERS
 from .turns import Step, Turn
-
-MAX_STEPS = 2000
-"""The default for a coding agent's turn, which may be hours of healthy work."""
 
 
 def policies_by_agent(policy: Policy) -> dict[str, Policy]:

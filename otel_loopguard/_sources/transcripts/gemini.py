@@ -10,7 +10,7 @@ from msgspec import Struct
 from ..._core.steps import Usage
 from .entries import Call, Entry, Line, Prompt, Reply, Result, counts_of, text_of, time_of
 
-_NOT_TYPED = ("<session_context>", "<hook_context>", "System: ")
+NOT_TYPED = ("<session_context>", "<hook_context>", "System: ")
 _SIGNS_OF_A_MODEL = ("model", "tokens", "toolCalls")
 _NOISE = re.compile(r"\n(?:Process Group PGID|Background PIDs): .*")
 _EXIT_CODE = re.compile(r"\nExit Code: (-?\d{1,10})\b")
@@ -41,9 +41,7 @@ class GeminiReader(Struct, tag="gemini", omit_defaults=True):
                 self.prompt_id, text, time_ns = str(message["id"]), text_of(content).lstrip(), time_of(message)
                 if "</state_snapshot>" in text:
                     self.restates_until_ns = time_ns + 10**9
-                yield Prompt(
-                    time_ns, self.thread, text.startswith(_NOT_TYPED) or time_ns < self.restates_until_ns, text
-                )
+                yield Prompt(time_ns, self.thread, text.startswith(NOT_TYPED) or time_ns < self.restates_until_ns, text)
 
     def _reply(self, message: Line) -> Iterator[Entry]:
         reply_id, calls = str(message["id"]), message.get("toolCalls") or []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from importlib import import_module
 from typing import Any
 
 from msgspec import Struct
@@ -18,7 +19,6 @@ ENDS = ("Stop", "SubagentStop", "AfterAgent")
 
 # Claude Code's batch does not say which calls failed, and Gemini CLI calls a command that failed a success.
 _FAILED = re.compile(r"\A(?:<tool_use_error>|Exit code [1-9])|\nExit Code: [1-9]\d*\n.*\Z", re.DOTALL)
-_PROCESS_GROUP = re.compile(r"\nProcess Group PGID: \d+")
 
 
 class Call(Struct):
@@ -30,12 +30,12 @@ class Call(Struct):
     duration_ms: float | None = None
 
     def outcome(self) -> tuple[str | None, bool]:
-        """The result without what changes at every call, and whether the call failed."""
+        """The result, and whether the call failed."""
         response, error = self.tool_response, self.error
         if isinstance(response, dict) and "llmContent" in response:
             response, error = response["llmContent"], response.get("error")
         text = to_text(error if response is None else response)
-        return text and _PROCESS_GROUP.sub("", text), bool(error or _FAILED.search(text or ""))
+        return text, bool(error or _FAILED.search(text or ""))
 
 
 class HookEvent(Call, kw_only=True):
@@ -58,6 +58,16 @@ class Agent(Struct, frozen=True):
     """The file with its hooks, from the user's home or the project's folder."""
     events: tuple[str, ...]
     can_end_turn: bool = True
+
+    def without_noise(self, result: str | None) -> str | None:
+        return result and self._transcripts().without_noise(result)
+
+    def is_automatic(self, prompt: str) -> bool:
+        return prompt.lstrip().startswith(self._transcripts().NOT_TYPED)
+
+    def _transcripts(self) -> Any:
+        """The module that reads this agent's. A call has no time to import the others."""
+        return import_module(f"otel_loopguard._sources.transcripts.{self.name.replace('-', '_')}")
 
     def advise(self, event: HookEvent, advice: str) -> Answer:
         return {"hookSpecificOutput": {"hookEventName": event.hook_event_name, "additionalContext": advice}}

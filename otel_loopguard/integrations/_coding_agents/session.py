@@ -24,10 +24,7 @@ from ..._sources.spans.claim_notes import note_claims
 from ..._sources.values import to_label, to_text
 from .agents import AFTER_CALLS, BEFORE_CALL, ENDS, GEMINI, PROMPTS, Agent, Answer, Call, HookEvent
 
-MAX_STEPS = 2000
-"""In a turn, unless the policy says otherwise."""
 _REMEMBERED_CALLS = 128
-_AUTOMATIC = ("<task-notification>", "<subagent_notification>", "System: Please continue.")
 
 
 class Worker(Struct):
@@ -95,9 +92,7 @@ class Session:
     def _is_from_a_person(self) -> bool:
         event, notes = self._event, self._notes
         earlier, notes.prompt = notes.prompt, stable_key(event.prompt)
-        return not (
-            event.prompt.lstrip().startswith(_AUTOMATIC) or (notes.is_prompt_a_hooks and earlier == notes.prompt)
-        )
+        return not (self._agent.is_automatic(event.prompt) or (notes.is_prompt_a_hooks and earlier == notes.prompt))
 
     def _begin_turn(self) -> None:
         """A turn that the person interrupted has had no event for its end."""
@@ -162,7 +157,7 @@ class Session:
         reply = ModelReply(None, None, worker.latest_ns, began_ns, len(tools)) if began_ns >= worker.latest_ns else None
         facts: list[Fact] = [
             IdentitySeen(self._loop, now_ns, identity=self._identity),
-            CallsMade(self._loop, now_ns, model=reply, tools=tools),
+            CallsMade(self._loop, now_ns, model=reply, tools=tools, is_for_journal=self._guard.has_journal),
         ]
         worker.latest_ns = now_ns
         self._guard.record(facts)
@@ -171,8 +166,9 @@ class Session:
     def _fingerprint(self, call: Call) -> CallPrint:
         started_ns = self._notes.started.get(_key_of(call), self._now_ns - int((call.duration_ms or 0) * 1e6))
         arguments = to_text({} if call.tool_input is None else call.tool_input)
-        made = ToolCall(to_label(call.tool_name) or "tool", arguments, *call.outcome(), started_ns, self._now_ns)
-        return fingerprint_call(made, self._loop.policy)
+        name, (result, has_failed) = to_label(call.tool_name) or "tool", call.outcome()
+        made = ToolCall(name, arguments, self._agent.without_noise(result), has_failed, started_ns, self._now_ns)
+        return fingerprint_call(made, self._loop.policy, for_journal=self._guard.has_journal)
 
     def _after_calls(self) -> Answer:
         decision, worker = self._guard.decision(self._question), self._worker
