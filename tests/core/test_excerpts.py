@@ -3,6 +3,7 @@ import json
 import pytest
 
 from otel_loopguard import Budget, Policy, decision
+from tests.support.saving import save_after_each_change
 
 
 def repeat(rig, times=5, result="no secret here"):
@@ -46,3 +47,11 @@ def test_it_is_one_short_line_with_both_ends(make_rig):
         repeat(rig, result="\x1b[31mFirst\x1b[0m\n\x07line " + "filler " * 2000 + "\nValueError: last")
         result = decision().excerpt.result
     assert (result[:17], result[-16:], len(result)) == ("First line filler", "ValueError: last", 200)
+
+
+def test_a_saved_tree_does_not_have_it(make_rig, monkeypatch):
+    saved, rig = save_after_each_change(monkeypatch), make_rig(Policy(record_excerpts=True))
+    with rig.agent():
+        repeat(rig)
+        assert decision().excerpt.result == "no secret here"
+    assert not any(b"secret" in value or b"tides" in value for value in saved)

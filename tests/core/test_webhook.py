@@ -153,3 +153,16 @@ def test_a_wrong_setting_is_refused(tmp_path, lines, cure):
     (tmp_path / "policy.toml").write_text(f"[webhook]\n{lines}")
     with pytest.raises(PolicyError, match=cure):
         load_policy(tmp_path / "policy.toml")
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_it_has_the_repeated_call_only_if_the_policy_says_so(make_rig, receiver, is_on):
+    rig = make_rig(Policy(webhook=Webhook(url=receiver.url), record_excerpts=is_on))
+    with rig.agent():
+        for _ in range(5):
+            rig.step("search", "tides", "<!channel>")
+    stop = payloads(receiver, 2)[1]
+    assert ("Call: search tides\nResult: &lt;!channel&gt;" in stop["text"], "tides" in str(stop["data"])) == (
+        is_on,
+        is_on,
+    )

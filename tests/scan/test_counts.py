@@ -158,7 +158,9 @@ def test_a_fork_of_codex_adds_only_what_is_new(counts):
 def test_the_bare_items_of_early_codex(counts):
     prompt = {"type": "message", "role": "user", "content": [{"text": "Go."}]}
     items = [line["payload"] for number in range(5) for line in call_and_output(number)]
-    assert counts([{"id": "s"}, {"record_type": "state"}, prompt, *items]) == [(5, 5, 0, 0, "stop")]
+    assert counts([{"id": "s", "instructions": "", **TIME}, {"record_type": "state"}, prompt, *items]) == [
+        (5, 5, 0, 0, "stop")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.judge.agents import STUCK, WORDS, completion, endpoint
 from tests.replay.recordings import command, json_of
 
 RUNS = Path(__file__).parent / "transcripts"
@@ -120,3 +121,18 @@ def test_content_stays_text(home):
     page = (home / "page.html").read_text(encoding="utf-8")
     assert ("Result: <script>[red]" in printed, "\x1b" in printed) == (True, False)
     assert ("Result: &lt;script&gt;" in page, "<script" in page) == (True, False)
+
+
+def test_a_judge_is_shown_the_prompt_and_can_stop_a_doubtful_turn(home):
+    lines = (RUNS / "claude-code-stuck.jsonl").read_text().splitlines(keepends=True)
+    step = "".join([line for line in lines if "tool_use" in line][:2]).replace(':"invoice 1042', ':"Error: nothing')
+    guesses = [
+        step.replace("echo invoice 1042", word).replace('"msg_', f'"{word}').replace("toolu", word) for word in WORDS
+    ]
+    (home / "run.jsonl").write_text("".join([*(line for line in lines if "Find it." in line), *guesses]))
+    assert scanned(home)["loops"] == []
+    with endpoint(lambda _: completion(STUCK)) as (url, requests):
+        (home / "policy.toml").write_text(f'[judge]\nmodel = "small"\nbase_url = "{url}"\n')
+        (trace,) = json_of(command("replay", "--json", home / "run.jsonl", "--policy", home / "policy.toml"))
+        assert scanned(home, "--policy", home / "policy.toml")["loops"] != []
+    assert (trace["reason"], "Find it." in str(requests[0])) == ("judged_stuck", True)

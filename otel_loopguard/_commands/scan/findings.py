@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -55,12 +54,9 @@ class Findings:
 def find_loops(places: Sequence[Path], policy: Policy, since: float | None, progress: Progress) -> Findings:
     found = Findings([str(place) for place in places])
     with open_recording(progress) as recording:
-        for place in places:
+        for place in filter(Path.exists, places):
             for path in files_in(place) if place.is_dir() else [str(place)]:
-                with suppress(FileNotFoundError):
-                    modified = Path(path).stat().st_mtime
-                    if since is None or modified >= since:
-                        recording.transcripts.add(path, modified)
+                recording.transcripts.add(path, since or 0)
         replay, policies = Replay(recording, replace(policy, record_excerpts=True)), policies_by_agent(policy)
         for turn in recording.transcripts:
             if since is not None and turn.latest_ns < since * 1e9:

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..transcripts.entries import Entry
@@ -15,7 +16,7 @@ from ..transcripts.turns import Turn, turns_in
 from .errors import RecordingError
 from .files import STANDARD_INPUT, Input, name_of, open_input
 
-_PROGRESS_EVERY = 20
+_LINES_BETWEEN_REPORTS = 5000
 _TABLES = """
 CREATE TABLE transcripts (path BLOB UNIQUE, is_sub_agent INTEGER, modified REAL);
 CREATE TABLE replies (key BLOB PRIMARY KEY) WITHOUT ROWID;
@@ -30,31 +31,34 @@ class Transcripts:
     def __init__(
         self, database: sqlite3.Connection, progress: Callable[[str], None], warn: Callable[[str], None]
     ) -> None:
-        self.count = 0
+        self.count = self._lines = 0
         self.read: Counter[str] = Counter()
         """How many files of each agent have been read."""
         self._database, self._progress, self._warn = database, progress, warn
         self._piped: list[Turn] = []
         database.executescript(_TABLES)
 
-    def add(self, path: str, modified: float) -> None:
-        file = os.path.realpath(path)
+    def add(self, path: str, since: float = 0) -> None:
+        """Unless it was last written before `since`."""
+        file, modified = os.path.realpath(path), since
+        with suppress(OSError):  # reading it will say what is wrong
+            modified = os.stat(file).st_mtime  # noqa: PTH116
+        if since and modified < since:
+            return
         row = os.fsencode(file), os.path.basename(file).startswith("agent-"), modified  # noqa: PTH119
         self.count += self._database.execute("INSERT OR IGNORE INTO transcripts VALUES (?, ?, ?)", row).rowcount
 
     def add_stream(self, path: str, stream: Input) -> None:
         """A pipe cannot be opened again, so it is read now."""
         if path != STANDARD_INPUT and Path(path).is_file():
-            self.add(path, Path(path).stat().st_mtime)
+            self.add(path)
         else:
             self.count += 1
             self._piped += self._turns(name_of(path), stream)
 
     def __iter__(self) -> Iterator[Turn]:
         yield from self._piped
-        for number, (path,) in enumerate(self._database.execute(_IN_ORDER), 1):
-            if number % _PROGRESS_EVERY == 0:
-                self._progress(f"Reading transcripts: {number:,} of {self.count:,}")
+        for (path,) in self._database.execute(_IN_ORDER):
             try:
                 with open_input(name := os.fsdecode(path)) as stream:
                     yield from self._turns(name, stream)
@@ -79,6 +83,9 @@ class Transcripts:
     def _entries(self, name: str, lines: Iterable[bytes], reader: Reader) -> Iterator[Entry]:
         damaged = first = 0
         for number, text in enumerate(lines, 1):
+            self._lines += 1
+            if self._lines % _LINES_BETWEEN_REPORTS == 0:
+                self._progress(f"Reading transcript {self.read.total():,} of {self.count:,}: {self._lines:,} lines")
             try:
                 yield from entries_in(text, reader)
             except (ValueError, RecursionError):

@@ -39,6 +39,13 @@ def _read_output(text: str) -> tuple[str, int | None]:
     return (output.lstrip("\n") if exit_code == 0 else _HEADER_NOISE.sub("", header[0]) + output), exit_code
 
 
+def _wrapped(bare: Line) -> Line:
+    """Early versions wrote a header and the conversation's items, with nothing around them."""
+    if bare.get("role") == "user":
+        return {"type": "event_msg", "payload": {"type": "user_message", "message": bare["content"]}}
+    return {**bare, "type": "session_meta" if "instructions" in bare else "response_item", "payload": bare}
+
+
 class CodexReader(Struct, tag="codex", omit_defaults=True):
     project: str = ""
     thread: str = ""
@@ -56,12 +63,12 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
     is_answered: bool = False
 
     def read(self, line: Line) -> Iterator[Entry]:
-        payload = line.get("payload", line)  # early versions have bare items, and no events
+        line = line if "payload" in line else _wrapped(line)
+        payload = line["payload"]
         kind = payload.get("type") if line["type"] in ("event_msg", "response_item") else line["type"]
-        if payload is line and line.get("role") == "user":
-            kind, payload = "user_message", {"message": line["content"]}
         if kind == "session_meta":
             self._note_session(payload)
+            yield Prompt(time_of(line), self.thread, is_automatic=True)  # in early versions, no other line has a time
         elif kind in ("turn_context", "task_started"):
             self._note_turn(payload)
         elif kind == "token_count":

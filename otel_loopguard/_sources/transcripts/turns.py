@@ -44,7 +44,6 @@ class Turn(Struct):
     file: str = ""
 
     def add(self, entry: Entry) -> None:
-        entry.time_ns = entry.time_ns or self.latest_ns
         if type(entry) is Reply:
             if (step := self.steps.get(entry.id)) is None:
                 step = self.steps[entry.id] = Step("", min(self.latest_ns, entry.time_ns), entry.time_ns)
@@ -61,11 +60,12 @@ def turns_in(entries: Iterable[Entry]) -> Iterator[Turn]:
     open_turns: dict[str, Turn] = {}
     for entry in entries:
         turn = open_turns.get(entry.thread)
+        entry.time_ns = entry.time_ns or (turn.latest_ns if turn else 1)
         if type(entry) is Prompt and (turn is None or not entry.is_automatic):
             if turn is not None:
                 yield turn
-            turn = open_turns[entry.thread] = Turn(entry, entry.time_ns or 1)
+            turn = open_turns[entry.thread] = Turn(entry, entry.time_ns)
         elif turn is None:
-            turn = open_turns[entry.thread] = Turn(Prompt(entry.time_ns, entry.thread), entry.time_ns or 1)
+            turn = open_turns[entry.thread] = Turn(Prompt(entry.time_ns, entry.thread), entry.time_ns)
         turn.add(entry)
     yield from open_turns.values()
