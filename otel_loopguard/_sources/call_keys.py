@@ -57,7 +57,7 @@ def outcome_of_failure(failure: object) -> CallOutcome:
             return "unknown"
         if _PAUSE.search(type(failure).__name__):
             return "failed"
-        causes = [failure]
+        causes: list[BaseException] = [failure]
         while len(causes) < _EXAMINED_CAUSES and (cause := causes[-1].__cause__ or causes[-1].__context__):
             causes.append(cause)
         failure = " ".join(f"{type(each).__mro__} {each}"[:500] for each in causes)
