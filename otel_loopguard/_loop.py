@@ -22,6 +22,7 @@ from ._core.policy import Policy
 from ._guard.core import GuardCore
 from ._guard.policy_file import PolicySource, load_policy
 from ._own_span import OwnSpan
+from ._sources.pricing import load_prices_for
 from ._sources.spans.open_spans import process_spans
 from ._sources.spans.questions import current_span, question_inside
 from ._sources.values import to_number
@@ -54,6 +55,8 @@ def loop(
         raise PolicyError(f"target must be a finite number, not {target!r}")
     attributes = {names.NAME: name, names.TARGET: to_number(target), names.ID: loop_id}
     own_policy = policy if policy is None or isinstance(policy, Policy) else load_policy(policy)
+    if own_policy is not None:
+        load_prices_for(own_policy)
     return Run(attributes, own_policy, tracer_provider)
 
 

@@ -16,10 +16,13 @@ from opentelemetry.trace import TracerProvider
 
 from ._core.decision import Decision
 from ._core.loops.answers import Question
+from ._core.policy import Policy
 from ._guard.core import GuardCore
 from ._guard.guard import Guard, Purpose
 from ._guard.ids import TraceId, question_about
 from ._guard.policy_file import PolicySource
+from ._sources import catalogue
+from ._sources.pricing import load_prices_for
 from ._sources.spans.open_spans import process_spans
 from ._sources.spans.questions import located, open_root
 from ._sources.spans.tracker import Tracker
@@ -59,6 +62,8 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
         self._tracker.has_journal = self._core.has_journal
         self._ends_early = False
+        if self._tracker.has_journal or self._core.store.is_shared:
+            catalogue.load()  # both keep each call's cost
         _processors.append(weakref.ref(self, _forget))
 
     @property
@@ -81,12 +86,17 @@ class LoopGuardProcessor(Guard, SpanProcessor):
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Write out what the journal and Redis have not got yet. Alerts get a second at most."""
+        catalogue.finish_waiting_work()
         return self.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
         """Verdicts stay readable afterwards."""
         _forget(weakref.ref(self))
         self.close()
+
+    def _use_policy(self, policy: Policy) -> None:
+        load_prices_for(policy)
+        super()._use_policy(policy)
 
     def _find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
         return process_spans.find_span(trace_id, span_id)

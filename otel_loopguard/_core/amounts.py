@@ -16,10 +16,19 @@ class Amounts(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False)
     tokens: int = 0
     cost_usd: _Dollars | None = None
     """None is a cost that is not known, which is not the same as nothing."""
+    estimated_tokens: int = 0
+    """The part of the tokens that is an estimate; likewise of the cost."""
+    estimated_cost_usd: _Dollars = 0.0
 
     def __add__(self, other: Amounts) -> Amounts:
-        cost = self.cost_usd if other.cost_usd is None else (self.cost_usd or 0.0) + other.cost_usd
-        return Amounts(self.iterations + other.iterations, self.steps + other.steps, self.tokens + other.tokens, cost)
+        return Amounts(
+            self.iterations + other.iterations,
+            self.steps + other.steps,
+            self.tokens + other.tokens,
+            self.cost_usd if other.cost_usd is None else (self.cost_usd or 0.0) + other.cost_usd,
+            self.estimated_tokens + other.estimated_tokens,
+            self.estimated_cost_usd + other.estimated_cost_usd,
+        )
 
     def __sub__(self, other: Amounts) -> Amounts:
         """What this has beyond the other. No amount goes below 0."""
@@ -28,6 +37,8 @@ class Amounts(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False)
             max(0, self.steps - other.steps),
             max(0, self.tokens - other.tokens),
             self.cost_usd and max(0.0, self.cost_usd - (other.cost_usd or 0.0)),
+            max(0, self.estimated_tokens - other.estimated_tokens),
+            max(0.0, self.estimated_cost_usd - other.estimated_cost_usd),
         )
 
     def or_more(self, other: Amounts) -> Amounts:

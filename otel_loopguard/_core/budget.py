@@ -77,10 +77,11 @@ _UNITS = {
 }
 
 
-def limit_reached(reason: Reason, used: float, limit: float) -> Finding:
+def limit_reached(reason: Reason, used: float, limit: float, estimated: float = 0) -> Finding:
+    of_which = f" ({estimated:,.10g} of that estimated)" if estimated else ""
     return Finding(
         reason=reason,
-        message=f"The loop has used {used:,.10g} {_UNITS[reason]}, and its limit is {limit:,.10g}.",
+        message=f"The loop has used {used:,.10g} {_UNITS[reason]}{of_which}, and its limit is {limit:,.10g}.",
         advice="The budget is used up. Give your best answer now, and say what is left to do.",
-        evidence={"used": used, "limit": limit},
+        evidence={"used": used, "limit": limit, **({"estimated": estimated} if estimated else {})},
     )

@@ -162,9 +162,9 @@ class LoopState(Struct, omit_defaults=True):
         if budget.max_steps is not None and self.steps >= budget.max_steps:
             return limit_reached(Reason.MAX_STEPS, self.steps, budget.max_steps)
         if budget.max_tokens is not None and (tokens := self.input_tokens + self.output_tokens) >= budget.max_tokens:
-            return limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens)
+            return limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens, self.estimated_tokens)
         if budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
-            return limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd)
+            return limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd, round(self.estimated_cost_usd, 10))
         return None if budget.max_seconds is None else self.overtime(self.latest_ns)
 
     def overtime(self, now_ns: int) -> Finding | None:

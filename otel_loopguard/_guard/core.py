@@ -18,7 +18,7 @@ from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, Publ
 from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
 from .._core.loops.identity import Account
 from .._core.loops.loop import Loop
-from .._core.loops.quotas import QuotaLedger, quota_stop, unrecorded_stop, used_up
+from .._core.loops.quotas import QuotaLedger, by_balance, quota_stop, unrecorded_stop, used_up
 from .._core.loops.reference import Key, LoopRef
 from .._core.loops.store import Store
 from .._core.loops.tree import for_outer_trees
@@ -109,7 +109,7 @@ class GuardCore:
             accounts = {*question.accounts, *(account for loop in known for account in loop.identity.accounts)}
             if accounts:
                 self.store.catch_up(accounts)
-            for account in used_up(self.quotas, accounts, question.now_ns):
+            for account, *_ in by_balance(used_up(self.quotas, accounts, question.now_ns)):
                 self.quotas.grant(account, question.now_ns, grant.use)
         for loop in loops:
             self._command(ResumeRequested(loop, question.now_ns, grant=grant))

@@ -19,7 +19,7 @@ from .._core.policy import Policy
 from .._core.quota import Balance
 from .._stores.memory import MemoryStore
 from .._stores.redis.connection import Call, Connection
-from .._stores.redis.quotas import QuotaKey, decode_account, decode_balance
+from .._stores.redis.quotas import decode_account, decode_balance, is_present_window
 from .._stores.redis.scripts import HAS_TEXT, READ_QUOTA
 from .._stores.redis.store import RedisStore
 from .core import GuardCore
@@ -78,7 +78,7 @@ def read_quotas(url: str) -> list[tuple[Account, Balance]]:
     now_ns, balances = time_ns(), []
     for name, reply in _run_on_each(url, Call(READ_QUOTA, "quota:")):
         account = decode_account(json.loads(reply[0])) if reply[0] else None
-        if account is not None and QuotaKey.at(account, now_ns).name == name:
+        if account is not None and is_present_window(name, account, now_ns):
             balances.append((account, decode_balance(reply[1])))
     return balances
 

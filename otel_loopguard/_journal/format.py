@@ -94,6 +94,8 @@ class Record(Struct, rename="camel", gc=False):
     total_steps: _Count = 0
     total_tokens: _Count = 0
     total_cost_usd: _Amount | None = None
+    estimated_tokens: _Count = 0
+    estimated_cost_usd: _Amount = 0.0
     inner: Amounts = NOTHING
     after_stop: Amounts = NOTHING
     saved: Amounts = NOTHING
@@ -120,7 +122,8 @@ class Record(Struct, rename="camel", gc=False):
 
     @property
     def totals(self) -> Amounts:
-        return Amounts(self.total_iterations, self.total_steps, self.total_tokens, self.total_cost_usd)
+        estimates = self.estimated_tokens, self.estimated_cost_usd
+        return Amounts(self.total_iterations, self.total_steps, self.total_tokens, self.total_cost_usd, *estimates)
 
 
 def storable(text: str) -> str:

@@ -108,6 +108,7 @@ def _totals(tally: Tally) -> Fields:
         "totalSteps": totals.steps,
         "totalTokens": totals.tokens,
         "totalCostUsd": _dollars(totals.cost_usd),
+        **_estimates(totals),
         "inner": _amounts(tally.inner),
         "afterStop": _amounts(tally.after_stop),
         "saved": _amounts(tally.saved),
@@ -118,7 +119,15 @@ def _amounts(amounts: Amounts) -> Fields | None:
     if amounts == NOTHING:
         return None
     cost = {} if (dollars := _dollars(amounts.cost_usd)) is None else {"costUsd": dollars}
-    return {"iterations": amounts.iterations, "steps": amounts.steps, "tokens": amounts.tokens, **cost}
+    counts = {"iterations": amounts.iterations, "steps": amounts.steps, "tokens": amounts.tokens}
+    return counts | cost | _estimates(amounts)
+
+
+def _estimates(amounts: Amounts) -> Fields:
+    if not (amounts.estimated_tokens or amounts.estimated_cost_usd):
+        return {}
+    both = {"estimatedTokens": amounts.estimated_tokens, "estimatedCostUsd": _dollars(amounts.estimated_cost_usd)}
+    return {name: amount for name, amount in both.items() if amount}
 
 
 def _verdict(event: Decided | LoopEnded) -> Fields:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .._core.loops.blind_spots import NO_USAGE, BlindSpot
 from .._core.loops.reference import LoopRef
-from .._core.policy import Price
+from .._core.policy import Policy, Price
 from .._core.steps import Usage
 from . import catalogue
 
@@ -53,6 +53,13 @@ def price_call(
     else:
         return usage, spots
     return replace(usage, cost_usd=cost, estimated_cost_usd=estimated), spots
+
+
+def load_prices_for(policy: Policy) -> None:
+    """Load the catalogue now if a limit will need it, so that the first call does not wait for it."""
+    policies = (policy, *policy.loops.values())
+    if any(each.budget.max_cost_usd for each in policies) or any(quota.max_cost_usd for quota in policy.quotas):
+        catalogue.load()
 
 
 def cost_of(

@@ -22,6 +22,7 @@ _CACHED_INSIDE = (
 )
 _CACHED_BESIDE = ("cache_read_input_tokens", "cacheReadInputTokens")
 _WRITTEN_BESIDE = ("cache_creation_input_tokens", "cacheWriteInputTokens", "cacheCreationInputTokens")
+_TOTAL = ("total_tokens", "totalTokens", "totalTokenCount", "total_token_count")
 # Gemini counts thinking beside the output.
 _OUTPUT_BESIDE = ("thoughtsTokenCount", "thoughts_token_count")
 
@@ -43,7 +44,11 @@ def provider_usage(counts: object, cost_usd: float | None = None) -> Usage | Non
         used = (used or 0) + cached_beside + written_beside
     if thinking := first_amount(counts, *_OUTPUT_BESIDE):
         made = (made or 0) + thinking
-    return make_usage(used, made, cached or cached_beside, written or written_beside, cost_usd)
+    total = first_amount(counts, *_TOTAL)
+    usage = make_usage(used, made, cached or cached_beside, written or written_beside, cost_usd, total)
+    kept = each if isinstance(each := counts.get("cache_creation"), Mapping) else details
+    tier = "fast" if counts.get("speed") == "fast" else counts.get("service_tier")
+    return with_rates(usage, first_amount(kept, "ephemeral_1h_input_tokens"), tier)
 
 
 def make_usage(
@@ -52,13 +57,26 @@ def make_usage(
     cached: float | None = None,
     cache_write: float | None = None,
     cost_usd: float | None = None,
+    total: float | None = None,
 ) -> Usage | None:
+    """What a total has beyond the other counts is output, such as Gemini's thinking."""
     if input_tokens is None and output_tokens is None and cost_usd is None:
         return None
-    used, cached, cache_write = int(input_tokens or 0), int(cached or 0), int(cache_write or 0)
-    if cached + cache_write > used:  # so the input left the cache out
-        used += cached + cache_write
-    return Usage(used, int(output_tokens or 0), cached, cache_write, cost_usd)
+    used, made, cached, cache_write = (int(each or 0) for each in (input_tokens, output_tokens, cached, cache_write))
+    cache, total = cached + cache_write, int(total or 0)
+    if cache > used or total == used + made + cache:  # so the input left the cache out
+        used += cache
+    if input_tokens is None:
+        used = max(used, total - made)
+    return Usage(used, max(made, total - used), cached, cache_write, cost_usd)
+
+
+def with_rates(usage: Usage | None, cache_write_1h: float | None, tier: object) -> Usage | None:
+    """Add what makes the same tokens cost more, or less."""
+    if usage is not None:
+        usage.cache_write_1h_tokens = min(int(cache_write_1h or 0), usage.cache_write_tokens)
+        usage.tier = tier.lower()[:32] if isinstance(tier, str) else None
+    return usage
 
 
 def first_amount(values: Mapping[str, Any], *keys: str) -> float | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._core.loops.events import ReportProblem
 from .._core.loops.identity import Account
-from .._core.quota import Balance, Quota, Use
+from .._core.quota import Balance, Quota, Use, Window
 from .._system.locks import Serialiser
 
 MAX_KEYS = 1_000_000
@@ -22,7 +22,7 @@ _NOTHING = Use()
 
 class _Entry(NamedTuple):
     quota: Quota
-    window_end: int | None
+    window: Window
     balance: Balance
 
 
@@ -31,11 +31,11 @@ class MemoryQuotas:
 
     def __init__(self, report_problem: ReportProblem, max_keys: int = MAX_KEYS) -> None:
         self._report_problem, self._max_keys = report_problem, max_keys
-        self._entries: OrderedDict[tuple[str, str], _Entry] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, str, str | None], _Entry] = OrderedDict()
         self._changes = Serialiser()
 
     def balance(self, account: Account, now_ns: int) -> Balance:
-        entry = self._entries.get((account.quota.label, account.key))
+        entry = self._entries.get(account.balance_key)
         return entry.balance if entry and _lasts(entry, now_ns) else Balance()
 
     def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
@@ -56,19 +56,21 @@ class MemoryQuotas:
         self._changes.run(partial(self._add, account, now_ns, _NOTHING, extra))
 
     def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]:
-        for (_, key), entry in list(self._entries.items()):
+        for (_, key, _), entry in list(self._entries.items()):
             if _lasts(entry, now_ns):
                 yield Account(entry.quota, key), entry.balance
 
     def _add(self, account: Account, time_ns: int, used: Use, granted: Use) -> tuple[Balance | None, bool]:
         """The new balance, or None for a window that is over; and whether a live key had to make room."""
-        key, end = (account.quota.label, account.key), account.quota._window(time_ns).end
-        entry = self._entries.get(key)
-        if entry is not None and end is not None and (entry.window_end or 0) > end and entry.quota == account.quota:
-            return None, False
-        before = entry.balance if entry is not None and entry.window_end == end else Balance()
+        key, window = account.balance_key, account.quota._window(time_ns)
+        if (entry := self._entries.get(key)) is not None and _lasts(entry, time_ns):
+            if time_ns < entry.window.start * 1_000_000_000:
+                return None, False
+            # A window runs to its end, though the time zone has changed since it began.
+            window = entry.window
+        before = entry.balance if entry is not None and entry.window == window else Balance()
         balance = Balance(before.used.plus(used), before.granted.plus(granted) if any(granted) else before.granted)
-        self._entries[key] = _Entry(account.quota, end, balance)
+        self._entries[key] = _Entry(account.quota, window, balance)
         self._entries.move_to_end(key)
         oldest_key, oldest = next(iter(self._entries.items()))
         is_live, is_full = _lasts(oldest, time_ns), len(self._entries) > self._max_keys
@@ -78,4 +80,4 @@ class MemoryQuotas:
 
 
 def _lasts(entry: _Entry, now_ns: int) -> bool:
-    return entry.window_end is None or now_ns < entry.window_end * 1_000_000_000
+    return entry.window.end is None or now_ns < entry.window.end * 1_000_000_000

@@ -2,6 +2,7 @@
 
 import time
 
+import genai_prices
 import pytest
 
 from otel_loopguard import Budget, Policy, Price
@@ -77,7 +78,6 @@ def test_cost_comes_from_the_span_else_from_the_users_prices(make_rig, attribute
 
 
 def test_cost_comes_last_from_genai_prices(make_rig):
-    genai_prices = pytest.importorskip("genai_prices")
     usage = genai_prices.Usage(input_tokens=100, output_tokens=10, cache_read_tokens=64)
     attributes = {"gen_ai.request.model": "openai/gpt-4o-mini", "gen_ai.usage.cache_read.input_tokens": 64}
     cost = float(genai_prices.calc_price(usage, "gpt-4o-mini").total_price)
@@ -90,10 +90,10 @@ def test_cost_comes_last_from_genai_prices(make_rig):
     [
         ({"gen_ai.request.model": "home-made"}, "no_price", "Policy(prices=...)"),
         ({}, "no_price", "gen_ai.request.model"),
-        ({"tokens": None}, "no_usage", "stream_usage"),
+        ({"tokens": None, "gen_ai.request.model": "gpt-4o"}, "no_usage", "stream_usage"),
     ],
 )
-def test_a_cost_limit_that_cannot_be_enforced_says_so_once(make_rig, caplog, chat, code, cure):
+def test_a_cost_limit_that_rests_on_estimates_says_so_once(make_rig, caplog, chat, code, cure):
     rig = make_rig(budget(max_cost_usd=1))
     assert steps_until_stop(rig, most=5, **chat).blind_spots == (code,)
     assert caplog.text.count(cure) == 1

@@ -1,13 +1,15 @@
 """Quotas in one process."""
 
+import json
 import time
 from datetime import datetime
 
 import pytest
 from opentelemetry import baggage, context
 
-from otel_loopguard import Policy, PolicyError, Quota, decision, load_policy, resume, should_stop
+from otel_loopguard import Policy, PolicyError, Quota, decision, load_policy, loop, resume, should_stop
 from tests.support.rig import SECOND, trace_id
+from tests.support.spending import check_spending
 
 
 def request(rig, user="ann", key="user.id", cost=1.0):
@@ -158,3 +160,41 @@ def test_a_wrong_quota_is_refused(tmp_path, text, cure):
     (tmp_path / "policy.toml").write_text(text)
     with pytest.raises(PolicyError, match=cure):
         load_policy(tmp_path / "policy.toml")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spend_passes_a_limit_only_by_the_calls_that_were_running(make_rig, seed):
+    check_spending(make_rig, seed)
+
+
+def test_a_request_that_is_turned_away_is_one_stop_and_can_be_granted_more(make_rig, tmp_path):
+    rig = make_rig(Policy(quotas=[Quota(per="user.id", max_cost_usd=1)]), journal=tmp_path / "loops.jsonl")
+    request(rig)
+    with rig.span(attributes={"user.id": "ann"}) as refused, rig.agent():
+        assert [should_stop(), should_stop(), decision().should_stop] == [True] * 3
+    rig.guard.force_flush()
+    lines = map(json.loads, (tmp_path / "loops.jsonl").read_text().splitlines())
+    own = [line for line in lines if line.get("loopId") == f"{trace_id(refused):032x}"]
+    assert [line["event"] for line in own] == ["loop_start", "decision", "loop_end"]
+    assert (own[1]["reason"], own[1]["evidence"]["turned_away"]) == ("quota", True)
+    assert len(rig.decisions) == rig.total("loopguard.decisions", action="stop") == 2
+    resume(trace_id(refused), extra_cost_usd=1)
+    assert [request(rig).should_stop for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize(("tokens", "allowed"), [(1000, 2), (100, 1)])
+def test_a_loops_quota_and_the_processors_both_apply(make_rig, tokens, allowed):
+    rig, attempts = with_quota(make_rig, window="month", max_cost_usd=5), 0
+    own = Policy(quotas=[Quota(per="user.id", window="month", max_tokens=tokens)])
+    with rig.span(attributes={"user.id": "ann"}), loop("research", policy=own, tracer_provider=rig.provider) as run:
+        for attempt in run:
+            attempts += 1
+            attempt.report(cost_usd=3, input_tokens=100)
+    assert (run.decision.reason, attempts) == ("quota", allowed)
+
+
+def test_another_time_zone_keeps_the_spend(make_rig):
+    rig = with_quota(make_rig, window="month", max_cost_usd=3)
+    request(rig)
+    rig.guard.set_policy(Policy(quotas=[Quota(per="user.id", window="month", max_cost_usd=3, timezone="Asia/Tokyo")]))
+    assert [request(rig).should_stop for _ in range(3)] == [False, False, True]

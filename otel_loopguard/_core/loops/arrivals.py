@@ -29,7 +29,8 @@ class AwaitedParent(Struct, omit_defaults=True):
     uncharged: dict[str, Use] = {}
     """By a quota's label: what was used while nobody knew whose it was."""
     contains: int = 0
-    """As `OpenSpan.contains`."""
+    """As `OpenSpan.contains`; likewise the usage."""
+    usage: Usage | None = None
     works: int = 0
     """How many model calls and iterations there were."""
     depth: int = 0

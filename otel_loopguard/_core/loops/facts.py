@@ -103,6 +103,8 @@ class CallsMade(Fact, frozen=True):
     """When this process took the work up, if another sent it."""
     report_key: int = 0
     """Names a first-hand report that may be made again, as when a request is retried. It then counts once."""
+    has_failed: bool = False
+    """It was a model call that got no reply."""
 
 
 class CallRefused(Fact, frozen=True, kw_only=True):
@@ -135,6 +137,12 @@ class ModelCallMoved(Fact, frozen=True, kw_only=True):
     """The loop's last model call turns out to be that of a loop inside it, which will count it."""
 
     usage: Usage | None
+
+
+class CostFound(Fact, frozen=True, kw_only=True):
+    """Of a call that was counted before prices were loaded. It opens no loop."""
+
+    usage: Usage
 
 
 class UsageReported(Fact, frozen=True, kw_only=True):

@@ -14,6 +14,11 @@ class Account(NamedTuple):
     key: str
     """The value of the quota's attribute, or "" for the whole service."""
 
+    @property
+    def balance_key(self) -> tuple[str, str, str | None]:
+        """The same for a loop's quota and the processor's of one name, which are two limits on one balance."""
+        return self.quota.label, self.key, self.quota.window
+
 
 class Identity(NamedTuple):
     user_id: str | None = None

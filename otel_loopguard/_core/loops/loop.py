@@ -62,6 +62,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
     """The keys of the latest first-hand reports."""
     questions: int = 0
     """Put to the judge."""
+    failed_calls: int = 0
+    """Model calls since the last that answered."""
     _tokens_at_iteration: int = 0
     _cost_at_iteration: float = 0.0
     _refusals_in_turn: float = 0.0
@@ -135,6 +137,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
         """Returns how many steps and tool calls they were. They count, whatever goes wrong in judging them."""
         assembler = self.assemble()
         steps, calls = assembler.steps, assembler.calls
+        if fact.has_failed or fact.model is not None:
+            self.failed_calls = self.failed_calls + 1 if fact.has_failed else 0
         if self.quota.finding and self.quota.action is Action.WARN and fact.model is not None:
             self.quota = GO_ON  # a quota warns once
         try:

@@ -37,17 +37,25 @@ def charge_quotas(ledger: QuotaLedger, recorder: Recorder, event: Event) -> None
         return
     use = event.use
 
-    def judge(account: Account, balance: Balance) -> None:
-        quota, loop, time_ns = account.quota, event.loop, event.time_ns
-        before = balance._replace(used=balance.used.plus(use.negated()))
+    def judge(accounts: list[Account], balance: Balance) -> None:
+        loop, time_ns = event.loop, event.time_ns
+        account = max(accounts, key=lambda each: each.quota._standing(balance).share)
+        quota, before = account.quota, balance._replace(used=balance.used.plus(use.negated()))
         standing, share_before = quota._standing(balance), quota._standing(before).share
         recorder.publish([QuotaCharged(loop, time_ns, account, standing, share_before)])
         if standing.share >= 1 or share_before < quota.warn_at <= standing.share:
             verdict = _verdict(account, balance, loop.policy.mode == "enforce", time_ns)
             recorder.record([QuotaChecked(loop, time_ns, event.span_id, verdict=verdict)])
 
-    for account in event.accounts:
-        ledger.charge(account, event.time_ns, use, partial(judge, account))
+    for accounts in by_balance(event.accounts):
+        ledger.charge(accounts[0], event.time_ns, use, partial(judge, accounts))
+
+
+def by_balance(accounts: Iterable[Account]) -> Iterable[list[Account]]:
+    groups: dict[object, list[Account]] = {}
+    for account in accounts:
+        groups.setdefault(account.balance_key, []).append(account)
+    return groups.values()
 
 
 def used_up(ledger: QuotaLedger, accounts: Iterable[Account], now_ns: int) -> list[Account]:

@@ -36,7 +36,8 @@ class Breakdown(Struct, omit_defaults=True):
 
     def add(self, usage: Usage | None, steps: int, *, is_inner: bool, is_saved: bool) -> None:
         """`is_saved` means that the would-be stop of another loop has claimed it."""
-        amounts = Amounts(0, steps, usage.tokens, usage.cost_usd) if usage else Amounts(0, steps)
+        used = (usage.tokens, usage.cost_usd, usage.estimated_tokens, usage.estimated_cost_usd) if usage else ()
+        amounts = Amounts(0, steps, *used)
         if is_inner:
             self.inner += amounts
         if is_saved and self.at_stop is not None:
@@ -56,4 +57,5 @@ class Breakdown(Struct, omit_defaults=True):
 
 
 def _totals(state: LoopState) -> Amounts:
-    return Amounts(state.iterations, state.steps, state.input_tokens + state.output_tokens, state.cost_usd)
+    tokens, estimates = state.input_tokens + state.output_tokens, (state.estimated_tokens, state.estimated_cost_usd)
+    return Amounts(state.iterations, state.steps, tokens, state.cost_usd, *estimates)

@@ -56,7 +56,7 @@ def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact
     """What the other trees around a loop must be told, once its own tree has made these events of these facts."""
     passed_on: list[Fact] = []
     for event in events:
-        if isinstance(event, UsageAdded):
+        if isinstance(event, UsageAdded) and not isinstance(batch[0], facts.CostFound):
             about = event.loop, event.time_ns, event.span_id
             passed_on.append(
                 facts.UsageReported(
@@ -106,6 +106,10 @@ def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
 def _add_usage(change: Change, fact: facts.UsageReported) -> None:
     change.enter(fact.loop, has_work=True)
     change.charge(fact.loop, fact.usage, fact.steps, fact.tool_calls, fact.is_saved)
+
+
+def _add_cost(change: Change, fact: facts.CostFound) -> None:
+    change.charge(fact.loop, fact.usage, 0, 0)
 
 
 def _add_iteration(change: Change, fact: facts.IterationMade) -> Loop | None:
@@ -249,6 +253,7 @@ _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
     facts.LoopOpened: _open,
     facts.CallsMade: _add_calls,
     facts.ModelCallMoved: _move_call,
+    facts.CostFound: _add_cost,
     facts.UsageReported: _add_usage,
     facts.IterationMade: _add_iteration,
     facts.AgentsScored: _score_agents,

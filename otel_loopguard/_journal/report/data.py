@@ -20,7 +20,7 @@ _COSTLIEST = 10
 _STOPS_TO_CHECK = 3
 _MAX_HOURLY_BUCKETS = 72
 _MAX_BUCKETS = 366
-_USAGE = ("tokens", "cost_usd")
+_USAGE = ("tokens", "cost_usd", "estimated_tokens", "estimated_cost_usd")
 _IS_STOP = "outcome IN ('stopped', 'would_stop')"
 _COUNTS = {
     "loops": "1",
@@ -38,11 +38,12 @@ _COUNTS = {
     **{name: name for name in ("saved_iterations", "saved_steps", "saved_tokens", "saved_cost_usd")},
 }
 _SUMS = ", ".join(f"sum(1.0 * ({each})) AS {name}" for name, each in _COUNTS.items())
+_OWN_SUMS = ", ".join(f"sum(own_{name}) AS own_{name}" for name in _USAGE)
 # One pass over the loops, by all that the report groups them by.
 _GROUP_LOOPS = f"""
     CREATE TEMP TABLE groups AS SELECT
         CAST(updated / 3600 AS INTEGER) AS hour, name, CASE WHEN {_IS_STOP} THEN reason END AS reason, blind_spots,
-        sum(own_tokens) AS own_tokens, sum(own_cost_usd) AS own_cost_usd, {_SUMS}
+        {_OWN_SUMS}, {_SUMS}
     FROM loops WHERE updated >= ? GROUP BY 1, 2, 3, 4"""
 
 
@@ -155,6 +156,7 @@ class _Period:
 def _counts(sums: Sequence[float | None]) -> View:
     totals = dict(zip(_COUNTS, sums, strict=True))
     counts: View = {name: round(total or 0) for name, total in totals.items()}
+    counts["estimated_cost_usd"] = rounded_cost(totals["estimated_cost_usd"] or 0.0)
     # Savings are unknown, and not nothing, when tokens were spent and none had a price.
     saved_cost = totals["saved_cost_usd"] if counts["saved_tokens"] else totals["saved_cost_usd"] or 0.0
     return counts | {"cost_usd": rounded_cost(totals["cost_usd"]), "saved_cost_usd": rounded_cost(saved_cost)}

@@ -62,7 +62,7 @@ def _figures(report: View) -> str:
         "Stopped": f"{report['enforced_stops']:,}",
         "Would stop": f"{report['observed_stops']:,}",
         "Wrong stops": f"{report['wrong_stops']:,}",
-        "Cost": dollars(report["cost_usd"]),
+        "Cost, partly estimated" if report["estimated_cost_usd"] else "Cost": dollars(report["cost_usd"]),
         "Spent after would-be stops": saved,
     }
     return f"<dl>{''.join(f'<div><dt>{label}</dt><dd>{value}</dd></div>' for label, value in figures.items())}</dl>"

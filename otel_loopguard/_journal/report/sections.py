@@ -28,6 +28,9 @@ def summary(report: View) -> list[str]:
     cost = "" if report["cost_usd"] is None else f" and {dollars(report['cost_usd'])}"
     since = f" since {report['since'][:16].replace('T', ' ')} UTC" if report["since"] else ""
     lines = [f"{counted(loops, 'loop')}{since} used {counted(report['tokens'], 'token')}{cost}."]
+    estimates = [counted(report["estimated_tokens"], "token")] if report["estimated_tokens"] else []
+    if estimates := estimates + ([dollars(report["estimated_cost_usd"])] if report["estimated_cost_usd"] else []):
+        lines.append(f"Estimated, for lack of counts or a price: {' and '.join(estimates)} of that.")
     if report["judge"]["calls"]:
         lines.append(judge_words(**report["judge"]))
     if observed:

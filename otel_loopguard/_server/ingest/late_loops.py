@@ -94,6 +94,7 @@ class LateLoops:
         if handed_over or into.address not in have_counted:
             state = known.state
             usage = Usage(state.input_tokens, state.output_tokens, state.cached_tokens, cost_usd=state.cost_usd)
+            usage.estimated_tokens, usage.estimated_cost_usd = state.estimated_tokens, state.estimated_cost_usd
             totals = UsageReported(known.ref, time_ns, usage=usage, steps=state.steps, tool_calls=state.tool_calls)
             self._guard.record([LoopAdopted(into, time_ns, child=totals, have_counted=have_counted, **handed_over)])
 

@@ -57,7 +57,7 @@ class Parents:
         for node in path:
             self._offer(left, node)
         left.depth += levels if left.depth else 0
-        left.contains, left.uncharged = 0, {}  # these go up as the spans are played
+        left.contains, left.usage, left.uncharged = 0, None, {}  # these go up as the spans are played
         self._merge(left, self.edit(path[-1].parent_id))
         return known
 

@@ -108,7 +108,8 @@ class PartPlayer(Player):
             span = memory.placeholders.get(top_id) or OpenSpan(
                 table, key, key[1], None, memory.calls, None, self.tracker
             )
-            span.contains = self._parents.edit(top_id).contains
+            known = self._parents.edit(top_id)
+            span.contains, span.usage = known.contains, known.usage
             if memory.root_attributes:
                 span.report = Report(memory.root_attributes)
                 span.set_marks(span.marks, memory.root_attributes)
@@ -125,6 +126,7 @@ class PartPlayer(Player):
         if (known := self._arrived.get(span.span_id)) is not None:
             opened = table.spans[key]
             opened.contains |= known.contains
+            opened.usage = known.usage
             if placeholder := self._memory.placeholders.pop(span.span_id, None):
                 placeholder.parent = opened
             self._charge(opened, known, span.end_ns)
@@ -180,7 +182,7 @@ class PartPlayer(Player):
         for span_id, placeholder in self._placed.items():
             self.tracker.spans.spans.pop(placeholder.key, None)
             parent = parents.edit(span_id)
-            parent.contains = placeholder.contains
+            parent.contains, parent.usage = placeholder.contains, placeholder.usage
             self._adopt_finished(parent, last.end_ns)
             if not parent.ended_ns and not parent.contains:
                 parents.remove(span_id)

@@ -23,8 +23,8 @@ NO_ENCLOSING_SPAN = BlindSpot(
 )
 ATTRIBUTES_DROPPED = BlindSpot(
     "attributes_dropped",
-    "A model span reached the attribute limit and lost its token counts, so token and cost totals are too low "
-    "and their budgets are unreliable. Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
+    "A model span reached the attribute limit and lost its token counts, so they are missing, or under a limit "
+    "estimated. Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
 )
 CONTENT_CUT = BlindSpot(
     "content_cut",
@@ -57,7 +57,7 @@ def no_content(scope: str) -> BlindSpot:
 def no_usage(scope: str) -> BlindSpot:
     return BlindSpot(
         "no_usage",
-        f"A token or cost limit is set, but a step from {scope!r} has no token counts, so the limit is unreliable. "
+        f"A token or cost limit is set, but a step from {scope!r} has no token counts, so they are estimated. "
         f"{cures.for_usage(scope)}",
     )
 

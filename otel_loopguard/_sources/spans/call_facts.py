@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanKind
 
 from ..._core.fingerprints import (
     CallPrint,
@@ -20,8 +21,9 @@ from ..._core.loops.open_step import MAX_CALLS_IN_A_STEP
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import ToolCall, Usage
 from ..messages.parsing import Message
-from ..pricing import price_call
+from ..values import Attributes
 from . import blind_spots, duplicates
+from .call_usage import CallUsage
 from .calls import ModelCall
 from .duplicates import SeenCall, has_content
 from .membership import LoopResolver
@@ -40,6 +42,7 @@ class CallFacts:
         self,
         span: OpenSpan,
         ended: ReadableSpan,
+        attributes: Attributes,
         reading: Reading,
         resolver: LoopResolver,
         has_journal: bool,
@@ -52,12 +55,15 @@ class CallFacts:
         self._inside = span.contains
         self._turn = reading.turn
         self._facts: list[Fact] = []
-        self._spots: list[BlindSpot] = []
+        self.usage = CallUsage(span, ended, attributes, self._scope)
+        self._spots: list[BlindSpot] = self.usage.spots
 
     def make(self) -> list[Fact]:
         reading, facts = self._reading, self._facts
         if reading.model is None:
             (self._add_retrieval if reading.kind == "retrieval" else self._add_tool)(reading.tools[0])
+        elif reading.kind == "agent":
+            self._add_agent(reading.model)
         elif reading.kind == "usage":
             self._add_usage(reading.model)
         elif reading.model.gave_nothing and self._is_only_a_model_call():
@@ -108,15 +114,41 @@ class CallFacts:
 
     # Model calls.
 
-    def _add_usage(self, model: ModelCall) -> None:
-        """Tokens that are no step. A span with usage inside it only repeats that."""
-        self._span.contains |= duplicates.ANY_USAGE if model.usage else 0
+    def _add_agent(self, model: ModelCall) -> None:
+        """An agent's span sums up its model calls, and some sum up earlier runs too. A remote one has only its sum."""
+        inside, seen = self._span.usage, self._seen(model)
+        if inside is not None and inside.tokens == inside.estimated_tokens > 0:
+            self._add_summary(model)
+        elif not (self._inside & duplicates.ANY_USAGE or self._span.trace.first_hand):
+            is_alone = self._ended.kind is SpanKind.CLIENT or self._inside & duplicates.MODEL
+            # Otherwise its model calls may have been counted, under another parent.
+            if is_alone or not duplicates.overlaps_a_model_call(self._span, seen):
+                self._add_usage(model)
+
+    def _add_usage(self, model: ModelCall, *, has_failed: bool = False) -> None:
+        """Tokens that are no step."""
         if self._inside & duplicates.ANY_USAGE:
+            self._add_summary(model)
             return
-        seen = SeenCall((self._scope,), self._started_ns, self._ended_ns, None, model.usage)
-        if model.usage and duplicates.earlier_report(self._span, seen, wraps_a_call=False) is None:
-            loop = self._locate()
-            self._emit(loop, usage=self._priced(model, loop))
+        seen, earlier = self._seen(model), None
+        is_estimated = has_failed and self.usage.was_cut_off() and self._locate().limits_usage
+        if is_estimated or (model.usage and (model.usage.tokens or not has_failed)):
+            self._span.contains |= duplicates.ANY_USAGE
+            earlier = duplicates.earlier_report(self._span, seen, wraps_a_call=False)
+        if earlier is None and (model.usage or has_failed):
+            seen.usage, loop = None, self._locate()
+            usage = self.usage.of_call(model, seen, loop, may_estimate=is_estimated)
+            self._emit(loop, usage=usage, has_failed=has_failed)
+
+    def _add_summary(self, model: ModelCall) -> None:
+        # Asking for the loop of a mere repeat must not make its agent's span a loop.
+        loop = self._resolver.place_of_work(self._span, "question").loop
+        if usage := self.usage.of_summary(model, loop):
+            self._emit(self._locate(), usage=usage)
+
+    def _seen(self, model: ModelCall) -> SeenCall:
+        about = (self._scope,), self._started_ns, self._ended_ns
+        return SeenCall(*about, None, model.usage, model.has_content, response_id=model.response_id)
 
     def _is_only_a_model_call(self) -> bool:
         has_work_inside = self._inside & (duplicates.MODEL | duplicates.TOOL)
@@ -124,20 +156,15 @@ class CallFacts:
 
     def _add_failure(self, model: ModelCall) -> None:
         """A call that got no reply is no step. As one, it would part the steps that a repeat is made of."""
-        loop, failed_calls = self._locate(), self._span.trace.failed_calls
-        failed_calls[loop.address] = failures = failed_calls.get(loop.address, 0) + 1
-        if failures > _UNCOUNTED_FAILURES:
+        loop = self._resolver.find(self._locate())
+        if loop is not None and loop.failed_calls >= _UNCOUNTED_FAILURES:
             self._add_model(model)
-        elif model.usage and model.usage.tokens:
-            self._add_usage(model)
         else:
-            self._emit(loop, usage=self._priced(model, loop))
+            self._add_usage(model, has_failed=True)
 
     def _add_model(self, model: ModelCall) -> None:
         span, inside = self._span, self._inside
-        span.contains |= duplicates.MODEL | (duplicates.USAGE if model.usage else 0)
-        seen = SeenCall((self._scope,), self._started_ns, self._ended_ns, None, model.usage, model.has_content)
-        seen.response_id = model.response_id
+        seen = self._seen(model)
         # The span of an attempt or a loop sums up all that is inside it, and any other only the model calls.
         sums_up = self._reading.is_iteration or span.loop is not None
         counted_usage = inside & (duplicates.ANY_USAGE if sums_up else duplicates.MODEL_USAGE)
@@ -148,40 +175,42 @@ class CallFacts:
         elif wraps_a_call:
             earlier = inner
         else:
-            earlier = duplicates.report_of_response(span, seen) if model.started_ns else None
+            earlier = duplicates.report_of_response(span, seen)
             earlier = earlier or duplicates.earlier_report(span, seen, wraps_a_call=False)
 
         if earlier is not None:
-            self._add_further_report(model, earlier, is_usage_counted=bool(counted_usage or earlier.usage))
+            holds_more = span.usage and span.usage.tokens > (earlier.usage.tokens if earlier.usage else 0)
+            self._add_further_report(model, earlier, sums_up=bool(counted_usage and holds_more))
         elif not wraps_a_call:
-            self._add_first_report(model, seen)
-        elif model.usage and not counted_usage:
-            loop = self._locate()
-            self._emit(loop, usage=self._priced(model, loop))
+            seen.loop, seen.usage = self._locate(), None
+            usage = self.usage.of_call(model, seen, seen.loop, may_estimate=bool(model.model) or not sums_up)
+            self._add_step(model, seen.loop, usage, new_usage=usage)
+        elif counted_usage:
+            self._add_summary(model)
+        elif model.usage:
+            seen.loop, seen.usage = self._locate(), None
+            self._emit(seen.loop, usage=self.usage.of_call(model, seen, seen.loop, may_estimate=False))
+        span.contains |= duplicates.MODEL | (duplicates.USAGE if model.usage or seen.usage else 0)
         self._add_reported_tools(inner.ended_ns if inner else self._started_ns)
         if not self._facts:
             duplicates.mark_loop_inside(span.parent)
 
-    def _add_first_report(self, model: ModelCall, seen: SeenCall) -> None:
-        loop = seen.loop = self._locate()
-        seen.usage, seen.has_content = self._priced(model, loop), model.has_content
-        self._add_step(model, loop, seen.usage, new_usage=seen.usage)
-
-    def _add_further_report(self, model: ModelCall, earlier: SeenCall, *, is_usage_counted: bool) -> None:
+    def _add_further_report(self, model: ModelCall, earlier: SeenCall, *, sums_up: bool) -> None:
         """Another span has reported this call. Add what only this one knows."""
         # Asking for the loop of a mere repeat must not make its agent's span a loop.
         loop = self._resolver.place_of_work(self._span, "question").loop
         if earlier.loop is not None and _is_inside(loop, earlier.loop):
             # The client's instrumentor did not know of the framework's spans, and this one does.
             self._facts.append(ModelCallMoved(earlier.loop, self._ended_ns, usage=earlier.usage))
-            model.usage = model.usage or earlier.usage
-            self._add_first_report(model, earlier)
+            earlier.loop, earlier.has_content = self._locate(), model.has_content
+            self.usage.of_call(model, earlier, earlier.loop, may_estimate=True)
+            self._add_step(model, earlier.loop, earlier.usage, new_usage=earlier.usage)
             return
-        loop, new_usage = earlier.loop or loop, None
-        if model.usage and not is_usage_counted:
-            earlier.usage = new_usage = self._priced(model, loop)
-        elif model.usage and earlier.usage and earlier.usage.cost_usd is None:
-            new_usage = self._cost_alone(model, earlier, loop)
+        loop = earlier.loop or loop
+        if sums_up:
+            new_usage = self.usage.of_summary(model, loop)
+        else:
+            new_usage = self.usage.of_call(model, earlier, loop, may_estimate=model.has_content)
         if model.has_content and not earlier.has_content:
             earlier.has_content = True
             self._add_step(model, loop, earlier.usage, new_usage=new_usage, is_fuller_report=True)
@@ -199,8 +228,6 @@ class CallFacts:
     ) -> None:
         if self._ended.parent is None and loop.kind == "trace" and (model.requested or model.wants_tools):
             self._spots.append(blind_spots.NO_ENCLOSING_SPAN)
-        if self._span.trace.failed_calls and not model.gave_nothing:
-            self._span.trace.failed_calls.pop(loop.address, None)
         last = self._last_reply(loop)
         thought = fingerprint_thought(
             model.thought,
@@ -220,7 +247,14 @@ class CallFacts:
             bool(self._inside & duplicates.TOOL),
         )
         is_blind = not model.has_content and self._ended.status.is_ok
-        self._emit(loop, model=reply, usage=new_usage, is_blind=is_blind, is_fuller_report=is_fuller_report)
+        self._emit(
+            loop,
+            model=reply,
+            usage=new_usage,
+            is_blind=is_blind,
+            is_fuller_report=is_fuller_report,
+            has_failed=model.gave_nothing,
+        )
         if model.server_calls:
             calls = [replace(call, started_ns=self._ended_ns, ended_ns=self._ended_ns) for call in model.server_calls]
             self._emit(loop, tools=calls[:MAX_CALLS_IN_A_STEP], are_unrequested=True)
@@ -268,27 +302,6 @@ class CallFacts:
     def _fingerprints(self, calls: Sequence[ToolCall], loop: LoopRef) -> tuple[CallPrint, ...]:
         return tuple([fingerprint_call(call, loop.policy, for_journal=self._has_journal) for call in calls])
 
-    # Usage.
-
-    def _priced(self, model: ModelCall, loop: LoopRef) -> Usage | None:
-        usage = model.usage
-        if usage is None or not usage.output_tokens:
-            if self._ended.dropped_attributes and self._span.written is None:
-                self._spots.append(blind_spots.ATTRIBUTES_DROPPED)
-            elif usage is None and self._ended.status.is_ok and loop.limits_usage:
-                self._spots.append(blind_spots.no_usage(self._scope))
-        usage, spots = price_call(loop, model.model, usage, provider=model.provider)
-        self._spots += spots
-        return usage
-
-    def _cost_alone(self, model: ModelCall, earlier: SeenCall, loop: LoopRef) -> Usage | None:
-        """For a call whose tokens were counted from a report that gave it no price."""
-        usage = self._priced(model, loop)
-        if usage is None or usage.cost_usd is None or earlier.usage is None or usage.tokens != earlier.usage.tokens:
-            return None
-        earlier.usage = usage
-        return Usage(cost_usd=usage.cost_usd)
-
     def _locate(self) -> LoopRef:
         place = self._resolver.place_of_work(self._span, "iteration" if self._reading.is_iteration else "call")
         self._span.trace.last_call_loop, self._turn = place.loop, self._turn or place.turn
@@ -307,6 +320,7 @@ class CallFacts:
         is_blind: bool = False,
         is_fuller_report: bool = False,
         are_unrequested: bool = False,
+        has_failed: bool = False,
     ) -> None:
         reading, lacks_content = self._reading, None
         # Nothing makes a provider show what its own tools returned, so that is no blind spot with a cure.
@@ -327,6 +341,7 @@ class CallFacts:
                 reading.worker,
                 self._has_journal,
                 self._span.task_began_ns,
+                has_failed=has_failed,
             )
         )
 

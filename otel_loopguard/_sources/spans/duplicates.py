@@ -17,12 +17,15 @@ LOOP = 16
 ITERATION = 32
 SCORED = 64
 RETRIEVAL = 128
+STATED_COST = 256
 USAGE = MODEL_USAGE | ANY_USAGE
 WORK_OF_ITS_OWN = MODEL | TOOL | SCORED
 # Calls inside a tool or an agent are their own, and not the ones that an outer span repeats.
 PAST_A_BOUNDARY = ANY_USAGE | LOOP
 
 _REMEMBERED = 64
+# Some instrumentors add the few tokens that open a stream to its final count.
+_TOKENS_APART = 8
 
 
 @dataclass(slots=True)
@@ -79,7 +82,7 @@ def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> See
 
 
 def report_of_response(span: OpenSpan, call: SeenCall) -> SeenCall | None:
-    """Another instrumentor's report of the same response, for a call whose own times are only approximate."""
+    """Another instrumentor's report of the same response, whatever its times and counts."""
     recent: list[SeenCall] = span.trace.recent_calls[::-1] if call.response_id else []
     same = next((each for each in recent if each.response_id == call.response_id), None)
     if same is None or call.scopes[0] in same.scopes:
@@ -96,7 +99,23 @@ def last_model_inside(span: OpenSpan) -> SeenCall | None:
 def pass_to_parent(span: OpenSpan) -> None:
     if span.parent is not None:
         is_agent = span.loop is not None and span.loop.kind == "agent"
-        span.parent.contains |= span.contains & (PAST_A_BOUNDARY if is_agent else ~(ITERATION | SCORED))
+        span.parent.contains |= span.contains & (PAST_A_BOUNDARY if is_agent else ~(ITERATION | SCORED | STATED_COST))
+        if span.usage is not None:
+            span.parent.add_usage(span.usage)
+
+
+def states_its_cost(span: OpenSpan) -> bool:
+    return bool(span.contains & STATED_COST)
+
+
+def are_alike(one: Usage, other: Usage) -> bool:
+    """Whether these may be two counts of one call."""
+    inputs_apart, apart = abs(one.input_tokens - other.input_tokens), abs(one.tokens - other.tokens)
+    return apart == 0 or (inputs_apart <= 1 and apart <= _TOKENS_APART)
+
+
+def overlaps_a_model_call(span: OpenSpan, call: SeenCall) -> bool:
+    return any(each.tool is None for each in _overlapping(span.trace.recent_calls, call))
 
 
 def mark_loop_inside(span: OpenSpan | None) -> None:
@@ -134,7 +153,7 @@ def _is_other_witness(call: SeenCall, earlier: SeenCall) -> bool:
         return False
     if call.tool is not None or earlier.tool is not None:
         return call.tool is not None and earlier.tool is not None and call.tool.name == earlier.tool.name
-    if call.usage and earlier.usage:
-        return call.usage.tokens == earlier.usage.tokens
+    if call.usage and earlier.usage and not earlier.usage.estimated_tokens:
+        return are_alike(call.usage, earlier.usage)
     overlap = min(call.ended_ns, earlier.ended_ns) - max(call.started_ns, earlier.started_ns)
     return 2 * overlap >= min(call.ended_ns - call.started_ns, earlier.ended_ns - earlier.started_ns)

@@ -9,10 +9,10 @@ from ..._core.loops.blind_spots import BlindSpot
 from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, IdentitySeen
 from ..._core.loops.identity import NOBODY, Account, Identity
 from ..._core.quota import Quota
-from ..values import to_label
+from ..values import Attributes, to_label
 from .conversations import Conversations
 from .open_spans import OpenSpan
-from .reading import read_identity
+from .reading import IDENTITY_KEYS, read_identity
 
 
 def identity_of(span: OpenSpan) -> Identity:
@@ -38,9 +38,15 @@ def accounts_for(
     quotas: Iterable[Quota], attributes: Sequence[Mapping[str, Any]], user: str | None, conversation: str | None
 ) -> tuple[Account, ...]:
     """Those that a call is charged to. `attributes` has the nearest first."""
-    by_label = {quota.label: quota for quota in quotas}
-    keys = ((quota, _key(quota, attributes, user, conversation)) for quota in by_label.values())
+    keys = ((quota, _key(quota, attributes, user, conversation)) for quota in dict.fromkeys(quotas))
     return tuple(Account(quota, key) for quota, key in keys if key is not None)
+
+
+def keep_quota_keys(span: OpenSpan, attributes: Attributes) -> None:
+    """A streamed call can end after the span that says whom it is for, and the host may have let that go by then."""
+    names = (*IDENTITY_KEYS, *(quota.per for quota in span.owner.recorder.policy.quotas))
+    if keys := {name: attributes[name] for name in attributes.keys() & names}:
+        span.quota_keys = (span.quota_keys or {}) | keys
 
 
 def identity_facts(span: OpenSpan, work: list[Fact], conversations: Conversations) -> list[Fact]:
@@ -80,4 +86,7 @@ def _key(
             return key
     # One spelling of the user, or of the conversation, stands for them all.
     is_user, is_conversation = read_identity({quota.per: "set"})
-    return user if is_user else conversation if is_conversation else None
+    if not (is_user or is_conversation):
+        return None
+    named = (read_identity(dict(values))[0 if is_user else 1] for values in attributes)
+    return (user if is_user else conversation) or next(filter(None, named), None)

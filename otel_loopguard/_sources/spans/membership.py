@@ -7,7 +7,8 @@ from time import time_ns
 from typing import Literal
 
 from ..._core import names
-from ..._core.loops.answers import FindTree
+from ..._core.loops.answers import FindTree, find_loop
+from ..._core.loops.loop import Loop
 from ..._core.loops.reference import LoopKind, LoopRef
 from ..._core.policy import Policy
 from ..values import to_label, to_loop_id
@@ -33,6 +34,9 @@ class LoopResolver:
 
     def __init__(self, find: FindTree) -> None:
         self._find = find
+
+    def find(self, loop: LoopRef) -> Loop | None:
+        return find_loop(self._find, loop)
 
     def place_of_work(self, span: OpenSpan, purpose: Purpose) -> Place:
         """For a call or an iteration that has just ended."""

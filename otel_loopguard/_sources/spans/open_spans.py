@@ -15,6 +15,7 @@ from opentelemetry.trace import SpanContext, get_current_span
 from ..._core import names
 from ..._core.loops.reference import Address, LoopRef
 from ..._core.loops.store import Recorder
+from ..._core.steps import Usage
 from ..values import Attributes
 from .marks import NO_MARKS, Marks, Report
 from .reading import IDENTITY_KEYS, attributes_of, read_identity, read_outline
@@ -37,7 +38,6 @@ class OpenTrace:
     """What the spans of one trace share, while any is open."""
 
     __slots__ = (
-        "failed_calls",
         "first_hand",
         "has_identity",
         "id",
@@ -55,8 +55,6 @@ class OpenTrace:
         self.recent_calls: list[Any] = []
         self.requests: dict[Address, Any] = {}
         """For each loop, its last model call."""
-        self.failed_calls: dict[Address, int] = {}
-        """For each loop, how many model calls have failed since the last that answered."""
         self.first_hand: tuple[Any, ...] = ()
         """The latest calls that were reported with no span."""
         self.last_call_loop: LoopRef | None = None
@@ -82,6 +80,8 @@ class OpenSpan:
     is_ended: bool = False
     contains: int = 0
     """What has ended inside it, as the bits in `duplicates`."""
+    usage: Usage | None = None
+    """What it has used, with the spans that have ended inside it."""
     report: Report | None = None
     loop: LoopRef | None = None
     """The loop that the span is, once a tree has been told of it."""
@@ -93,7 +93,14 @@ class OpenSpan:
     """The user and the conversation that its own attributes name."""
     written: Attributes | None = None
     """All that was written to a span that may reach the attribute limit."""
+    quota_keys: Attributes | None = None
+    """Kept when it ends, for work inside it that goes on for longer."""
+    if_lost: Callable[[], ReadableSpan] | None = None
+    """For what may be a model call: gives the span as it stands, should the host drop it without ending it."""
     _marks_stamp: object = None
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage = usage if self.usage is None else self.usage.plus(usage)
 
     @property
     def task_began_ns(self) -> int:
@@ -125,7 +132,8 @@ class OpenSpan:
 
     def read_attributes(self) -> Attributes:
         span = self.span()
-        return (attributes_of(span) if span else {}) | (self.report.attributes if self.report else {})
+        own = (self.quota_keys or {}) | (attributes_of(span) if span else {})
+        return own | self.report.attributes if self.report else own
 
     def outwards(self) -> Iterator[OpenSpan]:
         span: OpenSpan | None = self
@@ -137,7 +145,7 @@ class OpenSpan:
         table, key = self.table, self.key
         if table.spans.get(key) is self:
             table.spans.pop(key, None)
-        if not self.is_ended and (self.loop is not None or self.parent is None):
+        if not self.is_ended and (self.loop is not None or self.parent is None or self.if_lost):
             table.lost.append(self)
 
 
@@ -149,7 +157,7 @@ class SpanTable:
         self.traces: dict[int, OpenTrace] = {}
         """Those with an open root span."""
         self.lost: deque[OpenSpan] = deque()
-        """Roots and loops' spans that were collected without being ended."""
+        """Roots, loops and model calls that were collected without being ended."""
 
     def find(self, ids: SpanContext) -> OpenSpan | None:
         return self.spans.get(ids[:2])
@@ -170,11 +178,13 @@ class SpanTable:
         """`ids` are those of the span's parent."""
         parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, baggage, owner))
         # Skipping what has ended keeps a chain of spans, each the child of the last, from growing.
+        quota_keys = None
         while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
+            quota_keys = (parent.quota_keys or {}) | (quota_keys or {})
             parent = parent.parent
         trace = parent.trace if parent else self.traces.get(key[0]) or OpenTrace(key[0])
         added = self.spans[key] = OpenSpan(self, key, key[1], parent, trace, baggage, owner)
-        added.span = ref(span, added.forget)
+        added.span, added.quota_keys = ref(span, added.forget), quota_keys
         if parent is None:
             trace.roots[key[1]] = added
             self.traces[key[0]] = trace

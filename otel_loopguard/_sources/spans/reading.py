@@ -101,6 +101,8 @@ def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None,
         _read_own_attributes(span, attributes, dialect, kind, reading)
     if dialect is not None and kind is not None and kind != "agent":
         _read_call(dialect, kind, span, attributes, reading)
+    elif dialect is not None and kind == "agent" and (model := dialect.read_model(span, attributes)).usage:
+        reading.kind, reading.model = kind, model
     if report is not None and (report.thought is not None or report.calls or reading.model):
         reading.model = reading.model or ModelCall()
         reading.kind = "model"

@@ -20,14 +20,16 @@ from . import duplicates
 from .call_facts import CallFacts
 from .claim_notes import note_claims
 from .conversations import Conversations
+from .dialects import genai
 from .first_hand import is_reported
-from .identity import identity_facts, identity_of
+from .identity import identity_facts, identity_of, keep_quota_keys
 from .iteration_facts import iteration_facts
 from .membership import LoopResolver, trace_loop
 from .open_spans import OpenSpan, SpanTable
 from .outcomes import evaluated_success, success_of
 from .overflow import watch_attributes
-from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_span
+from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_outline, read_span
+from .streams import as_cancelled, closing_of_request
 from .truncation import LengthLimit
 
 _READ_KEYS = RELEVANT_KEYS | {names.SUCCESS}
@@ -43,7 +45,8 @@ class Tracker:
         """Of two trackers on one provider, one with settings of its own wins over one with the defaults."""
         self.resolver = LoopResolver(self.store.get)
         self._conversations = Conversations(self.store.get)
-        catalogue.load()
+        if spans is None:  # recorded spans, which come through no host's hook
+            catalogue.load()
         self.has_journal = True
         """Whether steps' features may be recorded. If not, they are measured only for a policy that reads them."""
         self._length_limit = LengthLimit()
@@ -65,6 +68,8 @@ class Tracker:
             opened = self.spans.add(span, key, parent, context, baggage, self)
             attributes = attributes_of(span)
             opened.written = watch_attributes(span, attributes)
+            if opened.written is not None or genai.MODEL in attributes:
+                opened.if_lost = as_cancelled(span, opened.written)
             if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
                 self.open_loop(opened)
         except Exception as error:
@@ -85,7 +90,9 @@ class Tracker:
                     return
                 # It started before the processor was added.
                 opened = self.spans.add(span, key, span.parent, Context(), None, self)
-            opened.is_ended = True
+            opened.is_ended, opened.if_lost = True, None
+            if opened.owner.recorder.policy.quotas:
+                keep_quota_keys(opened, attributes)
             if is_relevant or opened.report or opened.loop or opened.parent is None:
                 opened.owner.judge(opened, span, attributes)
             if opened.written:
@@ -105,11 +112,14 @@ class Tracker:
             attributes |= span.report.attributes
         reading = self._read(span, ended, attributes)
         span.set_marks(reading.marks, attributes)
-        is_work = reading.is_iteration or reading.model is not None or bool(reading.tools)
+        is_call = reading.model is not None and reading.kind != "agent"
+        is_work = reading.is_iteration or is_call or bool(reading.tools)
         facts: list[Fact] = []
+        calls = None
         try:
             if (reading.model or reading.tools) and not is_reported(span, ended, reading, self.resolver):
-                facts += CallFacts(span, ended, reading, self.resolver, self.has_journal).make()
+                calls = CallFacts(span, ended, attributes, reading, self.resolver, self.has_journal)
+                facts += calls.make()
             if reading.is_iteration:
                 facts += iteration_facts(span, ended, attributes, reading, self.resolver)
             elif reading.turn and not is_work and not span.contains and span.trace.last_call_loop:
@@ -124,10 +134,14 @@ class Tracker:
             if span.loop is not None or span.parent is None:
                 ending: Ending = "completed" if ended.status.is_ok else "failed"
                 facts += self._closing_facts(span, ended.end_time or time_ns(), ending, facts, was_work=is_work)
+            elif facts and not span.trace.roots:
+                facts += closing_of_request(span, ended, reading, facts[-1].loop)
             if facts:
                 self.recorder.record(facts)
         if facts and facts[0].loop.policy.tools and limits_calls(facts[0].loop.policy):
             note_claims(self.recorder, facts, identity_of(span).conversation_id, reading.tools, ended)
+        if calls is not None and calls.usage.price_later is not None:
+            catalogue.when_loaded(calls.usage.price_later)
 
     def evaluate(self, trace_id: int, span_id: int, result: Attributes, time_ns: int) -> None:
         """Take a `gen_ai.evaluation.result` that came as a log event, perhaps after its span ended."""
@@ -140,8 +154,13 @@ class Tracker:
             self.recorder.record([OutcomeSeen(loop.ref, time_ns, success=success)])
 
     def abandon(self, span: OpenSpan) -> None:
-        """End the loops of a span that was collected without being ended."""
-        span.is_ended = True
+        """End the loops of a span that was collected without being ended, or count its model call as cancelled."""
+        span.is_ended, if_lost, span.if_lost = True, span.if_lost, None
+        if if_lost is not None and span.loop is None and span.parent is not None:
+            lost = if_lost()
+            if read_outline(lost.name, attributes := attributes_of(lost))[0] == "model":
+                self.judge(span, lost, attributes)
+            return
         tree = self.store.get(span.trace.id)
         latest_ns = tree.root.state.latest_ns if tree else 0
         if facts := self._closing_facts(span, latest_ns, "abandoned", [], was_work=False):
@@ -186,7 +205,6 @@ class Tracker:
         facts: list[Fact] = []
         if (loop := span.loop) is not None and loop.span_id == span.id:
             span.trace.requests.pop(loop.address, None)
-            span.trace.failed_calls.pop(loop.address, None)
             may_resume = loop.kind == "joined"
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
         if span.parent is not None:

@@ -20,7 +20,7 @@ from ..._core.quota import Balance, Quota, Use, Window
 from ..._system.locks import Serialiser
 from ..memory_quotas import MAX_KEYS
 from .connection import Call
-from .scripts import CHARGE, READ_EVICTION_POLICY
+from .scripts import CHARGE, READ_EVICTION_POLICY, SHARE_WINDOW
 from .syncer import Exchange, Syncer
 
 MAX_CACHED_KEYS = 100_000
@@ -47,14 +47,9 @@ class QuotaKey(NamedTuple):
     key: str
     window: Window
 
-    @classmethod
-    def at(cls, account: Account, time_ns: int) -> QuotaKey:
-        return cls(account.quota.label, account.key, account.quota._window(time_ns))
-
     @property
     def name(self) -> str:
-        label, key = (quote(text, safe="", errors="backslashreplace") for text in (self.label, self.key))
-        return f"quota:{label}:{key}:{self.window.start}-{self.window.end or ''}"
+        return f"quota:{_quoted(self.label)}:{_quoted(self.key)}:{self.window.start}-{self.window.end or ''}"
 
 
 @dataclass(slots=True, eq=False)
@@ -98,9 +93,11 @@ class RedisQuotas:
         self._writer, self._numbers = secrets.token_hex(8), itertools.count(1)
         self._checked_at = -_SECONDS_BETWEEN_CHECKS
         self._knows_eviction_policy = False
+        self._windows: dict[tuple[str, str | None], Window] = {}
+        """By a quota's label and length: the one that all processes are in."""
 
     def balance(self, account: Account, now_ns: int) -> Balance:
-        counter = self._counters.get(QuotaKey.at(account, now_ns))
+        counter = self._counters.get(self._key(account, now_ns))
         return counter.balance if counter else Balance()
 
     def charge(self, account: Account, time_ns: int, use: Use, then: _Then) -> None:
@@ -112,8 +109,16 @@ class RedisQuotas:
 
     def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]:
         for key, counter in list(self._counters.items()):
-            if key == QuotaKey.at(counter.account, now_ns):
+            if key == self._key(counter.account, now_ns):
                 yield counter.account, counter.balance
+
+    def _key(self, account: Account, time_ns: int) -> QuotaKey:
+        quota = account.quota
+        return QuotaKey(quota.label, account.key, self._shared_window(quota, time_ns) or quota._window(time_ns))
+
+    def _shared_window(self, quota: Quota, time_ns: int) -> Window | None:
+        window = self._windows.get((quota.label, quota.window))
+        return window if window and window.start <= time_ns // 10**9 < (window.end or 0) else None
 
     def _check_all(self) -> None:
         """The server has lost something, so see whether it has lost these."""
@@ -134,6 +139,7 @@ class RedisQuotas:
     def exchange(self, asked: Collection[Hashable]) -> Exchange:
         if not self._unsent and not any(isinstance(each, Account | QuotaKey) for each in asked):
             return
+        yield from self._share_windows(asked)
         keys = self._run(partial(self._choose, asked))
         if keys and not self._knows_eviction_policy:
             (policy,) = yield [Call(READ_EVICTION_POLICY, keys[0].name)]
@@ -149,6 +155,18 @@ class RedisQuotas:
             done, again = self._run(partial(self._receive, dict(zip(calls, replies, strict=True))))
             self._tell(done)
             keys = [*keys[_KEYS_IN_A_CALL:], *again]
+
+    def _share_windows(self, asked: Collection[Hashable]) -> Exchange:
+        unsent = filter(None, map(self._counters.get, list(self._unsent)[:_KEYS_IN_A_CALL]))
+        accounts = [*(each for each in asked if isinstance(each, Account)), *(each.account for each in unsent)]
+        for quota in dict.fromkeys(account.quota for account in accounts):
+            now_ns = time_ns()
+            if quota.window not in (None, "minute") and not self._shared_window(quota, now_ns):
+                (start, end), now = quota._window(now_ns), now_ns // 10**9
+                name = f"window:{_quoted(quota.label)}:{quota.window}"
+                (reply,) = yield [Call(SHARE_WINDOW, name, (f"{start} {end}", (end or 0) - now, now))]
+                shared = Window(start, end) if isinstance(reply, Exception) else Window(*map(int, reply))
+                self._run(partial(self._use_window, quota, shared))
 
     def go_on_alone(self) -> None:
         """Judge the charges that wait by this process's own count."""
@@ -181,6 +199,18 @@ class RedisQuotas:
         self._counters.move_to_end(key)
         return counter
 
+    def _use_window(self, quota: Quota, window: Window) -> None:
+        """Charges that were made before it was known move into it."""
+        self._windows[quota.label, quota.window] = window
+        for key in list(self._unsent):
+            is_same = key.label == quota.label and self._counters[key].account.quota.window == quota.window
+            if is_same and key.window != window and _lasts(key):
+                del self._unsent[key]
+                guessed, key = self._counters.pop(key), key._replace(window=window)
+                counter, self._unsent[key] = self._counter(key, guessed.account), None
+                counter.batches += guessed.batches
+                counter.balance = _plus(counter.balance, *(each.added for each in guessed.batches))
+
     def _make_room(self) -> bool:
         """Returns whether charges were lost."""
         oldest = next(iter(self._counters))
@@ -193,7 +223,7 @@ class RedisQuotas:
         return False
 
     def _add(self, account: Account, time_ns: int, added: Balance, then: _Then | None) -> bool:
-        counter = self._counter(key := QuotaKey.at(account, time_ns), account)
+        counter = self._counter(key := self._key(account, time_ns), account)
         if not counter.batches or counter.batches[-1].number:
             counter.batches.append(_Batch())
         batch = counter.batches[-1]
@@ -211,7 +241,7 @@ class RedisQuotas:
         keys = [each for each in asked if isinstance(each, QuotaKey)]
         for account in asked:
             if isinstance(account, Account):
-                self._counter(key := QuotaKey.at(account, time_ns()), account)
+                self._counter(key := self._key(account, time_ns()), account)
                 self._make_room()
                 keys.append(key)
         return list(dict.fromkeys([*keys, *itertools.islice(self._unsent, _KEYS_IN_A_CALL)]))
@@ -280,6 +310,16 @@ def _plus(total: Balance, *others: Balance) -> Balance:
 
 def _negated(balance: Balance) -> Balance:
     return Balance(*(use.negated() for use in balance))
+
+
+def is_present_window(name: str, account: Account, now_ns: int) -> bool:
+    """Whether a hash of this name is still being counted in."""
+    end = name.rpartition("-")[2]
+    return now_ns < int(end) * 10**9 if end.isdigit() else account.quota.window is None
+
+
+def _quoted(text: str) -> str:
+    return quote(text, safe="", errors="backslashreplace")
 
 
 def _lasts(key: QuotaKey) -> bool:

@@ -90,6 +90,15 @@ end
 return {life or '', show(totals), after_batch}
 """
 
+# The window that a quota is in. The first process to ask sets it, so that a new time zone does not begin another.
+SHARE_WINDOW = """
+redis.call('SET', KEYS[1], ARGV[1], 'NX', 'EX', ARGV[2])
+local start, ends = string.match(redis.call('GET', KEYS[1]), '(%d+) (%d+)')
+if tonumber(ends) > tonumber(ARGV[3]) then return {start, ends} end
+redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+return {string.match(ARGV[1], '(%d+) (%d+)')}
+"""
+
 READ_QUOTA = "return redis.call('HMGET', KEYS[1], 'account', 'totals')"
 
 # A user who may not run INFO gets nothing.

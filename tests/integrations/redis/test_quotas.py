@@ -12,6 +12,7 @@ from otel_loopguard._stores.redis.scripts import CHARGE
 from tests.integrations.redis.tasks import in_parallel, store_of, verdicts
 from tests.support.redis_server import wait_until
 from tests.support.rig import SECOND, trace_id
+from tests.support.spending import check_spending
 
 TEN_STEPS = Policy(quotas=[Quota(per="user.id", max_steps=10)], detectors=[])
 
@@ -34,7 +35,7 @@ def steps(redis_server):
 def test_it_warns_once_and_stops_every_process_before_its_first_call(make_process, caplog):
     workers = [make_process(TEN_STEPS) for _ in range(3)]
     assert [request(worker, 2) for worker in workers * 2] == [2, 2, 2, 2, 2, 0]
-    assert sorted(verdicts(*workers)) == [("stop", "quota"), ("warn", "quota")]
+    assert sorted(verdicts(*workers)) == [("stop", "quota"), ("stop", "quota"), ("warn", "quota")]
     assert [request(make_process(TEN_STEPS), user=user) for user in ("ada", "a {b}:c ✓")] == [0, 1]
     assert "this process alone" not in caplog.text
 
@@ -95,7 +96,7 @@ def test_it_lasts_for_its_window_whatever_the_expiry(make_process, redis_server)
 def test_it_renews_at_the_turn_of_its_window(make_process, redis_server, monkeypatch):
     policy = Policy(quotas=[Quota(per="user.id", window="hour", max_steps=2)], detectors=[])
     rig, outsider = make_process(policy), make_process()
-    for module in ("_sources.questions", "_guard.ids", "_stores.redis.quotas", "_guard.redis_commands"):
+    for module in ("_sources.spans.questions", "_guard.ids", "_stores.redis.quotas", "_guard.redis_commands"):
         monkeypatch.setattr(f"otel_loopguard.{module}.time_ns", lambda: rig.clock)
     rig.clock = (rig.clock // (3600 * SECOND) + 2) * 3600 * SECOND - SECOND
     with rig.span("request", {"user.id": "ada"}) as root, rig.agent():
@@ -164,3 +165,21 @@ def test_it_says_once_if_the_server_can_drop_a_count(make_process, redis_server,
     redis_server.client.config_set("maxmemory-policy", eviction)
     assert request(make_process(TEN_STEPS), 3) == 3
     assert caplog.text.count(f"maxmemory-policy {eviction}") == notices
+
+
+def test_another_time_zone_keeps_the_spend(make_process, redis_server):
+    def in_zone(name):
+        return make_process(Policy(quotas=[Quota(per="user.id", window="month", max_steps=10, timezone=name)]))
+
+    assert request(in_zone("UTC"), 4) == 4
+    unasked = in_zone("Asia/Tokyo")
+    with unasked.span("request", {"user.id": "ada"}):
+        unasked.chat()
+    unasked.guard.force_flush()
+    assert request(in_zone("America/Lima"), 10) == 5
+    assert steps(redis_server) == {"ada": 10}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_spend_passes_a_limit_only_by_the_calls_that_were_running(make_process, seed):
+    check_spending(make_process, seed, has_processes=True)

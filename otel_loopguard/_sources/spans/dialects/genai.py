@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from ...._core.steps import ToolCall, Usage
 from ...messages.parsing import Message, read_messages
 from ...messages.request_tail import read_request
-from ...usage import MAX_COUNT, first_amount, make_usage
+from ...usage import MAX_COUNT, first_amount, make_usage, with_rates
 from ...values import Attributes, first_value, parse_json, to_label
 from ..calls import Kind, ModelCall, make_tool_call
 from . import gemini_cli, logfire
@@ -32,7 +32,19 @@ _CACHE_WRITE_KEYS = (
     "gen_ai.usage.cache_creation_input_tokens",
     "gen_ai.usage.cache_write_input_tokens",
 )
-_BEYOND_TWO_COUNTS = frozenset({_COMPLETION_TOKENS, _INPUT_COST, *_COST_KEYS, *_CACHE_READ_KEYS, *_CACHE_WRITE_KEYS})
+_TOTAL_KEYS = ("gen_ai.usage.total_tokens", "llm.usage.total_tokens")
+_CACHE_WRITE_1H = "anthropic.usage.cache_creation.ephemeral_1h_input_tokens"
+_TIER_KEYS = (
+    "openai.response.service_tier",
+    "gen_ai.openai.response.service_tier",
+    "anthropic.response.service_tier",
+    "openai.request.service_tier",
+)
+_BEYOND_TWO_COUNTS = frozenset(
+    {_COMPLETION_TOKENS, _INPUT_COST, *_COST_KEYS, *_CACHE_READ_KEYS, *_CACHE_WRITE_KEYS, *_TOTAL_KEYS, *_TIER_KEYS}
+)
+# OpenLLMetry passes on Bedrock's count of the input, which leaves the cache out.
+_BEDROCK_SCOPE = "opentelemetry.instrumentation.bedrock"
 
 KEYS = _USAGE_KEYS | {OPERATION, _TOOL_NAME}
 
@@ -75,7 +87,7 @@ def agent_name(span_name: str, attributes: Attributes) -> object:
     return attributes.get("gen_ai.agent.name")
 
 
-def read_usage(attributes: Attributes) -> Usage | None:
+def _usage(span: ReadableSpan, attributes: Attributes) -> Usage | None:
     if _BEYOND_TWO_COUNTS.isdisjoint(attributes):
         used, made = attributes.get(INPUT_TOKENS), attributes.get(OUTPUT_TOKENS, 0)
         if type(used) is int and type(made) is int and 0 <= used < MAX_COUNT and 0 <= made < MAX_COUNT:
@@ -83,20 +95,20 @@ def read_usage(attributes: Attributes) -> Usage | None:
     cost = first_amount(attributes, *_COST_KEYS)
     if cost is None and (input_cost := first_amount(attributes, _INPUT_COST)) is not None:
         cost = input_cost + (first_amount(attributes, "gen_ai.usage.output_cost") or 0)
-    return make_usage(
-        first_amount(attributes, INPUT_TOKENS, "gen_ai.usage.prompt_tokens"),
-        first_amount(attributes, OUTPUT_TOKENS, _COMPLETION_TOKENS),
-        first_amount(attributes, *_CACHE_READ_KEYS),
-        first_amount(attributes, *_CACHE_WRITE_KEYS),
-        cost,
-    )
+    used = first_amount(attributes, INPUT_TOKENS, "gen_ai.usage.prompt_tokens")
+    cached, written = first_amount(attributes, *_CACHE_READ_KEYS), first_amount(attributes, *_CACHE_WRITE_KEYS)
+    if used and span.instrumentation_scope and span.instrumentation_scope.name == _BEDROCK_SCOPE:
+        used += (cached or 0) + (written or 0)
+    made, total = first_amount(attributes, OUTPUT_TOKENS, _COMPLETION_TOKENS), first_amount(attributes, *_TOTAL_KEYS)
+    usage = make_usage(used, made, cached, written, cost, total)
+    return with_rates(usage, first_amount(attributes, _CACHE_WRITE_1H), first_value(attributes, *_TIER_KEYS))
 
 
 def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     model = attributes.get("gen_ai.response.model") or attributes.get(MODEL) or None
     call = ModelCall(
         model and to_label(model),
-        read_usage(attributes),
+        _usage(span, attributes),
         read_input=lambda: _input_messages(span, attributes),
         provider=to_label(attributes.get("gen_ai.provider.name") or attributes.get("gen_ai.system")),
         response_id=attributes.get("gen_ai.response.id"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ...._core.steps import ToolCall
 from ...messages.parsing import Message, read_flattened, read_flattened_request
 from ...messages.request_tail import read_request
-from ...usage import first_amount, make_usage
+from ...usage import first_amount, make_usage, with_rates
 from ...values import Attributes, first_value, to_label
 from ..calls import Kind, ModelCall, make_tool_call
 
@@ -16,6 +18,10 @@ _KIND = "openinference.span.kind"
 _FIRST_MESSAGE = "llm.input_messages.0.message.role"
 
 KEYS = frozenset({_KIND, _FIRST_MESSAGE})
+
+_TIER = re.compile(r'"service_tier": ?"(\w+)"')
+_CACHE_WRITE_1H = re.compile(r'"ephemeral_1h_input_tokens": ?(\d{1,12})')
+_TAIL = 2000
 
 # Haystack's results show only in the repr() of its messages.
 _HAYSTACK_CALL = "<ChatRole.ASSISTANT"
@@ -51,10 +57,15 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
             first_amount(attributes, "llm.token_count.prompt_details.cache_read"),
             first_amount(attributes, "llm.token_count.prompt_details.cache_write"),
             first_amount(attributes, "llm.cost.total"),
+            first_amount(attributes, "llm.token_count.total"),
         ),
         provider=to_label(first_value(attributes, "llm.provider", "llm.system")),
         read_input=lambda: _input_messages(attributes),
     )
+    if call.usage and isinstance(reply := attributes.get("output.value"), str):
+        # Only the provider's own response has these, near its end.
+        tier, kept = _TIER.search(reply[-_TAIL:]), _CACHE_WRITE_1H.search(reply[-_TAIL:])
+        with_rates(call.usage, kept and int(kept[1]), tier and tier[1])
     call.set_finish_reasons(attributes.get("llm.finish_reason"))
     return call.set_reply(read_flattened(attributes, "llm.output_messages."))
 
