@@ -32,5 +32,5 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python .venv --editable ".[prices,redis,server]" --group test --group lint
+	$(BIN)/uv pip install --quiet --python .venv --editable ".[redis,server]" --group test --group lint
 	touch $@

@@ -102,7 +102,8 @@ class Scenario:
 
     def _step(self, query):
         reply = '[{"role": "assistant", "parts": [{"type": "text", "content": "Next."}]}]'
-        chat = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": reply, "gen_ai.usage.input_tokens": 150}
+        counts = {"gen_ai.usage.input_tokens": 140, "gen_ai.usage.output_tokens": 10}
+        chat = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": reply, **counts}
         call = {"gen_ai.tool.call.arguments": f'{{"q": {query}}}', "gen_ai.tool.call.result": f"page {query}"}
         for attributes in (chat, {"gen_ai.tool.name": "search", **call}):
             self.rig.tracer.start_span("call", attributes=attributes).end()

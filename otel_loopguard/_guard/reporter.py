@@ -74,8 +74,8 @@ class Caller:
             user, conversation = read_identity(dict(attributes or {}))
             user, conversation = user or self.identity.user_id, conversation or self.identity.conversation_id
             accounts = accounts_for(core.policy.quotas, [attributes or {}], user, conversation)
-            by_label = {account.quota.label: account for account in (*self.identity.accounts, *accounts)}
-            self.identity = Identity(user, conversation, tuple(by_label.values()))
+            by_quota = {account.quota: account for account in (*self.identity.accounts, *accounts)}
+            self.identity = Identity(user, conversation, tuple(by_quota.values()))
 
     def joined_loop(self, loop_id: str | None = None, name: str | None = None, policy: Policy | None = None) -> LoopRef:
         """A loop that needs no span, inside the caller's. Without an id it is a new one."""

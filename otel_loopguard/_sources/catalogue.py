@@ -64,8 +64,10 @@ def finish_waiting_work() -> None:
 
 
 def _price(name: str, provider_id: str | None, usage: Usage) -> float | None:
-    import genai_prices
-
+    try:
+        import genai_prices
+    except ImportError:  # a broken install must not lose the call's tokens, and a limit then has the high price
+        return None
     counts = genai_prices.Usage(
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,

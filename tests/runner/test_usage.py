@@ -59,7 +59,12 @@ def test_limits_that_are_not_enforced_are_named_at_the_start(project):
     assert project.stderr.startswith("warning: budget.max_tokens and budget.max_cost_usd are not enforced")
 
 
-@pytest.mark.parametrize("events", [[], CODEX, [{"cost_usd": 0}], [{"cost_usd": float("nan")}], [{"cost_usd": -1}]])
+def test_tokens_without_a_price_still_reach_a_cost_limit(project):
+    project.loop(printing(project, CODEX), iterations=None, agent=REPORTS, budget={"max_cost_usd": 0.005})
+    assert project.ending() == ("budget-exceeded", 2)
+
+
+@pytest.mark.parametrize("events", [[], [{"cost_usd": 0}], [{"cost_usd": float("nan")}], [{"cost_usd": -1}]])
 def test_a_loop_whose_only_limit_is_blind_hands_back(project, events):
     project.loop(printing(project, events), iterations=None, agent=REPORTS, budget={"max_cost_usd": 1})
     assert project.ending() == ("usage-unknown", 1)

@@ -246,7 +246,7 @@ def test_a_quota_warns_and_stops_a_running_loop_until_it_is_resumed(journal):
     assert not server.one_by_one(spans[5:])[-1]["should_stop"]
     assert server.http.get("/v1/quotas").json()["quotas"][0]["limit"] == 1500
     told = [line["decision"] for line in lines_of(journal) if line["event"] == "decision"]
-    assert (told.count("warn"), told.count("stop"), told[-1]) == (1, 1, "continue")
+    assert (told.count("warn"), told.count("stop"), told[-1]) == (1, 2, "continue")  # the other request's too
 
 
 def test_replay_counts_quotas_too(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ..._core.budget import Grant
 from ..._core.loops.answers import Question, subject_of
 from ..._core.loops.identity import Account, Identity
-from ..._core.loops.quotas import QuotaLedger, quota_stop
+from ..._core.loops.quotas import QuotaLedger, quota_stop, unrecorded_stop
 from ..._core.loops.reference import Key
 from ..._core.quota import Balance
 from ..._core.state import LoopState
@@ -45,12 +45,21 @@ class Operations:
         policy, named = self._guard.policy, dict(attributes or {})
         answer = self._guard.decision(self._question(target)).to_dict()
         accounts = accounts_for(policy.quotas, [named], *read_identity(named))
+        if named and accounts and answer["reason"] == "quota" and not answer["totals"]["steps"]:
+            # It was turned away before, perhaps under another name.
+            return self._guard.decision(self._question(target)._replace(accounts=accounts)).to_dict()
         if not accounts or answer["should_stop"] or (answer["loop_id"] and not named):
             return answer
         self._guard.store.catch_up(accounts)
         verdict = quota_stop(self._quotas, accounts, policy.mode == "enforce", time_ns())
         if verdict.finding is None:
             return answer
+        if target.trace_id and not target.loop_id:
+            request = LateLoops(self._guard, target.trace_id).trace_loop(now_ns := time_ns())
+            identity = Identity(*read_identity(named))
+            asked = Question(target.trace_id, now_ns, request, True, accounts, quota=verdict, identity=identity)
+            if facts := unrecorded_stop(self._guard.store.get, asked):
+                self._guard.record(facts)
         stop = LoopState.begin(policy, 0).decision(verdict).to_dict()
         return answer | {key: stop[key] for key in _VERDICT_KEYS}
 

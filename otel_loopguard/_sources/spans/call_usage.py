@@ -45,8 +45,12 @@ class CallUsage:
         """What this report of a call adds to the earlier ones. `seen` has the best of them all afterwards."""
         may_estimate = may_estimate and loop.limits_usage and (not model.gave_nothing or self.was_cut_off())
         read_text = partial(self._texts, model) if may_estimate else None
+        stated = model.usage
+        has_broken_off = may_estimate and model.has_failed and model.has_content
+        if stated and has_broken_off and stated.output_tokens <= duplicates.OPENING_TOKENS:
+            stated = replace(stated, output_tokens=0)  # a stream that broke has only the count that it began with
         report, spots = price_call(
-            loop, model.model, model.usage, provider=model.provider, read_text=read_text, may_load=False
+            loop, model.model, stated, provider=model.provider, read_text=read_text, may_load=False
         )
         before, is_cost_stated = seen.usage, model.usage is not None and model.usage.cost_usd is not None
         seen.usage = best = _best(before, report, is_cost_stated) if before and report else before or report

@@ -25,7 +25,7 @@ PAST_A_BOUNDARY = ANY_USAGE | LOOP
 
 _REMEMBERED = 64
 # Some instrumentors add the few tokens that open a stream to its final count.
-_TOKENS_APART = 8
+OPENING_TOKENS = 8
 
 
 @dataclass(slots=True)
@@ -111,7 +111,7 @@ def states_its_cost(span: OpenSpan) -> bool:
 def are_alike(one: Usage, other: Usage) -> bool:
     """Whether these may be two counts of one call."""
     inputs_apart, apart = abs(one.input_tokens - other.input_tokens), abs(one.tokens - other.tokens)
-    return apart == 0 or (inputs_apart <= 1 and apart <= _TOKENS_APART)
+    return apart == 0 or (inputs_apart <= 1 and apart <= OPENING_TOKENS)
 
 
 def overlaps_a_model_call(span: OpenSpan, call: SeenCall) -> bool:

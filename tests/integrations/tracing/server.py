@@ -79,7 +79,7 @@ def _message(id_, model):
     content = [{**call, "input": json.loads(_SEARCH["arguments"])}]
     arguments = {"type": "input_json_delta", "partial_json": _SEARCH["arguments"]}
     return {**head, "content": content, "stop_reason": "tool_use", "usage": USAGE}, [
-        {"type": "message_start", "message": {**head, "content": [], "usage": {**USAGE, "output_tokens": 0}}},
+        {"type": "message_start", "message": {**head, "content": [], "usage": {**USAGE, "output_tokens": 1}}},
         {"type": "content_block_start", "index": 0, "content_block": call},
         {"type": "content_block_delta", "index": 0, "delta": arguments},
         {"type": "content_block_stop", "index": 0},
