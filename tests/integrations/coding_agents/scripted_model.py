@@ -22,8 +22,8 @@ class _Model(BaseHTTPRequestHandler):
         request, call = json.loads(body), None
         if request.get("tools"):
             self.server.requests.append(body.decode())
-            first = json.dumps(request.get("messages", [])[:1])
-            call = next(next(calls for prompt, calls in self.server.calls.items() if prompt in first), None)
+            _, prompt = min((body.find(each.encode()), each) for each in self.server.calls if each.encode() in body)
+            call = next(self.server.calls[prompt], None)
         data = reply(request, call).encode()
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
@@ -88,7 +88,7 @@ def _stream(events):
 
 @contextmanager
 def scripted_model(calls):
-    """For Claude Code's sub-agents, `calls` may be a dict from each one's prompt to its calls."""
+    """For sub-agents, `calls` may be a dict from each one's prompt to its calls."""
     by_prompt = calls if isinstance(calls, dict) else {"": calls}
     with ThreadingHTTPServer(("127.0.0.1", 0), _Model) as server:
         server.calls, server.requests = {prompt: iter(each) for prompt, each in by_prompt.items()}, []
