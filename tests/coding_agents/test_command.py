@@ -84,6 +84,7 @@ def test_a_damaged_store_starts_again_and_the_doctor_says_so(home):
 
 
 def test_it_imports_nothing_heavy(home):
+    home.write("work/loopguard.toml", "budget.max_tokens = 9000\ntools.refund.max_identical_calls = 1")
     command = [sys.executable, "-I", "-X", "importtime", "-m", "otel_loopguard", "hook", "codex"]
     event = CALL | {"session_id": "s1", "hook_event_name": "PostToolUse", "tool_response": "done"}
     done = subprocess.run(

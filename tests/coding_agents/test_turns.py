@@ -113,6 +113,14 @@ def test_a_sub_agent_cannot_repeat_its_parents_limited_call(agent, home):
     assert agent.call("deploy", agent_id="a1")["hookSpecificOutput"]["permissionDecision"] == "deny"
 
 
+def test_a_limited_call_runs_again_after_a_clear_failure_or_a_new_prompt(agent, home):
+    home.write(USERS_POLICY, "[tools.Bash]\nmax_identical_calls = 1")
+    results = ["Exit code 1\nno such host", "Exit code 2\nno such user", "Exit code 143\nCommand timed out", ""]
+    for _ in range(2):
+        agent.send("UserPromptSubmit", prompt="Deploy it.")
+        assert ["deny" in str(agent.call("deploy", result)) for result in results] == [False, False, False, True]
+
+
 def test_half_a_surrogate_pair_is_read(agent):
     assert agent.calls_until_stopped(command="cat \ud83d", result="cut short \ud83d") == 5
 

@@ -78,8 +78,14 @@ class HookControl:
 
     def _send(self, loop_id: str, trace_id: str | None, grant: Grant | None) -> bool:
         from ..._guard.ids import parse_trace_id, question_about
+        from ..._server.actions import ControlError
 
         with open_guard(Policy()) as (guard, _):
             guard.store.get(parse_trace_id(trace_id or 0))  # a sub-agent's loop is in its trace's tree
             question = question_about(guard.store, loop_id=loop_id)
-            return guard.knows(question) and (guard.stop(question) if grant is None else guard.resume(question, grant))
+            if grant is None:
+                return guard.knows(question) and guard.stop(question)
+            is_known, decision = guard.resume(question, grant), guard.decision(question)
+        if decision.should_stop:
+            raise ControlError(f"It is still stopped. {decision.message}")
+        return is_known

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-from opentelemetry.sdk.trace import ReadableSpan
+from typing import TYPE_CHECKING
 
 from ..._core.loops.answers import find_loop
 from ..._core.loops.claim_places import conversation_loop, places_of, turn_facts
@@ -13,6 +12,9 @@ from ..._core.loops.facts import CallsMade, Fact, LimitedCallEnded, ModelReply
 from ..._core.loops.store import Recorder
 from ..._core.steps import ToolCall
 from ..call_keys import limited_call, limits_calls, outcome_of_failure
+
+if TYPE_CHECKING:  # the hook of coding agents has no time to import it
+    from opentelemetry.sdk.trace import ReadableSpan
 
 
 def note_claims(

@@ -46,6 +46,7 @@ class HookEvent(Call, kw_only=True):
     agent_id: str | None = None
     """Set inside a sub-agent."""
     agent_type: str | None = None
+    agent_transcript_path: str | None = None
     model: str | None = None
     prompt: str = ""
     stop_hook_active: bool = False

@@ -10,17 +10,16 @@ from pathlib import PurePath
 
 from msgspec import Struct
 
-from ..._core.decision import ADVICE_PREFIX, REFUSAL_PREFIX, Action, Decision
-from ..._core.fingerprints import CallPrint, fingerprint_call
+from ..._core.decision import ADVICE_PREFIX, REFUSAL_PREFIX, Action, Decision, Reason
+from ..._core.fingerprints import fingerprint_call
 from ..._core.loops.answers import Question
+from ..._core.loops.claims import Turn
 from ..._core.loops.facts import CallsMade, Fact, IdentitySeen, LoopClosed, ModelReply
 from ..._core.loops.identity import Account, Identity
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import ToolCall
 from ..._core.text import stable_key
-from ..._guard.call_checks import check_call
 from ..._guard.core import GuardCore
-from ..._sources.spans.claim_notes import note_claims
 from ..._sources.values import to_label, to_text
 from .agents import AFTER_CALLS, BEFORE_CALL, ENDS, GEMINI, PROMPTS, Agent, Answer, Call, HookEvent
 
@@ -67,7 +66,7 @@ class Session:
             self._begin_turn()
         self._worker = notes.workers.setdefault(event.agent_id or "", Worker(now_ns, now_ns))
         self._loop = self._find_loop()
-        self._question = Question(self._loop.key, now_ns, self._loop, True, accounts)
+        self._question = Question(self._loop.key, now_ns, self._loop, True, accounts, identity=self._identity)
 
     def answer(self) -> Answer:
         event = self._event
@@ -134,15 +133,23 @@ class Session:
         started[key] = self._now_ns
         if len(started) > _REMEMBERED_CALLS:
             del started[next(iter(started))]
-        decision, refusal = self._guard.decision(self._question), {}
-        if not (decision.should_stop or was_asked):
-            question = self._question._replace(span_id=self._loop.span_id)
-            if not (check := check_call(self._guard, question, event.tool_name, event.tool_input)):
-                decision, refusal = self._guard.decision(self._question), self._agent.refuse(event, check.message)
+        decision = self._guard.decision(self._question)
+        if refusal := None if decision.should_stop or was_asked else self._refusal():
+            decision = self._guard.decision(self._question)
         if decision.should_stop:
-            reason = f"{REFUSAL_PREFIX}{decision.message} Every call is refused from now on. Tell the user, and stop."
+            reason = f"{REFUSAL_PREFIX}{decision.message} So is every call until the user writes again. Tell the user."
             return self._agent.refuse(event, reason) | self._end_turn(decision)
-        return refusal
+        return self._agent.refuse(event, refusal) if refusal else {}
+
+    def _refusal(self) -> str | None:
+        if not (self._loop.policy.tools or self._loop.policy.refuse_warned_calls):
+            return None  # most policies refuse nothing, and need not wait for the import
+        from ..._guard.call_checks import check_call
+
+        event, question = self._event, self._question._replace(span_id=self._loop.span_id)
+        turn = Turn(self._identity.conversation_id, self._notes.turn)
+        check = check_call(self._guard, question, event.tool_name, event.tool_input, read_turn=lambda: turn)
+        return None if check else check.message
 
     def _count(self, calls: list[Call]) -> None:
         notes, worker, now_ns = self._notes, self._worker, self._now_ns
@@ -150,25 +157,28 @@ class Session:
         if not calls:
             return
         notes.counted = [*notes.counted, *filter(None, (call.tool_use_id for call in calls))][-_REMEMBERED_CALLS:]
-        tools = tuple(map(self._fingerprint, calls))
+        made, has_journal = [*map(self._tool_call, calls)], self._guard.has_journal
+        tools = tuple(fingerprint_call(call, self._loop.policy, for_journal=has_journal) for call in made)
         # The time since the last call was the model's, and must not pass for patient waiting. A call that began
         # before the last one ended is of the same step.
         began_ns = min(call.started_ns for call in tools)
         reply = ModelReply(None, None, worker.latest_ns, began_ns, len(tools)) if began_ns >= worker.latest_ns else None
         facts: list[Fact] = [
             IdentitySeen(self._loop, now_ns, identity=self._identity),
-            CallsMade(self._loop, now_ns, model=reply, tools=tools, is_for_journal=self._guard.has_journal),
+            CallsMade(self._loop, now_ns, model=reply, tools=tools, is_for_journal=has_journal),
         ]
         worker.latest_ns = now_ns
         self._guard.record(facts)
-        note_claims(self._guard, facts)
+        if self._loop.policy.tools:
+            from ..._sources.spans.claim_notes import note_claims
 
-    def _fingerprint(self, call: Call) -> CallPrint:
+            note_claims(self._guard, facts, self._identity.conversation_id, made)
+
+    def _tool_call(self, call: Call) -> ToolCall:
         started_ns = self._notes.started.get(_key_of(call), self._now_ns - int((call.duration_ms or 0) * 1e6))
         arguments = to_text({} if call.tool_input is None else call.tool_input)
         name, (result, has_failed) = to_label(call.tool_name) or "tool", call.outcome()
-        made = ToolCall(name, arguments, self._agent.without_noise(result), has_failed, started_ns, self._now_ns)
-        return fingerprint_call(made, self._loop.policy, for_journal=self._guard.has_journal)
+        return ToolCall(name, arguments, self._agent.without_noise(result), has_failed, started_ns, self._now_ns)
 
     def _after_calls(self) -> Answer:
         decision, worker = self._guard.decision(self._question), self._worker
@@ -185,7 +195,8 @@ class Session:
 
     def _end_turn(self, decision: Decision) -> Answer:
         if not self._event.agent_id:
-            return self._agent.end_turn(f"{ADVICE_PREFIX}Stopped. {decision.message} Your next prompt starts afresh.")
+            outlook = "" if decision.reason == Reason.QUOTA else " Your next prompt starts afresh."
+            return self._agent.end_turn(f"{ADVICE_PREFIX}Stopped. {decision.message}{outlook}")
         # No event follows for its end, and its parent is only told that it has finished.
         self._guard.record([LoopClosed(self._loop, self._now_ns, may_resume=True)])
         self._notes.news = f"{ADVICE_PREFIX}Stopped a sub-agent before it was done. {decision.message}"

@@ -33,8 +33,8 @@ def usage_facts(agent: Agent, event: HookEvent, loop: LoopRef, positions: dict[s
 
 
 def _read(agent: Agent, event: HookEvent, positions: dict[str, bytes]) -> list[tuple[str | None, Usage | None]]:
-    path = event.transcript_path or ""
-    if agent is CLAUDE_CODE and event.agent_id:
+    path = event.agent_transcript_path or event.transcript_path or ""
+    if agent is CLAUDE_CODE and event.agent_id and not event.agent_transcript_path:
         path = str(Path(path.removesuffix(".jsonl"), "subagents", f"agent-{event.agent_id}.jsonl"))
     saved, used = positions.pop(path, None), list[tuple[str | None, Usage | None]]()
     position = msgpack.decode(saved, type=Position) if saved else Position.start(agent.name)

@@ -70,6 +70,7 @@ def _codex_reply(request, call):
     name, arguments = call if isinstance(call, tuple) else ("exec_command", {"cmd": call})
     if call:
         item = {"type": "function_call", "call_id": f"call_{number}", "name": name, "arguments": json.dumps(arguments)}
+        item |= {"namespace": "multi_agent_v1"} if name == "spawn_agent" else {}
     else:
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
     usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS}

@@ -88,6 +88,15 @@ def test_edits_that_claude_code_itself_turns_down_count(home):
     assert (len(requests), home.verdicts()[-1][0]) == (5, "stop")
 
 
+def test_a_stuck_sub_agent_of_codex_is_refused_alone(home):
+    wait = {"cmd": "until grep -q SubagentStop ~/events.jsonl; do sleep 1; done", "yield_time_ms": 30_000}
+    delegate = ("spawn_agent", {"message": "Look for it."})
+    calls = {"Look for it.": STUCK[:6], "Find it.": [delegate, ("exec_command", wait)]}
+    _, requests = run(home, "codex", calls)
+    assert [line["loopName"] for line in home.journal("decision") if line["decision"] == "stop"] == ["default"]
+    assert any("This call was refused" in each for each in requests)
+
+
 def test_a_stuck_sub_agent_is_stopped_and_its_parent_goes_on(home):
     delegate = ("Agent", {"description": "look", "prompt": "Look for it.", "subagent_type": "general-purpose"})
     calls = {"Look for it.": STUCK, "Find it.": [delegate, "echo the ledger is open"]}
