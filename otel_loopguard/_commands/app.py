@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from .._core.checks import InputError
-from . import control, dashboard, journal, serve
+from . import control, dashboard, journal, serve, set_settings
 from .demo import cli as demo
 from .doctor import cli as doctor
 from .hook import cli as hook
@@ -30,7 +30,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, hook, doctor, scan, replay, tune, journal, dashboard, serve, control, runner):
+for module in (demo, hook, doctor, scan, replay, tune, journal, dashboard, serve, control, set_settings, runner):
     app.add_typer(module.commands)
 
 

@@ -184,6 +184,8 @@ def _command(
     elif verb == "resume" and decision["should_stop"]:
         still = f"{subject[0].upper()}{subject[1:]} is still stopped. {decision['message']}"
         stdout.print(plain(f"{still} To go on, grant more with an --extra option."), soft_wrap=True)
+    elif verb == "resume" and not was_running:
+        stdout.print(plain(f"Resumed {subject}, but nothing runs in it. Only later work gains."), soft_wrap=True)
     else:
         stdout.print(plain(f"{_DONE[verb]} {subject}."), soft_wrap=True)
 

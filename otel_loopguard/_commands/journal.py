@@ -58,7 +58,7 @@ def metrics(
 
     with reading(journal) as opened:
         loop = opened.detail(_one_loop(opened, loop_id), _MAX_TRAJECTORY) or _fail_as_unknown(loop_id)
-    for_the_page = ("spark", "revision")
+    for_the_page = ("spark", "revision", "canResume")
     (print_json if as_json else print_metrics)({key: each for key, each in loop.items() if key not in for_the_page})
 
 

@@ -65,6 +65,7 @@ def print_metrics(loop: View) -> None:
         "User": loop["user"],
         "Conversation": loop["conversation"],
         "Status": _status(loop),
+        "Cut off by": loop["cutOffBy"] and f"{loop['cutOffBy']}, in a loop around it",
         "Verdict": _verdict(loop),
         "Why": loop["message"],
         "Evidence": loop["verdicts"] and _evidence(loop["verdicts"][-1]["evidence"]),
@@ -89,6 +90,10 @@ def print_metrics(loop: View) -> None:
     if loop["trajectory"]:
         stdout.print()
         _print_trajectory(loop)
+    if loop["verdicts"] and (change := loop["verdicts"][-1]["change"]):
+        stdout.print(plain(f"\nWas this wrong? {change['how']}", "dim"))
+        for line in change["text"].split("\n"):
+            stdout.print(plain(line), soft_wrap=True)
 
 
 def print_tree(graph: Sequence[View]) -> None:
@@ -131,6 +136,8 @@ def _measure(loop: View) -> str:
 
 
 def _status(loop: View) -> Text:
+    if loop["cutOffBy"]:
+        return plain("cut off", "red")
     return plain(loop["status"], _STATUS_STYLES.get(loop["status"], ""))
 
 
@@ -163,9 +170,10 @@ def _agent_rows(loop: View) -> dict[str, object]:
 def _iteration_rows(loop: View) -> dict[str, object]:
     succeeded, failed, timed_out = loop["successCount"], loop["failureCount"], loop["timeoutCount"]
     count, best = loop["totalIterations"], loop["bestIteration"]
+    where = f"iteration {best}" if best else "the start"
     return {
         "State": _has_trend(loop) and loop["state"],
-        "Best": best and f"{_measure(loop)} {number_words(loop['bestValue'])}, at iteration {best}",
+        "Best": best is not None and f"{_measure(loop)} {number_words(loop['bestValue'])}, at {where}",
         "Best output": loop["bestOutputRef"],
         "Iterations": f"{count:,} ({succeeded:,} succeeded, {failed:,} failed, {timed_out:,} timed out)",
         "Steps": loop["totalSteps"] and f"{loop['totalSteps']:,}",

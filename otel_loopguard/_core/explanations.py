@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import csv
+import itertools
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-import tomlkit
 
 Evidence = Mapping[str, bool | float | str]
+Key = tuple[str, ...]
+"""A setting of a policy file, after the tables that it is in."""
 
 _EACH_TOOL = "tools.*"
+_MAX_TOOLS_TEXT = 10_000
 _STEP_RANGES = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?)*", re.ASCII)
 
 
@@ -28,20 +30,14 @@ class Loosening:
     least: float = 0
     """Twice the default, as a warning's evidence is still under the limit."""
 
-    def lines(self, evidence: Evidence, loop_name: str | None) -> str:
+    def settings(self, evidence: Evidence) -> dict[Key, float]:
         measured = evidence.get(self.measured)
         value = max(self.least, 2 * measured if isinstance(measured, int | float) else 0)
         if not 0 < value < 1e18:
-            return ""
+            return {}
         value = float(f"{value:.2g}") if self.keys[0].endswith("_usd") else math.ceil(value)
-        tree: dict[str, Any] = dict.fromkeys(self.keys, value)
-        for part in reversed(self.table.split(".") if self.table else []):
-            tree = dict.fromkeys(_tools_in(evidence) if part == "*" else part.split("|"), tree)
-            if not tree:
-                return ""
-        # A loop's own table for a tool would replace the shared one, and so drop a limit such as max_identical_calls.
-        is_for_one_loop = loop_name and self.table != _EACH_TOOL
-        return tomlkit.dumps({"loops": {loop_name: tree}} if is_for_one_loop else tree).strip()
+        tables = (_tools_in(evidence) if part == "*" else part.split("|") for part in self.table.split(".") if part)
+        return dict.fromkeys(itertools.product(*tables, self.keys), value)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,8 +51,6 @@ class Explanation:
     """For the values of the evidence's `pattern` that other settings govern."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """Words for the keys of its evidence."""
-    example: Evidence = field(default_factory=dict)
-    """The evidence from which the manual's policy lines are made."""
 
 
 _TREND_LABELS = {
@@ -65,21 +59,17 @@ _TREND_LABELS = {
     "best_iteration": "Best iteration",
     "iterations_without_progress": "Iterations since the best",
 }
-_WAIT_LONGER = (
-    "Wait longer for a new best. `loopguard tune` can learn how long from your own loops. "
-    "For `loopguard run`, set `verify.patience` in `loop.toml`."
-)
+_WAIT_LONGER = "Wait longer for a new best. `loopguard tune` can learn how long from your own loops."
 _PATIENCE = Loosening("convergence", ("patience",), "iterations_without_progress", 10)
 
 
-def _budget(key: str, what: str, unit: str, used: float) -> Explanation:
+def _budget(key: str, what: str, unit: str) -> Explanation:
     return Explanation(
         meaning=f"The loop reached its limit on {what}.",
         if_wrong="Raise the limit. If the trace holds many separate jobs, give each a `loopguard.name`, "
-        "and so a budget of its own. `loopguard run` takes its limits from `loop.toml`, not from the policy.",
+        "and so a budget of its own.",
         loosening=Loosening("budget", (key,), "used"),
         labels={"used": f"{unit} used", "limit": "Limit"},
-        example={"used": used},
     )
 
 
@@ -90,7 +80,6 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         "repeating. If only an id or a time in its result shows progress, give it `ToolPolicy(normalize=str)`.",
         loosening=Loosening(_EACH_TOOL, ("stop_after",), "repeats", 10),
         labels={"repeats": "Times in a row", "cycle_length": "Steps in each repeat"},
-        example={"tools": "job_status"},
     ),
     "dead_end": Explanation(
         meaning="The agent varied its steps, but none of them brought anything new.",
@@ -102,7 +91,6 @@ EXPLANATIONS: Mapping[str, Explanation] = {
             "long_stall": Loosening("detectors.long_stall", ("stop_after",), "count", 240),
         },
         labels={"count": "The stale count"},
-        example={"tools": "search"},
     ),
     "semantic_oscillation": Explanation(
         meaning="The model kept saying the same thing in other words, or nothing, and called no tool.",
@@ -186,11 +174,11 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         loosening=Loosening("convergence", ("patience", "divergence_patience"), "iterations_without_progress", 10),
         labels=_TREND_LABELS,
     ),
-    "max_iterations": _budget("max_iterations", "iterations", "Iterations", 50),
-    "max_steps": _budget("max_steps", "steps", "Steps", 500),
-    "max_tokens": _budget("max_tokens", "tokens, input and output together", "Tokens", 100_000),
-    "max_cost_usd": _budget("max_cost_usd", "cost", "US dollars", 2.5),
-    "max_seconds": _budget("max_seconds", "time", "Seconds", 300),
+    "max_iterations": _budget("max_iterations", "iterations", "Iterations"),
+    "max_steps": _budget("max_steps", "steps", "Steps"),
+    "max_tokens": _budget("max_tokens", "tokens, input and output together", "Tokens"),
+    "max_cost_usd": _budget("max_cost_usd", "cost", "US dollars"),
+    "max_seconds": _budget("max_seconds", "time", "Seconds"),
     "quota": Explanation(
         meaning="All the loops of a user, a conversation or the service have together used up a quota, or nearly. "
         "The stop lapses when the quota renews.",
@@ -278,11 +266,11 @@ def evidence_in_words(reason: str, evidence: Evidence) -> list[tuple[str, float 
     ]
 
 
-def policy_lines(reason: str, evidence: Evidence, loop_name: str | None = None) -> str:
-    """TOML under which the loop would have gone on: for that tool, or for loops of that name. It may be empty."""
+def settings_for(reason: str, evidence: Evidence) -> dict[Key, float]:
+    """Those under which the loop would have gone on. There may be none."""
     explanation = explanation_of(reason)
     loosening = explanation.loosenings_by_pattern.get(str(evidence.get("pattern")), explanation.loosening)
-    return loosening.lines(evidence, loop_name) if loosening else ""
+    return loosening.settings(evidence) if loosening else {}
 
 
 def steps_in(evidence: Evidence) -> list[tuple[int, int]]:
@@ -295,7 +283,8 @@ def steps_in(evidence: Evidence) -> list[tuple[int, int]]:
 
 
 def _tools_in(evidence: Evidence) -> list[str]:
-    return [name for name in str(evidence.get("tools", "")).split(", ") if name not in ("", "...")]
+    rows = csv.reader(str(evidence.get("tools", ""))[:_MAX_TOOLS_TEXT].splitlines(), skipinitialspace=True)
+    return [name for row in rows for name in row if name not in ("", "...")]
 
 
 def _spelled_out(key: str) -> str:

@@ -19,6 +19,8 @@ from .tool_policy import ToolPolicy
 from .webhook import Webhook
 
 Mode = Literal["enforce", "observe"]
+Source = tuple[Literal["default", "file", "run"], str | None]
+"""Where a policy came from, with the path of its file."""
 check_mode = one_of("enforce", "observe", wanted='"enforce" or "observe"')
 PRESETS = {"default": DEFAULT_DETECTORS, "strict": STRICT_DETECTORS, "lenient": LENIENT_DETECTORS}
 TOP_LEVEL_ONLY = ("quotas", "success_evaluation", "success_threshold", "journal_identity", "webhook")
@@ -119,6 +121,10 @@ class Policy:
     journal_identity: bool = False
     """Put the user and the conversation in the journal."""
     webhook: Webhook | None = None
+    _source: Source | None = field(default=None, init=False, repr=False, compare=False)
+    """None for a policy that was made in code."""
+    _layers: tuple[Policy, ...] = field(default=(), init=False, repr=False, compare=False)
+    """Those that `_over` made it from, uppermost first."""
 
     @classmethod
     def strict(cls, **settings: Any) -> Policy:
@@ -175,7 +181,13 @@ class Policy:
     def _over(self, base: Policy) -> Policy:
         """This policy, with what it leaves out taken from `base`."""
         inherited = {name: getattr(base, name) for name, unset in _LEFT_OUT.items() if getattr(self, name) is unset}
-        return replace(self, **inherited, tools={**base.tools, **self.tools}, prices={**base.prices, **self.prices})
+        both = replace(self, **inherited, tools={**base.tools, **self.tools}, prices={**base.prices, **self.prices})
+        object.__setattr__(both, "_layers", (self, *(base._layers or (base,))))
+        return both
+
+    def _from(self, source: Source | None) -> Policy:
+        object.__setattr__(self, "_source", source)
+        return self
 
 
 def _rebuild(kind: type[Policy], settings: Mapping[str, Any]) -> Policy:

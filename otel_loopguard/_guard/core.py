@@ -104,6 +104,7 @@ class GuardCore:
     def resume(self, question: Question, grant: Grant) -> bool:
         question = self.caught_up(question)
         loops = resumed(self.store.get, question)
+        is_over_quota = False
         if self.quotas is not None:
             known = filter(None, map(self.find_loop, loops))
             accounts = {*question.accounts, *(account for loop in known for account in loop.identity.accounts)}
@@ -111,8 +112,9 @@ class GuardCore:
                 self.store.catch_up(accounts)
             for account, *_ in by_balance(used_up(self.quotas, accounts, question.now_ns)):
                 self.quotas.grant(account, question.now_ns, grant.use)
+            is_over_quota = bool(used_up(self.quotas, accounts, question.now_ns))
         for loop in loops:
-            self._command(ResumeRequested(loop, question.now_ns, grant=grant))
+            self._command(ResumeRequested(loop, question.now_ns, grant=grant, is_over_quota=is_over_quota))
         return self.knows(self.caught_up(question))
 
     def knows(self, question: Question) -> bool:

@@ -47,7 +47,7 @@ def _load(path: str | os.PathLike[str], *, may_be_empty: bool) -> Policy:
             if not may_be_empty:
                 raise PolicyError(_EMPTY)
             _problems.warn(f"{os.fspath(path)}: {_EMPTY}.")
-        return policy_of(table)
+        return policy_of(table)._from(("file", str(Path(path).absolute())))
     except InputError as error:
         raise PolicyError(f"{os.fspath(path)}: {error}") from None
 
@@ -83,14 +83,15 @@ def resolve_policy(
     """
     if source is not None and not isinstance(source, Policy | str | os.PathLike):
         raise PolicyError(f"policy must be a Policy or the path of a TOML file, not {source!r}")
-    policy = source if isinstance(source, Policy) else Policy()
+    policy = source if isinstance(source, Policy) else Policy()._from(("default", None))
     if path := policy_path(source):
         with checking():
             policy = _load(path, may_be_empty=not is_replacement)
     with checking():
-        policy = _with_webhook_variables(policy)
+        policy = _with_webhook_variables(policy)._from(policy._source)
     with checking():
-        return _with_mode_variable(policy, is_from_code=source is not None and not is_from_environment)
+        is_from_code = source is not None and not is_from_environment
+        return _with_mode_variable(policy, is_from_code=is_from_code)._from(policy._source)
     return policy
 
 

@@ -63,7 +63,7 @@ class Batch:
     def _add_answers(self, record: Record, offset: int) -> None:
         """`LoopSummary.marks` says what each question means."""
         if record.event == "feedback":
-            answers = {"success": record.success, "right": record.right}
+            answers = {"success": record.success, record.stop or "right": record.right}
         elif record.loop_id == record.trace_id and record.event in ("outcome", "loop_end"):
             answers = {"trace_success": record.success}
         else:
@@ -82,6 +82,7 @@ class Batch:
         ids = [*self._answered, *loops.changed, *(trace_id for trace_id, _ in self._traces)]
         rows = self._database.execute(f"SELECT * FROM feedback WHERE id IN {ANY_OF}", [json.dumps(ids)])
         for about, question, position, answer in rows:
-            for loop in (loops.get(about), *loops.in_trace(about)):
+            is_for_one_stop = question not in ("success", "right", "reported_success", "trace_success")
+            for loop in (loops.get(about), *(() if is_for_one_stop else loops.in_trace(about))):
                 if loop and position >= loop.marks.get(question, (0, None))[0]:
                     loop.marks[question], loops.changed[loop.id] = (position, bool(answer)), loop

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from .._core.amounts import NOTHING, Amounts
 from .._core.checks import InputError
+from .._core.policy_change import Origin
 
 VERSION = 1
 
@@ -59,6 +60,7 @@ class Record(Struct, rename="camel", gc=False):
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
+    parent_trace_id: str | None = None
     user_id: str | None = None
     conversation_id: str | None = None
     orchestrator_id: str | None = None
@@ -88,6 +90,7 @@ class Record(Struct, rename="camel", gc=False):
     evidence: Evidence = {}
     excerpt: dict[str, str] | None = None
     blind_spots: tuple[str, ...] = ()
+    policy: Origin | None = None
 
     count_id: str | None = None
     total_iterations: _Count = 0
@@ -103,6 +106,7 @@ class Record(Struct, rename="camel", gc=False):
     count: _Count = 0
     success: bool | None = None
     right: bool | None = None
+    stop: str | None = None
     granted: Evidence = {}
     quota: QuotaUse | None = None
 

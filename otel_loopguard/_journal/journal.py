@@ -18,6 +18,7 @@ from .loop_views import View, event_view, rounded_cost
 from .reader import Reader
 from .snapshot import NOT_RUNNING, Snapshot
 from .sources import HeldLines, NamedFile, Source
+from .tables import folded
 from .work_graph import read_graph
 
 _T = TypeVar("_T")
@@ -35,8 +36,8 @@ _WITH_STATUS = {None: "1", "running": _RUNNING, "abandoned": _ABANDONED}
 _OUTCOMES = "SELECT outcome, count(*) FROM loops WHERE outcome IS NOT NULL GROUP BY outcome"
 _USAGE = "SELECT total(own_tokens), sum(own_cost_usd) FROM loops"
 _HAS_TEXT = (
-    "(instr(folded_name, ?) OR instr(lower(id), ?) OR instr(lower(trace_id), ?) "
-    "OR instr(lower(reason), ?) OR instr(replace(lower(reason), '_', ' '), ?))"
+    "(instr(words, ?) OR id IN (SELECT loop_id FROM traces WHERE instr(lower(trace_id), ?)) "
+    "OR (ending IS NULL AND instr(open_status(processes, updated), ?)))"
 )
 
 
@@ -80,6 +81,10 @@ class Journal:
 
     def append(self, fields: Mapping[str, Any]) -> None:
         self._source.append(to_line(fields))
+
+    def mark_stop(self, loop_id: str, stop: str, *, right: bool) -> None:
+        """`stop` is the key of one of the loop's verdicts."""
+        self.append(feedback_fields(loop_id, time.time_ns(), right=right) | {"stop": stop})
 
     def add_feedback(self, answers: Iterable[tuple[str, Mapping[str, bool]]]) -> None:
         """Each is the id of a loop or a trace, with its answers to "success" and "right"."""
@@ -157,7 +162,7 @@ class Journal:
         if outcome:
             clauses.append("outcome = ?")
             values.append(outcome)
-        if words := storable(text.strip().casefold()):
+        if words := storable(folded(text.strip())):
             clauses.append(_HAS_TEXT)
             values += [words] * _HAS_TEXT.count("?")
         fits, offset, limit = " AND ".join(clauses), _bounded(offset), _bounded(limit)
@@ -222,12 +227,14 @@ class Journal:
         is_stopped = f"{named} AND +outcome IN ('stopped', 'would_stop')"
         return self.read(lambda snapshot: snapshot.count(is_stopped, *[storable(loop_or_trace_id)] * 3)) > 0
 
-    def detail(self, loop_id: str, limit: int = 200, before: int = _LARGEST_INTEGER) -> View | None:
+    def detail(
+        self, loop_id: str, limit: int = 200, before: int = _LARGEST_INTEGER, steps_before: int = _LARGEST_INTEGER
+    ) -> View | None:
         """With the last `limit` points whose number is below `before`."""
 
         def look(snapshot: Snapshot) -> View | None:
             loop = snapshot.loops.get(storable(loop_id))
-            return snapshot.detail(loop, _bounded(limit), _bounded(before)) if loop else None
+            return snapshot.detail(loop, _bounded(limit), _bounded(before), _bounded(steps_before)) if loop else None
 
         return self.read(look)
 

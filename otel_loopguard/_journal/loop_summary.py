@@ -8,7 +8,8 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from .._core.amounts import NOTHING, Amounts
-from .format import Evidence, Record
+from .._core.policy_change import Origin
+from .format import Evidence, Record, to_timestamp
 from .guessed_totals import GuessedTotals
 from .words import describe
 from .work import Work
@@ -29,6 +30,17 @@ class RecordedVerdict(Struct):
     enforced: bool
     message: str | None
     evidence: Evidence
+    origin: Origin | None
+
+    @property
+    def is_stop(self) -> bool:
+        """Meeting the target is not one."""
+        return self.action == "stop" and self.reason != "target_met"
+
+    @property
+    def key(self) -> str:
+        """Names it in feedback."""
+        return f"{to_timestamp(self.time)} {self.reason}"
 
 
 class Spending(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +71,7 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
     """The loop around it in its own process, or its trace, which may have no lines."""
     parent_span_id: str | None = None
     """The span, in another process, that it ran under."""
+    parent_trace_id: str | None = None
     user: str | None = None
     conversation: str | None = None
 
@@ -84,7 +97,7 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
     """The latest answers, each with the offset of its line.
 
     "success" and "right" are feedback. The program gave "reported_success" for this loop, and "trace_success" for its
-    whole trace.
+    whole trace. Any other key is that of one stop.
     """
 
     iterations: Work = field(default_factory=Work)
@@ -114,6 +127,8 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
     outer_id: str | None = None
     caller_id: str | None = None
     is_caller_certain: bool = False
+    cut_off_by: str | None = None
+    """The reason of the stop, of a loop around it, that it ended under."""
     spending: Spending = Spending()
     uncounted: Amounts = NOTHING
     """The part of its usage that was in other processes, and that its guard did not see."""
@@ -121,6 +136,11 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
     @property
     def title(self) -> str:
         return self.name or self.id
+
+    @property
+    def agent(self) -> str:
+        """What the report groups by. An id is no name."""
+        return "(unnamed)" if self.pattern == "joined" and self.title == self.id else self.title
 
     @property
     def work(self) -> Work:
@@ -160,7 +180,12 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
 
     @property
     def marked_right(self) -> bool | None:
-        return self.marks["right"][1] if self.stop and "right" in self.marks else None
+        return self.mark_of(self.stop) if self.stop else None
+
+    def mark_of(self, stop: RecordedVerdict) -> bool | None:
+        """Feedback that names no stop is about the first."""
+        keys = (stop.key, "right") if stop == self.stop else (stop.key,)
+        return max((self.marks[key] for key in keys if key in self.marks), default=(0, None))[1]
 
     @property
     def stop_was_right(self) -> bool | None:
@@ -199,6 +224,9 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
             self.guessed.add(record, is_first_stop=self.stop is not stop)
         if event == "loop_end":
             self._end(record, offset)
+        elif event == "totals" and record.status:
+            self._end(record, offset)
+            self.ended_by = None  # any process may go on with it, and no `loop_start` will say so
         elif record.process and record.process not in self.processes and self._shows_work(record):
             self._open(record)
         return number
@@ -269,7 +297,15 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
             offsets = iterations.offset_of(record, record.total_iterations), steps.offset_of(record, record.step_num)
             numbers = offsets[0] + record.total_iterations, offsets[1] + record.step_num
         return RecordedVerdict(
-            record.time, *numbers, *offsets, action, record.reason, record.enforced, message, record.evidence
+            record.time,
+            *numbers,
+            *offsets,
+            action,
+            record.reason,
+            record.enforced,
+            message,
+            record.evidence,
+            record.policy,
         )
 
     def _note(self, verdict: RecordedVerdict) -> None:
@@ -279,8 +315,10 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
 
     def _start(self, record: Record) -> None:
         self.pattern = record.pattern or self.pattern
+        if record.value is not None:  # the errors that `loopguard run` began with
+            self.best = 0, record.value, record.output_ref
         if self.first_process is None:
-            self.parent_span_id = record.parent_span_id
+            self.parent_span_id, self.parent_trace_id = record.parent_span_id, record.parent_trace_id or record.trace_id
         last = self.verdicts[-1] if self.verdicts else None
         if last and last.action == "stop" and last.enforced and record.time > last.time:
             # A later process has taken up the same id, and knows nothing of that stop.

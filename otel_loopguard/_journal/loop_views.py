@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
+from .._core.policy_change import change_for
 from .format import Record, to_timestamp
 from .loop_summary import LoopSummary, RecordedVerdict
-from .words import describe
+from .words import describe, number_words
 
 View = dict[str, Any]
 
@@ -15,7 +17,9 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
     work, verdict, stop, usage = loop.work, loop.verdicts[-1] if loop.verdicts else None, loop.stop, loop.spending.usage
     best_number, best_value, best_output = loop.best or (None, None, None)
     seconds = max(loop.updated, now if status == "running" else 0.0) - loop.started
-    count, tokens = work.total or usage.iterations, usage.tokens
+    # A joined loop's last step is written only when its next begins.
+    steps = max(loop.steps.total, loop.spending.own.steps if loop.pattern == "joined" else 0)
+    count, tokens = steps if work is loop.steps else work.total or usage.iterations, usage.tokens
     spent = loop.spending.after_stop if stop and not stop.enforced else None
     return {
         "loopId": loop.id,
@@ -31,9 +35,10 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "decision": verdict.action if verdict else loop.state and "continue",
         "reason": verdict and verdict.reason,
         "enforced": verdict.enforced if verdict else loop.is_enforced,
-        "message": verdict and _message(verdict),
+        "message": verdict and _message(verdict, loop),
         "outcome": loop.outcome,
         "stopReason": stop and loop.reason,
+        "cutOffBy": loop.cut_off_by,
         "success": loop.success,
         "markedRight": loop.marked_right,
         "stopWasRight": loop.stop_was_right,
@@ -43,7 +48,7 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "startedAt": to_timestamp(loop.started),
         "updatedAt": to_timestamp(loop.updated),
         "totalIterations": count,
-        "totalSteps": loop.steps.total,
+        "totalSteps": steps,
         "countsSteps": work is not loop.iterations,
         "isAgent": loop.is_agent,
         "toolCalls": loop.tool_calls,
@@ -89,6 +94,7 @@ def point_view(number: int, record: Record, number_key: str = "iterationNum") ->
 
 def verdict_view(verdict: RecordedVerdict, loop: LoopSummary) -> View:
     step = min(verdict.step, loop.steps.last_number)
+    change = change_for(verdict.reason or "", verdict.evidence, verdict.origin)
     return {
         "timestamp": to_timestamp(verdict.time),
         "iterationNum": verdict.iteration if loop.iterations.count else step,
@@ -98,8 +104,11 @@ def verdict_view(verdict: RecordedVerdict, loop: LoopSummary) -> View:
         "decision": verdict.action,
         "reason": verdict.reason,
         "enforced": verdict.enforced,
-        "message": _message(verdict),
-        "evidence": verdict.evidence,
+        "message": _message(verdict, loop),
+        "evidence": verdict.evidence | _best_of(verdict, loop),
+        "key": verdict.key,
+        "markedRight": loop.mark_of(verdict) if verdict.is_stop else None,
+        "change": change and change._asdict(),
     }
 
 
@@ -126,7 +135,19 @@ def rounded_cost(cost: float | None) -> float | None:
     return None if cost is None else round(cost, 10) + 0.0  # adding 0.0 makes -0.0 into 0.0
 
 
-def _message(verdict: RecordedVerdict) -> str | None:
-    if verdict.message and verdict.iteration_offset and "best_iteration" in verdict.evidence:
-        return f"{verdict.message} The guard had begun to count again at iteration {verdict.iteration_offset + 1}."
+def _best_of(verdict: RecordedVerdict, loop: LoopSummary) -> View:
+    """The guard knows only the iterations of its own count, and not what `loopguard run` began with."""
+    if not isinstance(number := verdict.evidence.get("best_iteration"), int):
+        return {}
+    if loop.best and not loop.best[0]:
+        return {"best_iteration": 0, "best_value": loop.best[1]}
+    return {"best_iteration": number + verdict.iteration_offset}
+
+
+def _message(verdict: RecordedVerdict, loop: LoopSummary) -> str | None:
+    best = _best_of(verdict, loop)
+    if "best_value" in best:
+        return f"No iteration beat the start, whose error was {number_words(best['best_value'])}."
+    if verdict.message and best:
+        return re.sub(r"(?<=at iteration )\d+", str(best["best_iteration"]), verdict.message)
     return verdict.message

@@ -29,6 +29,8 @@ class Merger:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.traces: set[str | None] = set()
+        """Those that have loops here."""
         self._files: list[tuple[float, int, int]] = []
         """The time of each one's first record, and its first and last rows."""
         self._rows = 0
@@ -42,6 +44,7 @@ class Merger:
                 first_time = first_time or record.time
                 self._database.execute("INSERT INTO lines VALUES (?, ?)", (hash(line), line))
                 self._rows += 1
+                self.traces.add(record.trace_id)
         reader.check_is_journal(name)
         self._files.append((first_time or 0.0, first_row, self._rows))
         self.warnings += [f"{name}: {message}" for message in reader.problems()]

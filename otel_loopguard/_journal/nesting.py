@@ -17,7 +17,7 @@ def settle(loops: LoopRows) -> None:
     changed = loops.changed
     inner = loops.select(f"outer_id IS NULL AND parent_id IN {ANY_OF}", changed)
     traces = {loop.trace_id for loop in changed.values()}
-    called = loops.select(f"parent_span_id IS NOT NULL AND trace_id IN {ANY_OF}", traces)
+    called = loops.select(f"parent_span_id IS NOT NULL AND parent_trace_id IN {ANY_OF}", traces)
     unsettled = list(dict.fromkeys([*changed.values(), *inner, *called]))
     for loop in unsettled:
         if loop.parent_span_id and not loop.is_caller_certain:
@@ -30,6 +30,14 @@ def settle(loops: LoopRows) -> None:
         inside[loop.outer_id].append(loop)
     for loop in sorted(changed.values(), key=lambda loop: -len(loops.outwards(loop))):
         _add_up(loop, inside[loop.id])
+        loop.cut_off_by = _cut_off_by(loop, loops.outwards(loop)[1:])
+
+
+def _cut_off_by(loop: LoopSummary, around: list[LoopSummary]) -> str | None:
+    if loop.ending != "completed" or loop.met_target or loop.enforced_stop_time is not None:
+        return None
+    latest = (each for outer in around for each in [v for v in outer.verdicts if v.time <= loop.ended][-1:])
+    return next((each.reason or "unknown" for each in latest if each.is_stop and each.enforced), None)
 
 
 def _find_caller(loops: LoopRows, loop: LoopSummary) -> None:
@@ -38,7 +46,7 @@ def _find_caller(loops: LoopRows, loop: LoopSummary) -> None:
     loop.is_caller_certain = caller is not None
     if caller is None:
         # An iteration's span is named only when it ends. Until then, the caller is the one that has an iteration open.
-        candidates = [each for each in loops.in_trace(loop.trace_id) if _may_be_waiting_for(each, loop)]
+        candidates = [each for each in loops.in_trace(loop.parent_trace_id) if _may_be_waiting_for(each, loop)]
         around = {each.parent_id for each in candidates} | {each.caller_id for each in candidates}
         innermost = [each for each in candidates if each.id not in around]
         caller = innermost[0] if len(innermost) == 1 else None

@@ -48,11 +48,11 @@ class Snapshot:
         values = (each.tokens if loop.value is None else each.value for each in latest)
         return self.overview(loop) | {"spark": [each for each in values if each is not None], "revision": loop.revision}
 
-    def detail(self, loop: LoopSummary, limit: int, before: int) -> View:
+    def detail(self, loop: LoopSummary, limit: int, before: int, steps_before: int) -> View:
         """`steps` is for loops that have iterations too: otherwise the steps are the trajectory."""
         kind = _kind(loop)
-        trajectory = self.points(loop, kind, limit, before)
-        steps = [] if kind == "step" else self.points(loop, "step", limit)
+        trajectory = self.points(loop, kind, limit, min(before, steps_before) if kind == "step" else before)
+        steps = [] if kind == "step" else self.points(loop, "step", limit, steps_before)
         best = self.points(loop, kind, 1, loop.best[0] + 1) if loop.best else []
         inner = self.loops.select(f"outer_id = ? ORDER BY started DESC LIMIT {_MAX_INNER_LOOPS}", loop.id)
         refusals = refusal_views(loop)
@@ -67,6 +67,7 @@ class Snapshot:
                 "loop_id = ? AND event = ? AND number < ?", loop.id, kind, first, table="points"
             ),
             "bestPoint": point_view(*best[0]) if best else None,
+            "canResume": self._can_go_on(loop),
             "restarts": loop.work.restarts,
             "steps": [point_view(number, step, "stepNum") | {"refusals": refused_in[number]} for number, step in steps],
             "verdicts": [verdict_view(verdict, loop) for verdict in loop.verdicts],
@@ -96,6 +97,15 @@ class Snapshot:
                 yield end, line
                 end -= len(line)
             block_bytes *= 2 if len(lines) == 1 else 1
+
+    def _can_go_on(self, loop: LoopSummary) -> bool:
+        """Whether any work can still come to it. A trace whose span is not known ends at its stop, and waits."""
+        return any(
+            self.overview(each)["status"] == "running"
+            or each.pattern == "joined"
+            or (each.pattern == "trace" and each.ended == each.enforced_stop_time)
+            for each in self.loops.outwards(loop)
+        )
 
     def _record_at(self, position: int) -> Record | None:
         self._file.seek(position)

@@ -17,13 +17,29 @@ VERSION = 4
 ANY_OF = "(SELECT value FROM json_each(?))"
 """Stands for any number of values, given as one JSON array."""
 
+
+def _words(loop: LoopSummary) -> str:
+    """What a search looks in: its names, and the words of its badge."""
+    words = [loop.title, loop.agent, loop.id, loop.reason, loop.outcome, loop.value is not None and loop.state]
+    for last in loop.verdicts[-1:]:
+        verb = "warning" if last.action == "warn" else "stopped" if last.enforced else "would stop"
+        words.append(f"{verb}: {last.reason}" if last.is_stop or last.action == "warn" else last.reason)
+    words.append(f"cut off: {loop.cut_off_by}" if loop.cut_off_by else loop.ending)
+    return folded("\n".join(each for each in words if each))
+
+
+def folded(text: str) -> str:
+    return text.casefold().replace("_", " ")
+
+
 # Each column of `loops`, and how it is got from a summary. Amounts are floats, whose sums cannot overflow.
 _COLUMNS: dict[str, Callable[[LoopSummary], object]] = {
     **{name: attrgetter(name) for name in ("id", "trace_id", "parent_id", "parent_span_id", "outer_id", "is_agent")},
     **{name: attrgetter(name) for name in ("started", "updated", "ending", "refusals", "observed_refusals")},
     **{name: attrgetter(name) for name in ("outcome", "reason", "stop_was_right", "success")},
     "name": lambda loop: loop.title,
-    "folded_name": lambda loop: loop.title.casefold(),
+    **{name: attrgetter(name) for name in ("agent", "parent_trace_id")},
+    "words": _words,
     "processes": lambda loop: json.dumps(loop.processes),
     "blind_spots": lambda loop: json.dumps(loop.blind_spots),
     "work": lambda loop: loop.work.total,
@@ -53,7 +69,7 @@ SCHEMA = f"""
     CREATE INDEX loops_by_outcome ON loops (outcome, updated) WHERE outcome IS NOT NULL;
     CREATE INDEX inner_loops ON loops (outer_id) WHERE outer_id IS NOT NULL;
     CREATE INDEX outermost_loops ON loops (parent_id) WHERE outer_id IS NULL;
-    CREATE INDEX called_loops ON loops (trace_id) WHERE parent_span_id IS NOT NULL;
+    CREATE INDEX called_loops ON loops (parent_trace_id) WHERE parent_span_id IS NOT NULL;
     CREATE INDEX open_loops ON loops (started) WHERE ending IS NULL;
     CREATE INDEX expired_loops ON loops (started) WHERE ending = 'abandoned';
     CREATE TABLE traces (trace_id, loop_id, PRIMARY KEY (trace_id, loop_id)) WITHOUT ROWID;

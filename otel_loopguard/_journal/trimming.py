@@ -1,20 +1,27 @@
-"""Keeps a journal under a size, by dropping its oldest lines. It parses nothing, since it runs in the host."""
+"""Keeps a journal under a size, by dropping its oldest loops."""
 
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+from .format import Record
 from .locking import try_folder_lock
+from .reader import Reader
 from .replacing import Replacement
 
 _SUFFIX = ".trimming"
+_Place = tuple[int, int]
+"""A line's offset and length."""
 
 
 def trim_journal(path: Path, max_bytes: int) -> None:
-    """If the journal is larger than that, keep the newest lines that fit in half of it.
+    """If the journal is larger than that, keep the newest lines that fit in half of it, and their loops' past.
 
     Raises `OSError` and `JournalError`.
     """
@@ -31,7 +38,51 @@ def trim_journal(path: Path, max_bytes: int) -> None:
         with Replacement(path, journal, _SUFFIX) as replacement:
             journal.seek(size - max_bytes // 2 - 1)
             journal.readline()
+            cut = journal.tell()
+            for start, length in _lines_to_carry(journal, cut, size, room=max_bytes // 4):
+                journal.seek(start)
+                replacement.copy.write(journal.read(length))
+            journal.seek(cut)
             shutil.copyfileobj(journal, replacement.copy)
             with replacement.holding_writers() as is_ours:
                 if is_ours:
                     replacement.finish(rest_from=journal.tell())
+
+
+def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_Place]:
+    """The lines before the cut of the loops that go on after it.
+
+    Where all do not fit, feedback comes first. Then come a loop's best iteration and its first and last line of each
+    kind, which hold its totals and verdicts, and then the latest of the rest.
+    """
+    kept = {each.lower() for _, line in _records(journal, cut, size) for each in (line.loop_id, line.trace_id) if each}
+    places: list[_Place] = []
+    feedback: set[_Place] = set()
+    first: dict[object, _Place] = {}
+    last: dict[object, _Place] = {}
+    best: dict[str, tuple[float, _Place]] = {}
+    for place, line in _records(journal, 0, cut):
+        if line.loop_id.lower() not in kept:
+            continue
+        places.append(place)
+        kind = line.loop_id, line.event, line.count_id, line.action, line.reason
+        first.setdefault(kind, place)
+        last[kind] = place
+        if line.event in ("feedback", "outcome"):
+            feedback.add(place)
+        if line.value is not None:
+            scored = -line.value if line.higher_is_better else line.value, place
+            best[line.loop_id] = min(scored, best.get(line.loop_id, scored))
+    outline = {*first.values(), *last.values(), *(place for _, place in best.values())}
+    places.sort(key=lambda place: (place in feedback, place in outline, place), reverse=True)
+    sizes = itertools.accumulate(length for _, length in places)
+    return sorted(place for place, total in zip(places, sizes, strict=True) if total <= room)
+
+
+def _records(journal: BinaryIO, start: int, end: int) -> Iterator[tuple[_Place, Record]]:
+    reader = Reader(offset=journal.seek(start))
+    for line, record in reader.lines(journal):
+        if reader.offset > end:
+            return
+        if record:
+            yield (reader.offset - len(line), len(line)), record

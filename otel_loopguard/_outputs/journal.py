@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 import time
 import weakref
@@ -51,6 +52,7 @@ class JournalWriter:
         self._path = writable_journal(path)
         self._report_problem = report_problem
         self._is_closed = False
+        self._caller = _caller()
         self._start_afresh()
         self._start_thread()
         _writers.add(self)
@@ -63,6 +65,7 @@ class JournalWriter:
             self._start_thread()
         if type(event) is LoopStarted:
             self._open_loops.add(event.loop.address)
+            fields |= {} if "parentSpanId" in fields else self._caller
         elif type(event) is LoopEnded:
             self._open_loops.discard(event.loop.address)
         queued = self._queue.qsize()
@@ -181,6 +184,12 @@ class JournalWriter:
     def _report(self, message: str) -> None:
         with contextlib.suppress(Exception):  # a host's log handler must not end this thread
             self._report_problem("journal", message)
+
+
+def _caller() -> Fields:
+    """The span that started this process. The SDK does not read `TRACEPARENT`, so our traces are not under it."""
+    ids = re.match(r"\w\w-([0-9a-f]{32})-([0-9a-f]{16})-", os.environ.get("TRACEPARENT", ""))
+    return {"parentTraceId": ids[1], "parentSpanId": ids[2]} if ids else {}
 
 
 def _max_bytes(max_mb: object) -> int | None:

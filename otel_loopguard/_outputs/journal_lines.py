@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from msgspec import to_builtins
+
 from .._core.amounts import NOTHING, Amounts
 from .._core.loops.events import (
     Decided,
@@ -24,6 +26,7 @@ from .._core.loops.events import (
 )
 from .._core.loops.reference import LoopRef
 from .._core.loops.tally import Tally
+from .._core.policy_change import origin_of
 from .._journal.format import header
 
 Fields = dict[str, Any]
@@ -45,6 +48,7 @@ def fields_of(event: Event) -> Fields | None:
         return fields
     if type(event) is TotalsChanged:
         fields = _about("totals", event.loop, event.time_ns) | _totals(event.tally)
+        fields["status"] = "completed" if event.is_idle else None
         return fields | {"orchestratorId": event.loop.title} if event.is_corrected else fields
     if type(event) is LoopStarted:
         fields = _about("loop_start", event.loop, event.time_ns)
@@ -53,7 +57,9 @@ def fields_of(event: Event) -> Fields | None:
             fields["parentSpanId"] = f"{remote_parent[0]:016x}"
         return fields
     if type(event) is Decided:
-        return _about("decision", event.loop, event.time_ns) | _verdict(event) | _people(event)
+        fields = _about("decision", event.loop, event.time_ns) | _verdict(event) | _people(event)
+        origin = origin_of(event.loop.policy, fields["reason"] or "", fields["evidence"] or {})
+        return fields | {"policy": to_builtins(origin) or None}
     if type(event) is LoopEnded:
         fields = _about("loop_end", event.loop, event.time_ns) | {"status": event.ending, "success": event.success}
         fields["unenforced"] = event.was_unenforced or None

@@ -193,11 +193,12 @@ def _payload(webhook: Webhook, event: Decided, held_back: int) -> dict[str, Any]
         lines[1:1] = decision.excerpt._lines()
     if held_back:
         lines.append(f"Alerts held back since the last one: {held_back}.")
+    unscored = {"state": None, "trend": None} if decision.best_iteration is None else {}
     return {
         "type": f"loop.{'stopped' if decision.action is Action.STOP else 'warned'}",
         "timestamp": datetime.fromtimestamp(event.time_ns / 1e9, timezone.utc).isoformat(),
         "text": "\n".join(filter(None, lines)).translate(_SLACK_ESCAPES),
-        "data": {**decision.to_dict(), "trace_url": link, "held_back": held_back},
+        "data": {**decision.to_dict(), **unscored, "trace_url": link, "held_back": held_back},
     }
 
 

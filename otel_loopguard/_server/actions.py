@@ -43,6 +43,8 @@ class Actions:
 
     def __init__(self, journal: Journal, control: Control | None, *, is_allowed: bool) -> None:
         self._journal, self._control, self._is_allowed = journal, control, is_allowed
+        self._asked: dict[str, str] = {}
+        """By loop: the stop or resume that its program has yet to hear of."""
 
     def offer(self) -> View:
         """Which buttons the page should show."""
@@ -50,7 +52,16 @@ class Actions:
             "isAllowed": self._is_allowed,
             "canMark": self._journal.path is not None,
             "canControl": self._control is not None,
+            "pending": self._pending(),
         }
+
+    def _pending(self) -> dict[str, str]:
+        for loop_id, action in list(self._asked.items()):
+            loop = self._journal.detail(loop_id, limit=1)
+            is_stopped = loop is not None and loop["decision"] == "stop" and loop["enforced"]
+            if loop is None or loop["status"] != "running" or is_stopped == (action == "stop"):
+                self._asked.pop(loop_id, None)
+        return dict(self._asked)
 
     async def answer(self, request: Request) -> PlainTextResponse:
         action = request.path_params["action"]
@@ -58,39 +69,45 @@ class Actions:
             raise HTTPException(404, "The actions are right, wrong, stop and resume.")
         if not self._is_allowed:
             raise HTTPException(403, "The dashboard's buttons are off. Start it with --allow-writes, or a token.")
-        loop_id, extra = await _read(request)
+        loop_id, stop, extra = await _read(request)
         try:
-            return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, extra))
+            return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, stop, extra))
         except JournalError as error:
             raise HTTPException(503, str(error)) from None
         except ControlError as error:
             raise HTTPException(409, str(error)) from None
 
-    def _do(self, action: str, loop_id: str, extra: Mapping[str, float]) -> str:
+    def _do(self, action: str, loop_id: str, stop: object, extra: Mapping[str, float]) -> str:
         self._journal.refresh()
         loop = self._journal.detail(loop_id, limit=1)
         if loop is None:
             raise HTTPException(404, "No loop has that id.")
         if action in ("right", "wrong"):
-            return self._mark(loop, action)
+            return self._mark(loop, stop, action)
         if self._control is None:
             raise HTTPException(409, "This server cannot reach running loops. Start it with --redis-url.")
         if action == "stop":
             is_reached = self._control.stop(loop_id, loop["traceId"])
+        elif not loop["canResume"]:
+            raise HTTPException(409, "Its program has ended, so there is nothing to resume. Run it again.")
         else:
             is_reached = self._control.resume(loop_id, loop["traceId"], **extra)
         if not is_reached:
             raise HTTPException(409, "That reached no loop. It is over, or its program does not share it.")
+        self._asked[loop_id] = action
         return f"{'Stopped' if action == 'stop' else 'Resumed'}. Its program hears of it when it next asks the guard."
 
-    def _mark(self, loop: View, mark: str) -> str:
+    def _mark(self, loop: View, stop: object, mark: str) -> str:
         if self._journal.path is None:
             raise HTTPException(409, "A mark is kept in the journal. Start this server with --journal.")
-        self._journal.add_feedback([(loop["loopId"], {"right": mark == "right"})])
+        stops = [each["key"] for each in loop["verdicts"] if each["decision"] == "stop"]
+        if (key := next((each for each in stops if stop in (each, None)), None)) is None:
+            raise HTTPException(404, "The loop has no such stop.")
+        self._journal.mark_stop(loop["loopId"], key, right=mark == "right")
         return f"The stop is marked as {mark}."
 
 
-async def _read(request: Request) -> tuple[str, Mapping[str, float]]:
+async def _read(request: Request) -> tuple[str, object, Mapping[str, float]]:
     # A form on another site cannot send this type, so it is a second guard beside the check of the origin.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send JSON, with 'Content-Type: application/json'.")
@@ -104,7 +121,7 @@ async def _read(request: Request) -> tuple[str, Mapping[str, float]]:
         fields = None
     match fields:
         case {"loopId": str(loop_id)} if isinstance(extra := fields.get("extra", {}), dict):
-            return loop_id, _checked_grants(extra)
+            return loop_id, fields.get("stop"), _checked_grants(extra)
     raise HTTPException(400, 'The body must be like {"loopId": "9accf0dd6dad7083", "extra": {"extra_steps": 20}}.')
 
 

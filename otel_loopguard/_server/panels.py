@@ -10,7 +10,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from .._core.explanations import evidence_in_words, explanation_of, policy_lines, steps_in
+from .._core.explanations import evidence_in_words, explanation_of, steps_in
 from .._journal.loop_views import View
 from .._journal.report.data import report_of
 from .actions import Actions
@@ -36,6 +36,9 @@ class Address(NamedTuple):
     search: str = ""
     page: str = "1"
     since: str = "7d"
+    iteration: str = ""
+    """The last to show, if not the latest; likewise the step."""
+    step: str = ""
 
     @classmethod
     def parse(cls, text: str) -> Address | None:
@@ -81,16 +84,23 @@ class Panels:
             return self.page_of_loops(address._replace(page=str(pages)))
         return rows, {"page": page, "pages": pages, "first": offset + 1, "last": offset + len(rows), "total": total}
 
-    def detail(self, wanted: str) -> View | None:
+    def counts(self, address: Address) -> dict[str, int]:
+        """How many loops each filter would list."""
+        filters = {"all": {}, **_FILTERS}.items()
+        return {name: self.journal.search(address.search, limit=0, **given)["total"] for name, given in filters}
+
+    def detail(self, address: Address) -> View | None:
+        wanted, lasts = address.loop, {"before": address.iteration, "steps_before": address.step}
+        bounds = {name: int(last[:15]) + 1 for name, last in lasts.items() if last.isdecimal()}
         ids = self.journal.find(wanted) if wanted else []
-        loop = self.journal.detail(ids[0]) if ids else None
+        loop = self.journal.detail(ids[0], **bounds) if ids else None
         if loop is None:
             return None
         outer = loop["parentLoopId"] and self.journal.detail(loop["parentLoopId"], limit=1)
         return loop | {
             "otherMatches": 0 if ids[0] == wanted else len(ids) - 1,
             "outer": outer and {"loopId": outer["loopId"], "name": outer["orchestratorId"]},
-            "verdicts": [verdict | {"explanation": _explanation(verdict, loop)} for verdict in loop["verdicts"]],
+            "verdicts": [verdict | {"explanation": _explanation(verdict)} for verdict in loop["verdicts"]],
         }
 
     def graph(self) -> View:
@@ -115,7 +125,7 @@ class Panels:
         return report_of(self.journal, since=days and time.time() // 60 * 60 - days * 86_400)
 
 
-def _explanation(verdict: View, loop: View) -> View | None:
+def _explanation(verdict: View) -> View | None:
     reason = verdict["reason"]
     if not reason or verdict["decision"] not in ("warn", "stop"):
         return None
@@ -127,7 +137,6 @@ def _explanation(verdict: View, loop: View) -> View | None:
     return {
         "meaning": explanation.meaning,
         "ifWrong": explanation.if_wrong,
-        "policy": policy_lines(reason, evidence, loop["loopName"]),
         "facts": evidence_in_words(reason, evidence),
         "steps": steps_in(evidence) or since_first,
         "iterations": [(last - idle + 1, last)] if isinstance(idle, int) and idle > 0 else [],

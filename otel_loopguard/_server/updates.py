@@ -68,10 +68,11 @@ class Updates:
             "answered": self.address._asdict(),
             "order": list(versions),
             "paging": paging,
+            "counts": self._panels.counts(self.address) if self.address.search else None,
             "totals": journal.totals(),
             "source": self._panels.source(progress, problem),
             "graph": self._panels.graph(),
-            "detail": self._panels.detail(self.address.loop),
+            "detail": self._panels.detail(self.address),
             "report": self._panels.report(self.address.since) if self.address.view == "overview" else None,
         }
         message |= {key: part for key, part in parts.items() if self._sent_parts.get(key, ...) != part}

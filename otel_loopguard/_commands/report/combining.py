@@ -12,6 +12,7 @@ from ..._guard.policy_file import PolicySource, resolve_policy
 from ..._journal.format import to_line
 from ..._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
 from ..._journal.sources import HeldLines
+from ..._journal.words import counted
 from ..._outputs.journal_lines import fields_of
 from ..._sources.recordings.files import name_of, open_input
 from ..._sources.recordings.protobuf_stream import is_protobuf
@@ -43,18 +44,27 @@ def combine(
 ) -> tuple[list[str], bool]:
     """Returns warnings, and whether there were any spans."""
     with open_by_kind(paths, progress) as (journals, recording):
-        warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace) if not recording.is_empty else []
+        warnings = []
+        if not recording.is_empty:
+            warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace, journals.traces)
         lines.extend(journals.lines())
         return [*journals.warnings, *recording.warnings, *warnings], not recording.is_empty
 
 
-def _replay_into(lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace) -> list[str]:
+def _replay_into(
+    lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace, journalled: set[str | None]
+) -> list[str]:
+    left_out = set()
+
     def write(event: Event) -> None:
-        if fields := fields_of(event):
+        if (fields := fields_of(event)) and fields["traceId"] in journalled:
+            left_out.add(fields["traceId"])
+        elif fields:
             lines.append(to_line(fields))
 
     loops = {name: replace(each, mode="observe") for name, each in policy.loops.items()}
     replay = Replay(recording, replace(policy, mode="observe", loops=loops), write)
     for trace in replay:
         on_trace(trace)
-    return list(replay.warnings)
+    twice = f"The journal's verdicts count for the {counted(len(left_out), 'recorded trace')} that it has too."
+    return [*replay.warnings, *([twice] if left_out else [])]

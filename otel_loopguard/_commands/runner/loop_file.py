@@ -72,6 +72,7 @@ class LoopFile(msgspec.Struct, frozen=True, kw_only=True):
     error_pattern: _Pattern = field(name="verify.error_pattern", default=None)
     junit_file: _Text = field(name="verify.junit_file", default="")
     patience: _Count = field(name="verify.patience", default=None)
+    divergence_patience: _Count = field(name="verify.divergence_patience", default=None)
     evaluate: Command = field(name="eval.command", default=())
     ledger: _Text = field(name="memory.file", default="")
     trace_file: _Text = field(name="memory.trace_file", default="")

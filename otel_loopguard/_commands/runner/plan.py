@@ -3,6 +3,7 @@
 import shlex
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ... import Budget, Convergence, Policy
 from .arguments import embeds_prompt
@@ -26,7 +27,10 @@ def policy_for(loop: LoopFile) -> Policy:
         convergence = Convergence()
     else:  # An exit status shows no improvement before it passes, so the loop would seem stalled.
         convergence = Convergence(patience=None)
-    return Policy(mode="enforce", budget=budget, convergence=convergence, detectors=[])
+    if loop.divergence_patience:
+        convergence = replace(convergence, divergence_patience=loop.divergence_patience)
+    policy = Policy(mode="enforce", budget=budget, convergence=convergence, detectors=[])
+    return policy._from(("run", str(loop.path.absolute())))
 
 
 def refuse_if_unsafe(loop: LoopFile) -> None:

@@ -14,6 +14,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from ... import Attempt, Decision, Reason, Run
 from ... import loop as guarded_loop
+from ..._journal.appending import append_lines
+from ..._journal.format import header, to_line
+from ..._outputs.journal import newest_journal
 from .agent_output import ReportedUsage
 from .handback import INTERRUPTED, USAGE_UNKNOWN, Handback
 from .lock import only_run
@@ -113,6 +116,7 @@ class Runner:
             with contextlib.suppress(CutShort):
                 stages.measure_start(self._baseline)
                 self._say(f"at the start: verified {self._baseline.check_result}")
+                _journal_the_start(run, self._baseline)
         self._stop_if_due(run)
         latest = self._baseline
         while iteration := self._attempt(run, stages, latest):
@@ -254,6 +258,13 @@ class Runner:
 
 def _reason_of(decision: Decision) -> str:
     return _REASONS.get(decision.reason, str(decision.reason))
+
+
+def _journal_the_start(run: Run, start: Iteration) -> None:
+    """The guard judges only iterations, and the best of them may be worse than the start."""
+    if start.errors and (journal := newest_journal()):
+        fields = header("loop_start", time.time_ns()) | {"loopId": run.decision.loop_id, "outputRef": start.commit}
+        append_lines(journal, [to_line(fields | {"value": start.errors})])
 
 
 def _report(attempt: Attempt, iteration: Iteration, loop: LoopFile) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from ..._outputs.journal import newest_journal
 from .agent_output import AgentOutput, Markers
 from .arguments import Command
 from .error_signal import JUnitReports, NoSignal, PatternCount
@@ -134,6 +135,8 @@ class Stages:
         """The LOOPFORGE_ names are part of the loop.toml format."""
         context: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(context)
+        if journal := newest_journal():
+            context["LOOPGUARD_JOURNAL"] = str(journal)  # absolute, since a command's folder may be a worktree
         return {
             **(without_repository(os.environ) if self._worktree else os.environ),
             **{name.upper(): value for name, value in context.items()},

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import textwrap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,17 +41,22 @@ def read_text(path: Path) -> str:
 def policy_text(current: str, tuned: TunedPolicy) -> str:
     """`current` changed to hold the settings, under a comment that takes the place of an earlier tuning's."""
     settings = {"version": FORMAT_VERSION, **tuned.settings}
-    document = tomlkit.parse(_EARLIER_NOTES.sub("", current))
-    _update(document, settings)
-    if not _holds(document.as_string(), settings):  # tomlkit misplaces additions to some layouts of dotted keys
-        _update(document := tomlkit.document(), settings)
+    body = with_settings(_EARLIER_NOTES.sub("", current), settings)
     opening = f"{_FIRST_WORDS}, {tuned.method}. To use it, set LOOPGUARD_POLICY to this file's path."
     paragraphs = ("".join(each if each.isprintable() else "?" for each in note) for note in (opening, *tuned.notes))
     comments = (textwrap.fill(each, _COMMENT_WIDTH, initial_indent="# ", subsequent_indent="# ") for each in paragraphs)
-    return "\n#\n".join(comments) + "\n\n" + document.as_string().strip("\n") + "\n"
+    return "\n#\n".join(comments) + "\n\n" + body.strip("\n") + "\n"
 
 
-def write_policy(path: Path, text: str) -> None:
+def with_settings(text: str, settings: Table) -> str:
+    """The TOML changed to hold just these, with its comments and layout kept."""
+    _update(document := tomlkit.parse(text), settings)
+    if not _holds(document.as_string(), settings):  # tomlkit misplaces additions to some layouts of dotted keys
+        _update(document := tomlkit.document(), settings)
+    return document.as_string()
+
+
+def write_policy(path: Path, text: str, load: Callable[[Path], object] = load_policy) -> None:
     """All or nothing, and only what loads. Raises `OSError` or `PolicyError`."""
     if path.exists() and not path.is_file():
         path.write_text(text, encoding="utf-8")  # a pipe or a device, which must not be replaced
@@ -60,7 +65,7 @@ def write_policy(path: Path, text: str) -> None:
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         draft.write_text(text, encoding="utf-8")
-        load_policy(draft)
+        load(draft)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

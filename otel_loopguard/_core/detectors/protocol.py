@@ -27,6 +27,8 @@ class Detector(Protocol):
 def tool_names(steps: Iterable[StepRecord]) -> str:
     """The tools that the steps call, for a message."""
     names = list(dict.fromkeys(name for step in steps for name in step.tools))
+    # Quoted as in CSV, so that the evidence can be split into names again.
+    names = ['"' + name.replace('"', '""') + '"' if "," in name or '"' in name else name for name in names]
     return ", ".join(names[:_MAX_NAMED_TOOLS]) + (", ..." if len(names) > _MAX_NAMED_TOOLS else "")
 
 

@@ -90,6 +90,8 @@ class TotalsChanged(Struct, frozen=True):
     tally: Tally
     is_corrected: bool = False
     """A late span has shown the loop's title, or the loop around it."""
+    is_idle: bool = False
+    """A joined loop has no work until another span names it."""
 
 
 class Decided(Struct, frozen=True):

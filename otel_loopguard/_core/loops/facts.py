@@ -207,10 +207,16 @@ class ResetRequested(Fact, frozen=True, kw_only=True):
     """The loop and those inside it start afresh."""
 
 
+class LoopLeft(Fact, frozen=True, kw_only=True):
+    """The span that gave a joined loop its id has ended. The loop stays open for the next."""
+
+
 class ResumeRequested(Fact, frozen=True, kw_only=True):
     """Lifts the stop of this one loop, and starts its detectors again. Its totals and its best iteration stay."""
 
     grant: Grant
+    is_over_quota: bool = False
+    """Even with the grant, so that a quota's stop stays."""
 
 
 class CallClaimed(Fact, frozen=True, kw_only=True):

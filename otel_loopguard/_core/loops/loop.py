@@ -271,11 +271,11 @@ class Loop(Struct, omit_defaults=True, eq=False):
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0
         self.limited_calls, self.resets = LimitedCalls(), self.resets + 1
 
-    def resume(self, grant: Grant, now_ns: int) -> None:
+    def resume(self, grant: Grant, now_ns: int, *, is_over_quota: bool = False) -> None:
         self.restart_detectors()
         if self.assembler is not None:
             self.assembler.renew_risk()
-        self.quota = GO_ON
+        self.quota = self.quota if is_over_quota else GO_ON
         self.state.resume(grant, now_ns)
 
     def restart_detectors(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from ..steps import Usage
 from . import adoption, blind_spots, claims, facts, opinions
 from .change import Change, Loops
-from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, UsageAdded
+from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refused, Resumed, TotalsChanged, UsageAdded
 from .facts import Fact
 from .identity import NOBODY
 from .loop import Loop, graver
@@ -190,6 +190,11 @@ def _close(change: Change, fact: facts.LoopClosed) -> None:
         change.end(loop, fact.ending, may_resume=fact.may_resume, was_only_work=was_only_work)
 
 
+def _leave(change: Change, fact: facts.LoopLeft) -> None:
+    if (loop := change.tree.own(fact.loop)) and loop.is_open and not loop.has_span:
+        change.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally(), is_idle=True))
+
+
 def _stop(change: Change, fact: facts.StopRequested) -> None:
     for loop in change.tree.within(fact.loop):
         if loop.is_open or loop.ref.id == fact.loop.id:
@@ -199,13 +204,16 @@ def _stop(change: Change, fact: facts.StopRequested) -> None:
 
 def _reset(change: Change, fact: facts.ResetRequested) -> None:
     for loop in change.tree.within(fact.loop):
+        loop.close_step(fact.time_ns, change.events, may_resume=False)
+        if loop.is_open:
+            change.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally()))
         loop.reset(fact.time_ns)
         change.changed.append(loop)
 
 
 def _resume(change: Change, fact: facts.ResumeRequested) -> Loop | None:
     if loop := change.tree.own(fact.loop):
-        loop.resume(fact.grant, fact.time_ns)
+        loop.resume(fact.grant, fact.time_ns, is_over_quota=fact.is_over_quota)
         change.events.append(Resumed(loop.ref, fact.time_ns, fact.grant))
     return loop
 
@@ -266,6 +274,7 @@ _RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
     facts.OutcomeSeen: _add_outcome,
     facts.OpinionGiven: opinions.take_opinion,
     facts.LoopClosed: _close,
+    facts.LoopLeft: _leave,
     facts.StopRequested: _stop,
     facts.ResetRequested: _reset,
     facts.ResumeRequested: _resume,

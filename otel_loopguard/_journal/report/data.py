@@ -42,8 +42,8 @@ _OWN_SUMS = ", ".join(f"sum(own_{name}) AS own_{name}" for name in _USAGE)
 # One pass over the loops, by all that the report groups them by.
 _GROUP_LOOPS = f"""
     CREATE TEMP TABLE groups AS SELECT
-        CAST(updated / 3600 AS INTEGER) AS hour, name, CASE WHEN {_IS_STOP} THEN reason END AS reason, blind_spots,
-        {_OWN_SUMS}, {_SUMS}
+        CAST(updated / 3600 AS INTEGER) AS hour, agent AS name, CASE WHEN {_IS_STOP} THEN reason END AS reason,
+        blind_spots, {_OWN_SUMS}, {_SUMS}
     FROM loops WHERE updated >= ? GROUP BY 1, 2, 3, 4"""
 
 

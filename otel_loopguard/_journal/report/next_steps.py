@@ -53,7 +53,7 @@ def _mend_wrong_stops(report: View) -> Iterator[str]:
         count = reason["wrong_stops"]
         yield (
             f"Loosen {reason['reason']} for {agent['name']}: {count:,} of its {counted(reason['stopped'], 'stop')} "
-            f"{'was' if count == 1 else 'were'} wrong. `loopguard dashboard` shows the policy lines for each stop, "
+            f"{'was' if count == 1 else 'were'} wrong. `loopguard metrics ID` shows the change for each stop, "
             "or `loopguard tune --false-stop-rate` can do it for you."
         )
 

@@ -6,36 +6,42 @@ import * as words from "./words.js";
 // The cookie only reads. The token is held in memory, so it goes with the page and no other port is sent it.
 let token = "";
 
+const NEEDS_WRITES = "`--allow-writes` or a token";
+const note = (text) => html("small", { class: "muted" }, words.withCode(text));
+const howToGet = (wish, ...needs) => `To ${wish}, start the server with ${needs.filter(Boolean).join(", and with ")}.`;
+
 export function controlButtons(loop, { isAllowed, canControl }) {
-  if (!isAllowed || !canControl) return null;
-  const isStopped = loop.decision === "stop" && loop.enforced;
-  if (isStopped) return loop.reason !== "target_met" && html("button", { "data-action": "resume" }, "Resume…");
-  return loop.status === "running" && html("button", { class: "toned bad", "data-action": "stop" }, "Stop…");
+  const isStopped = loop.pending ? loop.pending === "stop" : loop.decision === "stop" && loop.enforced;
+  if (isStopped ? loop.reason === "target_met" : loop.status !== "running") return null;
+  if (isStopped && !loop.canResume) return note("It has ended, so it cannot be resumed.");
+  const wish = isStopped ? "resume it" : "stop it";
+  if (!isAllowed || !canControl) return note(howToGet(wish, !isAllowed && NEEDS_WRITES, !canControl && "`--redis-url`"));
+  if (isStopped) return html("button", { "data-action": "resume" }, "Resume…");
+  return html("button", { class: "toned bad", "data-action": "stop" }, "Stop…");
 }
 
-export function feedbackButtons(loop, { isAllowed, canMark }) {
-  const marked = loop.markedRight != null && (loop.markedRight ? "right" : "wrong");
+export function feedbackButtons(loop, stop, { isAllowed, canMark }) {
+  const marked = stop.markedRight != null && (stop.markedRight ? "right" : "wrong");
   const success = loop.success && html("span", { class: "badge good" }, "The run then succeeded");
   const line = (...parts) => html("div", { class: "feedback" }, parts, success);
   if (isAllowed && canMark) {
     const button = (mark) =>
-      html("button", { "data-action": mark, "aria-pressed": marked === mark }, words.capital(mark));
+      html("button", { "data-action": mark, "data-stop": stop.key, "aria-pressed": marked === mark }, words.capital(mark));
     return line(html("span", {}, "This stop was"), button("right"), button("wrong"));
   }
-  const needs = [!isAllowed && "`--allow-writes` or a token", !canMark && "`--journal`"].filter(Boolean);
-  const hint = `To mark it right or wrong, start the server with ${needs.join(", and with ")}.`;
+  const hint = howToGet("mark it right or wrong", !isAllowed && NEEDS_WRITES, !canMark && "`--journal`");
   return line(html("span", { class: "muted" }, marked ? `Marked as ${marked}.` : words.withCode(hint)));
 }
 
 /** Gives `{ isDone, message }`, or null if the user thought better of it. */
-export async function act(action, loop) {
+export async function act(action, loop, stop) {
   const form = newForm(action);
   form?.querySelector(".name").append(words.shortened(loop.orchestratorId));
   const fields = form ? await answerTo(form) : {};
   if (!fields) return null;
   const grants = Object.entries(fields).filter(([, value]) => value !== "");
   const extra = Object.fromEntries(grants.map(([name, value]) => [name, Number(value)]));
-  return send(action, { loopId: loop.loopId, extra });
+  return send(action, { loopId: loop.loopId, stop, extra });
 }
 
 async function send(action, body, hasAsked = false) {

@@ -150,9 +150,10 @@ function level(kind, text, y, frame) {
 }
 
 /** A best iteration from before those that are drawn is a level. */
-function bestMark({ best, text }, frame, axis) {
+function bestMark({ best, text, points }, frame, axis) {
   const [x, y, name] = [frame.x(best.number), axis.y(best.value), `best ${text(best.value)}`];
-  if (best.number < frame.first) return level("best", `← ${name} at iteration ${best.number}`, y, frame);
+  if (best.number < frame.first) return level("best", `← ${name} at ${words.place(best.number)}`, y, frame);
+  if (best.number > points.at(-1).number) return level("best", `${name} at ${words.place(best.number)} →`, y, frame);
   const halfWidth = (LETTER_WIDTH * name.length) / 2;
   return svg(
     "g",
@@ -179,7 +180,8 @@ function tokenBand(points, frame) {
 
 /** Only the latest is labelled: labels of verdicts that follow one another would overlap. */
 function verdictMarks(series, frame) {
-  const marked = series.verdicts.filter(({ number }) => number >= frame.first);
+  const last = series.points.at(-1).number < series.total ? series.points.at(-1).number : Infinity;
+  const marked = series.verdicts.filter(({ number }) => frame.first <= number && number <= last);
   return marked.map((verdict) => {
     const x = frame.x(verdict.number);
     const [shift, anchor] = x < frame.right / 2 ? [-8, "start"] : [8, "end"];

@@ -10,6 +10,7 @@ import { markedVerdict, verdictNotes } from "./verdicts.js";
 import * as words from "./words.js";
 
 const PADDING = 40;
+const POINTS_IN_A_PAGE = 200;
 
 export function detailParts({ detail: loop, source, address, hovered, marked: chosenKey }, now, width) {
   const marked = markedVerdict(loop, chosenKey);
@@ -105,7 +106,7 @@ function figures(loop, text, now) {
     loop.isAgent && agentFigures(loop),
     loop.value != null && [
       figure(`Latest ${measure}`, text(loop.value), loop.state && words.stateWords(loop.state).toLowerCase()),
-      figure(`Best ${measure}`, text(loop.bestValue), `iteration ${loop.bestIteration}`),
+      figure(`Best ${measure}`, text(loop.bestValue), words.place(loop.bestIteration)),
     ],
     figure(
       "Tokens",
@@ -171,7 +172,19 @@ function tablePanel(series, isOpen) {
       { open: isOpen ? "" : null, "data-key": `${series.unit} ${isOpen}` },
       html("summary", {}, title),
       seriesTable(series),
+      cutNote(series) && pageTurns(series),
     )
+  );
+}
+
+function pageTurns({ unit, points, total }) {
+  const [first, last] = [points[0].number, points.at(-1).number];
+  const turn = (label, to, isOn) => html("button", { [`data-${unit}`]: to, "aria-disabled": !isOn }, `${label} ${unit}s`);
+  return html(
+    "div",
+    { class: "feedback" },
+    turn("Later", last + POINTS_IN_A_PAGE < total ? last + POINTS_IN_A_PAGE : "", last < total),
+    turn("Earlier", first - 1, first > 1 && points.length === POINTS_IN_A_PAGE),
   );
 }
 

@@ -75,7 +75,7 @@ function drawBoard(state) {
   const selected = isAnswered(state, "loop") ? state.detail?.loopId : address.loop;
   const hasList = isLive() || isAnswered(state, "filter", "search", "page");
   show(byId("totals"), totalFigures(totals));
-  show(byId("filters"), filterTabs(totals, address.filter));
+  show(byId("filters"), filterTabs(totals, state.counts, address.filter));
   show(byId("loops"), hasList ? loopRows([...state.loops.values()], selected, now) : nothing(SERVER_IS_DOWN));
   show(byId("pager"), hasList && pager(state.paging));
   show(byId("events"), eventRows(state.events));

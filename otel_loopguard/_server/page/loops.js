@@ -32,10 +32,11 @@ export function totalFigures(totals) {
   ];
 }
 
-export const filterTabs = (totals, chosen) =>
-  Object.entries(FILTERS).map(([name, [label, key]]) =>
-    html("button", { "data-filter": name, "aria-pressed": name === chosen }, `${label} ${words.whole(totals[key])}`),
-  );
+export const filterTabs = (totals, found, chosen) =>
+  Object.entries(FILTERS).map(([name, [label, key]]) => {
+    const count = words.whole(found ? found[name] : totals[key]);
+    return html("button", { "data-filter": name, "aria-pressed": name === chosen }, `${label} ${count}`);
+  });
 
 export const loopRows = (loops, selected, now) =>
   loops.length ? loops.map((loop) => loopRow(loop, selected, now)) : nothing("No loop fits.");

@@ -6,7 +6,7 @@ import { ask, connect } from "./connection.js";
 import { byId } from "./dom.js";
 import { draw, tell } from "./draw.js";
 import { moveAmongRows } from "./keyboard.js";
-import { copyPolicy } from "./verdicts.js";
+import { addressOfEvidence, copyPolicy } from "./verdicts.js";
 
 const MAX_EVENTS = 200;
 const LINGER_MS = 2500;
@@ -23,7 +23,8 @@ const state = {
   marked: null,
   clockOffset: 0,
 };
-let isFollowing = !state.address.loop;
+const wasFollowing = () => history.state?.isFollowing || !readAddress().loop;
+let isFollowing = wasFollowing();
 let isOpeningLink = !isFollowing;
 
 function take({ reset, now, loops = [], events = [], ...parts }) {
@@ -31,6 +32,10 @@ function take({ reset, now, loops = [], events = [], ...parts }) {
   Object.assign(state, parts, { clockOffset: Date.parse(now) - Date.now() });
   for (const loop of loops) state.loops.set(loop.loopId, loop);
   state.loops = new Map(state.order.map((id) => [id, state.loops.get(id)]));
+  for (const loop of [...state.loops.values(), state.detail].filter(Boolean)) {
+    const { pending } = state.source.writes;
+    loop.pending = Object.hasOwn(pending, loop.loopId) && pending[loop.loopId];
+  }
   state.events = [...state.events, ...events].slice(-MAX_EVENTS);
   follow();
   draw(state);
@@ -51,7 +56,8 @@ function follow() {
 }
 
 function go(changes, options) {
-  writeAddress(changes, options);
+  const latest = changes.loop && { iteration: "", step: "" };
+  writeAddress({ ...latest, ...changes }, { ...options, isFollowing });
   takeAddress();
 }
 
@@ -91,9 +97,19 @@ function switchTheme() {
   localStorage.setItem("loopguard-theme", root.dataset.theme === system ? "" : root.dataset.theme);
 }
 
-async function actOnShownLoop(action) {
+function stayAndGo(changes) {
   isFollowing = false;
-  const outcome = await act(action, state.detail);
+  go(changes);
+}
+
+function mark(marked) {
+  state.marked = marked;
+  stayAndGo(addressOfEvidence(state.detail, marked));
+}
+
+async function actOnShownLoop(action, button) {
+  stayAndGo({});
+  const outcome = await act(action, state.detail, button.dataset.stop);
   if (outcome) tell(outcome.message, outcome.isDone ? "good" : "bad");
 }
 
@@ -105,7 +121,9 @@ const CLICKS = {
   find: (search) => turnTo({ view: "loops", filter: "all", search, page: "1" }),
   view: (view) => go({ view }),
   since: (since) => go({ since }),
-  mark: (marked) => draw(Object.assign(state, { marked })),
+  mark,
+  iteration: (iteration) => stayAndGo({ iteration }),
+  step: (step) => stayAndGo({ step }),
   copy: async (_, button) => tell(await copyPolicy(button), "good"),
   action: actOnShownLoop,
   cancel: () => byId("dialog").close(),
@@ -125,7 +143,7 @@ byId("search").addEventListener("input", ({ target }) =>
   go({ search: target.value, page: "1" }, { inPlace: state.address.search !== "" }),
 );
 addEventListener("popstate", () => {
-  isFollowing = !readAddress().loop;
+  isFollowing = wasFollowing();
   takeAddress();
 });
 addEventListener("resize", () => draw(state));

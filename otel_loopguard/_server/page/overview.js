@@ -77,19 +77,20 @@ const figures = (report) => [
   bigFigure("After a would-be stop", saved(report) ?? words.UNKNOWN, null, "what enforcing would have saved"),
 ];
 
+// Money comes first, so that it is in view where a table has to scroll.
 const stopColumns = [
+  ["Spent", spent, numeric],
+  ["Would save", saved, numeric],
   count("Stopped", "enforced_stops"),
   count("Would stop", "observed_stops"),
   count("Wrong", "wrong_stops"),
-  ["Spent", spent, numeric],
-  ["Would save", saved, numeric],
 ];
-const agentColumns = [count("Loops", "loops"), ...stopColumns];
+const agentColumns = [...stopColumns, count("Loops", "loops")];
 const costColumns = [
   ["Loop", (row) => html("button", { class: "link", "data-loop": row.loop_id }, words.shortened(row.name)), wrapped],
+  ["Spent", spent, numeric],
   ["Reason", (row) => row.reason && words.spaced(row.reason)],
   count("Steps", "steps"),
-  ["Spent", spent, numeric],
 ];
 const blindSpotColumns = [
   ["Blind spot", (row) => words.capital(words.spaced(row.code))],

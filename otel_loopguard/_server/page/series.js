@@ -12,6 +12,7 @@ export function seriesOf(loop, marked, text) {
       measure: words.measureOf(loop),
       total: unit === "step" ? loop.totalSteps : loop.totalIterations,
       points: points.map((point) => ({ ...point, number: point[numberKey] })),
+      lastEvidence: runs.at(-1)?.[1],
       isEvidence: ({ number }) => runs.some(([first, last]) => first <= number && number <= last),
       verdicts: loop.verdicts
         .filter(({ decision }) => decision === "warn" || decision === "stop")
@@ -27,5 +28,9 @@ export function seriesOf(loop, marked, text) {
 
 export const hasEvidence = (series) => series.points.some(series.isEvidence);
 
-export const cutNote = ({ points, total }) =>
-  points.length < total && `The latest ${points.length} of ${words.whole(total)}`;
+export function cutNote({ points, total }) {
+  if (points.length >= total || !points.length) return false;
+  const [first, last] = [points[0].number, points.at(-1).number];
+  const shown = last < total ? `${words.whole(first)} to ${words.whole(last)}` : `The latest ${points.length}`;
+  return `${shown} of ${words.whole(total)}`;
+}

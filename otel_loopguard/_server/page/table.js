@@ -24,6 +24,7 @@ export function seriesTable(series) {
   const columns = [
     ["#", (point) => [point.number, tag(point) && html("small", {}, tag(point))]],
     [words.capital(series.measure), (point) => point.value != null && series.text(point.value), numeric],
+    ["Cost", (point) => words.dollars(point.costUsd), numeric],
     [
       "State",
       (point) => point.value != null && point.state && words.stateWords(point.state),
@@ -33,7 +34,6 @@ export function seriesTable(series) {
     ["Worker", (point) => point.workerId, wrapped],
     ["Result", result, (point) => point && `wrapped ${words.isUnsuccessful(point) ? "toned bad" : ""}`],
     ["Tokens", (point) => point.tokensUsed > 0 && words.whole(point.tokensUsed), numeric],
-    ["Cost", (point) => words.dollars(point.costUsd), numeric],
     ["Time", (point) => point.durationMs != null && words.duration(point.durationMs), numeric],
   ];
   return table(words.capital(`${series.unit}s`), columns, series.points.toReversed(), (point) => ({

@@ -2,6 +2,7 @@
 
 import { feedbackButtons } from "./actions.js";
 import { html } from "./dom.js";
+import { seriesOf } from "./series.js";
 import * as words from "./words.js";
 
 export const keyOf = (verdict) => `${verdict.timestamp} ${verdict.decision} ${verdict.reason}`;
@@ -13,8 +14,15 @@ export function markedVerdict(loop, chosenKey) {
   return candidates.find((verdict) => keyOf(verdict) === chosenKey) ?? candidates.at(-1);
 }
 
+/** The change of address that brings a verdict's evidence into view. It is empty if that is in view already. */
+export function addressOfEvidence(loop, key) {
+  const hidden = seriesOf(loop, markedVerdict(loop, key)).filter((series) => series.points.length && series.lastEvidence && !series.points.some(series.isEvidence));
+  return Object.fromEntries(hidden.map((series) => [series.unit, String(series.lastEvidence)]));
+}
+
 export function verdictNotes(loop, marked, text, writes) {
-  const lastStop = loop.verdicts.findLast(({ decision, reason }) => decision === "stop" && reason !== "target_met");
+  const isStop = ({ decision, reason }) => decision === "stop" && reason !== "target_met";
+  const lastStop = loop.verdicts.findLast(isStop);
   const notes = loop.verdicts.toReversed().map((verdict) => {
     const place = verdict.iterationNum && `${words.unitOf(loop)} ${verdict.iterationNum}`;
     return note(
@@ -23,13 +31,13 @@ export function verdictNotes(loop, marked, text, writes) {
       verdict.message && html("p", {}, verdict.message),
       verdict.explanation && [
         evidence(verdict.explanation.facts, text),
-        namesWork(verdict) && markButton(verdict, verdict === marked),
-        ifWrong(verdict.explanation, verdict === lastStop),
+        namesWork(verdict) && markButton(verdict, verdict === marked && !Object.keys(addressOfEvidence(loop, keyOf(verdict))).length),
+        ifWrong(verdict, verdict === lastStop),
       ],
-      verdict === lastStop && feedbackButtons(loop, writes),
+      isStop(verdict) && feedbackButtons(loop, verdict, writes),
     );
   });
-  const all = [loop.status === "abandoned" && abandoned(loop), ...notes, ...asides(loop)].filter(Boolean);
+  const all = [loop.status === "abandoned" && abandoned(loop), loop.cutOffBy && cutOff(), ...notes, ...asides(loop)].filter(Boolean);
   return all.length ? all : html("p", { class: "muted" }, "No warning and no stop.");
 }
 
@@ -42,6 +50,8 @@ function abandoned(loop) {
   const text = `It was last heard of at ${words.clock(loop.updatedAt)}. Its process is gone, or has given it up.`;
   return note({ tone: "lost", title: "Abandoned" }, null, html("p", {}, text));
 }
+
+const cutOff = () => note({ tone: "bad", title: "Cut off" }, null, html("p", {}, "A loop around it was stopped."));
 
 function asides({ bestOutputRef, blindSpots }) {
   const unseen = `${words.capital(blindSpots.map(words.spaced).join(", "))}. The program's log gives the cure.`;
@@ -66,19 +76,20 @@ const markButton = (verdict, isMarked) =>
     isMarked ? "Marked in the chart and the table" : "Mark in the chart and the table",
   );
 
-const ifWrong = ({ meaning, ifWrong: cure, policy }, isOpen) =>
+const ifWrong = ({ explanation: { meaning, ifWrong: cure }, change }, isOpen) =>
   html(
     "details",
     { class: "if-wrong", open: isOpen ? "" : null },
     html("summary", {}, "If this was wrong"),
     html("p", { class: "muted" }, words.withCode(meaning)),
     html("p", {}, words.withCode(cure)),
-    policy &&
+    change && html("p", {}, words.withCode(change.how)),
+    change &&
       html(
         "div",
         { class: "policy" },
-        html("pre", {}, policy),
-        html("button", { "data-copy": "", title: "Copy these lines for your policy file" }, "Copy"),
+        html("pre", {}, change.text),
+        html("button", { "data-copy": "" }, "Copy"),
       ),
   );
 
@@ -88,7 +99,7 @@ export async function copyPolicy(button) {
   getSelection().selectAllChildren(lines);
   try {
     await navigator.clipboard.writeText(lines.textContent);
-    return "Copied. Add the lines to your policy file.";
+    return "Copied.";
   } catch {
     return "The lines are selected. Press Ctrl-C to copy them.";
   }

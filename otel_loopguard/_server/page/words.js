@@ -32,6 +32,7 @@ export const counted = (count, noun) => `${compact(count)} ${noun}${count === 1 
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 export const spent = (loop) => dollars(loop.costUsd) ?? (loop.totalTokens && counted(loop.totalTokens, "token"));
 export const unitOf = (loop) => (loop.countsSteps ? "step" : "iteration");
+export const place = (iteration) => (iteration ? `iteration ${iteration}` : "the start");
 export const measureOf = (loop) => (loop.higherIsBetter ? "score" : "error");
 export const stateTone = (state) => STATE_TONES.get(state) ?? "plain";
 export const isUnsuccessful = (point) => point.status === "failed" || point.status === "timeout";
@@ -112,6 +113,8 @@ export function verdictWords({ decision, reason, enforced }) {
 
 /** The one thing to know about a loop, as words and a tone. */
 export function headline(loop) {
+  if (loop.pending) return [`${capital(loop.pending)} pending`, "warn"];
+  if (loop.cutOffBy) return [`Cut off: ${spaced(loop.cutOffBy)}`, "bad"];
   if (loop.decision === "stop") return [verdictWords(loop), verdictTone(loop)];
   if (loop.status === "abandoned") return ["Abandoned", "lost"];
   if (loop.status !== "running") return [capital(loop.status), loop.status === "completed" ? "plain" : "bad"];

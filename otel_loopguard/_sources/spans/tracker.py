@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from ..._core import names
 from ..._core.loops.events import FaultContained
-from ..._core.loops.facts import CallsMade, Ending, Fact, LoopClosed, LoopOpened, OutcomeSeen
+from ..._core.loops.facts import CallsMade, Ending, Fact, LoopClosed, LoopLeft, LoopOpened, OutcomeSeen
 from ..._core.loops.store import Recorder
 from .. import catalogue
 from ..call_keys import limits_calls
@@ -207,6 +207,8 @@ class Tracker:
             span.trace.requests.pop(loop.address, None)
             may_resume = loop.kind == "joined"
             facts.append(LoopClosed(loop, time_ns, span.id, ending=ending, may_resume=may_resume, was_work=was_work))
+        elif loop is not None and loop.kind == "joined" and not was_work:
+            facts.append(LoopLeft(loop, time_ns, span.id))
         if span.parent is not None:
             return facts
         loop = trace_loop(span) if earlier or self.store.get(span.trace.id) else None

@@ -1,0 +1,51 @@
+"""`loopguard set`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .._core.checks import InputError
+from .output import fail, say
+
+commands = typer.Typer()
+
+
+@commands.command("set")
+def set_settings(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A loop.toml, or a policy file, which may be new.")],
+    settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="TOML, such as budget.max_steps=900.")],
+) -> None:
+    """Change settings in a policy file or a loop.toml, and keep the rest of it."""
+    import tomlkit
+
+    from .._guard.policy_file import load_policy
+    from .._system.encodings import decode
+    from .._system.toml import read_toml
+    from .runner.loop_file import read_only_loop
+    from .tune.policy_text import with_settings, write_policy
+
+    try:
+        table, text = (read_toml(file), decode(file.read_bytes())) if file.exists() else ({}, "")
+    except InputError as error:
+        fail(f"{file}: {error}")
+    for setting in settings:
+        try:
+            _merge(table, tomlkit.parse(setting).unwrap())
+        except ValueError:
+            fail(f"{setting!r} must be TOML, such as budget.max_steps=900 or 'mode=\"observe\"'.")
+    try:
+        write_policy(file, with_settings(text, table), read_only_loop if "act" in table else load_policy)
+    except (InputError, OSError) as error:
+        fail(
+            f"{file} was not changed: {getattr(error, 'strerror', None) or str(error).partition('.tmp: ')[2] or error}"
+        )
+    say(f"Changed {file}.")
+
+
+def _merge(table: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(table.get(key), dict):
+            _merge(table[key], value)
+        else:
+            table[key] = value
