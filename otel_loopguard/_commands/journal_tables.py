@@ -43,7 +43,7 @@ def _status_table(loops: Sequence[View]) -> Table:
     table.columns[1].no_wrap = table.columns[3].no_wrap = True
     for loop in loops:
         ids = dict.fromkeys(each for each in (loop["loopId"], loop["traceId"]) if each)
-        used = [counted(loop["totalTokens"], "token"), dollars(loop["costUsd"], "")]
+        used = [counted(loop["totalTokens"], "token"), dollars(loop["costUsd"], "") + _estimate_note(loop)]
         table.add_row(
             _lines(plain(loop["orchestratorId"], "bold"), *(plain(each, "dim") for each in ids)),
             _lines(_status(loop), plain(_duration(loop["duration"]), "dim")),
@@ -75,7 +75,7 @@ def print_metrics(loop: View) -> None:
         "Refused calls": loop["refusals"] and f"{loop['refusals']:,}",
         "Would refuse": loop["observedRefusals"] and counted(loop["observedRefusals"], "call"),
         "Tokens": f"{loop['totalTokens']:,}" + (f" ({mean:,.0f} per {unit})" if mean else ""),
-        "Cost": dollars(loop["costUsd"]),
+        "Cost": dollars(loop["costUsd"]) + _estimate_note(loop),
         "After the stop": loop["savedSteps"] is not None and _spent_after_stop(loop),
         "Started": _clock(datetime.fromisoformat(loop["startedAt"].replace("Z", "+00:00")).timestamp()),
         "Duration": _duration(loop["duration"]),
@@ -139,6 +139,10 @@ def _status(loop: View) -> Text:
     if loop["cutOffBy"]:
         return plain("cut off", "red")
     return plain(loop["status"], _STATUS_STYLES.get(loop["status"], ""))
+
+
+def _estimate_note(loop: View) -> str:
+    return " (estimate)" if loop["isEstimated"] else ""
 
 
 def _work_done(view: View) -> str:

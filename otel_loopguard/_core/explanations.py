@@ -63,9 +63,9 @@ _WAIT_LONGER = "Wait longer for a new best. `loopguard tune` can learn how long 
 _PATIENCE = Loosening("convergence", ("patience",), "iterations_without_progress", 10)
 
 
-def _budget(key: str, what: str, unit: str) -> Explanation:
+def _budget(key: str, unit: str) -> Explanation:
     return Explanation(
-        meaning=f"The loop reached its limit on {what}.",
+        meaning="The loop reached that limit of its budget.",
         if_wrong="Raise the limit. If the trace holds many separate jobs, give each a `loopguard.name`, "
         "and so a budget of its own.",
         loosening=Loosening("budget", (key,), "used"),
@@ -174,11 +174,11 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         loosening=Loosening("convergence", ("patience", "divergence_patience"), "iterations_without_progress", 10),
         labels=_TREND_LABELS,
     ),
-    "max_iterations": _budget("max_iterations", "iterations", "Iterations"),
-    "max_steps": _budget("max_steps", "steps", "Steps"),
-    "max_tokens": _budget("max_tokens", "tokens, input and output together", "Tokens"),
-    "max_cost_usd": _budget("max_cost_usd", "cost", "US dollars"),
-    "max_seconds": _budget("max_seconds", "time", "Seconds"),
+    "max_iterations": _budget("max_iterations", "Iterations"),
+    "max_steps": _budget("max_steps", "Steps"),
+    "max_tokens": _budget("max_tokens", "Input and output tokens"),
+    "max_cost_usd": _budget("max_cost_usd", "US dollars"),
+    "max_seconds": _budget("max_seconds", "Seconds"),
     "quota": Explanation(
         meaning="All the loops of a user, a conversation or the service have together used up a quota, or nearly. "
         "The stop lapses when the quota renews.",

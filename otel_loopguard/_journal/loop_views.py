@@ -63,6 +63,7 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "totalTokens": tokens,
         "avgTokensPerIteration": round(tokens / count, 2) if count else None,
         "costUsd": rounded_cost(usage.cost_usd),
+        "isEstimated": loop.is_estimated,
         "duration": round(seconds * 1000),
         "throughput": round(60 * count / seconds, 3) if seconds >= 0.001 else None,
         "value": loop.value,
@@ -149,5 +150,7 @@ def _message(verdict: RecordedVerdict, loop: LoopSummary) -> str | None:
     if "best_value" in best:
         return f"No iteration beat the start, whose error was {number_words(best['best_value'])}."
     if verdict.message and best:
-        return re.sub(r"(?<=at iteration )\d+", str(best["best_iteration"]), verdict.message)
+        message = re.sub(r"(?<=at iteration )\d+", str(best["best_iteration"]), verdict.message)
+        restart = verdict.iteration_offset + 1
+        return f"{message} The guard had begun to count again at iteration {restart}." if restart > 1 else message
     return verdict.message

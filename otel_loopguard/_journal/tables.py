@@ -38,7 +38,7 @@ _COLUMNS: dict[str, Callable[[LoopSummary], object]] = {
     **{name: attrgetter(name) for name in ("started", "updated", "ending", "refusals", "observed_refusals")},
     **{name: attrgetter(name) for name in ("outcome", "reason", "stop_was_right", "success")},
     "name": lambda loop: loop.title,
-    **{name: attrgetter(name) for name in ("agent", "parent_trace_id")},
+    **{name: attrgetter(name) for name in ("agent", "parent_trace_id", "turned_away", "is_estimated")},
     "words": _words,
     "processes": lambda loop: json.dumps(loop.processes),
     "blind_spots": lambda loop: json.dumps(loop.blind_spots),

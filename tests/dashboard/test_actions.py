@@ -8,7 +8,7 @@ import pytest
 from otel_loopguard._server.app import create_app
 from otel_loopguard._server.feeds import Feed
 from otel_loopguard._server.hosting import bind, serving
-from tests.journal.lines import line
+from tests.journal.lines import line, metrics, objects
 
 LOOP = {"loopId": "a"}
 STOPPED = line("decision", decision="stop", reason="tool_repeat")
@@ -67,3 +67,16 @@ def test_wrong_requests_are_told_why_and_change_nothing(client_of, journal):
         response = client.post(f"/actions/{action}", **request)
         assert (response.status_code, cause in response.text) == (status, True), response.text
     assert journal.read_text() == STOPPED
+
+
+def test_a_mark_lands_on_the_one_stop_that_it_names(client_of, journal):
+    trace = "ab" * 16
+    stop = {"decision": "stop", "reason": "tool_repeat", "traceId": trace}
+    lines = [line("decision", trace, 9, **stop), line("decision", trace, 8, decision="continue")]
+    journal.write_text("".join([*lines, line("decision", trace, 7, **stop), line("decision", "a", **stop)]))
+    client, (first, _, second) = client_of(allow_writes=True), metrics(journal, trace)["verdicts"]
+    for verdict, marks in [(second, [None, None, False]), (first, [False, None, False])]:
+        client.post("/actions/wrong", json={"loopId": trace, "stop": verdict["key"]}).raise_for_status()
+        assert [each["markedRight"] for each in metrics(journal, trace)["verdicts"]] == marks
+    assert objects(journal, "report")[0]["wrong_stops"] == 1
+    assert client.post("/actions/wrong", json={"loopId": trace, "stop": "another"}).status_code == 404

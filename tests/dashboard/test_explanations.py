@@ -1,10 +1,17 @@
 """The words and policy lines that the dashboard and the manual share."""
 
-import pytest
+import json
+import shlex
+from dataclasses import replace
 
-from otel_loopguard import Budget, Policy, Reason, load_policy
-from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, evidence_in_words, policy_lines, steps_in
+import pytest
+from typer.testing import CliRunner
+
+from otel_loopguard import Budget, Policy, Reason, load_policy, loop
+from otel_loopguard._commands.app import app
+from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, evidence_in_words, settings_for, steps_in
 from tests.dashboard import why_page
+from tests.journal.lines import metrics, run
 
 NAME = 'desk "A".eu\n\x7f]'
 COST = {"gen_ai.usage.cost": 0.3}
@@ -28,6 +35,10 @@ def _failing_check(rig, index):
     rig.step("run_tests", result=failure, is_error=True)
 
 
+def _talk(rig, index):
+    rig.chat(f"Part {index}.")
+
+
 def _refund(rig, index):
     rig.chat(f"Try {index}.")
     if rig.guard.check_call("refund", {"order": 7}).allowed:
@@ -44,7 +55,7 @@ RUNS = [
     ("dead_end", None, _failing_check),
     ("dead_end", None, lambda rig, _: rig.step("job_status", result="Still in the queue.", seconds=30)),
     ("semantic_oscillation", None, lambda rig, index: rig.chat(f"Part {index}. " + "And then we go round. " * 200)),
-    ("tool_repeat", None, lambda rig, _: rig.step("find order")),
+    ("tool_repeat", None, lambda rig, _: rig.step('find, "order"')),
     ("tool_repeat", None, _cycle),
     ("dead_end", None, _reworded),
     ("semantic_oscillation", None, lambda rig, _: rig.step(thought="I should think about the refund policy again.")),
@@ -53,10 +64,10 @@ RUNS = [
     ("stalled", None, _scored([9, 5])),
     ("oscillating", None, _scored([20, 4, *[16, 5] * 20])),
     ("diverging", None, _scored([2**power for power in range(40)])),
-    ("max_iterations", Budget(max_iterations=3), _scored(range(99, 1, -1))),
-    ("max_steps", Budget(max_steps=2), lambda rig, index: rig.chat(f"Part {index}.")),
-    ("max_tokens", Budget(max_tokens=150), lambda rig, index: rig.chat(f"Part {index}.")),
-    ("max_cost_usd", Budget(max_cost_usd=0.5), lambda rig, index: rig.chat(f"Part {index}.", **COST)),
+    ("max_iterations", "max_iterations = 3", _scored(range(99, 1, -1))),
+    ("max_steps", "max_steps = 2", lambda rig, index: rig.chat(f"Part {index}.")),
+    ("max_tokens", "max_tokens = 150", lambda rig, index: rig.chat(f"Part {index}.")),
+    ("max_cost_usd", "max_cost_usd = 0.5", lambda rig, index: rig.chat(f"Part {index}.", **COST)),
 ]
 
 
@@ -66,31 +77,86 @@ def run_until_stopped(rig, work):
             work(rig, index)
             if rig.guard.should_stop():
                 break
-        return index, rig.guard.decision()
+        decision = rig.guard.decision()
+    rig.guard.force_flush()
+    return index, decision
 
 
+def followed(journal, policy=None):
+    """Do as the journal's advice says: run its command, or its Python on `policy`."""
+    change = metrics(journal, NAME)["verdicts"][-1]["change"]
+    if policy is not None:
+        exec(change["text"], names := {"policy": policy})
+        return names["policy"]
+    result = CliRunner().invoke(app, shlex.split(change["text"])[1:])
+    assert result.exit_code == 0, result.output
+    return shlex.split(change["text"])[2]
+
+
+@pytest.fixture
+def journal(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "loops.jsonl"
+
+
+@pytest.mark.parametrize("form", ["file", "code"])
 @pytest.mark.parametrize(("reason", "budget", "work"), RUNS)
-def test_the_policy_lines_give_the_loop_more_room(make_rig, tmp_path, reason, budget, work):
-    stopped_at, decision = run_until_stopped(make_rig(Policy(budget=budget or Budget())), work)
+def test_the_advice_gives_the_loop_more_room(make_rig, journal, form, reason, budget, work):
+    (path := journal.with_name("my policy.toml")).write_text(f"# Mine.\n[budget]\n{budget or ''}\n")
+    policy = replace(load_policy(path)) if form == "code" else None
+    stopped_at, decision = run_until_stopped(make_rig(policy or path, journal=journal), work)
     assert decision.reason == reason
     assert decision.evidence.get("pattern") in (None, *PATTERNS)
-    (tmp_path / "policy.toml").write_text(policy_lines(reason, decision.evidence, NAME), encoding="utf-8")
-    policy = load_policy(tmp_path / "policy.toml")
-    assert list(policy.loops) == ([] if policy.tools else [NAME])
-    assert run_until_stopped(make_rig(policy), work)[0] >= 1.5 * stopped_at
+    assert run_until_stopped(make_rig(followed(journal, policy)), work)[0] >= 1.5 * stopped_at
+    assert path.read_text().startswith("# Mine.")
 
 
-def test_the_policy_lines_allow_more_refusals(make_rig, tmp_path):
-    once = "[tools.refund]\nmax_identical_calls = 1\n"
-    (path := tmp_path / "policy.toml").write_text(once)
-    stopped_at, decision = run_until_stopped(make_rig(path), _refund)
-    assert decision.reason == "refused_calls"
-    path.write_text(once + policy_lines(decision.reason, decision.evidence, NAME), encoding="utf-8")
-    assert run_until_stopped(make_rig(path), _refund)[0] > stopped_at
+@pytest.mark.parametrize("form", ["file", "code"])
+@pytest.mark.parametrize(
+    ("settings", "work"),
+    [
+        ("[{own}.budget]\nmax_steps = 3", _talk),
+        ("[budget]\nmax_steps = 3\n[{own}]\nmax_refusals = 9", _talk),
+        ("[tools.search]\nstop_after = 3\n[{own}.tools.search]\nstop_after = 4", lambda rig, _: rig.step("search")),
+        ("[tools.refund]\nmax_identical_calls = 1\n[{own}]\nmax_refusals = 3", _refund),
+    ],
+)
+def test_the_advice_changes_the_setting_that_holds(make_rig, journal, form, settings, work):
+    (path := journal.with_name("policy.toml")).write_text(settings.format(own=f"loops.{json.dumps(NAME)}"))
+    policy = replace(load_policy(path)) if form == "code" else None
+    stopped_at, _ = run_until_stopped(make_rig(policy or path, journal=journal), work)
+    assert run_until_stopped(make_rig(followed(journal, policy)), work)[0] >= 1.5 * stopped_at
 
 
-def test_the_lines_for_a_tool_do_not_hide_its_other_settings_behind_a_table_of_the_loop():
-    assert policy_lines("tool_repeat", {"tools": "refund"}, NAME) == "[tools.refund]\nstop_after = 10"
+def test_the_advice_for_no_policy_makes_a_file(make_rig, journal):
+    def work(rig, _):
+        rig.step("search")
+
+    stopped_at, _ = run_until_stopped(make_rig(journal=journal), work)
+    assert "loopguard set policy.toml tools.search.stop_after=10" in run(journal, "metrics", NAME).stdout
+    assert run_until_stopped(make_rig(followed(journal)), work)[0] > stopped_at
+
+
+def test_the_advice_for_a_loops_own_policy(make_rig, journal):
+    rig = make_rig(Policy(budget=Budget(max_iterations=99)), journal=journal)
+
+    def attempts(policy):
+        with loop(NAME, policy=policy, tracer_provider=rig.provider) as job:
+            count = sum(1 for _ in job)
+        rig.guard.force_flush()
+        return count
+
+    assert attempts(policy := Policy(budget=Budget(max_iterations=3))) == 3
+    assert "`loop()`" in metrics(journal, NAME)["verdicts"][-1]["change"]["how"]
+    assert attempts(followed(journal, policy)) == 6
+
+
+@pytest.mark.parametrize(("setting", "cause"), [("budget.max_step=3", "max_steps"), ("mode=observe", "must be TOML")])
+def test_a_wrong_setting_leaves_the_file_as_it_was(tmp_path, setting, cause):
+    (path := tmp_path / "policy.toml").write_text("max_refusals = 3\n")
+    result = CliRunner().invoke(app, ["set", str(path), setting])
+    assert (result.exit_code, cause in " ".join(result.stderr.split())) == (2, True), result.stderr
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("max_refusals = 3\n", [path])
 
 
 def test_the_manual_says_what_the_dashboard_says():
@@ -122,4 +188,4 @@ def test_the_steps_of_the_evidence(steps, runs):
 
 @pytest.mark.parametrize("evidence", [{}, {"used": "lots", "tools": ""}, {"used": 1e300}, {"used": -1}])
 def test_no_lines_are_offered_on_evidence_that_is_of_no_use(evidence):
-    assert policy_lines("max_tokens", evidence) == policy_lines("tool_repeat", evidence) == ""
+    assert settings_for("max_tokens", evidence) == settings_for("tool_repeat", evidence) == {}

@@ -7,7 +7,7 @@ import itertools
 import re
 import textwrap
 
-from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, policy_lines
+from otel_loopguard._core.explanations import EXPLANATIONS, settings_for
 from tests.support.rig import ROOT
 
 PAGE = ROOT / "docs" / "why.md"
@@ -18,26 +18,22 @@ def _prose(text):
     return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
-def _policy(*examples):
-    first, *others = (policy_lines(*example).splitlines() for example in examples)
-    lines = first + [line for other in others for line in other if line not in first]
-    return "\n".join(["```toml", *lines, "```"]) if lines else ""
+def _settings(explained):
+    found = (
+        key
+        for reason, each in explained.items()
+        for pattern in ("", *each.loosenings_by_pattern)
+        for key in settings_for(reason, {"pattern": pattern, "tools": "NAME", "used": 1})
+    )
+    return ", ".join(f"`{'.'.join(key)}`" for key in dict.fromkeys(found))
 
 
 def _section(if_wrong, explained):
     """Reasons that have the same cure share a section."""
-    meanings = [f"- `{reason}`: {each.meaning}" for reason, each in explained.items()]
-    parts = [
-        "### " + ", ".join(f"`{reason}`" for reason in explained),
-        "\n".join(meanings) if len(explained) > 1 else _prose(next(iter(explained.values())).meaning),
-        _prose(f"**If this was wrong:** {if_wrong}"),
-        _policy(*((reason, each.example) for reason, each in explained.items())),
-    ]
-    for reason, each in explained.items():
-        for pattern in each.loosenings_by_pattern:
-            parts.append(_prose(f"If the evidence's `pattern` is `{pattern}` ({PATTERNS[pattern]}), use this instead:"))
-            parts.append(_policy((reason, {"pattern": pattern})))
-    return "".join(f"\n{part}\n" for part in parts if part)
+    title = ", ".join(f"`{reason}`" for reason in explained)
+    meanings = " ".join(dict.fromkeys(each.meaning for each in explained.values()))
+    settings = _settings(explained)
+    return f"\n### {title}\n\n{_prose(f'{meanings} **If wrong:** {if_wrong}' + (settings and f' ({settings})'))}\n"
 
 
 def up_to_date_text():

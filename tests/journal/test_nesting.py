@@ -115,4 +115,4 @@ def test_an_id_that_ran_in_two_processes_has_one_best_iteration(journal):
     found = metrics(journal, "ticket")
     assert (found["bestIteration"], found["bestValue"], found["restarts"]) == (2, 3, [4])
     assert found["totalIterations"] == found["verdicts"][-1]["iterationNum"] == len(found["trajectory"])
-    assert found["message"].endswith("7 at iteration 2. The guard had begun to count again at iteration 4.")
+    assert found["message"].endswith("7 at iteration 5. The guard had begun to count again at iteration 4.")

@@ -34,6 +34,8 @@ _COUNTS = {
     "unchecked_stops": f"{_IS_STOP} AND stop_was_right IS NULL AND success IS NULL",
     "succeeded": "success = 1",
     "failed": "success = 0",
+    "turned_away": "turned_away",
+    "estimated_loops": "is_estimated",
     **{name: name for name in ("refusals", "observed_refusals", *_USAGE)},
     **{name: name for name in ("saved_iterations", "saved_steps", "saved_tokens", "saved_cost_usd")},
 }

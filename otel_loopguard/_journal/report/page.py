@@ -140,7 +140,10 @@ def _bars(title: str, rows: dict[str, View], series: Series, words: Callable[[fl
 
 
 def _table(section: Section) -> str:
-    kinds = [' class="number"' if heading.startswith(">") else "" for heading in section.headings]
+    kinds = [
+        f' data-heading="{heading.lstrip(">")}"' + (' class="number"' if heading.startswith(">") else "")
+        for heading in section.headings
+    ]
 
     def row(cells: Iterable[str], tag: str) -> str:
         return "".join(f"<{tag}{kind}>{escape(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))

@@ -45,6 +45,10 @@ def summary(report: View) -> list[str]:
         lines.append(f"Stops known to be wrong: {wrong:,}. Stops that nobody has judged: {unchecked:,}.")
     if known := report["succeeded"] + report["failed"]:
         lines.append(f"Of the {counted(known, 'loop')} whose outcome is known, {report['succeeded']:,} succeeded.")
+    if report["turned_away"]:
+        lines.append(f"Quotas turned away {counted(report['turned_away'], 'run')}.")
+    if report["estimated_loops"]:
+        lines.append(f"The usage of {counted(report['estimated_loops'], 'loop')} is partly estimated.")
     if report["refusals"]:
         lines.append(f"It refused {counted(report['refusals'], 'tool call')}.")
     if report["observed_refusals"]:
@@ -117,15 +121,23 @@ def _quotas(report: View) -> Section:
     rows = [
         [
             each["quota"].strip(),
-            each["key"] or "",
-            quota_words(each["used"], each["limit"], each["unit"]),
-            f"{each['stops']:,}",
-            each["renews"][:16].replace("T", " ") + " UTC" if each["renews"] else "never",
+            each["key"] or ("whoever used most" if each["is_key_hidden"] else ""),
+            *(
+                ["nothing since it renewed", "", ""]
+                if each["has_renewed"]
+                else [
+                    f"at least {quota_words(each['used'], each['limit'], each['unit'])}",
+                    f"{each['stops']:,}",
+                    each["renews"][:16].replace("T", " ") + " UTC" if each["renews"] else "never",
+                ]
+            ),
         ]
         for each in report["quotas"]
     ]
-    note = "Each quota's latest window, with the keys that used most. Use is recorded at each tenth of the limit."
-    return Section("Quotas", ["Quota", "For", ">Used", ">Used up", "Renews"], rows, note)
+    note = "The keys that used most. Use is recorded at each tenth of the limit, and loopguard quotas is exact."
+    if any(each["is_key_hidden"] for each in report["quotas"]):
+        note += " To record who they are, set journal_identity = true in the policy."
+    return Section("Quotas", ["Quota", "For", "Used", ">Used up", "Renews"], rows, note)
 
 
 def _blind_spots(report: View) -> Section:

@@ -116,7 +116,10 @@ function figures(loop, text, now) {
     figure(
       "Cost",
       words.dollars(cost),
-      cost == null ? loop.totalTokens && "no price known" : count && `${words.dollars(cost / count)} each`,
+      words.joined(
+        cost == null ? loop.totalTokens && "no price known" : count && `${words.dollars(cost / count)} each`,
+        loop.isEstimated && "partly estimated",
+      ),
     ),
     figure("Duration", words.duration(words.elapsed(loop, now)), pace),
   ];

@@ -11,6 +11,7 @@ const PADDING = 38;
 const MAX_ROWS = 100;
 const QUOTA_NOTE =
   "Those nearest to their limit, as recorded at each tenth of it. `loopguard quotas` has everyone's exact use.";
+const KEYS_NOTE = " To record who they are, set `journal_identity = true` in the policy.";
 
 export const periodTabs = (chosen) =>
   Object.entries(PERIODS).map(([since, label]) =>
@@ -20,6 +21,7 @@ export const periodTabs = (chosen) =>
 export function overviewParts(report, width) {
   if (!report.loops && !report.quotas.length)
     return html("div", { class: "card" }, nothing("No loop ran in this period."));
+  const hasHiddenKeys = report.quotas.some((row) => row.is_key_hidden);
   const advice = [...report.drift, ...report.next_steps].map((text) => html("li", {}, words.withCode(text)));
   return [
     html("dl", { class: "card figures big" }, figures(report)),
@@ -38,7 +40,7 @@ export function overviewParts(report, width) {
         report.reasons,
       ),
       tableCard("Costliest loops", costColumns, report.costliest),
-      tableCard("Quotas", quotaColumns, report.quotas, QUOTA_NOTE),
+      tableCard("Quotas", quotaColumns, report.quotas, QUOTA_NOTE + (hasHiddenKeys ? KEYS_NOTE : "")),
       tableCard("What the guard could not see", blindSpotColumns, report.blind_spots),
       advice.length > 0 && card("What to do next", html("ul", { class: "advice" }, advice)),
     ),
@@ -73,7 +75,8 @@ const figures = (report) => [
   bigFigure("Stopped", words.whole(report.enforced_stops), "bad"),
   bigFigure("Would stop", words.whole(report.observed_stops), "observed", "in observe mode"),
   bigFigure("Wrong stops", words.whole(report.wrong_stops), "warn", "marked so, or it then succeeded"),
-  bigFigure("Spent", spent(report) ?? words.UNKNOWN),
+  report.turned_away > 0 && bigFigure("Turned away", words.whole(report.turned_away), "bad", "by a quota"),
+  bigFigure("Spent", spent(report) ?? words.UNKNOWN, null, report.estimated_loops > 0 && "partly estimated"),
   bigFigure("After a would-be stop", saved(report) ?? words.UNKNOWN, null, "what enforcing would have saved"),
 ];
 
@@ -85,7 +88,7 @@ const stopColumns = [
   count("Would stop", "observed_stops"),
   count("Wrong", "wrong_stops"),
 ];
-const agentColumns = [...stopColumns, count("Loops", "loops")];
+const agentColumns = [...stopColumns, count("Turned away", "turned_away"), count("Loops", "loops")];
 const costColumns = [
   ["Loop", (row) => html("button", { class: "link", "data-loop": row.loop_id }, words.shortened(row.name)), wrapped],
   ["Spent", spent, numeric],
@@ -99,18 +102,19 @@ const blindSpotColumns = [
 ];
 const quotaColumns = [
   ["Quota", (row) => row.quota, wrapped],
-  ["For", (row) => row.key, wrapped],
-  ["Used", quotaUse],
-  count("Stops", "stops"),
-  ["Renews", (row) => row.renews && words.clock(row.renews)],
+  ["Used", quotaUse, wrapped],
+  ["For", (row) => (row.is_key_hidden ? "whoever used most" : row.key), wrapped],
+  ["Used up", (row) => !row.has_renewed && row.stops > 0 && words.whole(row.stops), numeric],
+  ["Renews", (row) => !row.has_renewed && row.renews && words.clock(row.renews)],
 ];
 
-function quotaUse({ used, limit, unit }) {
+function quotaUse({ used, limit, unit, has_renewed: hasRenewed }) {
+  if (hasRenewed) return "nothing since it renewed";
   if (used == null || limit == null) return null;
   const isMoney = /usd/i.test(unit);
   const [write, suffix] = isMoney ? [words.dollars, ""] : [words.whole, ` ${unit}`];
   const meter = html("meter", { value: used, max: limit, low: 0.8 * limit, high: 0.999 * limit, optimum: 0 });
-  return [meter, `${write(used)} of ${write(limit)}${suffix}`];
+  return [meter, `at least ${write(used)} of ${write(limit)}${suffix}`];
 }
 
 function stopsOverTime({ timeline, timeline_is_cut: isCut, bucket, stopped }, width) {

@@ -2,7 +2,7 @@
 
 import { feedbackButtons } from "./actions.js";
 import { html } from "./dom.js";
-import { seriesOf } from "./series.js";
+import { hasEvidence, seriesOf } from "./series.js";
 import * as words from "./words.js";
 
 export const keyOf = (verdict) => `${verdict.timestamp} ${verdict.decision} ${verdict.reason}`;
@@ -16,7 +16,8 @@ export function markedVerdict(loop, chosenKey) {
 
 /** The change of address that brings a verdict's evidence into view. It is empty if that is in view already. */
 export function addressOfEvidence(loop, key) {
-  const hidden = seriesOf(loop, markedVerdict(loop, key)).filter((series) => series.points.length && series.lastEvidence && !series.points.some(series.isEvidence));
+  const isHidden = (series) => series.points.length && series.lastEvidence && !hasEvidence(series);
+  const hidden = seriesOf(loop, markedVerdict(loop, key)).filter(isHidden);
   return Object.fromEntries(hidden.map((series) => [series.unit, String(series.lastEvidence)]));
 }
 
@@ -24,6 +25,7 @@ export function verdictNotes(loop, marked, text, writes) {
   const isStop = ({ decision, reason }) => decision === "stop" && reason !== "target_met";
   const lastStop = loop.verdicts.findLast(isStop);
   const notes = loop.verdicts.toReversed().map((verdict) => {
+    const isInView = !Object.keys(addressOfEvidence(loop, keyOf(verdict))).length;
     const place = verdict.iterationNum && `${words.unitOf(loop)} ${verdict.iterationNum}`;
     return note(
       { key: `${loop.loopId} ${keyOf(verdict)}`, tone: words.verdictTone(verdict), title: words.verdictWords(verdict) },
@@ -31,7 +33,7 @@ export function verdictNotes(loop, marked, text, writes) {
       verdict.message && html("p", {}, verdict.message),
       verdict.explanation && [
         evidence(verdict.explanation.facts, text),
-        namesWork(verdict) && markButton(verdict, verdict === marked && !Object.keys(addressOfEvidence(loop, keyOf(verdict))).length),
+        namesWork(verdict) && markButton(verdict, verdict === marked && isInView),
         ifWrong(verdict, verdict === lastStop),
       ],
       isStop(verdict) && feedbackButtons(loop, verdict, writes),

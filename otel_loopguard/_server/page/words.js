@@ -30,7 +30,10 @@ export const whole = (count) => long.format(count);
 export const compact = (count) => (count < 10_000 ? whole(count) : short.format(count));
 export const counted = (count, noun) => `${compact(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
-export const spent = (loop) => dollars(loop.costUsd) ?? (loop.totalTokens && counted(loop.totalTokens, "token"));
+export function spent({ costUsd, totalTokens, isEstimated }) {
+  const amount = dollars(costUsd) ?? (totalTokens && counted(totalTokens, "token"));
+  return amount && isEstimated ? `about ${amount}` : amount;
+}
 export const unitOf = (loop) => (loop.countsSteps ? "step" : "iteration");
 export const place = (iteration) => (iteration ? `iteration ${iteration}` : "the start");
 export const measureOf = (loop) => (loop.higherIsBetter ? "score" : "error");

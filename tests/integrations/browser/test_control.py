@@ -5,7 +5,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from playwright.sync_api import expect
 
-from otel_loopguard import Budget, Policy
+from otel_loopguard import Budget, Policy, Quota
 from tests.support.redis_server import RedisServer, wait_until
 from tests.support.rig import trace_id
 
@@ -80,3 +80,43 @@ def test_stop_resume_and_mark_in_serve(page, command, make_rig, journal):
         confirm(page, "Resume")
         expect(page.get_by_role("button", name="Stop…")).to_be_visible()
         assert not should_stop()
+
+
+def test_a_stop_shows_as_pending_until_the_program_asks(page, dashboard, make_rig, journal, redis):
+    rig = make_rig(journal=journal, redis_url=redis.url)
+    page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
+    with rig.named("overnight"):
+        rig.iteration(9)
+        rig.guard.force_flush()
+        confirm(page, "Stop")
+        expect(page.locator("#detail .badge").first).to_have_text("Stop pending")
+        page.reload()
+        expect(page.locator("#loops .badge")).to_have_text("Stop pending")
+        wait_until(rig.guard.should_stop)
+        expect(page.locator("#detail .badge").first).to_have_text("Stopped: manual")
+    expect(page.locator(".controls")).to_have_text("It has ended, so it cannot be resumed.")
+    body = {"loopId": rig.decisions[-1].loop_id}
+    assert "has ended" in page.request.post(page.url.partition("#")[0] + "actions/resume", data=body).text()
+
+
+def test_a_resume_that_a_quota_refuses_leaves_the_stop(page, dashboard, make_rig, journal, redis):
+    rig = make_rig(Policy(quotas=[Quota(max_cost_usd=1)]), journal=journal, redis_url=redis.url)
+    page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
+    with rig.agent():
+        rig.chat(**{"gen_ai.usage.cost": 2.0})
+        rig.guard.force_flush()
+        confirm(page, "Resume")
+        expect(page.locator("#told .bad")).to_contain_text("still stopped")
+        assert rig.guard.should_stop()
+        expect(page.locator("#events")).to_contain_text("resumed")
+        expect(page.locator("#detail .badge").first).to_have_text("Stopped: quota")
+        confirm(page, "Resume", **{"US dollars": "5"})
+        wait_until(lambda: not rig.guard.should_stop())
+        expect(page.locator("#detail .badge").first).to_have_text("Running")
+
+
+def test_a_page_without_the_buttons_says_how_to_get_them(page, dashboard, rig):
+    with rig.named("overnight"):
+        rig.iteration(9)
+        page.goto(dashboard().url)
+        expect(page.locator(".controls")).to_contain_text("--allow-writes or a token, and with --redis-url")

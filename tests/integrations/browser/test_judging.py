@@ -1,5 +1,9 @@
 """Understanding a stop, marking it, lifting it, and the overview of them all."""
 
+import shlex
+import subprocess
+import sys
+
 from playwright.sync_api import expect
 
 from otel_loopguard import Policy, Quota, ToolPolicy, load_policy
@@ -41,13 +45,14 @@ def test_the_steps_of_a_loop_that_has_iterations_too_are_marked(page, dashboard,
     expect(page.locator(".evidence > *")).to_have_text(["Steps", "1, 3 to 4", "Words per step", "2", "Is odd", "yes"])
 
 
-def test_the_copied_policy_lines_let_the_loop_go_on(page, dashboard, rig, make_rig, tmp_path):
+def test_the_copied_command_lets_the_loop_go_on(page, dashboard, rig, make_rig, tmp_path):
     stuck_agent(rig)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto(dashboard().url)
     page.get_by_role("button", name="Copy").click()
     expect(page.locator("#told")).to_contain_text("Copied")
-    (tmp_path / "policy.toml").write_text(page.evaluate("navigator.clipboard.readText()"))
+    _, *arguments = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    subprocess.run([sys.executable, "-m", "otel_loopguard", *arguments], cwd=tmp_path, check=True)
 
     looser = make_rig(load_policy(tmp_path / "policy.toml"))
     stuck_agent(looser, steps=7)
@@ -116,7 +121,7 @@ def test_the_overview_shows_quotas(page, dashboard, make_rig, journal):
     page.goto(f"{dashboard().url}/#view=overview")
     expect(page.locator("meter")).to_have_count(2)
     assert column(page, "For", "[data-key=Quotas]") == ["ada", "bo"]
-    assert column(page, "Used", "[data-key=Quotas]") == ["$5.50 of $5.00", "$1.00 of $5.00"]
+    assert column(page, "Used", "[data-key=Quotas]") == ["at least $5.50 of $5.00", "at least $1.00 of $5.00"]
 
 
 def test_repeats_and_refusals_show_in_an_agents_steps(page, dashboard, make_rig, journal):
