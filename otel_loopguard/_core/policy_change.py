@@ -11,7 +11,7 @@ from msgspec import Struct
 from .explanations import Evidence, Key, settings_for
 from .policy import Policy
 
-_IN_LOOP_FILE = {
+_IN_LOOP_FILE: dict[Key, tuple[str, ...]] = {
     ("budget", "max_iterations"): ("trigger.max_iterations", "budget.max_iterations"),
     ("budget", "max_tokens"): ("budget.max_tokens",),
     ("budget", "max_cost_usd"): ("budget.max_cost_usd",),

@@ -57,6 +57,15 @@ def test_a_warning_and_a_stop_are_signed_escaped_and_linked(make_rig, receiver, 
     assert stop["data"]["loop_name"] == "<!channel> & co"
 
 
+def test_the_alert_of_an_agent_has_no_state_or_trend(make_rig, receiver):
+    rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
+    with rig.agent():
+        for _ in range(3):
+            rig.step("search")
+    [alert] = payloads(receiver, 1)
+    assert (alert["data"]["state"], alert["data"]["trend"]) == (None, None)
+
+
 def test_a_failure_is_retried_under_one_id_and_a_refusal_is_not(make_rig, receiver, caplog):
     receiver.statuses = [503, 204, 404]
     rig = make_rig(Policy(webhook=Webhook(url=receiver.url)))
