@@ -56,6 +56,7 @@ def _status_table(loops: Sequence[View]) -> Table:
 def print_metrics(loop: View) -> None:
     unit = _unit(loop)
     mean = loop["avgTokensPerIteration"]
+    excerpt = (loop["verdicts"] and loop["verdicts"][-1]["excerpt"]) or {}
     judgement = [success_words(loop["success"]), stop_words(loop["stopWasRight"])]
     rows = {
         "Loop": plain(loop["orchestratorId"], "bold"),
@@ -69,6 +70,7 @@ def print_metrics(loop: View) -> None:
         "Verdict": _verdict(loop),
         "Why": loop["message"],
         "Evidence": loop["verdicts"] and _evidence(loop["verdicts"][-1]["evidence"]),
+        **{label.title(): text for label, text in excerpt.items()},
         "Outcome": ", and ".join(filter(None, judgement)),
         "Blind spots": ", ".join(loop["blindSpots"]),
         **(_agent_rows(loop) if loop["isAgent"] else _iteration_rows(loop)),

@@ -31,6 +31,7 @@ class RecordedVerdict(Struct):
     message: str | None
     evidence: Evidence
     origin: Origin | None
+    excerpt: dict[str, str] | None
 
     @property
     def is_stop(self) -> bool:
@@ -311,6 +312,7 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
             message,
             record.evidence,
             record.policy,
+            record.excerpt,
         )
 
     def _note(self, verdict: RecordedVerdict) -> None:

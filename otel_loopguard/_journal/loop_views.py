@@ -8,7 +8,7 @@ from typing import Any
 from .._core.policy_change import change_for
 from .format import Record, to_timestamp
 from .loop_summary import LoopSummary, RecordedVerdict
-from .words import describe, number_words
+from .words import describe, excerpt_words, number_words
 
 View = dict[str, Any]
 
@@ -107,6 +107,7 @@ def verdict_view(verdict: RecordedVerdict, loop: LoopSummary) -> View:
         "enforced": verdict.enforced,
         "message": _message(verdict, loop),
         "evidence": verdict.evidence | _best_of(verdict, loop),
+        "excerpt": verdict.excerpt and excerpt_words(verdict.excerpt),
         "key": verdict.key,
         "markedRight": loop.mark_of(verdict) if verdict.is_stop else None,
         "change": change and change._asdict(),

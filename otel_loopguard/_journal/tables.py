@@ -11,7 +11,7 @@ import msgspec
 
 from .loop_summary import LoopSummary
 
-VERSION = 4
+VERSION = 5
 """Raise this when the tables change, or the same lines come to give other summaries. Indexes are then built again."""
 
 ANY_OF = "(SELECT value FROM json_each(?))"
@@ -40,6 +40,7 @@ _COLUMNS: dict[str, Callable[[LoopSummary], object]] = {
     "name": lambda loop: loop.title,
     **{name: attrgetter(name) for name in ("agent", "parent_trace_id", "turned_away", "is_estimated")},
     "words": _words,
+    "has_excerpt": lambda loop: bool(loop.stop and loop.stop.excerpt),
     "processes": lambda loop: json.dumps(loop.processes),
     "blind_spots": lambda loop: json.dumps(loop.blind_spots),
     "work": lambda loop: loop.work.total,

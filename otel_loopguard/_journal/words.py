@@ -43,7 +43,13 @@ def describe(record: Record) -> str:
         verdict = verdict_words(record.action, record.reason, enforced=record.enforced)
         ending = [record.status, success_words(record.success), record.reason and verdict, record.error]
         parts = ending if record.event == "loop_end" else [verdict, record.message]
+        if record.event == "decision" and record.excerpt:
+            parts += (f"{label}: {text}" for label, text in excerpt_words(record.excerpt).items())
     return " · ".join(part for part in parts if part)
+
+
+def excerpt_words(excerpt: dict[str, str]) -> dict[str, str]:
+    return {"call": f"{excerpt.get('tool', '')} {excerpt.get('arguments', '')}", "result": excerpt.get("result", "")}
 
 
 def verdict_words(action: str | None, reason: str | None, *, enforced: bool) -> str:

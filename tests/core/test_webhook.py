@@ -62,7 +62,7 @@ def test_the_alert_of_an_agent_has_no_state_or_trend(make_rig, receiver):
     with rig.agent():
         for _ in range(3):
             rig.step("search")
-    [alert] = payloads(receiver, 1)
+    alert = payloads(receiver, 1)[0]
     assert (alert["data"]["state"], alert["data"]["trend"]) == (None, None)
 
 

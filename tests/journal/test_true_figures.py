@@ -148,8 +148,22 @@ def test_a_resume_that_a_quota_refuses_lifts_nothing(make_rig, journal):
 
 
 def test_an_estimate_is_marked(make_rig, journal):
-    rig = make_rig(Policy(budget=Budget(max_tokens=10_000)), journal=journal)
-    with rig.agent():
-        rig.chat("A reply that came with no counts.", tokens=None)
+    rig = make_rig(Policy(budget=Budget(max_cost_usd=100)), journal=journal)
+    with loop("helper", tracer_provider=rig.provider) as job:
+        for attempt in job:
+            attempt.report(error_signal=0, input_tokens=900, model="a-model-without-a-price")
     assert report(rig, journal)["estimated_loops"] == 1
     assert "(estimate)" in run(journal, "metrics", "helper").stdout
+
+
+def test_the_excerpt_is_shown_as_text(make_rig, journal):
+    rig = make_rig(Policy(record_excerpts=True), journal=journal)
+    with rig.agent():
+        for _ in range(6):
+            rig.step("search", "[red]moss", "<b>None</b>")
+    assert report(rig, journal)["repeated"][0]["call"] == "search [red]moss"
+    for command in (["history"], ["metrics", "helper"], ["report"]):
+        text = run(journal, *command).stdout
+        assert ("[red]moss" in text, "<b>None</b>" in text) == (True, True), command
+    run(journal, "report", "--html", str(page := journal.with_name("report.html")))
+    assert "&lt;b&gt;None" in page.read_text()

@@ -13,10 +13,11 @@ from ..journal import Journal
 from ..loop_views import View, rounded_cost
 from ..quotas import read_quotas
 from ..snapshot import Snapshot
+from ..words import excerpt_words
 from .drift import drift_of
 from .next_steps import next_steps
 
-_COSTLIEST = 10
+_COSTLIEST = _EXCERPTS = 10
 _STOPS_TO_CHECK = 3
 _MAX_HOURLY_BUCKETS = 72
 _MAX_BUCKETS = 366
@@ -82,6 +83,7 @@ class _Period:
             ),
             **self._timeline(),
             "costliest": self._costliest(),
+            "repeated": self._repeated(),
             "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
             "quotas": read_quotas(self._snapshot.connection, self._start),
@@ -133,6 +135,14 @@ class _Period:
             }
             for loop in self._snapshot.loops.select(query, self._start)
             if loop.spending.usage.tokens or loop.spending.usage.cost_usd
+        ]
+
+    def _repeated(self) -> list[View]:
+        query = f"has_excerpt AND {_IS_STOP} AND updated >= ? ORDER BY updated DESC LIMIT {_EXCERPTS}"
+        return [
+            {"loop_id": loop.id, "name": loop.title, **excerpt_words(loop.stop.excerpt)}
+            for loop in self._snapshot.loops.select(query, self._start)
+            if loop.stop and loop.stop.excerpt
         ]
 
     def _stops_to_check(self) -> list[str]:

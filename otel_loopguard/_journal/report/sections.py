@@ -57,11 +57,13 @@ def summary(report: View) -> list[str]:
 
 
 def sections(report: View) -> list[Section]:
-    return [
-        each
-        for each in (_stops(report), _savings(report), _costliest(report), _quotas(report), _blind_spots(report))
-        if each.rows
-    ]
+    found = (make(report) for make in (_stops, _savings, _repeated, _costliest, _quotas, _blind_spots))
+    return [each for each in found if each.rows]
+
+
+def _repeated(report: View) -> Section:
+    rows = [[each["name"].strip(), each["call"], each["result"]] for each in report["repeated"]]
+    return Section("What the latest stopped loops repeated", ["Loop", "Call", "Result"], rows)
 
 
 def _by_agent_and_reason(agents: list[View]) -> list[tuple[str, View]]:

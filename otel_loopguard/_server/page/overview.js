@@ -39,6 +39,7 @@ export function overviewParts(report, width) {
         [["Reason", (row) => finder(row.reason, words.spaced(row.reason)), wrapped], ...stopColumns],
         report.reasons,
       ),
+      tableCard("What the latest stopped loops repeated", repeatColumns, report.repeated),
       tableCard("Costliest loops", costColumns, report.costliest),
       tableCard("Quotas", quotaColumns, report.quotas, QUOTA_NOTE + (hasHiddenKeys ? KEYS_NOTE : "")),
       tableCard("What the guard could not see", blindSpotColumns, report.blind_spots),
@@ -77,6 +78,7 @@ const figures = (report) => [
   bigFigure("Wrong stops", words.whole(report.wrong_stops), "warn", "marked so, or it then succeeded"),
   report.turned_away > 0 && bigFigure("Turned away", words.whole(report.turned_away), "bad", "by a quota"),
   bigFigure("Spent", spent(report) ?? words.UNKNOWN, null, report.estimated_loops > 0 && "partly estimated"),
+  report.judge.calls > 0 && bigFigure("The judge", spent(report.judge) ?? words.UNKNOWN, null, "on top of that"),
   bigFigure("After a would-be stop", saved(report) ?? words.UNKNOWN, null, "what enforcing would have saved"),
 ];
 
@@ -89,8 +91,14 @@ const stopColumns = [
   count("Wrong", "wrong_stops"),
 ];
 const agentColumns = [...stopColumns, count("Turned away", "turned_away"), count("Loops", "loops")];
+const opener = (row) => html("button", { class: "link", "data-loop": row.loop_id }, words.shortened(row.name));
+const repeatColumns = [
+  ["Loop", opener, wrapped],
+  ["Call", (row) => row.call, wrapped],
+  ["Result", (row) => row.result, wrapped],
+];
 const costColumns = [
-  ["Loop", (row) => html("button", { class: "link", "data-loop": row.loop_id }, words.shortened(row.name)), wrapped],
+  ["Loop", opener, wrapped],
   ["Spent", spent, numeric],
   ["Reason", (row) => row.reason && words.spaced(row.reason)],
   count("Steps", "steps"),

@@ -31,6 +31,7 @@ export function verdictNotes(loop, marked, text, writes) {
       { key: `${loop.loopId} ${keyOf(verdict)}`, tone: words.verdictTone(verdict), title: words.verdictWords(verdict) },
       words.joined(place, words.clock(verdict.timestamp)),
       verdict.message && html("p", {}, verdict.message),
+      verdict.excerpt && excerpt(verdict.excerpt),
       verdict.explanation && [
         evidence(verdict.explanation.facts, text),
         namesWork(verdict) && markButton(verdict, verdict === marked && isInView),
@@ -62,6 +63,16 @@ function asides({ bestOutputRef, blindSpots }) {
     blindSpots.length > 0 && note({ tone: "warn", title: "The guard could not see everything" }, null, unseen),
   ];
 }
+
+const excerpt = ({ call, result }) =>
+  html(
+    "dl",
+    { class: "evidence excerpt" },
+    Object.entries({ Call: call, Result: result }).map(([label, text]) => [
+      html("dt", {}, label),
+      html("dd", {}, html("code", {}, text)),
+    ]),
+  );
 
 function evidence(facts, text) {
   const fact = ([label, value]) => [

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from opentelemetry import trace
 
+from otel_loopguard import Policy
 from otel_loopguard._server.dashboard import dashboard_app
 from otel_loopguard._server.hosting import bind, serving
 from tests.integrations.browser.steps import choose
@@ -71,7 +72,7 @@ def _take_picture(output):
     trace_url = "http://localhost:16686/trace/{trace_id}"
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         journal = Path(folder, "loops.jsonl")
-        _running = play(Rig(journal=journal))
+        _running = play(Rig(Policy(record_excerpts=True), journal=journal))
         app = dashboard_app(journal, host="127.0.0.1", token=None, trace_url=trace_url, allow_writes=True)
         with serving(app, bind("127.0.0.1", 0)) as url:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -138,3 +138,14 @@ def test_repeats_and_refusals_show_in_an_agents_steps(page, dashboard, make_rig,
     expect(figure(page, "Refused calls")).to_have_text("1")
     refused, _, repeated, first = column(page, "Result")
     assert ("1 refused" in refused, repeated, first) == (True, "a repeat", "")
+
+
+def test_the_repeated_call_is_shown_as_text(page, dashboard, make_rig, journal):
+    rig, markup = make_rig(Policy(record_excerpts=True), journal=journal), "<b>None</b>"
+    with rig.agent():
+        for _ in range(6):
+            rig.step("search", "moss", markup)
+    page.goto(dashboard().url)
+    expect(page.locator(".excerpt").first.locator("dd")).to_have_text(["search moss", markup])
+    page.get_by_role("button", name="Overview").click()
+    expect(page.get_by_role("cell", name=markup)).to_be_visible()
