@@ -6,6 +6,7 @@ import glob
 import itertools
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +17,7 @@ from .reader import Reader
 from .replacing import Replacement
 
 _SUFFIX = ".trimming"
+_MAX_CARRIED_STEPS = 50_000  # this runs in the host, and each takes memory
 _Place = tuple[int, int]
 """A line's offset and length."""
 
@@ -56,7 +58,7 @@ def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_
     kind, which hold its totals and verdicts, and then the latest of the rest.
     """
     kept = {each.lower() for _, line in _records(journal, cut, size) for each in (line.loop_id, line.trace_id) if each}
-    places: list[_Place] = []
+    latest: deque[_Place] = deque(maxlen=_MAX_CARRIED_STEPS)
     feedback: set[_Place] = set()
     first: dict[object, _Place] = {}
     last: dict[object, _Place] = {}
@@ -64,7 +66,7 @@ def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_
     for place, line in _records(journal, 0, cut):
         if line.loop_id.lower() not in kept:
             continue
-        places.append(place)
+        latest.append(place)
         kind = line.loop_id, line.event, line.count_id, line.action, line.reason
         first.setdefault(kind, place)
         last[kind] = place
@@ -74,7 +76,7 @@ def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_
             scored = -line.value if line.higher_is_better else line.value, place
             best[line.loop_id] = min(scored, best.get(line.loop_id, scored))
     outline = {*first.values(), *last.values(), *(place for _, place in best.values())}
-    places.sort(key=lambda place: (place in feedback, place in outline, place), reverse=True)
+    places = sorted({*feedback, *outline, *latest}, key=lambda each: (each in feedback, each in outline, each))[::-1]
     sizes = itertools.accumulate(length for _, length in places)
     return sorted(place for place, total in zip(places, sizes, strict=True) if total <= room)
 

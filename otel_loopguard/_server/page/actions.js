@@ -14,8 +14,8 @@ export function controlButtons(loop, { isAllowed, canControl }) {
   const isStopped = loop.pending ? loop.pending === "stop" : loop.decision === "stop" && loop.enforced;
   if (isStopped ? loop.reason === "target_met" : loop.status !== "running") return null;
   if (isStopped && !loop.canResume) return note("It has ended, so it cannot be resumed.");
-  const wish = isStopped ? "resume it" : "stop it";
-  if (!isAllowed || !canControl) return note(howToGet(wish, !isAllowed && NEEDS_WRITES, !canControl && "`--redis-url`"));
+  const needs = [!isAllowed && NEEDS_WRITES, !canControl && "`--redis-url`"];
+  if (needs.some(Boolean)) return note(howToGet(isStopped ? "resume it" : "stop it", ...needs));
   if (isStopped) return html("button", { "data-action": "resume" }, "Resume…");
   return html("button", { class: "toned bad", "data-action": "stop" }, "Stop…");
 }

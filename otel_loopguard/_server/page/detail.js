@@ -182,7 +182,8 @@ function tablePanel(series, isOpen) {
 
 function pageTurns({ unit, points, total }) {
   const [first, last] = [points[0].number, points.at(-1).number];
-  const turn = (label, to, isOn) => html("button", { [`data-${unit}`]: to, "aria-disabled": !isOn }, `${label} ${unit}s`);
+  const turn = (label, to, isOn) =>
+    html("button", { [`data-${unit}`]: to, "aria-disabled": !isOn }, `${label} ${unit}s`);
   return html(
     "div",
     { class: "feedback" },
