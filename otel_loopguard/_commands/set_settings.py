@@ -35,6 +35,7 @@ def set_settings(
         except ValueError:
             fail(f"{setting!r} must be TOML, such as budget.max_steps=900 or 'mode=\"observe\"'.")
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         write_policy(file, with_settings(text, table), read_only_loop if "act" in table else load_policy)
     except (InputError, OSError) as error:
         fail(

@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from .format import EVENTS, JournalError
+from .format import EVENTS, LOOP_EVENTS, JournalError
 from .reader import Reader
 
 HEAD_BYTES = 1 << 16
@@ -29,8 +29,8 @@ class Merger:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self.traces: set[str | None] = set()
-        """Those that have loops here."""
+        self.traces: set[str] = set()
+        """Those that have loops here, and the ids of loops without a trace."""
         self._files: list[tuple[float, int, int]] = []
         """The time of each one's first record, and its first and last rows."""
         self._rows = 0
@@ -44,7 +44,8 @@ class Merger:
                 first_time = first_time or record.time
                 self._database.execute("INSERT INTO lines VALUES (?, ?)", (hash(line), line))
                 self._rows += 1
-                self.traces.add(record.trace_id)
+                if record.event in LOOP_EVENTS:
+                    self.traces.add(record.trace_id or record.loop_id)
         reader.check_is_journal(name)
         self._files.append((first_time or 0.0, first_row, self._rows))
         self.warnings += [f"{name}: {message}" for message in reader.problems()]

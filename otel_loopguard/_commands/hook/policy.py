@@ -21,6 +21,7 @@ _VARIABLES = ("LOOPGUARD_POLICY", "LOOPGUARD_MODE", "LOOPGUARD_WEBHOOK_URL")
 def hook_policy(folder: Path) -> Policy:
     """A wrong file is logged and left out, so that the agent is still guarded."""
     policy, own = Policy(budget=Budget(max_steps=MAX_STEPS)), user_policy()
+    policy._from(("file", str(own)))
     project = next(filter(os.path.isfile, (each / "loopguard.toml" for each in (folder, *folder.parents))), None)
     paths = [own] if own.exists() or os.environ.get("LOOPGUARD_POLICY") else []
     paths += [project] if project and project != own else []
@@ -33,7 +34,7 @@ def hook_policy(folder: Path) -> Policy:
     for path in paths:
         try:
             merged = _merged(table, read_toml(path) if path == own else _allowed(read_toml(path), path))
-            policy, table = policy_of(merged), merged
+            policy, table = policy_of(merged)._from(("file", str(path))), merged
         except InputError as error:
             log(f"{path} is not used: {error}")
     try:

@@ -52,13 +52,13 @@ def combine(
 
 
 def _replay_into(
-    lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace, journalled: set[str | None]
+    lines: HeldLines, recording: Recording, policy: Policy, on_trace: OnTrace, journalled: set[str]
 ) -> list[str]:
     left_out = set()
 
     def write(event: Event) -> None:
-        if (fields := fields_of(event)) and fields["traceId"] in journalled:
-            left_out.add(fields["traceId"])
+        if (fields := fields_of(event)) and (run := fields["traceId"] or fields["loopId"]) in journalled:
+            left_out.add(run)
         elif fields:
             lines.append(to_line(fields))
 
@@ -66,5 +66,5 @@ def _replay_into(
     replay = Replay(recording, replace(policy, mode="observe", loops=loops), write)
     for trace in replay:
         on_trace(trace)
-    twice = f"The journal's verdicts count for the {counted(len(left_out), 'recorded trace')} that it has too."
+    twice = f"The journal's verdicts count for the {counted(len(left_out), 'recorded run')} that it has too."
     return [*replay.warnings, *([twice] if left_out else [])]

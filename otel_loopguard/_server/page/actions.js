@@ -25,8 +25,10 @@ export function feedbackButtons(loop, stop, { isAllowed, canMark }) {
   const success = loop.success && html("span", { class: "badge good" }, "The run then succeeded");
   const line = (...parts) => html("div", { class: "feedback" }, parts, success);
   if (isAllowed && canMark) {
-    const button = (mark) =>
-      html("button", { "data-action": mark, "data-stop": stop.key, "aria-pressed": marked === mark }, words.capital(mark));
+    const button = (mark) => {
+      const attributes = { "data-action": mark, "data-stop": stop.key, "aria-pressed": marked === mark };
+      return html("button", attributes, words.capital(mark));
+    };
     return line(html("span", {}, "This stop was"), button("right"), button("wrong"));
   }
   const hint = howToGet("mark it right or wrong", !isAllowed && NEEDS_WRITES, !canMark && "`--journal`");

@@ -1,6 +1,15 @@
 // What the page shows is in its address, after the #, so that a reload, a new tab and Back all keep it.
 
-const DEFAULTS = { view: "loops", loop: "", filter: "all", search: "", page: "1", since: "7d", iteration: "", step: "" };
+const DEFAULTS = {
+  view: "loops",
+  loop: "",
+  filter: "all",
+  search: "",
+  page: "1",
+  since: "7d",
+  iteration: "",
+  step: "",
+};
 // No id is longer, and the server closes a socket that sends too much.
 const LONGEST_PART = 2000;
 

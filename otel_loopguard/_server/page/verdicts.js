@@ -40,7 +40,8 @@ export function verdictNotes(loop, marked, text, writes) {
       isStop(verdict) && feedbackButtons(loop, verdict, writes),
     );
   });
-  const all = [loop.status === "abandoned" && abandoned(loop), loop.cutOffBy && cutOff(), ...notes, ...asides(loop)].filter(Boolean);
+  const ending = loop.status === "abandoned" ? abandoned(loop) : loop.cutOffBy && cutOff();
+  const all = [ending, ...notes, ...asides(loop)].filter(Boolean);
   return all.length ? all : html("p", { class: "muted" }, "No warning and no stop.");
 }
 
