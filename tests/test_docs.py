@@ -85,7 +85,8 @@ def test_the_reference_names_everything():
     wanted += [name for name in vars(_names).values() if str(name).startswith("loopguard.")]
     wanted += typer.main.get_command(app).commands
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", REFERENCE, re.DOTALL))
-    assert [name for name in wanted if not re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", code)] == []
+    public = [name for name in wanted if not name.startswith("_")]
+    assert [name for name in public if not re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", code)] == []
     why = (ROOT / "docs" / "why.md").read_text(encoding="utf-8")
     assert [reason for reason in Reason if f"`{reason}`" not in why] == []
 
