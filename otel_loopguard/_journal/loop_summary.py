@@ -91,7 +91,6 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
     """Since its stop, if it has one."""
     is_enforced: bool = True
     enforced_stop_time: float | None = None
-    is_estimated: bool = False
     turned_away: int = 0
     """Requests that a quota stopped before they had done any work."""
     blind_spots: tuple[str, ...] = ()
@@ -271,7 +270,6 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
 
     def _add_verdict(self, record: Record) -> None:
         self.is_enforced &= record.enforced and not record.unenforced
-        self.is_estimated |= record.estimated
         self.turned_away += record.event == "decision" and record.enforced and "turned_away" in record.evidence
         self.blind_spots = record.blind_spots or self.blind_spots
         verdict = self._verdict(record, record.action, record.message or record.error)

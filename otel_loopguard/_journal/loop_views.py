@@ -63,7 +63,7 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "totalTokens": tokens,
         "avgTokensPerIteration": round(tokens / count, 2) if count else None,
         "costUsd": rounded_cost(usage.cost_usd),
-        "isEstimated": loop.is_estimated,
+        "isEstimated": bool(usage.estimated_tokens or usage.estimated_cost_usd),
         "duration": round(seconds * 1000),
         "throughput": round(60 * count / seconds, 3) if seconds >= 0.001 else None,
         "value": loop.value,

@@ -38,7 +38,7 @@ _COLUMNS: dict[str, Callable[[LoopSummary], object]] = {
     **{name: attrgetter(name) for name in ("started", "updated", "ending", "refusals", "observed_refusals")},
     **{name: attrgetter(name) for name in ("outcome", "reason", "stop_was_right", "success")},
     "name": lambda loop: loop.title,
-    **{name: attrgetter(name) for name in ("agent", "parent_trace_id", "turned_away", "is_estimated")},
+    **{name: attrgetter(name) for name in ("agent", "parent_trace_id", "turned_away")},
     "words": _words,
     "has_excerpt": lambda loop: bool(loop.stop and loop.stop.excerpt),
     "processes": lambda loop: json.dumps(loop.processes),

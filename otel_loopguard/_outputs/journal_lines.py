@@ -148,7 +148,6 @@ def _verdict(event: Decided | LoopEnded) -> Fields:
         "evidence": {str(key)[:_MAX_TEXT]: _scalar(value) for key, value in evidence} or None,
         "excerpt": decision.excerpt and asdict(decision.excerpt),
         "bestIteration": decision.best_iteration,
-        "estimated": bool(totals.estimated_tokens or totals.estimated_cost_usd) or None,
         "blindSpots": decision.blind_spots or None,
         "totalIterations": totals.iterations,
         "totalSteps": totals.steps,

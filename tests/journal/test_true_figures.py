@@ -152,7 +152,7 @@ def test_an_estimate_is_marked(make_rig, journal):
     with loop("helper", tracer_provider=rig.provider) as job:
         for attempt in job:
             attempt.report(error_signal=0, input_tokens=900, model="a-model-without-a-price")
-    assert report(rig, journal)["estimated_loops"] == 1
+    assert report(rig, journal)["estimated_cost_usd"] > 0
     assert "(estimate)" in run(journal, "metrics", "helper").stdout
 
 

@@ -36,7 +36,6 @@ _COUNTS = {
     "succeeded": "success = 1",
     "failed": "success = 0",
     "turned_away": "turned_away",
-    "estimated_loops": "is_estimated",
     **{name: name for name in ("refusals", "observed_refusals", *_USAGE)},
     **{name: name for name in ("saved_iterations", "saved_steps", "saved_tokens", "saved_cost_usd")},
 }

@@ -47,8 +47,6 @@ def summary(report: View) -> list[str]:
         lines.append(f"Of the {counted(known, 'loop')} whose outcome is known, {report['succeeded']:,} succeeded.")
     if report["turned_away"]:
         lines.append(f"Quotas turned away {counted(report['turned_away'], 'run')}.")
-    if report["estimated_loops"]:
-        lines.append(f"The usage of {counted(report['estimated_loops'], 'loop')} is partly estimated.")
     if report["refusals"]:
         lines.append(f"It refused {counted(report['refusals'], 'tool call')}.")
     if report["observed_refusals"]:

@@ -68,7 +68,9 @@ const tableCard = (title, columns, rows, note) =>
 
 const finder = (search, label) => html("button", { class: "link", "data-find": search }, label);
 const saved = (row) => words.spent({ costUsd: row.saved_cost_usd || null, totalTokens: row.saved_tokens }) || null;
-const spent = (row) => words.spent({ costUsd: row.cost_usd, totalTokens: row.tokens }) || null;
+const isEstimated = (row) => row.estimated_tokens > 0 || row.estimated_cost_usd > 0;
+const spent = (row) =>
+  words.spent({ costUsd: row.cost_usd, totalTokens: row.tokens, isEstimated: isEstimated(row) }) || null;
 const count = (heading, key) => [heading, (row) => row[key] > 0 && words.whole(row[key]), numeric];
 
 const figures = (report) => [
@@ -77,7 +79,7 @@ const figures = (report) => [
   bigFigure("Would stop", words.whole(report.observed_stops), "observed", "in observe mode"),
   bigFigure("Wrong stops", words.whole(report.wrong_stops), "warn", "marked so, or it then succeeded"),
   report.turned_away > 0 && bigFigure("Turned away", words.whole(report.turned_away), "bad", "by a quota"),
-  bigFigure("Spent", spent(report) ?? words.UNKNOWN, null, report.estimated_loops > 0 && "partly estimated"),
+  bigFigure("Spent", spent(report) ?? words.UNKNOWN, null, isEstimated(report) && "partly estimated"),
   report.judge.calls > 0 && bigFigure("The judge", spent(report.judge) ?? words.UNKNOWN, null, "on top of that"),
   bigFigure("After a would-be stop", saved(report) ?? words.UNKNOWN, null, "what enforcing would have saved"),
 ];

@@ -6,7 +6,7 @@ import sys
 
 from playwright.sync_api import expect
 
-from otel_loopguard import Policy, Quota, ToolPolicy, load_policy
+from otel_loopguard import Budget, Policy, Quota, ToolPolicy, load_policy
 from tests.integrations.browser.steps import choose, column, figure, stuck_agent
 from tests.journal.lines import line, objects
 
@@ -149,3 +149,14 @@ def test_the_repeated_call_is_shown_as_text(page, dashboard, make_rig, journal):
     expect(page.locator(".excerpt").first.locator("dd")).to_have_text(["search moss", markup])
     page.get_by_role("button", name="Overview").click()
     expect(page.get_by_role("cell", name=markup)).to_be_visible()
+
+
+def test_an_estimate_is_marked(page, dashboard, make_rig, journal):
+    rig = make_rig(Policy(budget=Budget(max_cost_usd=9)), journal=journal)
+    with rig.agent():
+        rig.chat(**{"gen_ai.request.model": "a-model-without-a-price"})
+    page.goto(dashboard().url)
+    expect(figure(page, "Cost")).to_contain_text("partly estimated")
+    expect(page.locator("#loops .facts")).to_contain_text("about $")
+    page.get_by_role("button", name="Overview").click()
+    expect(figure(page, "Spent", "#report")).to_contain_text("partly estimated")
