@@ -1,4 +1,4 @@
-"""Models' list prices, from the data that genai-prices ships. Loading it takes about half a second."""
+"""Models' list prices, from the data that genai-prices ships. Loading it is too slow for a span hook."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _MAX_WAITING = 10_000
 _loading = threading.RLock()
 _waiting: deque[Callable[[], None]] = deque(maxlen=_MAX_WAITING)
 _is_loaded = False
+_loading_process = 0
 
 
 def list_price(model: str, usage: Usage, provider: str | None) -> float | None:
@@ -44,15 +45,19 @@ def load() -> None:
     with _loading:
         _find("gpt-4o", None)
         _is_loaded = True
-        with suppress(IndexError):
-            while True:
-                _waiting.popleft()()
+        while _waiting:
+            # It stays in the queue meanwhile, so that a question on another thread waits for it.
+            (work := _waiting[0])()
+            with suppress(ValueError):
+                _waiting.remove(work)
 
 
 def when_loaded(work: Callable[[], None]) -> None:
-    """For a span hook: load on another thread, and then do the work, which must not raise."""
+    """For a span hook: load on another thread, and then do the work. It must not raise, and may be run twice."""
+    global _loading_process
     _waiting.append(work)
-    if _is_loaded or len(_waiting) == 1:
+    if _is_loaded or _loading_process != os.getpid():
+        _loading_process = os.getpid()
         # `threading` takes locks, which a hook that has interrupted its own thread could wait on for ever.
         with suppress(RuntimeError):  # the interpreter is exiting
             _thread.start_new_thread(load, ())

@@ -164,7 +164,7 @@ class RedisQuotas:
             if quota.window not in (None, "minute") and not self._shared_window(quota, now_ns):
                 (start, end), now = quota._window(now_ns), now_ns // 10**9
                 name = f"window:{_quoted(quota.label)}:{quota.window}"
-                (reply,) = yield [Call(SHARE_WINDOW, name, (f"{start} {end}", (end or 0) - now, now))]
+                (reply,) = yield [Call(SHARE_WINDOW, name, (start, end, now))]
                 shared = Window(start, end) if isinstance(reply, Exception) else Window(*map(int, reply))
                 self._run(partial(self._use_window, quota, shared))
 

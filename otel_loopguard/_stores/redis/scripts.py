@@ -92,11 +92,11 @@ return {life or '', show(totals), after_batch}
 
 # The window that a quota is in. The first process to ask sets it, so that a new time zone does not begin another.
 SHARE_WINDOW = """
-redis.call('SET', KEYS[1], ARGV[1], 'NX', 'EX', ARGV[2])
-local start, ends = string.match(redis.call('GET', KEYS[1]), '(%d+) (%d+)')
-if tonumber(ends) > tonumber(ARGV[3]) then return {start, ends} end
-redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
-return {string.match(ARGV[1], '(%d+) (%d+)')}
+local window = redis.call('HMGET', KEYS[1], 'start', 'end')
+if window[2] and tonumber(window[2]) > tonumber(ARGV[3]) then return window end
+redis.call('HSET', KEYS[1], 'start', ARGV[1], 'end', ARGV[2])
+redis.call('EXPIRE', KEYS[1], ARGV[2] - ARGV[3])
+return {ARGV[1], ARGV[2]}
 """
 
 READ_QUOTA = "return redis.call('HMGET', KEYS[1], 'account', 'totals')"
