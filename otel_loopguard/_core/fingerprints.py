@@ -74,16 +74,19 @@ class ContentPrint(Struct, array_like=True):
     file_key: int
     """Of the file that it writes whole, or 0."""
     request_marks: bytes
-    query_marks: bytes
-    """Of the words of a search, if it has several."""
+    is_query: bool
+    """It searches for several words."""
     request_words: int
     result_marks: bytes
     amount: int
     """The sum of the numbers in a short result."""
     outcome: Outcome
+    has_failed: bool
     kind: ToolKind
     size: int
     """Of the result, in bytes."""
+    is_document: bool
+    """Its result is a long text, and no record."""
     is_prose: bool
     is_wait: bool
     is_status: bool
@@ -193,13 +196,15 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
         frame_key=frame_key,
         file_key=crc32(encoded(file[0])) if file else 0,
         request_marks=_request_marks(request.values, [b"%d" % name_key, *asked]),
-        query_marks=marks(asked, _MOST_REQUEST_MARKS) if is_query else b"",
+        is_query=is_query,
         request_words=len(asked),
         result_marks=result_marks,
         amount=sum(_numbers(short)),
         outcome=outcome,
+        has_failed=call.is_error or outcome is Outcome.FAILED,
         kind=kind,
         size=len(steady),
+        is_document=len(steady) > _SHORT_TEXT and not steady.startswith((b"{", b"[")),
         is_prose=is_prose,
         is_wait=kind in (ToolKind.PAUSES, ToolKind.POLLS)
         or takes_its_time
@@ -261,7 +266,7 @@ def _pairs(found: list[bytes]) -> Iterable[bytes]:
 def _request_marks(request: str, asked: list[bytes]) -> bytes:
     """None is left out, so that a request which differs in one word has a new mark."""
     if len(asked) <= _MOST_REQUEST_MARKS and len(request) <= _EXAMINED_REQUEST:
-        return marks(_pairs(asked), _MOST_REQUEST_MARKS)
+        return marks(asked, _MOST_REQUEST_MARKS)
     sentences = encoded(request).replace(b". ", b"\n").split(b"\n", _MOST_REQUEST_MARKS - 1)
     return marks(sentences, _MOST_REQUEST_MARKS)
 

@@ -63,7 +63,6 @@ _LOOKS_FAILED = re.compile(
     |error\b(?!["'])|traceback\ \(|fatal\b|failed\b|(?:ok|success)["']:\ ?false)""",
     re.VERBOSE,
 )
-_ENDS_IN_FAILURE = re.compile(r"\n(?:[\w.]*Error: |FAILED )")
 _TRANSIENT = re.compile(
     r"\b(?:429|502|503|504|529)\b|rate.?limit|too many requests|timed? ?out|temporar|unavailable|overloaded"
     r"|try again later|connection (?:reset|refused|error)"
@@ -82,7 +81,7 @@ _BARE_EXIT_CODE = re.compile(r"\W*(?:(?:[^\W\d]+\W+){0,5}1\W*(?:[^\W\d]+\W+){0,3
 
 def outcome_of(result: str, kind: ToolKind, *, is_error: bool) -> Outcome:
     start = result[:_SHORT_RESULT].strip().lower()
-    failed = is_error or _LOOKS_FAILED.match(start) or _ENDS_IN_FAILURE.search(result[-_SHORT_RESULT:])
+    failed = is_error or _LOOKS_FAILED.match(start)
     if len(result) <= _SHORT_RESULT:
         if failed and _TRANSIENT.search(start):
             return Outcome.TRANSIENT

@@ -13,7 +13,7 @@ from .steps import Round, Step
 from .tool_policy import ToolPolicy
 
 LONGEST_CYCLE = 5
-STALE_WEIGHT = 2.2
+STALE_WEIGHT = 2.4
 """What a stale step adds to the stale count, where a patient one adds 1."""
 _Step = TypeVar("_Step")
 
@@ -52,6 +52,8 @@ class StepRecord(Struct, array_like=True, gc=False):
     has_failed: bool = False
     may_pass: bool = False
     """It failed in a way that a retry may cure."""
+    repeats: int = 0
+    """How often one of its calls had had this result since the last new step."""
     failures: int = 0
     """How often one of its calls has failed in one way, with other work between."""
     matches: tuple[int, ...] = ()

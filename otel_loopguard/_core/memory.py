@@ -16,7 +16,7 @@ from .text import unknown_marks
 _KEYS, _RECENT, _REQUESTS, _RESULTS, _THOUGHTS = 1280, 256, 768, 1024, 512
 _FOLLOWED_REQUESTS = 8
 _KEY_SIZE = 4
-_ANSWER_SIZE, _PASSAGE_SIZE = 30, 100
+_PASSAGE_SIZE = 100
 _MOSTLY, _NEARLY_ALL = 0.6, 0.9
 _CALLS_FOR_A_SEARCH = 3
 _FORM_REQUESTS = 3
@@ -72,12 +72,12 @@ class Memory(Struct, array_like=True):
         if is_repeat:
             grade = Grade.FUTILE if novelty.times else Grade.PATIENT
         elif novelty.asked is Asked.SAME:
-            grade = self._grade_change(call, content, novelty, stale_result)
+            grade = self._grade_change(call, content, novelty.learnt, stale_result)
         else:
             grade = self._grade_request(call, content, novelty, stale_result)
         if grade is Grade.FUTILE and (content.kind is ToolKind.PAUSES or content.outcome is Outcome.TRANSIENT):
             grade = Grade.STALE
-        if content.query_marks and grade is Grade.FUTILE:
+        if content.is_query and grade is Grade.FUTILE:
             if last is not None and last.request_key != content.request_key:
                 self.futile_searches += min(_CALLS_FOR_A_SEARCH, len(self.followed) - self.followed.index(last))
         elif grade is Grade.NEW and (content.kind is not ToolKind.UNKNOWN or content.size > _PASSAGE_SIZE):
@@ -86,7 +86,7 @@ class Memory(Struct, array_like=True):
         self.file = content.file_key, max(longest, call.arguments_length)
         is_alike = novelty.learnt is not Learnt.NEW
         is_poll = content.is_status or (last is not None and last.frame_key == content.frame_key and content.size > 0)
-        is_poll = is_poll and not call.is_error and content.outcome is Outcome.OK
+        is_poll = is_poll and not content.has_failed and content.outcome is Outcome.OK
         return Compared(grade, novelty, 1.0 if is_alike else stale_result, self._follow(call.name, content), is_poll)
 
     def excuse_repeats(self) -> None:
@@ -104,78 +104,75 @@ class Memory(Struct, array_like=True):
         is_same_request, is_repeat = self._add_key(content.request_key), self._add_key(both)
         is_same_result, is_same_frame = self._add_key(content.result_key), self._add_key(content.frame_key ^ 1)
         new_asked = b"" if is_same_request else unknown_marks(content.request_marks, self.requests)
-        new_words = unknown_marks(content.query_marks, self.requests)
-        is_reworded = not (new_words if content.query_marks else new_asked)
         new_learnt = b"" if is_same_result else unknown_marks(content.result_marks, self.results)
         learnt = Learnt.VARIED if is_same_frame else Learnt.NEW if new_learnt else Learnt.OLD
         key = both.to_bytes(_KEY_SIZE, "big")
         novelty = Novelty(
-            Asked.SAME if is_same_request else Asked.REWORDED if is_reworded else Asked.NEW,
+            Asked.SAME if is_same_request else Asked.NEW if new_asked else Asked.REWORDED,
             Learnt.SAME if is_same_result else learnt,
             _known_share(content.request_marks, new_asked),
             self.recent.count(key, max(0, len(self.recent) - _KEY_SIZE * self.calls_since_news)),
             self.recent.count(key),
         )
-        self.requests = (self.requests + new_asked + new_words)[-_REQUESTS:]
+        self.requests = (self.requests + new_asked)[-_REQUESTS:]
         self.results = (self.results + new_learnt)[-_RESULTS:]
         self.recent, self.calls_since_news = (self.recent + key)[-_RECENT:], self.calls_since_news + 1
         return novelty, _known_share(content.result_marks, new_learnt) if new_learnt else 1.0, is_repeat
 
-    def _grade_change(self, call: CallPrint, content: ContentPrint, novelty: Novelty, stale_result: float) -> Grade:
-        """For an earlier request that has brought another result."""
-        same = next((each for each in self.followed if each.request_key == content.request_key), None)
-        if content.shows_progress or (same is not None and content.amount < same.lowest_amount):
+    def _grade_change(self, call: CallPrint, content: ContentPrint, learnt: Learnt, known: float) -> Grade:
+        """For an earlier request that has brought another result, of which the share `known` was seen before."""
+        same, last = self._same_request(content), self._last_call(call.name)
+        if same is not None and content.amount < same.lowest_amount:
             return Grade.NEW
-        last = self._last_call(call.name)
-        if content.query_marks and stale_result == 1 and (last is not same or novelty.learnt is Learnt.VARIED):
+        if learnt is Learnt.SAME:
             return Grade.FUTILE
-        if novelty.learnt in (Learnt.SAME, Learnt.VARIED):
+        if content.shows_progress:
+            return Grade.NEW
+        if learnt is Learnt.VARIED:
             # A number that goes up by one may be progress. If it does so whatever was asked, it only counts the calls.
-            if last is not None and content.amount == last.amount + 1:
-                return Grade.STALE if last is same else Grade.FUTILE
+            if last is not None and last is not same and content.amount == last.amount + 1:
+                return Grade.FUTILE
             has_other_numbers = same is not None and content.amount != same.amount
-            if call.is_error or content.outcome is Outcome.FAILED or (has_other_numbers and stale_result >= 0.5):
+            if content.has_failed or (has_other_numbers and (content.size < _PASSAGE_SIZE or known >= 0.5)):
                 return Grade.STALE
-            if content.size < _PASSAGE_SIZE:
-                return Grade.ALIKE
-        return Grade.ALIKE if stale_result >= (_MOSTLY if content.size < _PASSAGE_SIZE else _NEARLY_ALL) else Grade.NEW
+        if known == 1 and (content.is_query or content.is_prose):
+            return Grade.STALE
+        return Grade.ALIKE if known >= _MOSTLY else Grade.NEW
 
-    def _grade_request(self, call: CallPrint, content: ContentPrint, novelty: Novelty, stale_result: float) -> Grade:
+    def _grade_request(self, call: CallPrint, content: ContentPrint, novelty: Novelty, known: float) -> Grade:
         """For a request that was not made before."""
         is_reworded, is_alike = novelty.asked is Asked.REWORDED, novelty.learnt is not Learnt.NEW
-        if call.is_error or content.outcome is Outcome.FAILED:
+        if content.has_failed:
             if not is_alike:
-                return Grade.ALIKE if stale_result >= _MOSTLY else Grade.NEW
+                return Grade.STALE if known >= _MOSTLY else Grade.NEW
             return Grade.STALE if content.outcome is Outcome.NOTHING and not is_reworded else Grade.FUTILE
-        if self._only_rewords(call, content, novelty, is_old=stale_result == 1):
-            return Grade.FUTILE
-        if is_alike and (content.outcome is Outcome.NOTHING or (is_reworded and stale_result >= _MOSTLY)):
-            return Grade.ALIKE
-        # A short result may only acknowledge a change, unless it is longer than a request that is much the same.
-        shortest = max(_ANSWER_SIZE, call.arguments_length) if novelty.overlap >= 0.5 else _PASSAGE_SIZE
-        is_answer = content.size >= min(shortest, _PASSAGE_SIZE) and not content.is_write
-        return Grade.ALIKE if is_answer and stale_result >= (_MOSTLY if is_alike else _NEARLY_ALL) else Grade.NEW
-
-    def _only_rewords(self, call: CallPrint, content: ContentPrint, novelty: Novelty, *, is_old: bool) -> bool:
-        """Whether a request that succeeded is the agent's own rewording, and so no work."""
         if content.file_key and content.file_key == self.file[0]:
-            return call.arguments_length <= self.file[1] and novelty.overlap >= _MOSTLY
-        is_reworded = novelty.asked is Asked.REWORDED and not self._fills_in_a_form(call, content)
-        if is_reworded and content.is_prose:
-            return is_old or (
-                novelty.learnt is Learnt.VARIED and (content.is_write or content.outcome is Outcome.NOTHING)
-            )
-        if not is_old or content.size < _PASSAGE_SIZE or content.outcome is not Outcome.OK or content.is_write:
-            return False
+            is_rewritten = call.arguments_length <= self.file[1] and novelty.overlap >= _MOSTLY
+            return Grade.FUTILE if is_rewritten else Grade.NEW
+        is_answer = content.size >= _PASSAGE_SIZE and not content.is_write
+        if is_answer and known == 1 and self._reads_again(call, content, novelty.learnt):
+            return Grade.FUTILE
+        if is_reworded and is_alike and not self._fills_in_a_form(call, content):
+            tells_nothing = known == 1 or content.is_write or content.outcome is Outcome.NOTHING
+            return Grade.FUTILE if content.is_prose and tells_nothing else Grade.STALE
+        is_empty = is_alike and content.outcome is Outcome.NOTHING
+        return Grade.ALIKE if is_empty or (is_answer and known >= (_MOSTLY if is_alike else _NEARLY_ALL)) else Grade.NEW
+
+    def _reads_again(self, call: CallPrint, content: ContentPrint, learnt: Learnt) -> bool:
+        """Whether an old result is something read before, as opposed to a receipt or a record like the last."""
         if content.kind is ToolKind.NAVIGATES:
             last = self._last_call(call.name)
-            return last is not None and last.result_key != content.result_key and novelty.learnt is Learnt.SAME
-        return is_reworded or bool(content.query_marks)
+            return last is not None and last.result_key != content.result_key and learnt is Learnt.SAME
+        is_query = content.is_query and content.outcome is Outcome.OK
+        return is_query or (content.is_document and learnt is Learnt.OLD)
 
     def _fills_in_a_form(self, call: CallPrint, content: ContentPrint) -> bool:
         """Rewordings differ in length, where requests from one template, as in a grid of values, do not."""
         lengths = [each.request_words for each in self.followed if each.name == call.name][-_FORM_REQUESTS:]
         return lengths == [content.request_words] * _FORM_REQUESTS
+
+    def _same_request(self, content: ContentPrint) -> _Followed | None:
+        return next((each for each in self.followed if each.request_key == content.request_key), None)
 
     def _last_call(self, name: str) -> _Followed | None:
         return next((each for each in reversed(self.followed) if each.name == name), None)
@@ -184,8 +181,7 @@ class Memory(Struct, array_like=True):
         """Returns how often in a row the request has now failed in this way."""
         keys, amount = (content.request_key, content.result_key, content.frame_key), content.amount
         latest = _Followed(name, *keys, content.request_words, 0, amount, amount)
-        same = next((each for each in self.followed if each.request_key == content.request_key), None)
-        if same is not None:
+        if (same := self._same_request(content)) is not None:
             self.followed.remove(same)
             latest.lowest_amount = min(latest.amount, same.lowest_amount)
         if content.outcome is Outcome.FAILED:

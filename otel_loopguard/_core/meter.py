@@ -114,7 +114,7 @@ class Meter(Struct, array_like=True):
             sums.unknown_calls += 1
             sums.errors += call.is_error
             return None
-        has_failed = call.is_error or content.outcome is Outcome.FAILED or content.outcome is Outcome.TRANSIENT
+        has_failed = content.has_failed or content.outcome is Outcome.TRANSIENT
         sums.errors += has_failed
         sums.changes += content.is_write and not has_failed and grade is Grade.NEW
         sums.repeated_calls += novelty.asked is Asked.SAME
@@ -123,6 +123,7 @@ class Meter(Struct, array_like=True):
         sums.stale_arguments += novelty.overlap
         sums.stale_result += stale_result
         sums.lowest_grade = min(sums.lowest_grade, grade)
+        step.repeats = max(step.repeats, novelty.repeats)
         sums.only_pauses &= content.kind is ToolKind.PAUSES
         sums.only_thinks &= content.kind is ToolKind.THINKS and novelty.learnt is not Learnt.NEW
         sums.keys.add(content.request_key * 31 + content.result_key)
@@ -151,7 +152,8 @@ class Meter(Struct, array_like=True):
     def _counts(self, grade: Grade) -> tuple[float, float]:
         sums, futile, stale = self.open, self.before.futile_count, self.before.stale_count
         if grade <= Grade.ALIKE:
-            kept = 1 if sums.only_thinks and sums.calls and grade else _KEPT_AFTER[grade]
+            # Words alone, in a reply or to a thinking tool, clear nothing unless they are new.
+            kept = 1 if sums.only_thinks and grade else _KEPT_AFTER[grade]
             return kept * futile, kept * stale
         if grade is Grade.FUTILE:
             futile = max(futile + 1, self.memory.futile_searches)

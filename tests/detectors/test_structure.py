@@ -99,6 +99,17 @@ LOOPS = {
         lambda i, rng: [step("edit", prose(rng), "ok"), step("test", "{}", "rot", is_error=True)]
     ),
     "a command that grows": long_run(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
+    "overlapping windows on one file": long_run(
+        lambda i, rng: step("lies", {"ab": (n := rng.randrange(30)), "nr": i}, "\n".join(FILE[n : n + 15 + i % 5]))
+    ),
+    "one edit in ever other spellings": long_run(
+        lambda i, rng: step("edit", "=".join(rng.choices(NAMES[:4], k=5 + i % 3)), "1 ersetzt")
+    ),
+    "failures that differ a little": long_run(
+        lambda i, rng: step(
+            "lade", prose(rng, 1), f"Der Dienst hat die Anfrage ohne Grund abgelehnt: {prose(rng, 1)}", is_error=True
+        )
+    ),
     "replies in other words": long_run(lambda i, rng: step(thought=f"{in_other_words(rng)} {'!' * i}")),
 }
 
@@ -198,6 +209,17 @@ HEALTHY = {
     ],
     "look-ups that all give one long text": each_time(lambda i, rng: step("find_licence", prose(rng, 1), PAGE), 60),
     "a search that shows a changing board": each_time(lambda i, rng: step("search", "open tasks", tasks(i)), 23),
+    "long records that differ only in their categories": each_time(
+        lambda i, rng: step("kunde", f"{i}", json.dumps({name: rng.choice(HITS) for name in NAMES[:8]})), 100
+    ),
+    "a grid of paths of any length": [
+        step("pruefe", f"{name}/{'/'.join(NAMES[: 1 + depth % 3])}/{NAMES[depth]}", "200")
+        for name in MORE_NAMES[12:]
+        for depth in range(12)
+    ],
+    "the same keys between items": each_time(
+        lambda i, rng: [step("tippe", prose(rng, 1), "ok"), *(step("taste", key, "ok") for key in "abacad")]
+    ),
     "a pause of any name": [step("tick", {"n": 2}, "ok", thought=name, seconds=2) for name in MORE_NAMES],
     "a focus that moves": same_call(
         lambda i, rng: f"Taste gedrückt, Seite unverändert, keine Meldung. Fokus: {MORE_NAMES[i % 22]}"
@@ -272,6 +294,11 @@ def test_new_requests_that_succeed_are_work_whatever_the_tool_is_called(rig, too
         return step(tool, record, json.dumps({"id": 5000 + index, **record}) if echoes else "ok")
 
     assert run(rig, each_time(create, 150))[1] == 150
+
+
+def test_known_calls_in_any_order_are_stopped_at_half_the_futile_count(rig):
+    verdict, count = run(rig, [step("read", name, name * 9) for name in "abcacbbacabcbcaacb"])
+    assert (verdict.reason, count) == ("dead_end", 13)
 
 
 def test_even_patient_polling_ends(rig):

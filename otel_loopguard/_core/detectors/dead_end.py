@@ -18,6 +18,7 @@ class DeadEnd:
     warn_after: int = 4
     """The count of futile steps. It also warns when 3 in 4 of twice as many steps look stale."""
     stop_after: int = 20
+    """Half of it is enough at a call that has the same result for the third time since the last new step."""
     overlap: float = 0.5
     """The share of a step's request and result that must have been seen before for it to look stale."""
 
@@ -27,9 +28,7 @@ class DeadEnd:
 
     def __call__(self, history: History, /) -> Finding | None:
         # News clears the warning, unless the stop was due, which takes a warning at the step before.
-        if len(history._steps) < 2 or not (
-            history._steps[-1].grade or history._steps[-2].futile_count >= self.stop_after
-        ):
+        if len(history._steps) < 2 or not (history._steps[-1].grade or _weight(history, -2) >= self.stop_after):
             return None
         latest, recent = history._steps[-1], history._steps[-2 * self.warn_after :]
         steps, count = list(filter(self._looks_stale, recent)), int(latest.futile_count)
@@ -56,15 +55,22 @@ class DeadEnd:
                 "step_numbers": step_numbers(steps),
                 "first_step": steps[0].number,
             },
-            may_stop=latest.futile_count >= stop_after and latest.grade is Grade.FUTILE,
+            may_stop=_weight(history) >= stop_after and latest.grade is Grade.FUTILE,
             is_doubtful=True,
         )
 
     def _counts(self, history: History) -> dict[str, float]:
-        return {"stop_after": history._steps[-1].futile_count}
+        return {"stop_after": _weight(history)}
 
     def _looks_stale(self, step: StepRecord) -> bool:
         return step.grade >= Grade.STALE or (step.grade is Grade.ALIKE and step.staleness >= self.overlap)
+
+
+def _weight(history: History, index: int = -1) -> float:
+    """The futile count, doubled if the step goes round in circles. A tool's own thresholds are in plain steps."""
+    step = history._steps[index]
+    circles = step.repeats >= 2 and history._own_thresholds(step.tools) is None
+    return step.futile_count * (2 if circles else 1)
 
 
 _WORDING = {

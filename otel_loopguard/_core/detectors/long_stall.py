@@ -18,9 +18,9 @@ class LongStall:
     """Ends what the other detectors let pass: patient polling, a counter that only grows, a failure that lasts."""
 
     warn_after: int = 60
-    """The stale count, to which a stale step adds 2.2, and one that follows a wait adds 1."""
+    """The stale count, to which a stale step adds 2.4, and one that follows a wait adds 1."""
     stop_after: int = 120
-    """55 stale steps, or an hour of polls that wait 30 seconds each."""
+    """50 stale steps, or an hour of polls that wait 30 seconds each."""
 
     failure_warn_after: int = 7
     """Times that one call has failed in one way, whatever was changed in between."""
