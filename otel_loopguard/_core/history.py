@@ -52,8 +52,8 @@ class StepRecord(Struct, array_like=True, gc=False):
     has_failed: bool = False
     may_pass: bool = False
     """It failed in a way that a retry may cure."""
-    repeats: int = 0
-    """How often one of its calls had had this result since the last new step."""
+    is_circling: bool = False
+    """One of its calls has had this result three times since the last new step."""
     failures: int = 0
     """How often one of its calls has failed in one way, with other work between."""
     matches: tuple[int, ...] = ()

@@ -30,6 +30,7 @@ FEATURES = (
 )
 _KEPT_AFTER = {Grade.NEW: 0.5, Grade.ALIKE: 0.75}
 _KEPT_STEPS = 16
+_CIRCLING_REPEATS = 2
 _NAMED_CALLS = 8
 _FRESH_WORDS = 12
 _RESTATED_SHARE = 0.6
@@ -123,7 +124,7 @@ class Meter(Struct, array_like=True):
         sums.stale_arguments += novelty.overlap
         sums.stale_result += stale_result
         sums.lowest_grade = min(sums.lowest_grade, grade)
-        step.repeats = max(step.repeats, novelty.repeats)
+        step.is_circling |= novelty.repeats >= _CIRCLING_REPEATS and not content.is_status
         sums.only_pauses &= content.kind is ToolKind.PAUSES
         sums.only_thinks &= content.kind is ToolKind.THINKS and novelty.learnt is not Learnt.NEW
         sums.keys.add(content.request_key * 31 + content.result_key)

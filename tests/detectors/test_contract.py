@@ -16,7 +16,7 @@ from otel_loopguard._core.fingerprints import fingerprint_call, fingerprint_thou
 from otel_loopguard._core.loops.facts import CallsMade, ModelReply
 from otel_loopguard._core.loops.reference import LoopRef
 from otel_loopguard._core.loops.steps import StepAssembler, StepSetup
-from otel_loopguard._core.recent_text import Transcript
+from otel_loopguard._core.recent_text import RecentText
 from otel_loopguard._core.steps import Usage
 from otel_loopguard.detectors import (
     DEFAULT_DETECTORS,
@@ -80,7 +80,7 @@ def test_a_tools_own_threshold_can_outlast_every_detector(make_rig):
 
 
 def test_a_patient_tool_repeat_outlasts_the_recent_calls(make_rig):
-    detectors = [ToolRepeat(warn_after=80, stop_after=90), *DEFAULT_DETECTORS[1:-1], LongStall(stop_after=200)]
+    detectors = [ToolRepeat(warn_after=80, stop_after=90), *DEFAULT_DETECTORS[1:-1], LongStall(stop_after=240)]
     assert run(make_rig(Policy(detectors=detectors)), repeated(FAILS, times=100))[1] == 90
 
 
@@ -113,7 +113,7 @@ def play(steps, *, saves=False, policy=Policy()):  # noqa: B008
     def report(found):
         assert not isinstance(found, Exception)
 
-    setup = StepSetup(loop, policy, Transcript(), report)
+    setup = StepSetup(loop, policy, RecentText(), report)
     for number, ((tool, arguments, result), options) in enumerate(steps, 1):
         thought = fingerprint_thought(options.get("thought"), policy, calls_tools=bool(tool))
         facts = [CallsMade(loop, number, model=ModelReply(thought, Usage(options.get("tokens", 9)), number, number))]

@@ -100,7 +100,7 @@ LOOPS = {
     ),
     "a command that grows": long_run(lambda i, rng: step("bash", "ls src; " * (i + 1), "a.py b.py\n" * (i + 1))),
     "overlapping windows on one file": long_run(
-        lambda i, rng: step("lies", {"ab": (n := rng.randrange(30)), "nr": i}, "\n".join(FILE[n : n + 15 + i % 5]))
+        lambda i, rng: step("lies", {"ab": (n := rng.randrange(15)), "nr": i}, "\n".join(FILE[n : 30 + i * 7 % 15]))
     ),
     "one edit in ever other spellings": long_run(
         lambda i, rng: step("edit", "=".join(rng.choices(NAMES[:4], k=5 + i % 3)), "1 ersetzt")
@@ -220,6 +220,7 @@ HEALTHY = {
     "the same keys between items": each_time(
         lambda i, rng: [step("tippe", prose(rng, 1), "ok"), *(step("taste", key, "ok") for key in "abacad")]
     ),
+    "a board that changes at every fourth look": each_time(lambda i, rng: step("board", "{}", board(i // 4)), 88),
     "a pause of any name": [step("tick", {"n": 2}, "ok", thought=name, seconds=2) for name in MORE_NAMES],
     "a focus that moves": same_call(
         lambda i, rng: f"Taste gedrückt, Seite unverändert, keine Meldung. Fokus: {MORE_NAMES[i % 22]}"
@@ -272,7 +273,7 @@ def test_doubtful_evidence_warns_early_and_stops_late(rig, case):
     verdict, count = run(rig, LOOPS[case])
     assert (rig.decisions[0].action, verdict.action) == ("warn", "stop")
     assert rig.decisions[0].totals.steps <= 16
-    assert 20 <= count <= 60
+    assert 15 <= count <= 62
 
 
 @pytest.mark.parametrize("case", LOOK_ALIKE)
@@ -296,9 +297,9 @@ def test_new_requests_that_succeed_are_work_whatever_the_tool_is_called(rig, too
     assert run(rig, each_time(create, 150))[1] == 150
 
 
-def test_known_calls_in_any_order_are_stopped_at_half_the_futile_count(rig):
+def test_known_calls_in_any_order_are_stopped_at_a_futile_count_of_8(rig):
     verdict, count = run(rig, [step("read", name, name * 9) for name in "abcacbbacabcbcaacb"])
-    assert (verdict.reason, count) == ("dead_end", 13)
+    assert (verdict.reason, count) == ("dead_end", 11)
 
 
 def test_even_patient_polling_ends(rig):

@@ -10,6 +10,8 @@ from ..history import Grade, History, StepRecord
 from .protocol import step_numbers, tool_names
 from .tool_repeat import is_left_to_tool_repeat
 
+_CIRCLING_WEIGHT = 2.5
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeadEnd:
@@ -18,7 +20,7 @@ class DeadEnd:
     warn_after: int = 4
     """The count of futile steps. It also warns when 3 in 4 of twice as many steps look stale."""
     stop_after: int = 20
-    """Half of it is enough at a call that has the same result for the third time since the last new step."""
+    """Two fifths are enough if they come in a row, and end in a call that has had one result three times."""
     overlap: float = 0.5
     """The share of a step's request and result that must have been seen before for it to look stale."""
 
@@ -28,7 +30,9 @@ class DeadEnd:
 
     def __call__(self, history: History, /) -> Finding | None:
         # News clears the warning, unless the stop was due, which takes a warning at the step before.
-        if len(history._steps) < 2 or not (history._steps[-1].grade or _weight(history, -2) >= self.stop_after):
+        if len(history._steps) < 2 or not (
+            history._steps[-1].grade or history._steps[-2].futile_count >= self.stop_after
+        ):
             return None
         latest, recent = history._steps[-1], history._steps[-2 * self.warn_after :]
         steps, count = list(filter(self._looks_stale, recent)), int(latest.futile_count)
@@ -66,11 +70,13 @@ class DeadEnd:
         return step.grade >= Grade.STALE or (step.grade is Grade.ALIKE and step.staleness >= self.overlap)
 
 
-def _weight(history: History, index: int = -1) -> float:
-    """The futile count, doubled if the step goes round in circles. A tool's own thresholds are in plain steps."""
-    step = history._steps[index]
-    circles = step.repeats >= 2 and history._own_thresholds(step.tools) is None
-    return step.futile_count * (2 if circles else 1)
+def _weight(history: History) -> float:
+    """The futile count, or more for an unbroken circle. A tool's own thresholds are in plain steps."""
+    latest = history._steps[-1]
+    if not latest.is_circling or history._own_thresholds(latest.tools):
+        return latest.futile_count
+    unbroken = len(history._streak(lambda step: step.grade >= Grade.STALE))
+    return max(latest.futile_count, _CIRCLING_WEIGHT * min(unbroken, latest.futile_count))
 
 
 _WORDING = {
