@@ -1,14 +1,13 @@
 """Measures how well the guard tells loops from healthy runs, through the real SDK.
 
-    python benchmarks/accuracy.py cases [FILE ...] [--cipher]
+    python benchmarks/accuracy.py cases [FILE ...] [--guards NAME ...] [--cipher]
     python benchmarks/accuracy.py runs DIR [--guards NAME ...]
     python benchmarks/accuracy.py scored DIR
     python benchmarks/accuracy.py generated
 
 `cases` plays model-labelled cases, by default those in benchmarks/cases. `runs` plays recorded agents, from one
 .jsonl.gz file for each source. `scored` plays the loops in DIR/error_trajectories.jsonl, and `generated` plays noisy
-ones of a known trend. All but `cases` compare with the dependency group `peers`. benchmarks/cases/README.md gives the
-formats.
+ones of a known trend. All compare with the dependency group `peers`. benchmarks/cases/README.md gives the formats.
 """
 
 import argparse
@@ -20,6 +19,7 @@ import re
 import statistics
 import sys
 import time
+from itertools import groupby
 from pathlib import Path
 
 from opentelemetry.sdk.trace import TracerProvider
@@ -68,7 +68,7 @@ class Player:
             span.end(self.clock)
 
 
-def stopped_by_openhands(steps):
+def stopped_by_openhands(steps, actions=("stop",)):
     """The rules for tool calls of the stuck detector in OpenHands SDK 1.58.2. Each looks at one turn."""
 
     def has_period(period, length, done, *keys):
@@ -85,20 +85,48 @@ def stopped_by_openhands(steps):
     return None
 
 
-def stopped_by_longguard(steps):
+def stopped_by_longguard(steps, actions=("stop",)):
     """With its detectors alone, and neither of its budgets."""
     from longguard import AgentStep, CircuitBreaker, GuardConfig
 
     breaker = CircuitBreaker(GuardConfig(max_steps=sys.maxsize, max_tokens_per_run=sys.maxsize))
+    wanted = ("kill", "reflect") if "warn" in actions else ("kill",)
     for number, step in enumerate(steps, 1):
         texts = [step[key] for key in ("thought", "tool", "args", "observation")]
         tokens = sum(step[key] or 0 for key in ("input_tokens", "output_tokens"))
-        if breaker.check(AgentStep(number, *texts, tokens_used=tokens)).action == "kill":
+        if breaker.check(AgentStep(number, *texts, tokens_used=tokens)).action in wanted:
             return number
     return None
 
 
-PEERS = {"openhands": stopped_by_openhands, "longguard": stopped_by_longguard}
+def stopped_by_unwedge(steps, actions=("stop",)):
+    """Without its judge, and afresh at each turn. A hint counts as a warning, and a call for a person as a stop."""
+    from unwedge import Guard, GuardConfig
+    from unwedge.adapters.generic import turn_from_command
+    from unwedge.turns import ToolClass
+
+    wanted = ("escalate", "kill", *(("hint", "verify_hint", "return_hint") if "warn" in actions else ()))
+    for _, turn in groupby(enumerate(steps, 1), lambda numbered: numbered[1]["turn"]):
+        guard = Guard("task", None, GuardConfig(shadow=False, kill_enabled=True))
+        for number, step in turn:
+            tool, arguments = step["tool"], step["args"]
+            if not tool:
+                continue
+            # It expects shell commands, and must be told which other tools edit.
+            command = arguments if "bash" in tool else f"{tool} {arguments}"
+            edits = any(word in tool for word in ("edit", "write", "patch")) and '"view"' not in arguments
+            options = {"failed": bool(step["is_error"]), "tool_class": ToolClass.EDIT if edits else None}
+            verdict = guard.on_turn(turn_from_command(number, command, step["observation"], **options))
+            if verdict.decision.action.value in wanted:
+                return number
+    return None
+
+
+PEERS = {"openhands": stopped_by_openhands, "unwedge": stopped_by_unwedge, "longguard": stopped_by_longguard}
+
+
+def player_for(guard):
+    return PEERS.get(guard) or Player(PRESETS[guard]).stopped_at
 
 
 def in_cipher(step):
@@ -110,24 +138,24 @@ def in_cipher(step):
     return step | {key: WORD.sub(turn, step[key]) for key in ("thought", "args", "observation")}
 
 
-def score_cases(paths, cipher):
-    print("| Cases | Preset | Loops warned of in time | Stopped in time | Stopped at last | Healthy runs left alone |")
+def score_cases(paths, guards, cipher):
+    print("| Cases | Guard | Loops warned of in time | Stopped in time | Stopped at last | Healthy runs left alone |")
     print("|---|---|---|---|---|---|")
     for path in paths:
         cases = [case | {"steps": list(map(in_cipher, case["steps"]))} if cipher else case for case in read(path)]
         loops = [case for case in cases if case["expect"] == "stop"]
-        for preset, detectors in PRESETS.items():
-            player = Player(detectors)
-            warnings = [player.stopped_at(case["steps"], ("warn", "stop")) for case in loops]
-            stops = [player.stopped_at(case["steps"]) for case in loops]
+        for guard in guards:
+            stopped_at = player_for(guard)
+            warnings = [stopped_at(case["steps"], ("warn", "stop")) for case in loops]
+            stops = [stopped_at(case["steps"]) for case in loops]
             columns = (
                 list(map(is_in_time, loops, warnings)),
                 list(map(is_in_time, loops, stops)),
-                [stop is not None for stop in stops],
-                [player.stopped_at(case["steps"]) is None for case in cases if case["expect"] == "continue"],
+                [(stop or 0) >= case["stop_from"] for case, stop in zip(loops, stops, strict=True)],
+                [stopped_at(case["steps"]) is None for case in cases if case["expect"] == "continue"],
             )
             shares = " | ".join(f"{sum(each)} of {len(each)}" for each in columns)
-            print(f"| {path.name.removesuffix('.jsonl.gz')} | {preset} | {shares} |", flush=True)
+            print(f"| {path.name.removesuffix('.jsonl.gz')} | {guard} | {shares} |", flush=True)
 
 
 def is_in_time(case, step):
@@ -141,7 +169,7 @@ def score_runs(folder, guards):
         raise SystemExit(f"{folder} holds no .jsonl.gz file of recorded runs")
     print("| Guard | Successful runs stopped | Failed runs' steps saved |\n|---|---|---|")
     for guard in guards:
-        stopped_at, false_stops, savings = PEERS.get(guard) or Player(PRESETS[guard]).stopped_at, [], []
+        stopped_at, false_stops, savings = player_for(guard), [], []
         for runs in sources:
             saved = total = 0
             for run in runs:
@@ -197,13 +225,14 @@ if __name__ == "__main__":
     cases.add_argument("--cipher", action="store_true", help="put every word into ROT13 first")
     runs = commands.add_parser("runs")
     runs.add_argument("folder", type=Path)
-    runs.add_argument("--guards", nargs="+", choices=[*PRESETS, *PEERS], default=[*PRESETS, *PEERS])
+    for command in (cases, runs):
+        command.add_argument("--guards", nargs="+", choices=[*PRESETS, *PEERS], default=[*PRESETS, *PEERS])
     commands.add_parser("scored").add_argument("folder", type=Path)
     commands.add_parser("generated")
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL)
     if arguments.command == "cases":
-        score_cases(arguments.files, arguments.cipher)
+        score_cases(arguments.files, arguments.guards, arguments.cipher)
     elif arguments.command == "runs":
         score_runs(arguments.folder, arguments.guards)
     elif arguments.command == "scored":
