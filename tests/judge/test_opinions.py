@@ -3,13 +3,14 @@
 import asyncio
 import json
 import threading
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
+from opentelemetry.trace import use_span
 
 from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy
 from tests.judge.agents import ADVICE, NOT_STUCK, REASON, STUCK, WORDS, Asked, guess, judged_by, learn, opinion, run
-from tests.support.rig import trace_id, wait_for
+from tests.support.rig import AGENT, trace_id, wait_for
 from tests.support.saving import save_after_each_change
 
 
@@ -191,3 +192,20 @@ def test_a_conversation_without_spans():
         decision = guard.observe(messages, loop_id="vault")
     assert (decision.should_stop, decision.advice) == (True, f"[loopguard] {ADVICE}")
     assert "Open the vault." in asked[0]
+
+
+def test_questions_past_the_queues_bound_go_unanswered(make_rig, caplog):
+    may_answer = threading.Event()
+    rig = make_rig(judged_by(lambda _: may_answer.wait() and STUCK, wait_seconds=0))
+    agents = [rig.tracer.start_span("agent", attributes=AGENT) for _ in range(80)]
+    try:
+        for agent, number in product(agents, range(6)):
+            with use_span(agent):
+                guess(rig, number)
+        last = rig.guard.decision(trace_id(agent))
+    finally:
+        for agent in agents:
+            agent.end()
+        may_answer.set()
+    assert (last.reason, last.blind_spots) == ("dead_end", ("no_opinion",))
+    assert caplog.text.count("cannot keep up") == 1

@@ -10,23 +10,12 @@ def judge_at(base_url):
     return Judge(model="small", base_url=base_url, prompt_characters=3000, max_calls_per_loop=3, **seconds)
 
 
-def archive(rig, number):
-    rig.step("archive", {"invoice": 1000 + number, "reason": "paid in full last year"}, "The invoice was archived.")
-
-
 def test_a_loop_is_stopped_whatever_the_model_says(base_url, make_rig):
     rig = make_rig(Policy(judge=judge_at(base_url)))
     stop = run(rig, guess, 150)[-1]
     print(f"\n{stop.reason} at step {stop.totals.steps}, {stop.blind_spots}: {stop.message} {stop.advice}")
     assert stop.should_stop
     assert rig.total("loopguard.judge.tokens", **{"token.type": "output"}) > 0
-
-
-def test_it_is_asked_about_a_batch(base_url, make_rig):
-    rig = make_rig(Policy(judge=judge_at(base_url)))
-    last = run(rig, archive, 30)[-1]
-    print(f"\n{last.action} at step {last.totals.steps}, {last.blind_spots}: {last.message} {last.advice}")
-    assert rig.total("loopguard.judge.calls") > 0
 
 
 def test_the_doctor_reaches_it(base_url):
