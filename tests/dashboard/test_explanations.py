@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from otel_loopguard import Budget, Policy, Reason, load_policy, loop
 from otel_loopguard._commands.app import app
+from otel_loopguard._commands.hook.policy import hook_policy
 from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, evidence_in_words, settings_for, steps_in
 from tests.dashboard import why_page
 from tests.journal.lines import metrics, run
@@ -189,3 +190,15 @@ def test_the_steps_of_the_evidence(steps, runs):
 @pytest.mark.parametrize("evidence", [{}, {"used": "lots", "tools": ""}, {"used": 1e300}, {"used": -1}])
 def test_no_lines_are_offered_on_evidence_that_is_of_no_use(evidence):
     assert settings_for("max_tokens", evidence) == settings_for("tool_repeat", evidence) == {}
+
+
+def test_the_advice_for_a_coding_agent_changes_the_file_that_its_hook_reads(make_rig, journal, monkeypatch, tmp_path):
+    for name in ("HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+
+    def work(rig, _):
+        rig.step("search")
+
+    stopped_at, _ = run_until_stopped(make_rig(hook_policy(tmp_path), journal=journal), work)
+    assert followed(journal).startswith(str(tmp_path))
+    assert run_until_stopped(make_rig(hook_policy(tmp_path)), work)[0] > stopped_at

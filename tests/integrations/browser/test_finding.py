@@ -50,7 +50,7 @@ def test_the_address_holds_what_is_shown(page, dashboard, crowd):
     page.reload()
     for tab in (new_tab, page):
         expect(tab.get_by_role("searchbox")).to_have_value("job-02")
-        expect(tab.get_by_role("button", name="Stopped 60")).to_have_attribute("aria-pressed", "true")
+        expect(tab.get_by_role("button", name="Stopped 1")).to_have_attribute("aria-pressed", "true")
         expect(tab.locator("#detail h2")).to_have_text("job-020")
 
     page.go_back()
