@@ -144,13 +144,13 @@ def test_the_prompt_has_the_request_the_timing_and_the_middle_of_long_texts(make
 
     def step(rig, number):
         rig.chat(**{"gen_ai.input.messages": request})
-        rig.tool("fetch", {"page": "build"}, f"{filler}Workers: {7000 + number * 37 % 11}\n{filler}", seconds=4)
+        rig.tool("fetch", {"page": "build"}, f"{filler}Workers: {7000 + number * 37 % 101}\n{filler}", seconds=4)
 
     run(make_rig(judged_by(asked)), step, 14)
     calls = [step["calls"][0] for step in steps_in(asked[0])]
     assert '{"user_asked": "Watch the build."}' in asked[0]
     assert {call["seconds"] for call in calls} == {4}
-    assert all(f"Workers: {7000 + n * 37 % 11}" in calls[n]["result"] for n in range(1, len(calls)))
+    assert all(f"Workers: {7000 + n * 37 % 101}" in calls[n]["result"] for n in range(1, len(calls)))
 
 
 @pytest.mark.parametrize("characters", [3000, 16_000])

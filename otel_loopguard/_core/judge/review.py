@@ -18,7 +18,7 @@ _GAPS = (5, 7, 14, 28, 40)
 _STEPS_TO_RECOVER = 3
 _STEPS_FOR_AN_ANSWER = 8
 _NEWEST_WEIGHT = 0.25
-_LITTLE_IS_NEW = 0.7
+_LITTLE_IS_NEW = 0.8
 _NEWS_BELOW = 0.5
 
 _Verdict = TypeVar("_Verdict", Finding, Decision)
