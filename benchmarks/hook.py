@@ -49,7 +49,8 @@ def main():
         if logs := [*Path(home).rglob("*.log")]:
             sys.exit(f"A hook failed: {logs[0].read_text()}")
     for name, each in times.items():
-        print(f"{name:<26}{statistics.median(each):6.1f} ms")
+        first, whole, last = map(statistics.median, (each[:15], each, each[-15:]))
+        print(f"{name:<26}{whole:6.1f} ms   first 15 calls {first:6.1f}   last 15 {last:6.1f}")
 
 
 if __name__ == "__main__":

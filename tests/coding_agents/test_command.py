@@ -1,11 +1,13 @@
 """`loopguard hook` as a process, on the events that tests/integrations/coding_agents recorded from the real agents."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.coding_agents.home import SETTINGS, SHELL
@@ -81,6 +83,20 @@ def test_a_damaged_store_starts_again_and_the_doctor_says_so(home):
     done = home.loopguard("doctor", "--json", "--fail-on-blind-spot")
     checks = json.loads(done.stdout)["checks"]
     assert (done.returncode, checks["hook"]["ok"], "not a database" in checks["log"]["detail"]) == (1, True, True)
+
+
+def test_the_dashboard_needs_no_arguments(home):
+    home.hook("codex", CALL | {"hook_event_name": "PostToolUse", "tool_response": "done"})
+    (loop,) = home.journal("loop_start")
+    command = [sys.executable, "-I", "-m", "otel_loopguard", "dashboard", "--port", "0", "--allow-writes"]
+    with subprocess.Popen(command, env=home.environment, stderr=subprocess.PIPE, text=True) as dashboard:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", dashboard.stderr.readline())[0]
+            reply = httpx.post(f"{url}/actions/stop", json={"loopId": loop["loopId"]}, timeout=60, trust_env=False)
+        finally:
+            dashboard.terminate()
+    assert reply.status_code == 200, reply.text
+    assert "by hand" in home.hook("codex", CALL)["systemMessage"]
 
 
 def test_it_imports_nothing_heavy(home):

@@ -89,7 +89,7 @@ def test_edits_that_claude_code_itself_turns_down_count(home):
 
 
 def test_a_stuck_sub_agent_of_codex_is_refused_alone(home):
-    wait = {"cmd": "until grep -q SubagentStop ~/events.jsonl; do sleep 1; done", "yield_time_ms": 30_000}
+    wait = {"cmd": "until grep -q 'Subagent[S]top' ~/events.jsonl; do sleep 1; done", "yield_time_ms": 30_000}
     delegate = ("spawn_agent", {"message": "Look for it."})
     calls = {"Look for it.": STUCK[:6], "Find it.": [delegate, ("exec_command", wait)]}
     _, requests = run(home, "codex", calls)
