@@ -52,6 +52,7 @@ def claude_environment(home, model_url):
     own = {
         "ANTHROPIC_API_KEY": "none",
         "ANTHROPIC_BASE_URL": model_url,
+        "CLAUDE_CODE_TMPDIR": str(home),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
     return isolated(home, model_url) | own

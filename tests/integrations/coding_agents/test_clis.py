@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,8 @@ def run(home, agent, calls, recording=None):
     assert (done.returncode, home.log()) == (0, ""), done.stderr
     assert home.loopguard("uninstall", agent).returncode == 0
     assert json.loads(settings.read_text())["hooks"] == dict.fromkeys(events, own)
-    seen = (home.path / "events.jsonl").read_text().replace(str(home.path), "~").replace(home.path.name, "home")
+    seen = (home.path / "events.jsonl").read_text().replace(str(home.path), "~")
+    seen = seen.replace(re.sub(r"[\W_]", "-", str(home.path)), "-home")  # as Claude Code names a project
     if recording and os.environ.get("RECORD_EVENTS"):
         (RECORDED / f"{agent}-{recording}.jsonl").write_text(seen)
     return done.stdout + done.stderr, model.requests
