@@ -18,8 +18,9 @@ _GAPS = (5, 7, 14, 28, 40)
 _STEPS_TO_RECOVER = 3
 _STEPS_FOR_AN_ANSWER = 8
 _NEWEST_WEIGHT = 0.25
-_LITTLE_IS_NEW = 0.8
-_NEWS_BELOW = 0.5
+_LITTLE_IS_NEW = 0.85
+_NEWS_BELOW, _OLD_FROM = 0.5, 0.7
+"""Of one step's staleness."""
 
 _Verdict = TypeVar("_Verdict", Finding, Decision)
 
@@ -73,7 +74,7 @@ class Review(Struct, omit_defaults=True):
         if moment == self.moment:
             return
         self.moment, self.step = moment, step.number
-        staleness = 1.0 if step.grade else step.staleness
+        staleness = 1.0 if step.grade or step.staleness >= _OLD_FROM else step.staleness
         self.staleness += _NEWEST_WEIGHT * (staleness - self.staleness)
         self.steps_with_news = self.steps_with_news + 1 if staleness < _NEWS_BELOW else 0
         if self.steps_with_news >= _STEPS_TO_RECOVER and not self.is_final:
