@@ -35,11 +35,14 @@ __all__ = [
     "resume",
     "should_stop",
     "stop",
+    "stop_decision",
+    "wrap",
 ]
 
 if _typing.TYPE_CHECKING:
     from ._api import *
     from ._guard.api import *
+    from .integrations._clients.api import *
 else:
     # Every command imports this package, and most have no use for the guard or the SDK.
 
@@ -52,8 +55,9 @@ else:
         loaded = vars(api)
         if name not in loaded:
             from . import _api
+            from .integrations._clients import api as clients
 
-            loaded = loaded | vars(_api)
+            loaded = loaded | vars(_api) | vars(clients)
         globals().update({each: loaded[each] for each in __all__ if each in loaded})
         return globals()[name]
 

@@ -17,7 +17,15 @@ from tests.support.rig import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # These need frameworks, servers or another file format, so their own tests run them.
-RUN_ELSEWHERE = {"coding-agents.md", "frameworks.md", "outer-loops.md", "backends.md", "distributed.md", "tutorial.md"}
+RUN_ELSEWHERE = {
+    "clients.md",
+    "coding-agents.md",
+    "frameworks.md",
+    "outer-loops.md",
+    "backends.md",
+    "distributed.md",
+    "tutorial.md",
+}
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 
 

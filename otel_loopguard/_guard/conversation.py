@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from .._core.decision import ADVICE_PREFIX, Action, Decision
-from .._core.fingerprints import CallPrint
+from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason
 from .._core.loops.facts import Fact
 from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
 from .._core.steps import ToolCall
@@ -43,6 +42,7 @@ class Conversation:
 
     Args:
         scope: Keeps apart conversations that must never be taken for one another, such as two tenants'.
+        is_thread: Anthropic keeps the conversation, as OpenAI may with the Responses API.
         words_for: What to tell the model of a warning or a stop. It ends up in `bookmark.notes`.
     """
 
@@ -53,12 +53,12 @@ class Conversation:
         messages: Sequence[Any],
         *,
         loop_id: str | None = None,
-        name: str | None = None,
         scope: str = "",
+        is_thread: bool = False,
         words_for: Callable[[Decision], str | None] | None = None,
     ) -> None:
         self._caller, self._bookmarks, self._messages = caller, bookmarks, messages
-        self._loop_id, self._name, self._words_for = loop_id, name, words_for
+        self._loop_id, self._is_thread, self._words_for = loop_id, is_thread, words_for
         self._scope = f"{scope}\n{loop_id}"
         self._last_key: int | None = None
         self.bookmark = Bookmark(loop_id)
@@ -74,21 +74,41 @@ class Conversation:
                 self._add(found, last_reply if found is unread[-1] else None)
         return self.reporter.decision()
 
-    def add_reply(self, items: Sequence[Any], reply: Reply, call: FirstHandCall, response_id: str | None) -> None:
-        """Count the model's reply to this request. `items` is what the client will append to its history."""
-        step = next(steps_newest_first([*self._messages, *items]))
-        self.reporter.add_reply(_described(reply, step), call)
-        if step.calls or self._loop_id is not None:
+    def count_reply(self, items: Sequence[Any], reply: Reply, call: FirstHandCall) -> None:
+        """`items` is the model's reply to this request, as a client appends it to its history."""
+        reporter, reply = self.reporter, _described(reply, self._step_of(items))
+        loop = reporter.core.find_loop(reporter.loop)
+        # A request that is sent again after its reply has more usage, but it is the same step.
+        is_again = bool(reply.calls and loop and loop.assembler and loop.assembler.awaits_tools)
+        reporter.add_reply(reply, call, is_step=not is_again)
+
+    def mark_reply(self, items: Sequence[Any], response_id: str | None, *, is_last: bool) -> None:
+        """Let the next request find this loop. `is_last` says that the reply ends a stopped run."""
+        if is_last and self._last_key is not None:
+            self._bookmarks.put(self._last_key, replace(self.bookmark, has_answered=True))
+        if (step := self._step_of(items)).calls:
             key = self._key_of(step)
             self._mark(step, key, time_ns(), response_id)
             self._bookmarks.put(key, self.bookmark)
-        if not step.calls:
-            self.reporter.close(may_resume=self._loop_id is not None)
+        else:
+            self.reporter.close()
 
-    def note_answered(self) -> None:
-        """The model has made its last call after a stop, so the same request again gets the closing message."""
-        if self._last_key is not None:
-            self._bookmarks.put(self._last_key, replace(self.bookmark, has_answered=True))
+    def mark_refused(self, ids: Sequence[str | None], calls: Sequence[RequestedCall]) -> None:
+        """The client never sees these calls, but a provider that keeps the reply waits for their results.
+
+        `ids` are those of the reply, and of the calls that are left in it. A gateway may change the first.
+        """
+        refused = tuple(AwaitedCall(call.id, call.name, None, None) for call in calls)
+        for each in filter(None, ids):
+            self._bookmarks.put(self._alias(f"refused {each}"), Bookmark(calls=refused))
+
+    def refused_in(self, response_id: str) -> list[str | None]:
+        ids = response_id, *(field_of(each, "call_id") for each in self._messages[:1])
+        self._bookmarks.fetch(keys := [self._alias(f"refused {each}") for each in ids])
+        return [call.id for call in next(filter(None, map(self._bookmarks.get, keys)), Bookmark()).calls]
+
+    def _step_of(self, items: Sequence[Any]) -> PastStep:
+        return next(steps_newest_first([*self._messages, *items]))
 
     # Finding the place.
 
@@ -104,7 +124,7 @@ class Conversation:
             if not step.end:
                 if bookmark is not None:
                     step.calls = [RequestedCall(each.id, each.name, each.arguments) for each in bookmark.calls]
-                    unread.append(_Found(step, key, replace(bookmark, notes=())))
+                    unread.append(_Found(step, key, bookmark))
                 break
             if bookmark is not None and step.start > bookmark.position and not _has_unique_id(step):
                 bookmark = None  # the same reply once more
@@ -141,7 +161,7 @@ class Conversation:
 
     def _enter(self, loop_id: str | None, *, is_known: bool = False, core: GuardCore | None = None) -> None:
         caller = self._caller
-        loop = caller.joined_loop(loop_id, self._name)
+        loop = caller.joined_loop(loop_id)
         self.reporter = Reporter(core or caller.core, loop, caller.identity)
         if is_known and caller.core.store.is_shared:
             caller.core.store.catch_up([loop.key])
@@ -183,7 +203,7 @@ class Conversation:
 
     def _begin_turn(self, core: GuardCore | None = None) -> None:
         self._enter(None, core=core)
-        self.bookmark, self._last_key = Bookmark(notes=self.bookmark.notes), None
+        self.bookmark, self._last_key = Bookmark(notes=self.bookmark.notes, is_rebuilt=self.bookmark.is_rebuilt), None
 
     def _scratch(self) -> GuardCore:
         return GuardCore(self._caller.policy, MemoryStore(), lambda events: None, asking="never")
@@ -224,6 +244,9 @@ class Conversation:
 
     def _add(self, found: _Found, usage_of: Reply | None) -> None:
         step, key, bookmark = found
+        if bookmark is not None and bookmark.prompt is not None and step.until < len(self._messages):
+            self.bookmark = bookmark  # an earlier request has shown all of this step
+            return
         reporter, now_ns, following = self.reporter, time_ns(), step.following()
         facts: list[Fact] = []
         if bookmark is not None:
@@ -236,15 +259,24 @@ class Conversation:
                 reply = _described(usage_of or Reply(read_request=lambda: step.messages[: step.start]), step)
                 facts += reporter.reply_facts(reply, self.bookmark.time_ns, self.bookmark.time_ns, self.bookmark.step)
         results = self._results(step, following, now_ns)
-        reported = self._reported() if bookmark is not None or not self._last_key else ()
-        for number, result in results.items():
-            if (result_key := self.bookmark.step + number + 1) not in reported:
-                facts.append(reporter.results_fact([result], now_ns, result_key))
+        loop = reporter.core.find_loop(reporter.loop)
+        # If the reply itself has ended the loop, as by its usage, its results would count as a further step.
+        has_ended = not facts and loop is not None and loop.assembler is None
+        new_results = []
+        for number, result in () if has_ended else results.items():
+            if (result_key := self.bookmark.step + number + 1) not in (loop.reported if loop else ()):
+                call = reporter.fingerprint(result)
+                if self.bookmark.calls:  # its arguments may be only a hash
+                    call.call_key = self.bookmark.calls[number].call_key
+                facts.append(reporter.results_fact([call], now_ns, result_key))
+                new_results.append(result)
         if facts:
-            reporter.record(facts)
-        if self.bookmark.prompt is None and (results or not step.calls):
+            reporter.record(facts, new_results)
+        if self.bookmark.prompt is None and len(results) == len(step.calls[:MAX_CALLS_IN_A_STEP]):
             self.bookmark = replace(self.bookmark, time_ns=now_ns, prompt=_prompt_in(following))
         if self._words_for is not None and following:
+            if bookmark is None:
+                self.bookmark = replace(self.bookmark, is_rebuilt=True)
             self._advise(step, following, self._words_for)
         if key and self.bookmark is not bookmark:
             self._bookmarks.put(key, self.bookmark)
@@ -253,9 +285,17 @@ class Conversation:
     def _mark(self, step: PastStep, key: int, time_ns: int, response_id: str | None) -> None:
         before, report_key = self.bookmark, self._report_key(step, key)
         self.bookmark = Bookmark(
-            self.reporter.loop.id, report_key, before.step, step.start, time_ns, before.notes, before.advised
+            self.reporter.loop.id,
+            report_key,
+            before.step,
+            step.start,
+            time_ns,
+            before.notes,
+            before.advised,
+            before.is_rebuilt,
         )
-        if step.calls and step.until == step.end and field_of(step.messages[-1], "type") is not None:
+        is_awaited = step.calls and step.until == step.end
+        if is_awaited and (self._is_thread or field_of(step.messages[-1], "type") is not None):
             awaiting = replace(self.bookmark, calls=tuple(map(self._awaited, step.calls[:MAX_CALLS_IN_A_STEP])))
             for each in filter(None, (response_id, *(call.id for call in awaiting.calls))):
                 self._bookmarks.put(self._alias(each), awaiting)
@@ -266,7 +306,7 @@ class Conversation:
             arguments = f'{{"hash": "{call_key}"}}'
         return AwaitedCall(call.id, call.name, arguments, call_key)
 
-    def _results(self, step: PastStep, following: list[Message], now_ns: int) -> dict[int, CallPrint]:
+    def _results(self, step: PastStep, following: list[Message], now_ns: int) -> dict[int, ToolCall]:
         """By the number of their call."""
         results = [(*result, at in each.failures) for each in following for at, result in enumerate(each.results)]
         by_id = {result[0]: result for result in results}
@@ -274,10 +314,7 @@ class Conversation:
         for number, call in enumerate(step.calls[:MAX_CALLS_IN_A_STEP]):
             result = by_id.get(call.id) if len(by_id) == len(results) else dict(enumerate(results)).get(number)
             if result is not None:
-                made = ToolCall(call.name, call.arguments, result[1], result[2], self.bookmark.time_ns, now_ns)
-                found[number] = self.reporter.fingerprint(made)
-                if self.bookmark.calls:
-                    found[number].call_key = self.bookmark.calls[number].call_key
+                found[number] = ToolCall(call.name, call.arguments, result[1], result[2], self.bookmark.time_ns, now_ns)
         return found
 
     def _advise(self, step: PastStep, following: list[Message], words_for: Callable[[Decision], str | None]) -> None:
@@ -286,6 +323,9 @@ class Conversation:
         told = None if decision.action is Action.CONTINUE else f"{decision.action} {decision.reason}"
         if told == self.bookmark.advised:
             return
+        loop = self.reporter.core.find_loop(self.reporter.loop)
+        if loop and self._bookmarks.is_shared and decision.reason == Reason.JUDGED_STUCK:
+            decision = loop.decision()  # the judge's own words may quote content, which no store may hold
         numbered = list(enumerate(following, step.end))
         places: list[tuple[int, str | None]] = [
             (at, each.results[-1][0] or "") for at, each in numbered if each.results

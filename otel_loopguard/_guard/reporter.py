@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import time_ns
 
-from .._core.decision import Decision
+from msgspec.structs import replace
+
+from .._core.decision import Decision, Finding
 from .._core.fingerprints import CallPrint, fingerprint_call, fingerprint_message, fingerprint_thought
 from .._core.loops import answers
 from .._core.loops.answers import Question
@@ -117,28 +119,32 @@ class Reporter:
     def __init__(self, core: GuardCore, loop: LoopRef, identity: Identity = NOBODY) -> None:
         self.core, self.loop, self.identity = core, loop, identity
 
-    def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, key: int = 0) -> None:
-        """`call` is from `begin_call` or `model_call`, and ends here."""
+    def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, key: int = 0, is_step: bool = True) -> None:
+        """`call` is from `begin_call` or `model_call`, and ends here. Of a reply that is no step, the usage counts."""
         now_ns = time_ns()
         if call is not None:
             call.end(reply.usage, tuple(each.name for each in reply.calls))
-        self.record(self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, key))
+        calls, *spots = self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, key)
+        self.record([calls if is_step else replace(calls, model=None), *spots])
 
     def add_results(self, calls: Sequence[ToolCall], *, key: int = 0) -> None:
         """The calls that have run, with their times. A refused one has the refusal as its result."""
         self.record([self.results_fact([self.fingerprint(call) for call in calls], time_ns(), key)], calls)
 
     def decision(self, *, asks_for_news: bool = True) -> Decision:
-        question = self.core.caught_up(self._question()) if asks_for_news else self._question()
-        decision = self.core.known_decision(question)
+        question = self._question()
+        decision = self.core.decision(question) if asks_for_news else self.core.known_decision(question)
         if self.loop.outer is None or decision.should_stop:
             return decision
         # A question by a joined loop's id passes over the loops around it that have ended, as a stopped one has.
         from_inside = answers.decision(self.core.store.get, question._replace(key=0))
         return from_inside if from_inside.should_stop else decision
 
-    def check_call(self, tool: str, arguments: object) -> CallCheck:
-        return check_call(self.core, self._question(), tool, arguments)
+    def check_call(self, tool: str, arguments: object, schema: object = None) -> CallCheck:
+        return check_call(self.core, self._question(), tool, arguments, read_schema=lambda: schema)
+
+    def stop(self, finding: Finding) -> None:
+        self.core.stop_loop(self.loop, finding, time_ns())
 
     def close(self, ending: Ending = "completed", *, may_resume: bool = False) -> None:
         """Only for a joined loop. A span's loop ends with its span."""
@@ -171,7 +177,9 @@ class Reporter:
             facts = [IdentitySeen(self.loop, facts[0].time_ns, identity=self.identity), *facts]
         self.core.record(facts)
         if self.loop.policy.tools:
-            note_claims(self.core, facts, self.identity.conversation_id, calls)
+            for fact in (each for each in facts if isinstance(each, CallsMade)):
+                own, calls = calls[: len(fact.tools)], calls[len(fact.tools) :]
+                note_claims(self.core, [fact], self.identity.conversation_id, own)
 
     def _question(self) -> Question:
         return Question(self.loop.key, time_ns(), self.loop, True, self.identity.accounts, identity=self.identity)

@@ -41,6 +41,8 @@ class Bookmark(Struct, omit_defaults=True, frozen=True):
     notes: tuple[Note, ...] = ()
     advised: str | None = None
     """The reason of the warning or the stop that the model has been told of."""
+    is_rebuilt: bool = False
+    """The notes were worked out again from the history, so they may differ from those that the model had."""
     prompt: str | None = None
     """A checksum of what the user wrote after the results. None until they have all come."""
     has_answered: bool = False

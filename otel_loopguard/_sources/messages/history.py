@@ -85,6 +85,6 @@ def as_mapping(message: object) -> Mapping[str, Any]:
     if type(message) is not dict and not isinstance(message, Mapping):
         raise TypeError(f"a message is a dict or an object of the model's client, not a {type(message).__name__}")
     for name in ("content", "tool_calls"):
-        if isinstance(parts := message.get(name), list) and any(hasattr(part, "model_dump") for part in parts):
+        if type(parts := message.get(name)) is list and set(map(type, parts)) != {dict}:
             message = {**message, name: [as_mapping(part) if hasattr(part, "model_dump") else part for part in parts]}
     return message

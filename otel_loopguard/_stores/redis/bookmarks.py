@@ -12,8 +12,8 @@ from ..bookmarks import Bookmark, Bookmarks
 from .connection import Call
 from .syncer import Exchange, Syncer
 
-_READ = "return redis.call('GET', KEYS[1])"
-_WRITE = "return redis.call('SET', KEYS[1], ARGV[1], 'EX', 86400)"
+_READ = "return redis.call('HGET', KEYS[1], 'bookmark')"
+_WRITE = "redis.call('HSET', KEYS[1], 'bookmark', ARGV[1]) return redis.call('EXPIRE', KEYS[1], 86400)"
 _MAX_UNSENT = 10_000
 
 

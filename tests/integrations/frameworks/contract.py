@@ -100,8 +100,6 @@ def instrumented(*instrumentors):
 
 
 class Obeys:
-    """Holds for the recipes too."""
-
     calls_after_stop = 0
     """Model calls that the framework needs in order to end."""
     has_closing_message = True

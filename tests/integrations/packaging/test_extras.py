@@ -10,8 +10,8 @@ import tomlkit
 from tests.support.rig import ROOT
 
 EXTRAS = tomlkit.parse((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-# Its gigabytes are installed by the suite `embeddings`.
-INSTALLED_ELSEWHERE = {"embeddings"}
+# They are large, and the suites `embeddings` and `clients` install them.
+INSTALLED_ELSEWHERE = {"embeddings", "litellm"}
 MODULES = {
     "instrument": "otel_loopguard.integrations.instrumentor",
     "prices": "genai_prices",

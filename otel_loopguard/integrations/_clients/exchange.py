@@ -1,0 +1,210 @@
+"""One request to a model and its reply, as the guard edits them. Nothing here sends anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+from ..._core.decision import Action, Decision, Finding, Reason
+from ..._guard.conversation import Conversation
+from ..._guard.guard import Guard
+from ..._guard.reporter import Caller, Reply
+from ..._sources.messages.history import is_unique, steps_newest_first
+from ..._sources.messages.parsing import RequestedCall
+from ..._sources.usage import provider_usage
+from .._hook import _last_call, _paragraph, _words_of
+from .._verdict import METADATA_KEY, closing_message
+from .formats import RESPONSES, Api, Json
+from .requests import made_up_id, missing_results, read_id, with_notes
+
+OnStop = Literal["answer", "raise"] | Callable[[Decision], str] | None
+
+_UNREADABLE = (
+    "A model's request or reply could not be read ({}), so it was passed on unchanged, and its step is not guarded. "
+    "The guard reads Chat Completions, Responses and Anthropic Messages."
+)
+_SHAPE_ERRORS = (TypeError, KeyError, IndexError, AttributeError, ValueError, RecursionError)
+
+_T = TypeVar("_T")
+
+
+class Exchange:
+    """Making it counts what is new in the request. Then send `request`, unless there is a `closing` to give instead."""
+
+    def __init__(
+        self,
+        guard: Guard,
+        caller: Caller,
+        api: Api,
+        request: Json,
+        on_stop: OnStop,
+        *,
+        scope: str = "",
+        may_stop: bool = True,
+    ) -> None:
+        self.guard, self.api, self._on_stop = guard, api, on_stop
+        messages = request.get(api.history, []) if api is RESPONSES else request[api.history]
+        if api is RESPONSES and isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        if not isinstance(messages, list):
+            raise TypeError("the messages are not a list")
+        self._conversation = Conversation(
+            caller,
+            guard._bookmarks,
+            messages,
+            scope=scope,
+            is_thread=bool(request.get("thread")),
+            words_for=self._words_for,
+        )
+        request, unanswered = self._from_real_response(request)
+        decision = self._conversation.follow(_previous_id(request))
+        self.loop, bookmark = self._conversation.reporter.loop, self._conversation.bookmark
+        if bookmark.notes or unanswered:
+            noted = with_notes(messages, bookmark.notes, "input_text" if api is RESPONSES else "text")
+            request = {**request, api.history: [*missing_results(unanswered, messages), *noted]}
+        self.request, self.may_lack_notes = request, bookmark.is_rebuilt
+        self.stop = decision if decision.should_stop and may_stop else None
+        self.closing: str | None = None
+        self._call = caller.begin_call()
+        if self.stop is None:
+            return
+        if on_stop != "answer" or bookmark.advised is None or bookmark.has_answered:
+            self.close()
+        elif request.get("tools") or request.get("thread"):
+            self.request = {**request, "tool_choice": api.no_tools}
+
+    def close(self) -> None:
+        """End a stopped run without the model."""
+        self.closing = self.stop and self._closing_words(self.stop)
+        self.fail()
+        self._conversation.reporter.close(may_resume=True)
+
+    def fail(self) -> None:
+        """No reply has come."""
+        self._call.end()
+
+    def closing_reply(self) -> Json:
+        reply = self.api.empty_reply(self.request.get("model", ""))
+        self.api.leave_out(reply, (), self.closing)
+        if self.api is RESPONSES:
+            previous = self.request.get("previous_response_id")
+            items = self.request["input"] if previous and isinstance(self.request.get("input"), list) else []
+            reply["id"] = made_up_id(previous, [each["call_id"] for each in items if "output" in each])
+        return self.marked(reply)
+
+    def marked(self, reply: Json) -> Json:
+        """With the stop, if there is one, for `stop_decision`."""
+        return {**reply, METADATA_KEY: self.stop.to_dict()} if self.stop else reply
+
+    def may_refuse(self, tool: str) -> bool:
+        policy = self.loop.policy
+        is_limited = any(each.max_identical_calls for name, each in policy.tools.items() if tool in (name, ""))
+        return self.stop is not None or is_limited or policy.refuse_warned_calls
+
+    def take_reply(self, reply: Json, *, model: str | None = None) -> bool:
+        """Count the reply, and take out the calls that may not run. Returns whether that has changed it."""
+        items = self.api.items(reply)
+        said = next(steps_newest_first(items))
+        report = Reply(
+            usage=provider_usage(reply.get("usage")),
+            model=model or reply.get("model") or self.request.get("model"),
+            hit_token_cap=_is_cut_short(reply),
+            read_request=lambda: self.request,
+        )
+        reporter = self._conversation.reporter
+        self._conversation.count_reply(items, report, self._call)
+        refused = [call for call in said.calls if self._is_refused(call)]
+        is_unanswered = self.stop is not None and not said.text.strip()
+        if refused or is_unanswered:
+            if len(refused) == len(said.calls):
+                self.stop = self.stop or self._stop_for(refused[-1])
+                self.closing = self._closing_words(self.stop)
+            self.api.leave_out(reply, [call.id for call in refused], self.closing)
+            left = [call.id for call in said.calls if call not in refused and is_unique(call.id)]
+            self._conversation.mark_refused([reply.get("id"), *left], refused)
+            items = self.api.items(reply)
+        self._conversation.mark_reply(items, reply.get("id"), is_last=self.stop is not None)
+        if reporter.core.store.is_shared:  # the next request may go to another worker
+            reporter.core.store.catch_up([self.loop.key])
+        return bool(refused) or is_unanswered
+
+    def _from_real_response(self, request: Json) -> tuple[Json, list[str | None]]:
+        """Also returns the calls whose results the provider waits for, and the client will not send."""
+        if not (given := _previous_id(request)):
+            return request, []
+        if self.api is not RESPONSES:
+            # When Anthropic does not know a thread, its client sends the whole history, as the guard has edited it.
+            unknown = {"type": "continue", "previous_message_id": self.api.empty_reply("")["id"]}
+            return {**request, "thread": unknown} if self._conversation.refused_in(given) else request, []
+        real_id, unanswered = read_id(given)
+        if real_id != given:
+            return {**request, "previous_response_id": real_id}, unanswered
+        return request, self._conversation.refused_in(given)
+
+    def _is_refused(self, call: RequestedCall) -> bool:
+        if self.stop is not None or not self.may_refuse(call.name):
+            return self.stop is not None
+        return not self._conversation.reporter.check_call(
+            call.name, call.arguments, _schema_of(call.name, self.request)
+        )
+
+    def _stop_for(self, call: RequestedCall) -> Decision:
+        """A refusal cannot be given to the model as a result, because the client would never send it back."""
+        message = f"The model asked for a call to {call.name} that is not allowed again, so it did not run."
+        reporter = self._conversation.reporter
+        reporter.stop(Finding(reason=Reason.REFUSED_CALLS, message=message, evidence={"tool": call.name}))
+        return reporter.decision()
+
+    def _words_for(self, decision: Decision) -> str | None:
+        if decision.should_stop:
+            return _last_call(decision).note if self._on_stop == "answer" else None
+        is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
+        return _paragraph(decision.advice) if is_warning else None
+
+    def _closing_words(self, stop: Decision) -> str:
+        return (callable(self._on_stop) and _words_of(self._on_stop, stop)) or closing_message(stop)
+
+
+@contextmanager
+def passing_on(guard: Guard) -> Iterator[None]:
+    """After a fault in the block, the code that follows it passes the request or the reply on as it is."""
+    try:
+        yield
+    except _SHAPE_ERRORS as error:
+        say_unreadable(guard, type(error).__name__)
+    except Exception as error:
+        guard._problems.fault("client hook", error)
+
+
+def say_unreadable(guard: Guard, cause: str) -> None:
+    guard._problems.warn(_UNREADABLE.format(cause))
+
+
+async def off_the_event_loop(guard: Guard, work: Callable[[], _T]) -> _T:
+    """In a thread, if it may wait for Redis or a judge."""
+    if not (guard._core.store.is_shared or guard.policy.judge):
+        return work()
+    from anyio import to_thread  # it comes with each client, and with LiteLLM
+
+    return await to_thread.run_sync(work)
+
+
+def _previous_id(request: Json) -> str | None:
+    """That of the reply which the request goes on from, if the provider keeps the conversation."""
+    previous: str | None = request.get("previous_response_id") or (request.get("thread") or {}).get(
+        "previous_message_id"
+    )
+    return previous
+
+
+def _schema_of(tool: str, request: Json) -> object:
+    offered = (each.get("function") or each for each in request.get("tools") or ())
+    return next(
+        (each.get("parameters") or each.get("input_schema") for each in offered if each.get("name") == tool), None
+    )
+
+
+def _is_cut_short(reply: Json) -> bool:
+    reason = reply["choices"][0].get("finish_reason") if "choices" in reply else reply.get("stop_reason")
+    return reason in ("length", "max_tokens") or reply.get("status") == "incomplete"

@@ -1,0 +1,96 @@
+"""Reads a streamed reply while it is passed on. Only a call that may have to be refused waits for the end."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .exchange import Exchange, passing_on
+from .formats import CHAT, Json
+
+DONE = b"data: [DONE]\n\n"
+_END_OF_EVENT = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
+
+
+class ReplyStream:
+    """Give it each piece of the stream, and pass on what it returns. Then call `finish`, and pass that on too.
+
+    Args:
+        hides_usage: The client has not asked for the chunk that has only the usage.
+    """
+
+    def __init__(self, exchange: Exchange, *, hides_usage: bool = False) -> None:
+        self._exchange, self._hides_usage = exchange, hides_usage
+        self._reply = {**exchange.api.empty_reply(exchange.request.get("model", "")), "usage": None}
+        self._held: list[Any] = []
+        self._first_held_part: int | None = None
+        self._unread = b""
+        self._is_bytes = self._is_finished = False
+        self.is_whole = False
+        """The last event has come, and waits for `finish`, so that the next request finds the reply counted."""
+
+    def add_bytes(self, chunk: bytes) -> list[Any]:
+        if self._is_finished:
+            return [chunk]
+        *events, self._unread = _END_OF_EVENT.split(self._unread + chunk)
+        self._is_bytes = True
+        return [passed for event in events for passed in self.add(event, _data_of)]
+
+    def add(self, piece: Any, read: Callable[[Any], Json | None]) -> list[Any]:
+        exchange = self._exchange
+        with passing_on(exchange.guard):
+            event = read(piece) or {}
+            self.is_whole |= event.get("type") in (*_LAST_EVENTS, "[DONE]")
+            begun = exchange.api.gather(self._reply, event)
+            if begun and self._first_held_part is None and exchange.may_refuse(begun[0]):
+                self._first_held_part = begun[1]
+            if self._hides_usage and event.get("usage") and not event.get("choices"):
+                return []
+            if exchange.stop and event.keys() & {"choices", "message", "response"}:
+                piece = self._encoded(_marked(event, exchange))
+        if self._first_held_part is None and not self.is_whole:
+            return [piece]
+        self._held.append(piece)
+        return []
+
+    def finish(self, **about_call: Any) -> list[Any]:
+        if self._is_finished:
+            return []
+        self._is_finished, exchange = True, self._exchange
+        with passing_on(exchange.guard):
+            parts_sent = self._first_held_part
+            if parts_sent is None:
+                parts_sent = len(self._reply.get("content") or self._reply.get("output") or ())
+            if exchange.take_reply(self._reply, **about_call):
+                events = [_marked(each, exchange) for each in exchange.api.events(self._reply, parts_sent)]
+                return [encoded(exchange, events)] if self._is_bytes else events
+        return [*self._held, self._unread] if self._unread else self._held
+
+    def _encoded(self, event: Json) -> object:
+        return _event_bytes(event) if self._is_bytes else event
+
+
+def encoded(exchange: Exchange, events: Iterable[Json]) -> bytes:
+    """A stream, to its end."""
+    return b"".join(map(_event_bytes, events)) + (DONE if exchange.api is CHAT else b"")
+
+
+def _event_bytes(event: Json) -> bytes:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+
+def _data_of(event: bytes) -> Json | None:
+    data = b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:")).strip()
+    return {"type": "[DONE]"} if data == b"[DONE]" else json.loads(data or b"{}")
+
+
+def _marked(event: Json, exchange: Exchange) -> Json:
+    """The clients' helpers build the final reply from the first event or the last, so the stop goes there."""
+    key = next((key for key in ("message", "response") if isinstance(event.get(key), dict)), None)
+    if key is not None:
+        return {**event, key: exchange.marked(event[key])}
+    return exchange.marked(event)

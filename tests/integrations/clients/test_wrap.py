@@ -1,0 +1,277 @@
+"""`wrap`, with the real OpenAI and Anthropic clients."""
+
+import gc
+import json
+import logging
+import re
+import threading
+from functools import partial
+
+import anthropic
+import httpx
+import httpx2
+import openai
+import pytest
+from openinference.instrumentation.openai import OpenAIInstrumentor
+
+from otel_loopguard import Budget, Guard, LoopStopped, Policy, Quota, ToolPolicy, stop_decision, wrap
+from otel_loopguard._guard.reporter import Caller
+from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
+from tests.integrations.clients.provider import ANSWER, LAST_CALL
+from tests.support.rig import ROOT
+
+ONE_REFUND = Policy(tools={"refund": ToolPolicy(max_identical_calls=1)})
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_unreadable(caplog):
+    yield
+    assert not [each for each in caplog.get_records("call") if "could not be read" in each.getMessage()]
+
+
+@pytest.fixture(params=APIS, ids=lambda api: api.__name__)
+def api(request):
+    return request.param
+
+
+@pytest.fixture(params=["whole", "async streamed"])
+def make_agent(request, api, provider):
+    def make(**options):
+        way = {"is_streamed": "streamed" in request.param, "is_async": "async" in request.param}
+        return api(provider.url, partial(wrap, **options), **way)
+
+    return make
+
+
+@pytest.mark.parametrize("make_agent", ["whole", "streamed", "async", "async streamed"], indirect=True)
+def test_a_stuck_loop_is_advised_and_stopped_and_the_user_can_go_on(make_agent, provider):
+    agent = make_agent()
+    agent.run("stuck", steps=0)
+    while (stop := stop_decision(agent.ask())) is None:  # each request is sent twice
+        agent.go_on(steps=1)
+        assert len(agent.ran) < 9
+    asked = len(provider.requests)
+    assert stop.reason == stop_decision(agent.go_on()).reason == "tool_repeat"
+    assert agent.text.startswith("[loopguard] Stopped (tool_repeat).")
+    assert len(provider.requests) == asked
+    assert provider.advice_counts == [0] * 6 + [1] * (asked - 6)
+
+    assert stop_decision(agent.run("healthy")) is None
+    assert (agent.text, provider.refusals) == (ANSWER, [])
+
+
+def test_a_healthy_loop_is_left_alone(make_agent, provider):
+    agent = make_agent()
+    assert stop_decision(agent.run("healthy")) is None
+    assert (agent.text, len(agent.ran)) == (ANSWER, 6)
+    assert "loopguard" not in json.dumps(provider.requests)
+
+
+def test_usage_is_counted(make_agent):
+    stop = stop_decision(make_agent(policy=Policy(budget=Budget(max_tokens=300))).run("healthy"))
+    assert (stop.reason, stop.totals.steps, stop.totals.tokens, stop.totals.estimated_tokens) == (
+        "max_tokens",
+        3,
+        330,
+        0,
+    )
+    assert stop.totals.cost_usd > 0
+
+
+@pytest.mark.parametrize("script", ["stuck", "never_answers", "fails_at_last"])
+def test_on_stop_answer_makes_one_call_with_the_tools_forbidden(make_agent, provider, script):
+    agent = make_agent(on_stop="answer")
+    assert stop_decision(agent.run(script)).reason == "tool_repeat"
+    assert agent.text == ANSWER if script == "stuck" else agent.text.startswith("[loopguard] Stopped")
+    assert [LAST_CALL in json.dumps(each) for each in provider.requests[-2:]] == [False, True]
+    assert provider.requests[-1]["tool_choice"] in ("none", {"type": "none"})
+    assert stop_decision(agent.run("healthy")) is None
+    assert provider.refusals == ["no answer"] * (script == "fails_at_last")
+
+
+def test_on_stop_raise(make_agent):
+    agent = make_agent(on_stop="raise")
+    with pytest.raises(LoopStopped, match="tool_repeat"):
+        agent.run("stuck")
+    with pytest.raises(LoopStopped) as raised:
+        agent.ask()
+    assert raised.value.decision.should_stop
+    assert stop_decision(agent.run("healthy")) is None
+
+
+def test_on_stop_gives_the_words(make_agent):
+    agent = make_agent(on_stop=lambda stop: f"Sorry: {stop.reason}")
+    assert stop_decision(agent.run("stuck")).should_stop
+    assert agent.text == "Sorry: tool_repeat"
+
+
+@pytest.mark.parametrize(("script", "reason"), [("refunds_again", "refused_calls"), ("refunds_twice_at_once", None)])
+def test_a_limited_tool_runs_once_in_a_turn(make_agent, provider, script, reason):
+    agent = make_agent(policy=ONE_REFUND)
+    for turn in (1, 2):
+        stop = stop_decision(agent.run(script))
+        assert (agent.ran, stop and stop.reason) == (["refund", "search"] * turn, reason)
+    assert provider.refusals == []
+
+
+@pytest.mark.parametrize("kind", [Chat, Responses, Messages])
+def test_advice_stays_where_it_was_after_each_restart(kind, provider):
+    agent = kind(provider.url)
+    plain = agent.client
+    for script in ("stuck", "healthy"):
+        agent.run(script, steps=0)
+        for _ in range(7):
+            agent.client = wrap(plain, guard=Guard(), on_stop="answer")
+            if stop_decision(agent.go_on(steps=1)):
+                break
+    assert (agent.text, provider.refusals, provider.advice_counts[-1]) == (ANSWER, [], 1)
+
+
+def test_lost_advice_does_not_cost_the_conversation(provider):
+    agent = Messages(provider.url, partial(wrap, guard=Guard()))
+    agent.run("stuck", steps=4)
+    agent.client = wrap(agent.client, guard=Guard(Policy(detectors=[])))
+    agent.go_on()
+    assert agent.text == ANSWER
+    assert provider.requests[-1]["thinking"]["block_binding"] == {"prefix_mismatch_behavior": "drop_block"}
+
+
+def test_a_retry_counts_once_and_keeps_its_advice(api, provider):
+    provider.failures = [None, 500, None, None, 500, 500]
+    stop = stop_decision(api(provider.url, wrap).run("stuck"))
+    assert stop.totals.steps == stop.totals.tool_calls == len(provider.requests)
+    assert provider.advice_counts[:4] == [0, 0, 0, 1]
+
+
+def test_observe_mode_changes_nothing(api, provider):
+    decisions = []
+    guard = Guard(Policy(mode="observe"), on_decision=decisions.append)
+    assert stop_decision(api(provider.url, partial(wrap, guard=guard)).run("stuck")) is None
+    assert "loopguard" not in json.dumps(provider.requests)
+    assert [each.action for each in decisions] == ["warn", "stop"]
+
+
+def test_a_quota_turns_a_new_conversation_away(provider):
+    guard = Guard(Policy(quotas=[Quota(max_tokens=100, window="day")]))
+    Chat(provider.url, partial(wrap, guard=guard)).run("healthy")
+    assert stop_decision(Chat(provider.url, partial(wrap, guard=guard)).run("healthy")).reason == "quota"
+    assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("kind", [Chat, Responses, Messages])
+def test_a_stream_is_passed_on_as_it_comes(kind, provider):
+    agent = kind(provider.url, partial(wrap, policy=ONE_REFUND))
+    agent.run("healthy", steps=6)
+    resource, request = agent.request()
+    provider.may_go_on = threading.Event()
+    stream = resource.create(**request, stream=True)
+    for event in stream:
+        if "All " in event.model_dump_json():
+            provider.may_go_on.set()
+    assert provider.may_go_on.is_set()
+    assert stop_decision(stream) is None
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("has_thread", [False, True])
+def test_anthropics_tool_runner(provider, has_thread, is_streamed):
+    refunds = []
+
+    @anthropic.beta_tool
+    def search(query: str) -> str:
+        """Search."""
+        return "Nothing found."
+
+    @anthropic.beta_tool
+    def refund(order: str) -> str:
+        """Refund."""
+        refunds.append(order)
+        return "Done."
+
+    def run(script):
+        task = [{"role": "user", "content": f"Find it. [{script}]"}]
+        options = {"tools": [search, refund], "stream": is_streamed} | ({} if has_thread else {"thread": False})
+        return client.beta.messages.tool_runner(model="m", max_tokens=9, messages=task, **options).until_done()
+
+    client = wrap(anthropic.Anthropic(base_url=provider.url, api_key="none"), policy=ONE_REFUND, on_stop="answer")
+    assert stop_decision(run("stuck")).reason == "tool_repeat"
+    assert (provider.advice_counts, provider.refusals) == ([0, 0, 0, 1, 1, 1], [])
+    assert provider.requests[-1]["tool_choice"] == {"type": "none"}
+    assert (stop_decision(run("refunds_twice_at_once")), refunds) == (None, ["7"])
+
+
+@pytest.mark.parametrize("http", [httpx, httpx2])
+def test_the_users_own_http_client_and_settings_are_kept(provider, http):
+    seen = []
+    own = http.Client(event_hooks={"request": [seen.append]}, headers={"x-team": "a"})
+    agent = Chat(provider.url, wrap, http_client=own, timeout=7)
+    agent.client = agent.client.with_options(max_retries=0)
+    gc.collect()
+    assert stop_decision(agent.run("stuck"))
+    assert len(seen) == len(provider.requests)
+    assert {(each.extensions["timeout"]["read"], each.headers["x-team"]) for each in seen} == {(7, "a")}
+    agent.client.close()
+    assert own.is_closed
+
+
+def test_a_request_that_cannot_be_read_passes_through_and_that_is_said_once(caplog):
+    bodies = []
+
+    def answer(request):
+        bodies.append(json.loads(request.content))
+        return httpx2.Response(200, json={"id": "theirs"})
+
+    plain = openai.OpenAI(
+        api_key="none", base_url="http://127.0.0.1", http_client=httpx2.Client(transport=httpx2.MockTransport(answer))
+    )
+    client = wrap(plain, guard=Guard())
+    with caplog.at_level(logging.WARNING):
+        assert [client.chat.completions.create(model="m", messages=[7]).id for _ in range(2)] == ["theirs"] * 2
+    assert bodies == [{"model": "m", "messages": [7]}] * 2
+    assert caplog.text.count("could not be read") == 1
+    caplog.clear()
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("kind", [Chat, StoredResponses])
+def test_with_an_instrumentor_each_call_counts_once(provider, rig, kind, is_streamed):
+    instrumentor = OpenAIInstrumentor()
+    instrumentor.instrument(tracer_provider=rig.provider)
+    try:
+        with rig.named("support"):
+            agent = kind(provider.url, wrap, is_streamed=is_streamed)
+            agent.options = {"stream_options": {"include_usage": True}} if is_streamed and kind is Chat else {}
+            agent.run("healthy")
+            totals = rig.guard.decision().totals
+        assert (totals.steps, totals.tool_calls, totals.tokens) == (7, 6, 770)
+        agent.run("healthy")
+    finally:
+        instrumentor.uninstrument()
+    assert rig.total("loopguard.tokens") == 2 * 770
+
+
+def test_it_stands_back_under_a_hook(provider):
+    guard = Guard()
+    with Caller(guard._core).model_call():
+        assert stop_decision(Chat(provider.url, partial(wrap, guard=guard)).run("stuck")) is None
+
+
+def test_wrong_arguments_are_refused():
+    client = openai.OpenAI(api_key="none")
+    with pytest.raises(TypeError, match="openai or anthropic"):
+        wrap(object())
+    with pytest.raises(TypeError, match="not both"):
+        wrap(client, policy=Policy(), guard=Guard())
+    with pytest.raises(ValueError, match="on_stop"):
+        wrap(client, on_stop="ask")
+
+
+def test_the_manuals_programs(provider, monkeypatch, capsys):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    tools = [{"type": "function", "function": {"name": "search"}}]
+    names = {"task": "Find it. [stuck]", "tools": tools, "run_tool": lambda call: "Nothing found."}
+    page = (ROOT / "docs" / "clients.md").read_text(encoding="utf-8")
+    for program in re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
+        exec(program, names)
+    assert capsys.readouterr().out.startswith("Stopped: tool_repeat\nstop [loopguard]")
