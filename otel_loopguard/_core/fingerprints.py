@@ -62,7 +62,7 @@ _WRITES = (ToolKind.THINKS, ToolKind.WRITES, ToolKind.OVERWRITES)
 _DIGITS = b"0123456789"
 
 
-class ContentPrint(Struct, array_like=True):
+class ContentPrint(Struct, array_like=True, gc=False):
     """What is compared of a call whose arguments and result are both known."""
 
     request_key: int
@@ -73,11 +73,11 @@ class ContentPrint(Struct, array_like=True):
     """Also whatever its digits. If it is short, also whatever its order and the words that it echoes of the request."""
     file_key: int
     """Of the file that it writes whole, or 0."""
-    request_marks: bytes
+    request_marks: str
     is_query: bool
     """It searches for several words."""
     request_words: int
-    result_marks: bytes
+    result_marks: str
     amount: int
     """The sum of the numbers in a short result."""
     outcome: Outcome
@@ -118,14 +118,14 @@ class CallPrint(Struct, array_like=True):
     """What the user's `normalize` raised."""
 
 
-class ThoughtPrint(Struct, array_like=True):
+class ThoughtPrint(Struct, array_like=True, gc=False):
     """The fingerprint of what a model wrote."""
 
     length: int = 0
     """0 if it is blank."""
     key: int = 0
     ending_key: int = 0
-    marks: bytes = b""
+    marks: str = ""
     numbers: tuple[int, ...] = ()
     """The first few, which may count off a plan."""
     is_runaway: bool = False
@@ -148,7 +148,7 @@ class MessagePrint(Struct, array_like=True):
 
 
 class RoundPrint(Struct, array_like=True):
-    marks: bytes
+    marks: str
     confidence: float | None
     progress: bool | None
     text: str | None = None
@@ -199,7 +199,7 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
         is_query=is_query,
         request_words=len(asked),
         result_marks=result_marks,
-        amount=sum(_numbers(short)),
+        amount=sum(_numbers(short)) if short else 0,
         outcome=outcome,
         has_failed=call.is_error or outcome is Outcome.FAILED,
         kind=kind,
@@ -242,7 +242,7 @@ def fingerprint_message(text: str | None) -> MessagePrint | None:
 
 def fingerprint_round(round_: Round, policy: Policy) -> RoundPrint:
     finding = round_.finding and excerpt(round_.finding)
-    found = marks(stems(words(finding)), _MOST_MARKS) if finding and policy.detectors else b""
+    found = marks(stems(words(finding)), _MOST_MARKS) if finding and policy.detectors else ""
     return RoundPrint(found, round_.confidence, round_.progress, finding if reads_text(policy) else None)
 
 
@@ -263,7 +263,7 @@ def _pairs(found: list[bytes]) -> Iterable[bytes]:
     return map(b" ".join, zip(found, found[1:] or found, strict=False))
 
 
-def _request_marks(request: str, asked: list[bytes]) -> bytes:
+def _request_marks(request: str, asked: list[bytes]) -> str:
     """None is left out, so that a request which differs in one word has a new mark."""
     if len(asked) <= _MOST_REQUEST_MARKS and len(request) <= _EXAMINED_REQUEST:
         return marks(asked, _MOST_REQUEST_MARKS)
@@ -271,7 +271,7 @@ def _request_marks(request: str, asked: list[bytes]) -> bytes:
     return marks(sentences, _MOST_REQUEST_MARKS)
 
 
-def _read_result(result: str, asked: list[bytes], name: str) -> tuple[int, int, bytes, bytes]:
+def _read_result(result: str, asked: list[bytes], name: str) -> tuple[int, int, str, bytes]:
     """Its key, the key of its frame, its marks, and the examined text without its noise."""
     middle_key = 0
     if len(result) > 2 * MAX_EXAMINED:

@@ -63,7 +63,7 @@ class StepRecord(Struct, array_like=True, gc=False):
 
 
 class RoundRecord(Struct, array_like=True, gc=False):
-    marks: bytes
+    marks: str
     confidence: float | None
     progress: bool | None
 

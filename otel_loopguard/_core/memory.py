@@ -12,8 +12,8 @@ from .history import Grade
 from .steps import Asked, Learnt, Novelty, Outcome
 from .text import unknown_marks
 
-# In bytes. The oldest hashes go, so that a long run never comes to know everything.
-_KEYS, _RECENT, _REQUESTS, _RESULTS, _THOUGHTS = 1280, 256, 768, 1024, 512
+# The first two are in bytes. The oldest hashes go, so that a long run never comes to know everything.
+_KEYS, _RECENT, _REQUESTS, _RESULTS, _THOUGHTS = 1280, 256, 384, 512, 256
 _FOLLOWED_REQUESTS = 8
 _KEY_SIZE = 4
 _PASSAGE_SIZE = 100
@@ -32,7 +32,7 @@ class Compared(NamedTuple):
     """It reads as the status of one of several jobs."""
 
 
-class _Followed(Struct, array_like=True):
+class _Followed(Struct, array_like=True, gc=False):
     """A recent request, and what it last brought."""
 
     name: str
@@ -51,9 +51,9 @@ class Memory(Struct, array_like=True):
     recent: bytes = b""
     """One key for each call since the last wait or compaction."""
     calls_since_news: int = 0
-    requests: bytes = b""
-    results: bytes = b""
-    thoughts: bytes = b""
+    requests: str = ""
+    results: str = ""
+    thoughts: str = ""
     followed: list[_Followed] = []
     futile_searches: int = 0
     """Rewritten queries that brought old passages, and the short calls between them, which may do the rewriting."""
@@ -64,7 +64,7 @@ class Memory(Struct, array_like=True):
         """The share of its words that were seen before, how many were not, and whether it came before whole."""
         new = unknown_marks(thought.marks, self.thoughts)
         self.thoughts = (self.thoughts + new)[-_THOUGHTS:]
-        return _known_share(thought.marks, new), len(new) // 2, self._add_key(thought.key)
+        return _known_share(thought.marks, new), len(new), self._add_key(thought.key)
 
     def add_call(self, call: CallPrint, content: ContentPrint) -> Compared:
         novelty, stale_result, is_repeat = self._compare(content)
@@ -103,8 +103,8 @@ class Memory(Struct, array_like=True):
         both = (31 * content.request_key + content.result_key + 1) & 0xFFFFFFFF
         is_same_request, is_repeat = self._add_key(content.request_key), self._add_key(both)
         is_same_result, is_same_frame = self._add_key(content.result_key), self._add_key(content.frame_key ^ 1)
-        new_asked = b"" if is_same_request else unknown_marks(content.request_marks, self.requests)
-        new_learnt = b"" if is_same_result else unknown_marks(content.result_marks, self.results)
+        new_asked = "" if is_same_request else unknown_marks(content.request_marks, self.requests)
+        new_learnt = "" if is_same_result else unknown_marks(content.result_marks, self.results)
         learnt = Learnt.VARIED if is_same_frame else Learnt.NEW if new_learnt else Learnt.OLD
         key = both.to_bytes(_KEY_SIZE, "big")
         novelty = Novelty(
@@ -172,10 +172,16 @@ class Memory(Struct, array_like=True):
         return lengths == [content.request_words] * _FORM_REQUESTS
 
     def _same_request(self, content: ContentPrint) -> _Followed | None:
-        return next((each for each in self.followed if each.request_key == content.request_key), None)
+        for each in self.followed:
+            if each.request_key == content.request_key:
+                return each
+        return None
 
     def _last_call(self, name: str) -> _Followed | None:
-        return next((each for each in reversed(self.followed) if each.name == name), None)
+        for each in reversed(self.followed):
+            if each.name == name:
+                return each
+        return None
 
     def _follow(self, name: str, content: ContentPrint) -> int:
         """Returns how often in a row the request has now failed in this way."""
@@ -198,5 +204,5 @@ class Memory(Struct, array_like=True):
         return is_known
 
 
-def _known_share(found: bytes, new: bytes) -> float:
+def _known_share(found: str, new: str) -> float:
     return 1 - len(new) / len(found) if found else 0.0

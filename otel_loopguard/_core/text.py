@@ -13,7 +13,7 @@ from zlib import crc32
 MAX_EXAMINED = 4000
 _MAX_DIGESTED = 65_536
 # Marks are searched as characters, which is five times quicker than making a set. Surrogates begin at this value.
-_MARK_VALUES, _MARK_CODEC = 0xD800, "utf-16-le"
+_MARK_VALUES = 0xD800
 _STEM_LENGTH = 5
 _stem, _has_four_letters = itemgetter(slice(_STEM_LENGTH)), itemgetter(slice(3, 4))
 _REPEAT_PROBE = 80
@@ -60,16 +60,14 @@ def stable_key(text: str) -> int:
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "big", signed=True)
 
 
-def marks(pieces: Iterable[bytes], most: int) -> bytes:
-    """A two-byte hash of each different piece. Of too many, the lowest are kept, so like texts keep like ones."""
+def marks(pieces: Iterable[bytes], most: int) -> str:
+    """A hash of each different piece, as one character. Of too many, like texts keep like ones."""
     lowest = sorted(map(crc32, set(pieces)))[:most]
-    return "".join([chr(key % _MARK_VALUES) for key in lowest]).encode(_MARK_CODEC)
+    return "".join([chr(key % _MARK_VALUES) for key in lowest])
 
 
-def unknown_marks(found: bytes, known: bytes) -> bytes:
-    if not found or not known:
-        return found
-    return "".join(filterfalse(known.decode(_MARK_CODEC).__contains__, found.decode(_MARK_CODEC))).encode(_MARK_CODEC)
+def unknown_marks(found: str, known: str) -> str:
+    return "".join([mark for mark in found if mark not in known])
 
 
 def excerpt(text: str, length: int = MAX_EXAMINED) -> str:
@@ -90,6 +88,8 @@ def without_noise(text: bytes) -> bytes:
     if len(text) <= _MAX_SEARCHED_FOR_LABELS:
         text = _LABELLED_NOISE.sub(b"", text)
     *pieces, last = _NOISE.split(text)
+    if not pieces:
+        return last
     # An id may begin with letters, which stand before the digit that the pattern found.
     return b"".join([piece.rstrip(_LETTERS) for piece in pieces]) + last
 

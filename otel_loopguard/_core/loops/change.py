@@ -187,7 +187,12 @@ class Change:
 
     def _has_would_be_stop(self, ref: LoopRef) -> bool:
         """Whether the loop has, or one around it in this tree."""
-        return any(loop.breakdown.at_stop for loop in map(self.tree.own, ref.outwards()) if loop)
+        around: LoopRef | None = ref
+        while around is not None:
+            if (loop := self.tree.own(around)) and loop.breakdown.at_stop:
+                return True
+            around = around.outer
+        return False
 
     def _list(self, ref: LoopRef) -> None:
         listed = self.tree.listed

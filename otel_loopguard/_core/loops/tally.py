@@ -36,6 +36,8 @@ class Breakdown(Struct, omit_defaults=True):
 
     def add(self, usage: Usage | None, steps: int, *, is_inner: bool, is_saved: bool) -> None:
         """`is_saved` means that the would-be stop of another loop has claimed it."""
+        if not (is_inner or is_saved) or not (usage or steps):
+            return
         used = (usage.tokens, usage.cost_usd, usage.estimated_tokens, usage.estimated_cost_usd) if usage else ()
         amounts = Amounts(0, steps, *used)
         if is_inner:

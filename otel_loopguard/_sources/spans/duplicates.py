@@ -23,7 +23,7 @@ WORK_OF_ITS_OWN = MODEL | TOOL | SCORED
 # Calls inside a tool or an agent are their own, and not the ones that an outer span repeats.
 PAST_A_BOUNDARY = ANY_USAGE | LOOP
 
-_REMEMBERED = 64
+_REMEMBERED, _REMEMBERED_IF_AT_ONCE = 20, 64
 # Some instrumentors add the few tokens that open a stream to its final count.
 OPENING_TOKENS = 8
 
@@ -74,7 +74,7 @@ def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> See
     if not found:
         call.parent = span.parent
         recent.append(call)
-        del recent[:-_REMEMBERED]
+        del recent[: -min(_REMEMBERED + len(overlapping), _REMEMBERED_IF_AT_ONCE)]
         return None
     earlier = min(found, key=lambda each: abs(each.started_ns - call.started_ns))
     earlier.scopes, earlier.parent = (*earlier.scopes[-3:], *call.scopes), span.parent
