@@ -136,7 +136,7 @@ def ask_against_a_span(tracer, bare):
         return median(lambda: cpu(ask) / 10 / cpu(loops, bare, "other"))
 
 
-def kilobytes_a_loop(tracer, attributes, fill, count=40):
+def kilobytes_a_loop(tracer, attributes, fill, count=10):
     """What the guard holds for an open loop: the heap's growth, less that of the same spans without it."""
     roots = []
     gc.collect()

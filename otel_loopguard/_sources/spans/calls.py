@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
@@ -20,8 +20,7 @@ Kind = Literal["agent", "model", "usage", "tool", "retrieval"]
 """A span of the kind `usage` uses tokens but is no step: an embedding, or an operation that we do not know."""
 
 
-@dataclass(slots=True)
-class ModelCall:
+class ModelCall(Struct):
     model: str | None = None
     usage: Usage | None = None
     thought: str | None = None

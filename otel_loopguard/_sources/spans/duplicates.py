@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import ToolCall, Usage
@@ -28,8 +30,7 @@ _REMEMBERED, _REMEMBERED_IF_AT_ONCE = 20, 64
 OPENING_TOKENS = 8
 
 
-@dataclass(slots=True)
-class SeenCall:
+class SeenCall(Struct):
     """The best that the reports of one call have said so far."""
 
     scopes: tuple[str, ...]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from time import time_ns
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..._core import names
 from ..._core.loops.answers import FindTree, find_loop
@@ -19,8 +21,7 @@ from .open_spans import OpenSpan
 Purpose = Literal["call", "iteration", "question"]
 
 
-@dataclass(slots=True)
-class Place:
+class Place(Struct):
     loop: LoopRef
     target: float | None = None
     """The nearest `loopguard.target` between the span and its loop; likewise the turn."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import ref
 
+from msgspec import Struct
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, get_current_span
@@ -66,8 +66,7 @@ class OpenTrace:
         return next(iter(self.roots.copy().values()), None)
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class OpenSpan:
+class OpenSpan(Struct, eq=False):
     table: SpanTable
     key: tuple[int, int]
     id: int
@@ -98,6 +97,8 @@ class OpenSpan:
     if_lost: Callable[[], ReadableSpan] | None = None
     """For what may be a model call: gives the span as it stands, should the host drop it without ending it."""
     _marks_stamp: object = None
+
+    __repr__ = object.__repr__
 
     def add_usage(self, usage: Usage) -> None:
         self.usage = usage if self.usage is None else self.usage.plus(usage)

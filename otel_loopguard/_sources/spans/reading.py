@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
@@ -59,8 +58,7 @@ _CONVERSATION_KEYS = (
 IDENTITY_KEYS = frozenset({*_USER_KEYS, *_CONVERSATION_KEYS})
 
 
-@dataclass(slots=True)
-class Reading:
+class Reading(Struct):
     is_iteration: bool = False
     score: Score | None = None
     round: Round | None = None
