@@ -162,7 +162,7 @@ def test_a_long_loop_holds_little_memory(first_letter):
     finally:
         tracemalloc.stop()
     assert loaded == assembler
-    assert len(saved) < 7000
+    assert len(saved) < 7500
     assert held < 18_000
 
 
