@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from time import time_ns
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -12,11 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from .._core.budget import Grant
-from .._core.checks import PolicyError
-from .output import ACTION_STYLES, fail, plain, plain_table, print_json, stdout, warn
+from .output import ACTION_STYLES, fail, plain, plain_table, print_json, say, stdout, warn
 
 if TYPE_CHECKING:
-    from .._guard.redis_commands import Verb
+    from .._guard.core import Verb
 
 commands = typer.Typer()
 
@@ -104,14 +101,13 @@ def resume(
 ) -> None:
     """Lift a stop and keep the totals and the best iteration. It can grant more budget, or more of a quota."""
     server = _server(redis_url, serve_url, token)
-    with _failing_plainly():
-        grant = Grant(
-            cost_usd=extra_cost_usd,
-            tokens=extra_tokens,
-            steps=extra_steps,
-            iterations=extra_iterations,
-            seconds=extra_seconds,
-        )
+    grant = Grant(
+        cost_usd=extra_cost_usd,
+        tokens=extra_tokens,
+        steps=extra_steps,
+        iterations=extra_iterations,
+        seconds=extra_seconds,
+    )
     if quota is None and key is None:
         _command("resume", trace_id, loop_id, server, grant, as_json=as_json)
     elif quota is None or trace_id is not None or loop_id is not None:
@@ -158,16 +154,6 @@ def _server(redis_url: str | None, serve_url: str | None, token: str | None) -> 
     return _Server(url, bool(redis_url), token)
 
 
-@contextmanager
-def _failing_plainly() -> Iterator[None]:
-    from .._guard.redis_commands import CommandError
-
-    try:
-        yield
-    except (PolicyError, CommandError) as error:
-        fail(error)
-
-
 def _command(
     verb: Verb, trace_id: str | None, loop_id: str | None, server: _Server, grant: Grant | None = None, *, as_json: bool
 ) -> None:
@@ -178,16 +164,16 @@ def _command(
     if as_json:
         print_json(decision)
     elif not is_known:
-        stdout.print(plain(f"No loop was {_DONE[verb].lower()}: {subject} was not found."), soft_wrap=True)
+        say(f"No loop was {_DONE[verb].lower()}: {subject} was not found.")
     elif verb == "stop" and not was_running:
-        stdout.print(plain(f"No loop was running in {subject}. Later work in it is stopped."), soft_wrap=True)
+        say(f"No loop was running in {subject}. Later work in it is stopped.")
     elif verb == "resume" and decision["should_stop"]:
         still = f"{subject[0].upper()}{subject[1:]} is still stopped. {decision['message']}"
-        stdout.print(plain(f"{still} To go on, grant more with an --extra option."), soft_wrap=True)
+        say(f"{still} To go on, grant more with an --extra option.")
     elif verb == "resume" and not was_running:
-        stdout.print(plain(f"Resumed {subject}, but nothing runs in it. Only later work gains."), soft_wrap=True)
+        say(f"Resumed {subject}, but nothing runs in it. Only later work gains.")
     else:
-        stdout.print(plain(f"{_DONE[verb]} {subject}."), soft_wrap=True)
+        say(f"{_DONE[verb]} {subject}.")
 
 
 def _send(verb: Verb, key: int | str, server: _Server, grant: Grant | None) -> _Result:
@@ -195,8 +181,7 @@ def _send(verb: Verb, key: int | str, server: _Server, grant: Grant | None) -> _
         from .._guard.redis_commands import send_command
 
         trace_id, loop_id = (key, None) if isinstance(key, int) else (None, key)
-        with _failing_plainly():
-            outcome = send_command(server.url, verb, trace_id=trace_id, loop_id=loop_id, grant=grant)
+        outcome = send_command(server.url, verb, trace_id=trace_id, loop_id=loop_id, grant=grant)
         return _Result(outcome.subject, outcome.is_known, outcome.was_running, outcome.decision.to_dict())
 
     kind, text = ("trace", f"{key:032x}") if isinstance(key, int) else ("loop", key)
@@ -234,8 +219,7 @@ def _grant_to_quota(server: _Server, quota: str, key: str, grant: Grant, *, as_j
     if not (grant.cost_usd or grant.tokens or grant.steps):
         fail("say how much more: give --extra-cost-usd, --extra-tokens or --extra-steps")
     if server.is_redis:
-        with _failing_plainly():
-            rows = quota_rows([grant_to_quota(server.url, quota, key, grant)], time_ns())
+        rows = quota_rows([grant_to_quota(server.url, quota, key, grant)], time_ns())
     else:
         rows = _call_serve(server, "resume", {"quota": quota, "key": key, **_extras(grant)}, "quotas")["quotas"]
     _print_quotas(rows, as_json=as_json)
@@ -248,8 +232,7 @@ def _quota_rows(server: _Server) -> list[dict[str, Any]]:
     from .._guard.redis_commands import read_quotas
     from .._stores.quota_rows import quota_rows
 
-    with _failing_plainly():
-        return quota_rows(read_quotas(server.url), time_ns())
+    return quota_rows(read_quotas(server.url), time_ns())
 
 
 def _print_quotas(rows: list[dict[str, Any]], *, as_json: bool) -> None:

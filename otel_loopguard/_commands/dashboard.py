@@ -48,10 +48,10 @@ def dashboard(
     from .._server.dashboard import dashboard_app
     from .._server.hosting import bind, serve, url_of
     from .hook.files import journal_file, state_file
-    from .hook.guard import HookControl
+    from .hook.guard import control_hooked_loop
 
     path = journal_path(journal or journal_file())
-    control = HookControl() if path == state_file("journal.jsonl") else None
+    control = control_hooked_loop if path == state_file("journal.jsonl") else None
     if path.is_dir():
         fail(f"The journal {path} is a folder. Give the file.")
     if allow_writes or token:

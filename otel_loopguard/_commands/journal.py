@@ -11,7 +11,7 @@ import typer
 
 from .._journal.words import counted
 from . import feedback
-from .journal_option import JournalOption, failing_plainly, journal_path, reading
+from .journal_option import JournalOption, journal_path, reading
 from .output import fail, print_json, stdout, warn
 from .report import cli as report
 
@@ -116,8 +116,7 @@ def prune(
 
     if not (math.isfinite(days) and days >= 0):
         fail(f"DAYS must be a number of at least 0, not {days}.")
-    with failing_plainly():
-        pruned = prune_journal(journal_path(journal), time.time() - days * 86_400, dry_run=dry_run)
+    pruned = prune_journal(journal_path(journal), time.time() - days * 86_400, dry_run=dry_run)
     for message in pruned.problems:
         warn(message)
     if as_json:

@@ -34,13 +34,12 @@ def reading(path: Path | None) -> Iterator[Journal]:
     from .._journal.journal import Journal
 
     given = journal_path(path)
-    with failing_plainly():
-        journal, warnings = _from_stream(given) if _is_stream(given) else (Journal(given), None)
-        with journal:
-            _catch_up(journal)
-            for message in journal.problems(with_last_line=True) if warnings is None else warnings:
-                warn(message)
-            yield journal
+    journal, warnings = _from_stream(given) if _is_stream(given) else (Journal(given), None)
+    with journal:
+        _catch_up(journal)
+        for message in journal.problems(with_last_line=True) if warnings is None else warnings:
+            warn(message)
+        yield journal
 
 
 def _catch_up(journal: Journal) -> None:
@@ -71,13 +70,3 @@ def _is_stream(path: Path) -> bool:
         return path.is_fifo() or path.is_char_device()
     except OSError:
         return False
-
-
-@contextlib.contextmanager
-def failing_plainly() -> Iterator[None]:
-    from .._journal.format import JournalError
-
-    try:
-        yield
-    except JournalError as error:
-        fail(error)

@@ -14,7 +14,7 @@ from rich.tree import Tree
 from .._journal.format import Record
 from .._journal.loop_views import View
 from .._journal.words import counted, describe, dollars, number_words, percent, stop_words, success_words, verdict_words
-from .output import ACTION_STYLES, plain, plain_table, stdout
+from .output import ACTION_STYLES, plain, plain_table, say, stdout
 
 _STATUS_STYLES = {"running": "cyan", "abandoned": "magenta", "failed": "red", "timeout": "red"}
 _LOOPS_IN_A_TABLE = 500
@@ -95,7 +95,7 @@ def print_metrics(loop: View) -> None:
     if loop["verdicts"] and (change := loop["verdicts"][-1]["change"]):
         stdout.print(plain(f"\nWas this wrong? {change['how']}", "dim"))
         for line in change["text"].split("\n"):
-            stdout.print(plain(line), soft_wrap=True)
+            say(line)
 
 
 def print_tree(graph: Sequence[View]) -> None:

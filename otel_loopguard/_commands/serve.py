@@ -10,7 +10,7 @@ import typer
 
 from .dashboard import AllowWritesOption, HostOption, PortOption, TokenOption, TraceUrlOption
 from .journal_option import JournalOption, journal_path
-from .output import fail, stderr, warn
+from .output import note, warn
 from .policy_option import PolicyOption
 
 commands = typer.Typer()
@@ -47,33 +47,29 @@ def serve(
     ] = 3600,
 ) -> None:
     """Judge loops in any language: take spans over OTLP/HTTP, and answer whether to stop."""
-    from .._core.checks import PolicyError
     from .._server import hosting
     from .._system.faults import logger
 
-    try:
-        hosting.require_extra()
-        from .._server.receiver_app import Bounds, receiver_app
+    hosting.require_extra()
+    from .._server.receiver_app import Bounds, receiver_app
 
-        app = receiver_app(
-            policy,
-            Bounds(max_loops, expiry_seconds, max_memory_mb * _MIB),
-            max_body_bytes=max_body_mb * _MIB,
-            host=host,
-            token=token,
-            trace_url=trace_url,
-            allow_writes=allow_writes,
-            journal=journal and journal_path(journal),
-            redis_url=redis_url,
-        )
-        listener = hosting.bind(host, port)
-    except (hosting.ServerError, PolicyError) as error:
-        fail(error)
+    app = receiver_app(
+        policy,
+        Bounds(max_loops, expiry_seconds, max_memory_mb * _MIB),
+        max_body_bytes=max_body_mb * _MIB,
+        host=host,
+        token=token,
+        trace_url=trace_url,
+        allow_writes=allow_writes,
+        journal=journal and journal_path(journal),
+        redis_url=redis_url,
+    )
+    listener = hosting.bind(host, port)
     url = hosting.url_of(listener)
-    stderr.print(f"The dashboard is at {url} (Ctrl-C ends it)", soft_wrap=True)
-    stderr.print(f"Send spans to {url}/v1/traces, and ask {url}/v1/decisions/TRACE_ID", soft_wrap=True)
+    note(f"The dashboard is at {url} (Ctrl-C ends it)")
+    note(f"Send spans to {url}/v1/traces, and ask {url}/v1/decisions/TRACE_ID")
     if not token:
-        stderr.print("With no token, any program on this machine can stop, reset and resume loops.", soft_wrap=True)
+        note("With no token, any program on this machine can stop, reset and resume loops.")
     logger.addHandler(_Warnings())
     # The loops that are kept make each collection slow, and hardly any of them is garbage.
     gc.freeze()

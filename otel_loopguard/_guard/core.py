@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
 from .._core.budget import Grant
+from .._core.checks import InputError
 from .._core.decision import Action, Decision, Finding, Reason
 from .._core.loops import answers, sharing
 from .._core.loops.answers import Question
@@ -26,12 +27,18 @@ from .._core.policy import Policy
 from .._sources import catalogue
 from .judge.asker import Asker, Asking, is_judge_at_work
 
+Verb = Literal["stop", "reset", "resume"]
+
 _MAX_LOOPS_READ = 16
 _Verdict = TypeVar("_Verdict", bound=Decided | LoopEnded)
 
 
+class CommandError(InputError):
+    """An operator's command was not carried out, or not confirmed."""
+
+
 class GuardCore:
-    """A `Recorder`. A question records only a quota's stop. Commands are facts, and say whether the loop was known."""
+    """A `Recorder`. A question records only a quota's stop. Stop, reset and resume are facts."""
 
     def __init__(
         self,
@@ -78,44 +85,20 @@ class GuardCore:
         loop = self.find_loop(event.loop) if event.decision.reason == Reason.JUDGED_STUCK else None
         return replace(event, decision=loop.with_judges_words(event.decision)) if loop else event
 
-    def stop(self, question: Question) -> bool:
+    def command(self, verb: Verb, question: Question, grant: Grant | None = None) -> None:
+        """Only a resume takes a grant."""
         question = self.caught_up(question)
-        is_known = self.knows(question)
-        for loop in commanded(self.store.get, question, self.policy):
-            self.stop_loop(loop, MANUAL_STOP, question.now_ns)
+        if verb == "stop":
+            for loop in commanded(self.store.get, question, self.policy):
+                self.stop_loop(loop, MANUAL_STOP, question.now_ns)
+        elif verb == "reset":
+            self._reset(question)
+        else:
+            self._resume(question, grant or Grant())
         self.caught_up(question)
-        return is_known
 
     def stop_loop(self, loop: LoopRef, finding: Finding, now_ns: int) -> None:
         self._command(StopRequested(loop, now_ns, finding=finding))
-
-    def reset(self, question: Question) -> bool:
-        question = self.caught_up(question)
-        is_known = self.knows(question)
-        for loop in commanded(self.store.get, question, self.policy):
-            for key in conversations_in(self.store.get, loop):
-                self._command(ResetRequested(conversation_loop(key, loop), question.now_ns))
-            # A shared store may have lost a loop that another process remembers, and would put back.
-            if loop.span_id is not None or self.store.get(loop.key) or self.store.is_shared:
-                self._command(ResetRequested(loop, question.now_ns))
-        self.caught_up(question)
-        return is_known
-
-    def resume(self, question: Question, grant: Grant) -> bool:
-        question = self.caught_up(question)
-        loops = resumed(self.store.get, question)
-        is_over_quota = False
-        if self.quotas is not None:
-            known = filter(None, map(self.find_loop, loops))
-            accounts = {*question.accounts, *(account for loop in known for account in loop.identity.accounts)}
-            if accounts:
-                self.store.catch_up(accounts)
-            for account, *_ in by_balance(used_up(self.quotas, accounts, question.now_ns)):
-                self.quotas.grant(account, question.now_ns, grant.use)
-            is_over_quota = bool(used_up(self.quotas, accounts, question.now_ns))
-        for loop in loops:
-            self._command(ResumeRequested(loop, question.now_ns, grant=grant, is_over_quota=is_over_quota))
-        return self.knows(self.caught_up(question))
 
     def knows(self, question: Question) -> bool:
         return question.loop is not None or self.store.get(question.key) is not None
@@ -136,6 +119,28 @@ class GuardCore:
         if is_up_to_date and (further := self._keys_behind(question) - keys):
             self.store.catch_up(further)
         return question
+
+    def _reset(self, question: Question) -> None:
+        for loop in commanded(self.store.get, question, self.policy):
+            for key in conversations_in(self.store.get, loop):
+                self._command(ResetRequested(conversation_loop(key, loop), question.now_ns))
+            # A shared store may have lost a loop that another process remembers, and would put back.
+            if loop.span_id is not None or self.store.get(loop.key) or self.store.is_shared:
+                self._command(ResetRequested(loop, question.now_ns))
+
+    def _resume(self, question: Question, grant: Grant) -> None:
+        loops = resumed(self.store.get, question)
+        is_over_quota = False
+        if self.quotas is not None:
+            known = filter(None, map(self.find_loop, loops))
+            accounts = {*question.accounts, *(account for loop in known for account in loop.identity.accounts)}
+            if accounts:
+                self.store.catch_up(accounts)
+            for account, *_ in by_balance(used_up(self.quotas, accounts, question.now_ns)):
+                self.quotas.grant(account, question.now_ns, grant.use)
+            is_over_quota = bool(used_up(self.quotas, accounts, question.now_ns))
+        for loop in loops:
+            self._command(ResumeRequested(loop, question.now_ns, grant=grant, is_over_quota=is_over_quota))
 
     def _prepared(self, question: Question) -> Question:
         question = self.caught_up(question)

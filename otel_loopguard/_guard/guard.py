@@ -24,7 +24,7 @@ from .._stores.memory import check_bounds, process_store
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 from .._system.faults import Problems
 from .call_checks import CallCheck, check_call
-from .core import GuardCore
+from .core import GuardCore, Verb
 from .ids import TraceId, question_about
 from .policy_file import PolicySource, resolve_policy
 from .policy_watcher import PolicyWatcher
@@ -159,13 +159,11 @@ class Guard:
 
     def stop(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
         """See `otel_loopguard.stop`."""
-        core, question = self._address("stop", trace_id, loop_id)
-        core.stop(question)
+        self._command("stop", trace_id, loop_id)
 
     def reset(self, trace_id: TraceId = None, *, loop_id: str | None = None) -> None:
         """See `otel_loopguard.reset`."""
-        core, question = self._address("reset", trace_id, loop_id)
-        core.reset(question)
+        self._command("reset", trace_id, loop_id)
 
     def resume(
         self,
@@ -186,8 +184,7 @@ class Guard:
             iterations=extra_iterations,
             seconds=extra_seconds,
         )
-        core, question = self._address("resume", trace_id, loop_id)
-        core.resume(question, grant)
+        self._command("resume", trace_id, loop_id, grant)
         return self.decision(trace_id, loop_id=loop_id)
 
     def flush(self, timeout_seconds: float = 30) -> bool:
@@ -205,13 +202,13 @@ class Guard:
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         return self._core, question_about(self._core.store, trace_id, loop_id)
 
-    def _address(self, verb: str, trace_id: TraceId, loop_id: str | None) -> tuple[GuardCore, Question]:
+    def _command(self, verb: Verb, trace_id: TraceId, loop_id: str | None, grant: Grant | None = None) -> None:
         if trace_id is not None and loop_id is not None:
             raise TypeError(f"{verb}() takes a trace id or loop_id=..., not both")
         core, question = self._ask(trace_id, loop_id)
         if not question.key:
             raise ValueError(f"{verb}() has no trace to act on. Pass a trace id, or call it inside a span.")
-        return core, question
+        core.command(verb, question, grant)
 
     def _checking(self) -> contextlib.AbstractContextManager[object]:
         """Each setting is read inside this. The instrumentor's processor goes on without a wrong one."""

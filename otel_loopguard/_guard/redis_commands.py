@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from time import time_ns
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.budget import Grant
 from .._core.decision import Decision
@@ -22,9 +22,7 @@ from .._stores.redis.connection import Call, Connection
 from .._stores.redis.quotas import decode_account, decode_balance, is_present_window
 from .._stores.redis.scripts import HAS_TEXT, READ_QUOTA
 from .._stores.redis.store import RedisStore
-from .core import GuardCore
-
-Verb = Literal["stop", "reset", "resume"]
+from .core import CommandError, GuardCore, Verb
 
 _WAIT_SECONDS = 5.0
 _PRINTED_ID = re.compile(r"[0-9a-f]{8,32}")
@@ -32,10 +30,6 @@ _KEYS_IN_A_CALL = 200
 _MAX_MATCHES = 8
 _UNUSABLE = "Redis at {} cannot be used ({}), so nothing was changed."
 _UNCONFIRMED = "Redis at {} did not confirm it ({}). See whether it took effect, and if not, try again."
-
-
-class CommandError(Exception):
-    """The command was not carried out, or not confirmed. The message says why, and what to do."""
 
 
 class Outcome(NamedTuple):
@@ -63,10 +57,7 @@ def send_command(
         question = _question(store, url, trace_id, loop_id)
         tree, own = store.get(question.key), question.loop
         was_running = tree is not None and (own.address in tree.listed if own else bool(tree.listed))
-        if verb == "resume":
-            guard.resume(question, grant or Grant())
-        else:
-            guard.stop(question) if verb == "stop" else guard.reset(question)
+        guard.command(verb, question, grant)
         _catch_up(store, [], _UNCONFIRMED)
         subject = own.id if own else question.key
         name = f"trace {subject:032x}" if isinstance(subject, int) else f"loop {subject}"

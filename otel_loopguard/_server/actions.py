@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
+from .._core.budget import Grant
+from .._guard.core import CommandError, Verb
 from .._journal.format import JournalError
 from .._journal.journal import Journal
 from .._journal.loop_views import View
@@ -25,17 +27,11 @@ _GRANTS = {
     "extra_iterations": (int,),
 }
 
+Control = Callable[[Verb, str, str | None, Grant], dict[str, Any] | None]
+"""Sends a command to a running loop, given the loop id and the trace id that the journal has.
 
-class ControlError(Exception):
-    """A stop or a resume did not take effect. The message is for the operator."""
-
-
-class Control(Protocol):
-    """Reaches running loops, by the ids that the journal has. False means that no loop was reached."""
-
-    def stop(self, loop_id: str, trace_id: str | None) -> bool: ...
-
-    def resume(self, loop_id: str, trace_id: str | None, **extra: Any) -> bool: ...
+It returns the decision afterwards, or None if it reached no loop. It can raise `CommandError`.
+"""
 
 
 class Actions:
@@ -69,15 +65,15 @@ class Actions:
             raise HTTPException(404, "The actions are right, wrong, stop and resume.")
         if not self._is_allowed:
             raise HTTPException(403, "The dashboard's buttons are off. Start it with --allow-writes, or a token.")
-        loop_id, stop, extra = await _read(request)
+        loop_id, stop, grant = await _read(request)
         try:
-            return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, stop, extra))
+            return PlainTextResponse(await run_in_threadpool(self._do, action, loop_id, stop, grant))
         except JournalError as error:
             raise HTTPException(503, str(error)) from None
-        except ControlError as error:
+        except CommandError as error:
             raise HTTPException(409, str(error)) from None
 
-    def _do(self, action: str, loop_id: str, stop: object, extra: Mapping[str, float]) -> str:
+    def _do(self, action: str, loop_id: str, stop: object, grant: Grant) -> str:
         self._journal.refresh()
         loop = self._journal.detail(loop_id, limit=1)
         if loop is None:
@@ -86,14 +82,13 @@ class Actions:
             return self._mark(loop, stop, action)
         if self._control is None:
             raise HTTPException(409, "This server cannot reach running loops. Start it with --redis-url.")
-        if action == "stop":
-            is_reached = self._control.stop(loop_id, loop["traceId"])
-        elif not loop["canResume"]:
+        if action == "resume" and not loop["canResume"]:
             raise HTTPException(409, "Its program has ended, so there is nothing to resume. Run it again.")
-        else:
-            is_reached = self._control.resume(loop_id, loop["traceId"], **extra)
-        if not is_reached:
+        decision = self._control("stop" if action == "stop" else "resume", loop_id, loop["traceId"], grant)
+        if decision is None:
             raise HTTPException(409, "That reached no loop. It is over, or its program does not share it.")
+        if action == "resume" and decision["should_stop"]:
+            raise HTTPException(409, f"It is still stopped. {decision['message']}")
         self._asked[loop_id] = action
         return f"{'Stopped' if action == 'stop' else 'Resumed'}. Its program hears of it when it next asks the guard."
 
@@ -107,7 +102,7 @@ class Actions:
         return f"The stop is marked as {mark}."
 
 
-async def _read(request: Request) -> tuple[str, object, Mapping[str, float]]:
+async def _read(request: Request) -> tuple[str, object, Grant]:
     # A form on another site cannot send this type, so it is a second guard beside the check of the origin.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send JSON, with 'Content-Type: application/json'.")
@@ -121,14 +116,14 @@ async def _read(request: Request) -> tuple[str, object, Mapping[str, float]]:
         fields = None
     match fields:
         case {"loopId": str(loop_id)} if isinstance(extra := fields.get("extra", {}), dict):
-            return loop_id, fields.get("stop"), _checked_grants(extra)
+            return loop_id, fields.get("stop"), _grant_of(extra)
     raise HTTPException(400, 'The body must be like {"loopId": "9accf0dd6dad7083", "extra": {"extra_steps": 20}}.')
 
 
-def _checked_grants(extra: Mapping[str, Any]) -> Mapping[str, float]:
+def _grant_of(extra: Mapping[str, Any]) -> Grant:
     for name, amount in extra.items():
         if name not in _GRANTS:
             raise HTTPException(400, f"extra takes {', '.join(_GRANTS)}.")
         if type(amount) not in _GRANTS[name] or not 0 <= amount <= _MAX_GRANT:
             raise HTTPException(400, f"{name} must be a {'' if float in _GRANTS[name] else 'whole '}number from 0 up.")
-    return {name: amount for name, amount in extra.items() if amount}
+    return Grant.of_extras(extra)

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._core.checks import PolicyError
 from .feeds import Feed
-from .hosting import ServerError, bind, require_extra, serving
+from .hosting import bind, require_extra, serving
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -32,10 +31,7 @@ def dashboard_app(
     from .app import create_app
     from .redis_control import RedisControl
 
-    try:
-        control = RedisControl(redis_url) if redis_url else control
-    except PolicyError as error:
-        raise ServerError(str(error)) from None
+    control = RedisControl(redis_url) if redis_url else control
     feed = Feed(journal, takes_spans=False)
     return create_app(feed, host=host, token=token, trace_url=trace_url, control=control, allow_writes=allow_writes)
 

@@ -30,7 +30,6 @@ from .ingest.operations import Operations
 from .receiver import Receiver
 from .receiver_control import ControlRoutes
 from .receiver_http import BodyReader
-from .receiver_page import PageControl
 
 
 class Bounds(NamedTuple):
@@ -91,7 +90,7 @@ def receiver_app(
         host=host,
         token=token,
         trace_url=trace_url,
-        control=PageControl(operations),
+        control=operations.control,
         allow_writes=allow_writes,
         routes=routes,
         lifespan=lifespan,

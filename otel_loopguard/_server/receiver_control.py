@@ -17,13 +17,13 @@ from starlette.routing import Route
 
 from .._core.budget import Grant
 from .._core.checks import PolicyError
+from .._guard.core import CommandError, Verb
 from .._guard.ids import parse_trace_id
-from .._guard.redis_commands import CommandError
 from .._sources.recordings.errors import RecordingError
 from .._sources.recordings.json_fields import decode_object
 from .._sources.values import to_label, to_loop_id
 from .._stores.quota_rows import quota_rows
-from .ingest.operations import Operations, Target, Verb
+from .ingest.operations import Operations, Target
 from .receiver_http import JSON, BodyReader, RefusalError, failure, media_type_of
 
 _IDS = ("trace_id", "loop_id")

@@ -11,7 +11,3 @@ def decoder_for(head: bytes, errors: str = "strict") -> codecs.IncrementalDecode
 
 def decode(data: bytes, errors: str = "strict") -> str:
     return decoder_for(data, errors).decode(data, final=True)
-
-
-def is_utf16(data: bytes) -> bool:
-    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -11,8 +11,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from otel_loopguard._commands.hook.guard import HookControl
+from otel_loopguard._commands.hook.guard import control_hooked_loop
 from otel_loopguard._commands.hook.run import answer_event
+from otel_loopguard._core.budget import Grant
 from otel_loopguard._stores import sqlite
 
 USERS_POLICY = ".config/loopguard/policy.toml"
@@ -195,11 +196,11 @@ def test_a_quota_spans_sessions_and_renews(agent, home):
 def test_the_dashboard_stops_and_resumes(agent, home, fields):
     agent.call("ls", **fields)
     loop = next(line for line in home.journal("loop_start") if (line["pattern"] == "agent") == bool(fields))
-    assert HookControl().stop(loop["loopId"], loop["traceId"])
+    assert control_hooked_loop("stop", loop["loopId"], loop["traceId"], Grant())["should_stop"]
     assert "by hand" in agent.call("pwd", **fields)["stopReason"]
-    assert HookControl().resume(loop["loopId"], loop["traceId"])
+    assert not control_hooked_loop("resume", loop["loopId"], loop["traceId"], Grant())["should_stop"]
     assert agent.call("pwd", **fields) == {}
-    assert not HookControl().stop("unknown", None)
+    assert control_hooked_loop("stop", "unknown", None, Grant()) is None
 
 
 def test_the_store_is_bounded(agent, home, monkeypatch):

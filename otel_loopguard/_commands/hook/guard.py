@@ -8,7 +8,7 @@ from ..._core.budget import Grant
 from ..._core.loops.events import BlindSpotFound, Decided, Event, FaultContained
 from ..._core.loops.quotas import charge_quotas
 from ..._core.policy import Policy
-from ..._guard.core import GuardCore
+from ..._guard.core import GuardCore, Verb
 from ..._stores.sqlite import Table, open_store
 from .files import journal_file, log, make_state_folder, open_private, state_file
 
@@ -67,25 +67,14 @@ def _write_journal(events: list[Event]) -> None:
         log(f"The journal {path} cannot be written: {error}")
 
 
-class HookControl:
-    """The dashboard's Stop and Resume."""
+def control_hooked_loop(verb: Verb, loop_id: str, trace_id: str | None, grant: Grant) -> dict[str, Any] | None:
+    """The dashboard's `Control`."""
+    from ..._guard.ids import parse_trace_id, question_about
 
-    def stop(self, loop_id: str, trace_id: str | None) -> bool:
-        return self._send(loop_id, trace_id, None)
-
-    def resume(self, loop_id: str, trace_id: str | None, **extra: Any) -> bool:
-        return self._send(loop_id, trace_id, Grant.of_extras(extra))
-
-    def _send(self, loop_id: str, trace_id: str | None, grant: Grant | None) -> bool:
-        from ..._guard.ids import parse_trace_id, question_about
-        from ..._server.actions import ControlError
-
-        with open_guard(Policy()) as (guard, _):
-            guard.store.get(parse_trace_id(trace_id or 0))  # a sub-agent's loop is in its trace's tree
-            question = question_about(guard.store, loop_id=loop_id)
-            if grant is None:
-                return guard.knows(question) and guard.stop(question)
-            is_known, decision = guard.resume(question, grant), guard.decision(question)
-        if decision.should_stop:
-            raise ControlError(f"It is still stopped. {decision.message}")
-        return is_known
+    with open_guard(Policy()) as (guard, _):
+        guard.store.get(parse_trace_id(trace_id or 0))  # a sub-agent's loop is in its trace's tree
+        question = question_about(guard.store, loop_id=loop_id)
+        if not guard.knows(question):
+            return None
+        guard.command(verb, question, grant)
+        return guard.decision(question).to_dict()

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..._core.checks import PolicyError
 from ..._guard.policy_file import resolve_policy
 from ..journal_option import JournalOption, journal_path
-from ..output import fail, plain, plain_table, print_json, stderr, stdout, warn
+from ..output import fail, note, plain, plain_table, print_json, stdout, warn
 from ..replay.cli import showing_progress
 
 if TYPE_CHECKING:
@@ -52,24 +51,19 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Total up the stops, made or only observed, what was spent after them, and what to do next."""
-    from ..._journal.format import JournalError
     from ..._journal.report.data import report_of
     from ..._journal.report.page import page_of
-    from ..._sources.recordings.errors import RecordingError
     from .inputs import open_inputs
 
     start = None if since is None else moment(since)
     source = context.get_parameter_source("journal")
     if not files or (source is not None and source.name == "COMMANDLINE"):
         files = [*(files or ()), str(journal_path(journal))]
-    try:
-        settings = resolve_policy(policy)
-        with showing_progress() as progress:
-            inputs = open_inputs(files, settings, progress)
-        with inputs.journal as opened:
-            found = report_of(opened, start, settings)
-    except (JournalError, PolicyError, RecordingError) as error:
-        fail(error)
+    settings = resolve_policy(policy)
+    with showing_progress() as progress:
+        inputs = open_inputs(files, settings, progress)
+    with inputs.journal as opened:
+        found = report_of(opened, start, settings)
     for message in inputs.warnings:
         warn(message)
     is_tuned = any(each.risk.baseline for each in (settings, *settings.loops.values()))
@@ -101,7 +95,7 @@ def write_page(page: str, path: Path) -> None:
         path.write_text(page, encoding="utf-8")
     except OSError as error:
         fail(f"Cannot write {path}: {error.strerror or error}.")
-    stderr.print(plain(f"Wrote {path}."), soft_wrap=True)
+    note(f"Wrote {path}.")
 
 
 def _is_page_or_empty(path: Path) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from time import time_ns
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ..._core.budget import Grant
 from ..._core.loops.answers import Question, subject_of
@@ -15,14 +15,12 @@ from ..._core.loops.reference import Key
 from ..._core.quota import Balance
 from ..._core.state import LoopState
 from ..._guard.call_checks import CallCheck, check_call
-from ..._guard.core import GuardCore
+from ..._guard.core import CommandError, GuardCore, Verb
 from ..._guard.ids import question_about
-from ..._guard.redis_commands import CommandError, read_quotas, search_traces
+from ..._guard.redis_commands import read_quotas, search_traces
 from ..._sources.spans.identity import accounts_for
 from ..._sources.spans.reading import read_identity
 from .late_loops import LateLoops
-
-Verb = Literal["stop", "reset", "resume"]
 
 _SPAN_ID = re.compile("[0-9a-f]{16}")
 _VERDICT_KEYS = ("action", "reason", "message", "advice", "evidence", "enforced", "should_stop")
@@ -72,12 +70,14 @@ class Operations:
         self._catch_up([question.key], "Redis did not answer, so nothing was done. Send it again.")
         if not guard.knows(question):
             return False
-        if verb == "resume":
-            guard.resume(question, grant or Grant())
-        else:
-            (guard.stop if verb == "stop" else guard.reset)(question)
+        guard.command(verb, question, grant)
         self._catch_up([question.key], "Redis did not answer. Only this replica has the command, until it does.")
         return True
+
+    def control(self, verb: Verb, loop_id: str, trace_id: str | None, grant: Grant) -> dict[str, Any] | None:
+        """The dashboard's `Control`."""
+        target = Target(int(trace_id or "0", 16), loop_id)
+        return self.decision(target) if self.command(verb, target, grant) else None
 
     def check_call(
         self, target: Target, tool: str, arguments: object, conversation: str | None, turn: str | None

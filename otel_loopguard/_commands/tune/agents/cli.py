@@ -10,7 +10,7 @@ from rich.progress import Progress
 from ...._core.policy import Policy
 from ...._journal.runs import FinishedRun, finished_runs
 from ...._journal.words import percent
-from ...output import fail, plain, print_json, stderr, stdout, warn
+from ...output import fail, print_json, say, stderr, stdout, warn
 from ...replay.cli import showing_progress
 from ...report.inputs import open_inputs
 from ..live_verdicts import RecordedStops
@@ -84,13 +84,13 @@ def _tune(samples: Mapping[str | None, Sample], rate: float) -> list[AgentTuning
 
 def _show(tuning: AgentTuning) -> None:
     def show_row(label: str, stopped: str, saved: str, style: str = "") -> None:
-        stdout.print(plain(f"  {label:20}{stopped:>25}{saved:>26}".rstrip(), style), soft_wrap=True)
+        say(f"  {label:20}{stopped:>25}{saved:>26}".rstrip(), style)
 
     def show_figures(label: str, figures: Figures, style: str = "") -> None:
         stopped = f"{percent(figures.false_stops, figures.successes)} ({figures.false_stops:,})"
         show_row(label, stopped, percent(figures.saved_steps, figures.failed_steps), style)
 
-    stdout.print(plain(wording.title(tuning), "bold"), soft_wrap=True)
+    say(wording.title(tuning), "bold")
     if tuning.current.successes or tuning.failures:
         show_row("", "successful runs stopped", "failed runs' steps saved", "dim")
         show_figures("current policy", tuning.current)
@@ -102,5 +102,5 @@ def _show(tuning: AgentTuning) -> None:
             show_figures(f"tuned for {words}", tuned, "bold" if rate == tuning.rate else "")
             show_figures(f"step cap for {words}", cap)
     for sentence in wording.describe_outcome(tuning):
-        stdout.print(plain(f"  {sentence}"), soft_wrap=True)
+        say(f"  {sentence}")
     stdout.print()
