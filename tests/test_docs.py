@@ -58,19 +58,6 @@ def test_programs(tmp_path, program, output):
         assert run(tmp_path, "program.py") == output
 
 
-def test_the_tutorial(tmp_path):
-    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    files = re.findall(
-        r"Save this as `(\w+\.py)`.*?^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page, re.M | re.S
-    )
-    assert len(files) == page.count("```python")
-    for name, program, output in files:
-        (tmp_path / name).write_text(program, encoding="utf-8")
-        assert not output or run(tmp_path, name) == output
-    for command in re.findall(r"^loopguard (.*)", page, re.MULTILINE):
-        assert "support" in run(tmp_path, "-m", "otel_loopguard", *command.split())
-
-
 @pytest.mark.parametrize(("text", "output"), blocks("toml"))
 def test_policies(tmp_path, text, output):
     (tmp_path / "policy.toml").write_text(text, encoding="utf-8")

@@ -5,17 +5,12 @@ python -m tests.dashboard.why_page
 
 import itertools
 import re
-import textwrap
 
 from otel_loopguard._core.explanations import EXPLANATIONS, settings_for
 from tests.support.rig import ROOT
 
 PAGE = ROOT / "docs" / "why.md"
 _REASONS_PART = re.compile(r"(?<=<!-- reasons: python -m tests.dashboard.why_page -->\n).*(?=<!-- end -->)", re.DOTALL)
-
-
-def _prose(text):
-    return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
 def _settings(explained):
@@ -28,17 +23,17 @@ def _settings(explained):
     return ", ".join(f"`{'.'.join(key)}`" for key in dict.fromkeys(found))
 
 
-def _section(if_wrong, explained):
-    """Reasons that have the same cure share a section."""
-    title = ", ".join(f"`{reason}`" for reason in explained)
+def _row(explained):
+    """Reasons that have the same cure share a row."""
+    reasons = ", ".join(f"`{reason}`" for reason in explained)
     meanings = " ".join(dict.fromkeys(each.meaning for each in explained.values()))
-    settings = _settings(explained)
-    return f"\n### {title}\n\n{_prose(f'{meanings} **If wrong:** {if_wrong}' + (settings and f' ({settings})'))}\n"
+    return f"| {reasons} | {meanings} | {_settings(explained)} |\n"
 
 
 def up_to_date_text():
     groups = itertools.groupby(EXPLANATIONS.items(), lambda item: item[1].if_wrong)
-    reasons = "".join(_section(if_wrong, dict(group)) for if_wrong, group in groups) + "\n"
+    rows = "".join(_row(dict(group)) for _, group in groups)
+    reasons = f"\n| Reason | Meaning | Settings to raise |\n|---|---|---|\n{rows}\n"
     text, count = _REASONS_PART.subn(lambda _: reasons, PAGE.read_text(encoding="utf-8"))
     assert count == 1, "the comments around the reasons are gone"
     return text
