@@ -31,7 +31,9 @@ def _row(explained):
 
 
 def up_to_date_text():
-    groups = itertools.groupby(EXPLANATIONS.items(), lambda item: item[1].if_wrong)
+    # The runner's reasons are explained on its own page.
+    explained = [(reason, each) for reason, each in EXPLANATIONS.items() if "`loopguard run`" not in each.meaning]
+    groups = itertools.groupby(explained, lambda item: item[1].if_wrong)
     rows = "".join(_row(dict(group)) for _, group in groups)
     reasons = f"\n| Reason | Meaning | Settings to raise |\n|---|---|---|\n{rows}\n"
     text, count = _REASONS_PART.subn(lambda _: reasons, PAGE.read_text(encoding="utf-8"))
