@@ -1,29 +1,42 @@
 """A million spans over 100,000 traces on eight threads, a tenth of the traces never ended.
 
-Quotas, refusals and a tuned risk score are on.
+Quotas, refusals, a tuned risk score and a judge are on. One trace in 50 also runs a wrapped client's loop.
 
-    python benchmarks/soak.py [TRACES]
+    python benchmarks/soak.py [TRACES [OPEN_LOOPS]]    # needs openai
 
 Exits 1 unless memory levels off, no fault happens, and the stops of loops that stay open all hold.
 """
 
 import gc
+import json
 import logging
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
+import httpx2
+from openai import OpenAI
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import use_span
 
-from otel_loopguard import LoopGuardProcessor, Policy, Quota, Risk, ToolPolicy, check_call, should_stop
+from otel_loopguard import Judge, LoopGuardProcessor, Policy, Quota, Risk, ToolPolicy, check_call, should_stop, wrap
 
-THREADS, PHASES, LIVE_STOPS = 8, 10, 200
+THREADS, PHASES, WRAPPED_EVERY = 8, 10, 50
 MOST_GROWTH = 1.05
 USERS = 5000
+replies, questions = count(), count()
+
+
+def judge(prompt):
+    next(questions)
+    return '{"stuck": 0.9, "reason": "It polls without end.", "advice": "Give up."}'
+
+
 POLICY = Policy(
+    judge=Judge(ask=judge),
     quotas=[Quota(per="user.id", window="day", max_steps=50), Quota(max_tokens=10**12)],
     tools={"search": ToolPolicy(max_identical_calls=3)},
     risk=Risk(warn_at=2, stop_at=2.2, weights={"steps": 1}),
@@ -42,8 +55,29 @@ class Problems(logging.Handler):
         print(self.format(record), file=sys.stderr)
 
 
-def one_trace(tracer, number):
+def stuck_model(request):
+    number = next(replies)
+    function = {"name": "look_up", "arguments": json.dumps({"query": f"refund policy, wording {number}"})}
+    message = {"role": "assistant", "tool_calls": [{"id": f"call-{number}", "type": "function", "function": function}]}
+    choices = [{"index": 0, "message": message, "finish_reason": "tool_calls"}]
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+    return httpx2.Response(200, json={"id": f"reply-{number}", "model": "gpt-4o", "choices": choices, "usage": usage})
+
+
+def wrapped_loop(client):
+    messages = [{"role": "user", "content": "Find the refund policy."}]
+    for _ in range(12):
+        message = client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message
+        if not message.tool_calls:
+            return
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "No results found."}
+        messages += [message.model_dump(exclude_none=True), result]
+
+
+def one_trace(tracer, client, number):
     """Ten spans: a scored loop, an agent or plain traffic."""
+    if number % WRAPPED_EVERY == 0:
+        wrapped_loop(client)
     kind = number % 3
     opening = [{"loopguard.name": f"job-{number % 500}"}, {"gen_ai.operation.name": "invoke_agent"}, {}][kind]
     root = tracer.start_span("root", attributes={**opening, "user.id": f"user-{number % USERS}"})
@@ -65,15 +99,22 @@ def one_trace(tracer, number):
         root.end()
 
 
-def main(traces):
+def main(traces=100_000, open_loops=2000):
     problems = Problems()
     logging.getLogger().addHandler(problems)
     provider, reader = TracerProvider(shutdown_on_exit=False), InMemoryMetricReader()
     meters = MeterProvider(metric_readers=[reader], shutdown_on_exit=False)
     provider.add_span_processor(LoopGuardProcessor(POLICY, tracer_provider=provider, meter_provider=meters))
     tracer = provider.get_tracer("soak")
+    client = wrap(
+        OpenAI(
+            api_key="none",
+            base_url="http://127.0.0.1",
+            http_client=httpx2.Client(transport=httpx2.MockTransport(stuck_model)),
+        )
+    )
 
-    live = [tracer.start_span("live") for _ in range(LIVE_STOPS)]
+    live = [tracer.start_span("live") for _ in range(open_loops)]
     for root in live:
         with use_span(root):
             tracer.start_span("attempt", attributes={"loopguard.error_signal": 0}).end()
@@ -84,7 +125,8 @@ def main(traces):
             numbers = range(phase * size, (phase + 1) * size)
             list(
                 pool.map(
-                    lambda part: [one_trace(tracer, n) for n in part], (numbers[i::THREADS] for i in range(THREADS))
+                    lambda part: [one_trace(tracer, client, n) for n in part],
+                    (numbers[i::THREADS] for i in range(THREADS)),
                 )
             )
             reader.get_metrics_data()
@@ -95,9 +137,10 @@ def main(traces):
 
     held = sum(should_stop(root.get_span_context().trace_id) for root in live)
     growth = blocks[-1] / blocks[PHASES // 2 - 1]
-    print(f"second half: heap x {growth:.3f}; faults: {problems.count}; live stops held: {held} of {LIVE_STOPS}")
-    return growth > MOST_GROWTH or problems.count > 0 or held < LIVE_STOPS
+    print(f"second half: heap x {growth:.3f}; faults: {problems.count}; live stops held: {held} of {open_loops}")
+    print(f"wrapped calls: {next(replies):,}; questions to the judge: {next(questions):,}")
+    return growth > MOST_GROWTH or problems.count > 0 or held < open_loops
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 100_000))
+    sys.exit(main(*map(int, sys.argv[1:])))
