@@ -93,7 +93,8 @@ def print_metrics(loop: View) -> None:
         stdout.print()
         _print_trajectory(loop)
     if loop["verdicts"] and (change := loop["verdicts"][-1]["change"]):
-        stdout.print(plain(f"\nWas this wrong? {change['how']}", "dim"))
+        say()
+        stdout.print(plain(f"Was this wrong? {change['how']}", "dim"))
         for line in change["text"].split("\n"):
             say(line)
 
