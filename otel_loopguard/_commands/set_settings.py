@@ -1,7 +1,7 @@
 """`loopguard set`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -21,7 +21,7 @@ def set_settings(
 
     from .._guard.policy_file import load_policy
     from .._system.encodings import decode
-    from .._system.toml import read_toml
+    from .._system.toml import merged, read_toml
     from .runner.loop_file import read_only_loop
     from .tune.policy_text import with_settings, write_policy
 
@@ -31,7 +31,7 @@ def set_settings(
         fail(f"{file}: {error}")
     for setting in settings:
         try:
-            _merge(table, tomlkit.parse(setting).unwrap())
+            table = merged(table, tomlkit.parse(setting).unwrap())
         except ValueError:
             fail(f"{setting!r} must be TOML, such as budget.max_steps=900 or 'mode=\"observe\"'.")
     try:
@@ -42,11 +42,3 @@ def set_settings(
             f"{file} was not changed: {getattr(error, 'strerror', None) or str(error).partition('.tmp: ')[2] or error}"
         )
     say(f"Changed {file}.")
-
-
-def _merge(table: dict[str, Any], changes: dict[str, Any]) -> None:
-    for key, value in changes.items():
-        if isinstance(value, dict) and isinstance(table.get(key), dict):
-            _merge(table[key], value)
-        else:
-            table[key] = value

@@ -91,10 +91,7 @@ class MemoryStore:
         loops = (entry.tree.loops.get(loop_id) for entry in reversed(list(self._entries.values())))
         return next((loop.ref for loop in loops if loop is not None), None)
 
-    def forget(self, trace_id: int) -> None:
-        self.drop(trace_id)
-
-    def drop(self, key: Key) -> None:
+    def forget(self, key: Key) -> None:
         """Its open loops end as abandoned."""
         if entry := self._entries.get(key):
             self._filing.run(lambda: self._drop(entry), lambda _: _abandon(entry, is_early=False))

@@ -29,8 +29,8 @@ class _Entry(NamedTuple):
 class MemoryQuotas:
     """A `QuotaLedger`. It keeps each key's latest window."""
 
-    def __init__(self, report_problem: ReportProblem, max_keys: int = MAX_KEYS) -> None:
-        self._report_problem, self._max_keys = report_problem, max_keys
+    def __init__(self, report_problem: ReportProblem) -> None:
+        self._report_problem = report_problem
         self._entries: OrderedDict[tuple[str, str, str | None], _Entry] = OrderedDict()
         self._changes = Serialiser()
 
@@ -44,7 +44,7 @@ class MemoryQuotas:
             if has_evicted:
                 self._report_problem(
                     "quotas",
-                    f"Quotas have more than {self._max_keys:,} keys, so the least recently used start again from "
+                    f"Quotas have more than {MAX_KEYS:,} keys, so the least recently used start again from "
                     "nothing. Count by an attribute with fewer values, or use Redis.",
                 )
             if balance is not None:
@@ -73,7 +73,7 @@ class MemoryQuotas:
         self._entries[key] = _Entry(account.quota, window, balance)
         self._entries.move_to_end(key)
         oldest_key, oldest = next(iter(self._entries.items()))
-        is_live, is_full = _lasts(oldest, time_ns), len(self._entries) > self._max_keys
+        is_live, is_full = _lasts(oldest, time_ns), len(self._entries) > MAX_KEYS
         if is_full or not is_live:
             del self._entries[oldest_key]
         return balance, is_full and is_live

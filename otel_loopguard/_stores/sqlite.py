@@ -79,9 +79,9 @@ class SqliteStore:
     def publisher_of(self, key: Key) -> Publish | None:
         return None
 
-    def forget(self, trace_id: int) -> None:
-        self._trees.pop(trace_id, None)
-        self._saved.remove(repr(trace_id))
+    def forget(self, key: Key) -> None:
+        self._trees.pop(key, None)
+        self._saved.remove(repr(key))
 
 
 class SqliteQuotas:

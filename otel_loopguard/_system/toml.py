@@ -1,4 +1,4 @@
-"""Reads a TOML file."""
+"""Reads TOML files, and lays one table over another."""
 
 import sys
 from pathlib import Path
@@ -32,3 +32,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError("not valid TOML: it is nested too deeply") from None
     except ValueError as error:
         raise InputError(f"not valid TOML: {error}") from None
+
+
+def merged(under: Any, over: Any) -> Any:
+    """Tables are merged key by key. Of any other two values, `over` wins."""
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {key: merged(under.get(key), value) for key, value in over.items()}
+    return over

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from otel_loopguard import Budget, Policy, Reason, load_policy, loop
 from otel_loopguard._commands.app import app
 from otel_loopguard._commands.hook.policy import hook_policy
+from otel_loopguard._commands.tune.policy_text import write_policy
 from otel_loopguard._core.explanations import EXPLANATIONS, PATTERNS, evidence_in_words, settings_for, steps_in
 from tests.dashboard import why_page
 from tests.journal.lines import metrics, run
@@ -149,6 +150,8 @@ def test_the_advice_for_a_loops_own_policy(make_rig, journal):
 
     assert attempts(policy := Policy(budget=Budget(max_iterations=3))) == 3
     assert "`loop()`" in metrics(journal, NAME)["verdicts"][-1]["change"]["how"]
+    shown = CliRunner().invoke(app, ["metrics", NAME, "--journal", str(journal)]).stdout
+    assert "\n\nWas this wrong? Put this before" in shown
     assert attempts(followed(journal, policy)) == 6
 
 
@@ -158,6 +161,13 @@ def test_a_wrong_setting_leaves_the_file_as_it_was(tmp_path, setting, cause):
     result = CliRunner().invoke(app, ["set", str(path), setting])
     assert (result.exit_code, cause in " ".join(result.stderr.split())) == (2, True), result.stderr
     assert (path.read_text(), list(tmp_path.iterdir())) == ("max_refusals = 3\n", [path])
+
+
+def test_a_private_policy_is_never_readable_by_others_while_it_is_rewritten(tmp_path):
+    (path := tmp_path / "policy.toml").touch(0o600)
+    modes = []
+    write_policy(path, "max_refusals = 3\n", lambda draft: modes.append(draft.stat().st_mode))
+    assert (modes, path.read_text()) == ([path.stat().st_mode], "max_refusals = 3\n")
 
 
 def test_the_manual_says_what_the_dashboard_says():

@@ -12,7 +12,10 @@ def save_after_each_change(monkeypatch):
     def apply_and_reload(tree, facts):
         events = apply(tree, facts)
         saved.append(save_tree(tree))
-        loaded = load_tree(saved[-1], default_processor().policy, tree)
+        loaded = load_tree(saved[-1], default_processor().policy)
+        for earlier in list(tree.loops.values()):
+            if loop := loaded.own(earlier.ref):
+                loop.recent_text = earlier.recent_text  # text is never saved
         for name in tree.__struct_fields__:
             setattr(tree, name, getattr(loaded, name))
         return events

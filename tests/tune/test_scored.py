@@ -6,7 +6,6 @@ import random
 import pytest
 
 from otel_loopguard import Budget, Policy, load_policy, loop
-from otel_loopguard._commands.tune.policy_text import policy_for
 from tests.replay.recordings import command, finished, json_of, protobuf, raw_span, request_of
 from tests.support.rig import SHARED_DATA, needs_shared_data, trace_id
 
@@ -231,7 +230,7 @@ def test_what_loops_without_a_name_learn_does_not_reach_the_named_ones(tmp_path)
     output = tmp_path / "loopguard.toml"
     tuned(recording((None, [FLAT] * 20), ("rare", [FLAT])), "--policy", current, "--output", output)
     policy = load_policy(output)
-    limits = [policy_for(name, policy).budget.max_iterations for name in (None, "rare", "unseen", "never")]
+    limits = [policy._for(name).budget.max_iterations for name in (None, "rare", "unseen", "never")]
     assert limits == [1, 50, 50, None]
 
 

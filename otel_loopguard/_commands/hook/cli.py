@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import site
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..._system.files import replace_file
 from ...integrations._coding_agents.agents import AGENTS, CODEX, GEMINI, Agent
 from ..output import fail, note, say
 
@@ -95,7 +95,8 @@ def _set_hook(path: Path, entries: dict[str, Any], is_dry_run: bool) -> bool:
             note(f"{path} would hold:" if changed != settings else f"{path} would stay as it is:")
             sys.stdout.write(text)
         elif changed != settings:
-            _replace(path.resolve(), text.encode())
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, text, mode=0o600)
     except OSError as error:
         fail(f"{path} is unchanged: {error.strerror}.")
     except ValueError as error:
@@ -133,16 +134,3 @@ def _handlers(group: Any) -> list[Any]:
 
 def _is_ours(handler: Any) -> bool:
     return _OUR_COMMAND.search(handler.get("command", "")) is not None
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """The agent never sees half a file. Settings can hold keys, so the copy is private until it has the file's mode."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (copy := path.with_name(f".{path.name}.{os.getpid()}")).touch(0o600)
-    try:
-        copy.write_bytes(data)
-        if path.exists():
-            shutil.copymode(path, copy)
-        copy.replace(path)
-    finally:
-        copy.unlink(missing_ok=True)

@@ -28,13 +28,13 @@ def hook_policy(folder: Path) -> Policy:
     if not paths and not any(map(os.environ.get, _VARIABLES)):
         return policy
     from ..._guard.policy_file import policy_of, resolve_policy
-    from ..._system.toml import read_toml
+    from ..._system.toml import merged, read_toml
 
     table: dict[str, Any] = {"budget": {"max_steps": MAX_STEPS}}
     for path in paths:
         try:
-            merged = _merged(table, read_toml(path) if path == own else _allowed(read_toml(path), path))
-            policy, table = policy_of(merged)._from(("file", str(path))), merged
+            both = merged(table, read_toml(path) if path == own else _allowed(read_toml(path), path))
+            policy, table = policy_of(both)._from(("file", str(path))), both
         except InputError as error:
             log(f"{path} is not used: {error}")
     try:
@@ -52,9 +52,3 @@ def _allowed(table: dict[str, Any], path: Path) -> dict[str, Any]:
         if isinstance(override, dict):
             _allowed(override, path)
     return table
-
-
-def _merged(under: Any, over: Any) -> Any:
-    if isinstance(under, dict) and isinstance(over, dict):
-        return under | {key: _merged(under.get(key), value) for key, value in over.items()}
-    return over

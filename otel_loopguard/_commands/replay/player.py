@@ -121,9 +121,9 @@ class Replay:
             if is_paused and not any(loop.is_open for loop in loops):
                 self._paused.append(key)
             else:
-                store.drop(key)
+                store.forget(key)
         if len(self._paused) > _MAX_PAUSED:
-            store.drop(self._paused.popleft())
+            store.forget(self._paused.popleft())
 
     def _publish(self, events: Sequence[Event]) -> None:
         for event in events:

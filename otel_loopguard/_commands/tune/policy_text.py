@@ -1,8 +1,6 @@
 """Writes the current policy file again, with other settings. The user's comments and layout stay."""
 
-import os
 import re
-import shutil
 import textwrap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -11,9 +9,9 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.items import InlineTable, SingleKey
 
-from ..._core.policy import Policy
 from ..._guard.policy_file import FORMAT_VERSION, load_policy
 from ..._system.encodings import decode
+from ..._system.files import replace_file
 
 Table = dict[str, Any]
 
@@ -27,10 +25,6 @@ class TunedPolicy(NamedTuple):
     """The whole content of the file."""
     method: str
     notes: Sequence[str]
-
-
-def policy_for(name: str | None, policy: Policy) -> Policy:
-    return policy.loops[name]._over(policy) if name is not None and name in policy.loops else policy
 
 
 def read_text(path: Path) -> str:
@@ -60,17 +54,8 @@ def write_policy(path: Path, text: str, load: Callable[[Path], object] = load_po
     """All or nothing, and only what loads. Raises `OSError` or `PolicyError`."""
     if path.exists() and not path.is_file():
         path.write_text(text, encoding="utf-8")  # a pipe or a device, which must not be replaced
-        return
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        load(draft)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    else:
+        replace_file(path, text, mode=0o666, check=load)
 
 
 def _update(table: MutableMapping[Any, Any], wanted: Mapping[str, Any]) -> None:

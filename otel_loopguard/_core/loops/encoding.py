@@ -48,11 +48,8 @@ def save_tree(tree: LoopTree) -> bytes:
     return msgpack.encode(_Saved(refs, Raw(encoded)))
 
 
-def load_tree(data: bytes, policy: Policy, before: LoopTree | None = None) -> LoopTree:
-    """`policy` is this process's, and `before` its earlier copy of the tree, whose loops pass on their text.
-
-    Raises `msgspec.DecodeError` for bytes that are no tree.
-    """
+def load_tree(data: bytes, policy: Policy) -> LoopTree:
+    """`policy` is this process's. Raises `msgspec.DecodeError` for bytes that are no tree."""
     saved = msgpack.decode(data, type=_Saved)
     refs: list[LoopRef] = []
     for each in saved.refs:
@@ -65,9 +62,6 @@ def load_tree(data: bytes, policy: Policy, before: LoopTree | None = None) -> Lo
         refs[-1].is_loaded = True
     tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=lambda kind, at: kind() if at is None else refs[at])
     tree.is_loaded = True
-    for earlier in list(before.loops.values()) if before else ():
-        if loop := tree.own(earlier.ref):
-            loop.recent_text = earlier.recent_text
     return tree
 
 

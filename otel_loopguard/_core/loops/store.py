@@ -37,8 +37,8 @@ class Store(Protocol):
     def publisher_of(self, key: Key) -> Publish | None:
         """Where the tree's latest events went."""
 
-    def forget(self, trace_id: int) -> None:
-        """A new trace has taken the id of an old one."""
+    def forget(self, key: Key) -> None:
+        """Drop a tree, as when a new trace has taken the id of an old one."""
 
 
 class Recorder(Protocol):

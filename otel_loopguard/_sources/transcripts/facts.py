@@ -23,7 +23,7 @@ from .turns import Step, Turn
 def policies_by_agent(policy: Policy) -> dict[str, Policy]:
     if policy.budget is DEFAULT_BUDGET:
         policy = replace(policy, budget=Budget(max_steps=MAX_STEPS))
-    return {agent: policy.loops[agent]._over(policy) if agent in policy.loops else policy for agent in READERS}
+    return {agent: policy._for(agent) for agent in READERS}
 
 
 def loop_of(turn: Turn, policy: Policy) -> LoopRef:

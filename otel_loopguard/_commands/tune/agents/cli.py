@@ -10,7 +10,7 @@ from rich.progress import Progress
 from ...._core.policy import Policy
 from ...._journal.runs import FinishedRun, finished_runs
 from ...._journal.words import percent
-from ...output import fail, print_json, say, stderr, stdout, warn
+from ...output import fail, print_json, say, stderr, warn
 from ...replay.cli import showing_progress
 from ...report.inputs import open_inputs
 from ..live_verdicts import RecordedStops
@@ -42,10 +42,9 @@ def tune_agents(files: Sequence[str], policy: Policy, current: Table, rate: floa
         else:
             _show(tuning)
     if not as_json and any(tuning.trade_offs for tuning in tunings):
-        stdout.print(
+        say(
             f"Each run is judged by a rule that was chosen without it ({FOLDS}-fold cross-validation). "
-            "What loosened detectors still save is not counted.",
-            soft_wrap=True,
+            "What loosened detectors still save is not counted."
         )
     notes = [note for tuning in tunings for note in wording.file_notes(tuning)]
     return TunedPolicy(tuned_settings(current, tunings, samples), f"with --false-stop-rate {rate:g}", notes)
@@ -103,4 +102,4 @@ def _show(tuning: AgentTuning) -> None:
             show_figures(f"step cap for {words}", cap)
     for sentence in wording.describe_outcome(tuning):
         say(f"  {sentence}")
-    stdout.print()
+    say()

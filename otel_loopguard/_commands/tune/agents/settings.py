@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Sequence
 
+from ...._system.toml import merged
 from ..policy_text import Table
 from .tuning import AgentTuning
 
@@ -20,18 +21,10 @@ def tuned_settings(current: Table, tunings: Sequence[AgentTuning], names: Iterab
     for name, settings in tuned.items():
         own = table if name is None else _override(table, name)
         own["risk"] = {}
-        _merge(own, settings)
+        own.update(merged(own, settings))
     return table
 
 
 def _override(table: Table, name: str) -> Table:
     override: Table = table.setdefault("loops", {}).setdefault(name, {})
     return override
-
-
-def _merge(table: Table, settings: Table) -> None:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            _merge(table.setdefault(key, {}), value)
-        else:
-            table[key] = value

@@ -13,7 +13,7 @@ from ...._core.policy import Policy
 from ...._core.risk import INPUTS
 from ...._journal.report.drift import baseline_of
 from ...._journal.runs import FinishedRun
-from ..policy_text import Table, policy_for
+from ..policy_text import Table
 from . import loosening
 from .cases import Case, Sample
 from .guards import Chooser, Figures, Guard, figures_of, successes_needed
@@ -79,7 +79,7 @@ def gather(runs: Iterable[FinishedRun], policy: Policy) -> dict[str | None, Samp
     samples: dict[str | None, Sample] = {}
     for run in runs:
         if run.name not in samples:
-            samples[run.name] = Sample(policy_for(run.name, policy))
+            samples[run.name] = Sample(policy._for(run.name))
         if run.is_agent and run.steps:
             samples[run.name].add(run)
     return samples

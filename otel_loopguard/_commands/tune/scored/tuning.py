@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ...._core.policy import Policy
 from ...._sources.recordings.recording import Progress
-from ..policy_text import Table, policy_for
+from ..policy_text import Table
 from .runs import RecordedRun
 from .search import Figures, Search
 from .simulation import StopRule, to_case
@@ -64,7 +64,7 @@ def tune(runs: Iterable[RecordedRun], policy: Policy, miss_cost: float, progress
     for run in runs:
         by_name[run.name].append(run)
     names = sorted(by_name, key=lambda name: name or "")
-    return [_tune_one(name, by_name[name], policy_for(name, policy), miss_cost, progress) for name in names]
+    return [_tune_one(name, by_name[name], policy._for(name), miss_cost, progress) for name in names]
 
 
 def _tune_one(
@@ -108,7 +108,7 @@ def _tune_one(
 def tuned_settings(current: Table, policy: Policy, tunings: Sequence[Tuning]) -> Table:
     """`current` is the content of the file that `policy` was loaded from, and is empty for the defaults."""
     table = copy.deepcopy(current)
-    rules = {name: StopRule.of(policy_for(name, policy)) for name in (None, *policy.loops)}
+    rules = {name: StopRule.of(policy._for(name)) for name in (None, *policy.loops)}
     rules |= {tuning.name: tuning.rule for tuning in tunings}
     top = rules.pop(None)
     _set(table, top, StopRule.of(policy))
