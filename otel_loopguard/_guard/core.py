@@ -38,7 +38,7 @@ class CommandError(InputError):
 
 
 class GuardCore:
-    """A `Recorder`. A question records only a quota's stop. Stop, reset and resume are facts."""
+    """A `Recorder` that also answers questions and takes commands. Only a quota's stop is recorded by asking."""
 
     def __init__(
         self,
@@ -51,13 +51,13 @@ class GuardCore:
     ) -> None:
         self.policy, self.store, self.publish = policy, store, publish
         self.quotas = quotas
-        """What questions read. `charge_quotas`, as a listener, writes to it."""
+        """This class reads and grants. Its maker adds `charge_quotas` as a listener, which charges usage."""
         self.has_journal = False
         """A journal records each step's features, so they are measured even if the policy reads none."""
         self._asker = Asker(asking)
 
     def record(self, facts: Sequence[Fact], applied: Publish | None = None) -> None:
-        """`applied` is given their events, as soon as this process has them."""
+        """`applied` gets the events at once, even if a shared store publishes them later."""
         if is_judge_at_work.get():
             return
         if facts[-1].loop.policy.judge is not None:
@@ -81,7 +81,7 @@ class GuardCore:
         return answers.decision(self.store.get, self._with_quotas(question))
 
     def with_judges_words(self, event: _Verdict) -> _Verdict:
-        """For a listener that keeps the event in this process."""
+        """Adds the judge's explanation. That may quote content, so the event must then stay in this process."""
         loop = self.find_loop(event.loop) if event.decision.reason == Reason.JUDGED_STUCK else None
         return replace(event, decision=loop.with_judges_words(event.decision)) if loop else event
 
@@ -124,7 +124,7 @@ class GuardCore:
         for loop in commanded(self.store.get, question, self.policy):
             for key in conversations_in(self.store.get, loop):
                 self._command(ResetRequested(conversation_loop(key, loop), question.now_ns))
-            # A shared store may have lost a loop that another process remembers, and would put back.
+            # Redis may have lost this loop while another process still has a copy, so it is reset even if unknown.
             if loop.span_id is not None or self.store.get(loop.key) or self.store.is_shared:
                 self._command(ResetRequested(loop, question.now_ns))
 

@@ -88,14 +88,15 @@ class Guard:
         self._core = GuardCore(resolved, store, self._publisher.publish, quotas)
         self._core.has_journal = bool(journal or os.environ.get("LOOPGUARD_JOURNAL"))
 
-        # Nothing can be refused from here on, so what the process shares may change.
+        # All guards share this store, so it is changed only now that every setting has been accepted.
         process_store.max_loops = max_loops or process_store.max_loops
         process_store.expiry_seconds = expiry_seconds or process_store.expiry_seconds
         metrics = metrics_for(meter_provider)
         metrics.watch(self._publisher, process_store.open_loops)
         self._publisher.add_listeners("telemetry", metrics.listeners())
         listeners = dict(SpanWriter(self._find_span).listeners())
-        # A shared store publishes when Redis has answered. Only a decision can wait until its span has ended.
+        # A shared store publishes when Redis has answered, by which time a span can no longer be written to.
+        # So all but decisions, which must be certain, are written as soon as they are applied here.
         self._span_listeners = {
             kind: listeners.pop(kind) for kind in [*listeners] if store.is_shared and kind != Decided
         }

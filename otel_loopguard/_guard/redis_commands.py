@@ -87,7 +87,7 @@ def grant_to_quota(url: str, label: str, key: str, grant: Grant) -> tuple[Accoun
 
 @contextmanager
 def _store(url: str) -> Iterator[RedisStore]:
-    # What goes wrong is raised, so nothing need be reported, and nothing is tried again on closing.
+    # Failures are raised as `CommandError`, so none is logged. Closing only the syncer skips the last retry.
     store = RedisStore(MemoryStore(), Connection(url, _WAIT_SECONDS), lambda component, message: None, Policy)
     with closing(store.syncer):
         yield store

@@ -123,7 +123,7 @@ class MemoryStore:
         dropped = []
         for group in (self._finished, self._idle, self._running):
             lifetime = self.expiry_seconds * (1 if group is self._finished else OPEN_EXPIRY_FACTOR)
-            for _ in range(2):  # two for each that comes, so the old ones drain
+            for _ in range(2):  # more than the one that is being added, so that expired trees cannot pile up
                 if not group or now - (oldest := next(iter(group.values()))).touched <= lifetime:
                     break
                 dropped.append((self._drop(oldest), False))

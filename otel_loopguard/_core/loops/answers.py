@@ -28,7 +28,7 @@ class Question(NamedTuple):
     """The caller's span, and the turn that it is in."""
     turn: str | None = None
     named: Literal["trace", "loop"] | None = None
-    """What the caller gave the id of."""
+    """Whether the caller gave the id of a trace or of a loop. None if it gave neither."""
     remote_parent: int | None = None
     """The span in another process that the caller is right under."""
     quota: Verdict | None = None

@@ -30,7 +30,7 @@ _REMEMBERED_REPORTS = 128
 class Loop(Struct, omit_defaults=True, eq=False):
     ref: LoopRef
     described_by: LoopRef
-    """The one that the latest fact had. `ref` may keep an earlier name and policy."""
+    """The reference in the latest fact. Unlike it, `ref` keeps the name and policy that the work began under."""
     state: LoopState
     has_span: bool = False
     limits_apply: bool = False
@@ -61,7 +61,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
     reported: list[int] = []
     """The keys of the latest first-hand reports."""
     questions: int = 0
-    """Put to the judge."""
+    """How many times the judge has been asked."""
     failed_calls: int = 0
     """Model calls since the last that answered."""
     _tokens_at_iteration: int = 0
@@ -97,7 +97,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
         )
 
     def with_judges_words(self, decision: Decision) -> Decision:
-        """They may quote content, so they are for whoever asks, and for no event."""
+        """Adds the judge's explanation. It may quote content, so it is given to callers and never put in an event."""
         opinion = self.recent_text.opinion
         return (
             opinion.added_to(decision, ADVICE_PREFIX)

@@ -69,7 +69,7 @@ def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact
     return [*passed_on, *batch]
 
 
-# A rule that returns a loop may have changed its verdict.
+# Each rule below returns the loop whose verdict it may have changed, if there is one.
 
 
 def _open(change: Change, fact: facts.LoopOpened) -> None:

@@ -22,7 +22,7 @@ class LateLoops:
         self._guard, self._trace_id = guard, trace_id
 
     def trace_loop(self, started_ns: int) -> LoopRef:
-        """It is held open until its root comes, unless that has ended since this time."""
+        """The trace's own loop. It stays open until the root span comes, unless that ended after `started_ns`."""
         tree = self._guard.store.get(self._trace_id)
         loop = tree.root.ref if tree else LoopRef.of_tree(self._trace_id, self._guard.policy, started_ns)
         is_over = tree and tree.arrivals and not tree.root.has_span and started_ns < tree.arrivals.latest_ns

@@ -31,7 +31,7 @@ class SpanRecorder:
     def playing(self, span: RecordedSpan) -> Iterator[None]:
         self.facts, self.usage, self._unmarked = [], [], span
         yield
-        # A span that only repeats its children would count, if it came again without them.
+        # A span that only repeats its children makes no fact. Mark it anyway, or it would count if resent alone.
         if self._unmarked is not None and (tree := self.store.get(span.trace_id)):
             self.guard.record([_received(span, tree.root.ref)])
         self._unmarked = None

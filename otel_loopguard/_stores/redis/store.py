@@ -28,7 +28,7 @@ MAX_BACKLOG = 20_000
 _KEYS_IN_A_CALL = 64
 _EXPIRY_MARGIN_SECONDS = 1.0
 _TURN_MILLISECONDS = 250
-"""How long others hold back for the loser of a race, which may have died."""
+"""How long other processes wait so that one whose save lost a race can try again. It may have died meanwhile."""
 _TURN_PAUSE_SECONDS = 0.001
 _BACKLOG_IS_FULL = (
     "Over {:,} updates are waiting for Redis. Later ones count in this process, but may never reach the others."

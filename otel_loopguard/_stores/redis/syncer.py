@@ -17,10 +17,10 @@ from ..._system.locks import is_in_finaliser
 from .connection import Call, Connection
 
 MAX_WAIT_SECONDS = 5.0
-"""For other threads and processes, while the server answers."""
+"""The longest wait for another thread or process, when the server itself is answering."""
 _RETRY_SECONDS = 0.25
 _GATHER_SECONDS = 0.005
-"""A question often follows a span at once, and sends its facts for nothing."""
+"""The thread waits this long, since a question often follows a span and sends its facts in the same round trip."""
 _IDLE_SECONDS = 5.0
 _MAX_PASSES = 4
 
