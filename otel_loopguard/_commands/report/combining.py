@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from ..._core.loops.events import Event
 from ..._core.policy import Policy
-from ..._guard.policy_file import PolicySource, resolve_policy
 from ..._journal.format import to_line
 from ..._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
 from ..._journal.sources import HeldLines
@@ -40,13 +39,13 @@ def open_by_kind(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Mer
 
 
 def combine(
-    paths: Sequence[str], policy: PolicySource, lines: HeldLines, progress: Progress, on_trace: OnTrace
+    paths: Sequence[str], policy: Policy, lines: HeldLines, progress: Progress, on_trace: OnTrace
 ) -> tuple[list[str], bool]:
     """Returns warnings, and whether there were any spans."""
     with open_by_kind(paths, progress) as (journals, recording):
         warnings = []
         if not recording.is_empty:
-            warnings = _replay_into(lines, recording, resolve_policy(policy), on_trace, journals.traces)
+            warnings = _replay_into(lines, recording, policy, on_trace, journals.traces)
         lines.extend(journals.lines())
         return [*journals.warnings, *recording.warnings, *warnings], not recording.is_empty
 

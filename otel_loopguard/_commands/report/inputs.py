@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..._guard.policy_file import PolicySource
+from ..._core.policy import Policy
 from ..._journal.journal import Journal
 from ..._journal.merging import HEAD_BYTES, looks_like_a_journal
 from ..._journal.sources import HeldLines
@@ -30,15 +30,9 @@ class Inputs:
 
 
 def open_inputs(
-    paths: Sequence[str],
-    policy: PolicySource = None,
-    progress: Callable[[str], None] = lambda line: None,
-    on_trace: OnTrace = lambda trace: None,
+    paths: Sequence[str], policy: Policy, progress: Callable[[str], None], on_trace: OnTrace = lambda trace: None
 ) -> Inputs:
-    """Recordings are judged by `policy` in observe mode, and `on_trace` is given each of their traces.
-
-    Raises `JournalError`, `RecordingError` and `PolicyError`.
-    """
+    """Recordings are judged by `policy` in observe mode, and `on_trace` is given each of their traces."""
     paths = list(dict.fromkeys(paths))
     if len(paths) == 1 and _can_keep_an_index(paths[0]):
         (journal := Journal(paths[0])).catch_up(progress)
