@@ -110,9 +110,10 @@ class LoopGuardGuardrail(CustomGuardrail):
             async for piece in response:
                 for passed in reader.add_bytes(piece) if isinstance(piece, bytes) else reader.add(piece, _fields):
                     yield _as_chunk(passed, exchange.api)
-        finally:
-            rest = await off_the_event_loop(self._guard, finish)
-        for passed in rest:
+        except BaseException:
+            await off_the_event_loop(self._guard, partial(finish, is_read=False))
+            raise
+        for passed in await off_the_event_loop(self._guard, finish):
             yield _as_chunk(passed, exchange.api)
 
     def _begin(self, api: Api, data: Json, key: Any) -> Exchange | None:

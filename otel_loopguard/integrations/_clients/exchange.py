@@ -15,7 +15,7 @@ from ..._sources.messages.parsing import RequestedCall
 from ..._sources.usage import provider_usage
 from .._hook import _last_call, _paragraph, _words_of
 from .._verdict import METADATA_KEY, closing_message
-from .formats import RESPONSES, Api, Json
+from .formats import RESPONSES, Api, Json, finish_reason
 from .requests import made_up_id, missing_results, read_id, with_notes
 
 OnStop = Literal["answer", "raise"] | Callable[[Decision], str] | None
@@ -102,18 +102,12 @@ class Exchange:
         is_limited = any(each.max_identical_calls for name, each in policy.tools.items() if tool in (name, ""))
         return self.stop is not None or is_limited or policy.refuse_warned_calls
 
-    def take_reply(self, reply: Json, *, model: str | None = None) -> bool:
+    def take_reply(self, reply: Json, model: str | None = None) -> bool:
         """Count the reply, and take out the calls that may not run. Returns whether that has changed it."""
         items = self.api.items(reply)
         said = next(steps_newest_first(items))
-        report = Reply(
-            usage=provider_usage(reply.get("usage")),
-            model=model or reply.get("model") or self.request.get("model"),
-            hit_token_cap=_is_cut_short(reply),
-            read_request=lambda: self.request,
-        )
         reporter = self._conversation.reporter
-        self._conversation.count_reply(items, report, self._call)
+        self._conversation.count_reply(items, self._report(reply, model), self._call)
         refused = [call for call in said.calls if self._is_refused(call)]
         is_unanswered = self.stop is not None and not said.text.strip()
         if refused or is_unanswered:
@@ -128,6 +122,18 @@ class Exchange:
         if reporter.core.store.is_shared:  # the next request may go to another worker
             reporter.core.store.catch_up([self.loop.key])
         return bool(refused) or is_unanswered
+
+    def take_broken_reply(self, reply: Json, model: str | None) -> None:
+        """A stream that broke off is no step, and ends no turn, but it has been paid for."""
+        self._conversation.reporter.add_reply(self._report(reply, model), self._call, is_step=False)
+
+    def _report(self, reply: Json, model: str | None) -> Reply:
+        return Reply(
+            usage=provider_usage(reply.get("usage")),
+            model=model or reply.get("model") or self.request.get("model"),
+            hit_token_cap=finish_reason(reply) in ("length", "max_tokens", "max_output_tokens"),
+            read_request=lambda: self.request,
+        )
 
     def _from_real_response(self, request: Json) -> tuple[Json, list[str | None]]:
         """Also returns the calls whose results the provider waits for, and the client will not send."""
@@ -203,8 +209,3 @@ def _schema_of(tool: str, request: Json) -> object:
     return next(
         (each.get("parameters") or each.get("input_schema") for each in offered if each.get("name") == tool), None
     )
-
-
-def _is_cut_short(reply: Json) -> bool:
-    reason = reply["choices"][0].get("finish_reason") if "choices" in reply else reply.get("stop_reason")
-    return reason in ("length", "max_tokens") or reply.get("status") == "incomplete"

@@ -206,6 +206,12 @@ class Messages:
 CHAT, RESPONSES, MESSAGES = ChatCompletions(), Responses(), Messages()
 
 
+def finish_reason(reply: Json) -> str | None:
+    if "choices" in reply:
+        return reply["choices"][0].get("finish_reason")  # type: ignore[no-any-return]
+    return reply.get("stop_reason") or (reply.get("incomplete_details") or {}).get("reason")
+
+
 def _append(fields: Json, key: str, text: object) -> None:
     if text and isinstance(text, str):
         fields[key] = (fields.get(key) or "") + text

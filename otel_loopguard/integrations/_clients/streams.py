@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .exchange import Exchange, passing_on
-from .formats import CHAT, Json
+from .formats import CHAT, Json, finish_reason
 
 DONE = b"data: [DONE]\n\n"
 _END_OF_EVENT = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
@@ -56,7 +56,8 @@ class ReplyStream:
         self._held.append(piece)
         return []
 
-    def finish(self, **about_call: Any) -> list[Any]:
+    def finish(self, *, is_read: bool = True, model: str | None = None) -> list[Any]:
+        """`is_read` is false when the client has gone, so that it never gets the calls that were held."""
         if self._is_finished:
             return []
         self._is_finished, exchange = True, self._exchange
@@ -64,7 +65,10 @@ class ReplyStream:
             parts_sent = self._first_held_part
             if parts_sent is None:
                 parts_sent = len(self._reply.get("content") or self._reply.get("output") or ())
-            if exchange.take_reply(self._reply, **about_call):
+            has_ended = self.is_whole or finish_reason(self._reply)
+            if not (has_ended if self._first_held_part is None else is_read):
+                exchange.take_broken_reply(self._reply, model)
+            elif exchange.take_reply(self._reply, model):
                 events = [_marked(each, exchange) for each in exchange.api.events(self._reply, parts_sent)]
                 return [encoded(exchange, events)] if self._is_bytes else events
         return [*self._held, self._unread] if self._unread else self._held

@@ -275,7 +275,7 @@ class _Body(_StreamedBody):
         yield self._rest()
 
     def close(self) -> None:
-        self._reader.finish()  # a reply that the client leaves unread has still been paid for
+        self._reader.finish(is_read=False)
         self._response.close()
 
 
@@ -289,4 +289,4 @@ class _AsyncBody(_StreamedBody):
 
     async def aclose(self) -> None:
         await self._response.aclose()
-        await off_the_event_loop(self._call.guard, self._reader.finish)
+        await off_the_event_loop(self._call.guard, lambda: self._reader.finish(is_read=False))

@@ -172,6 +172,18 @@ def test_a_stream_is_passed_on_as_it_comes(kind, provider):
     assert stop_decision(stream) is None
 
 
+@pytest.mark.parametrize("kind", [Chat, Responses, Messages])
+@pytest.mark.parametrize(("script", "reason"), [("stuck", "tool_repeat"), ("refunds_twice_at_once", None)])
+def test_a_stream_that_is_left_unread_is_no_step_and_uses_up_no_call(kind, provider, script, reason):
+    agent = kind(provider.url, partial(wrap, policy=ONE_REFUND))
+    agent.run(script, steps=0)
+    for _ in range(6 if reason else 2):
+        resource, request = agent.request()
+        resource.create(**request, stream=True).close()
+        stop = stop_decision(agent.go_on(steps=1))
+    assert (stop and stop.reason, agent.ran.count("refund")) == (reason, int(not reason))
+
+
 @pytest.mark.parametrize("is_streamed", [False, True])
 @pytest.mark.parametrize("has_thread", [False, True])
 def test_anthropics_tool_runner(provider, has_thread, is_streamed):
