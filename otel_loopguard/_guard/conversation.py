@@ -61,6 +61,7 @@ class Conversation:
         self._loop_id, self._is_thread, self._words_for = loop_id, is_thread, words_for
         self._scope = f"{scope}\n{loop_id}"
         self._last_key: int | None = None
+        self._latest: Decision | None = None
         self.bookmark = Bookmark(loop_id)
 
     def follow(self, previous_response_id: str | None = None, last_reply: Reply | None = None) -> Decision:
@@ -72,21 +73,24 @@ class Conversation:
             self._enter(self._loop_id, is_known=True)
             for found in self._after_counted(unread):
                 self._add(found, last_reply if found is unread[-1] else None)
-        return self.reporter.decision()
+        return self._latest or self.reporter.decision()
 
-    def count_reply(self, items: Sequence[Any], reply: Reply, call: FirstHandCall) -> None:
+    def step_of(self, items: Sequence[Any]) -> PastStep:
         """`items` is the model's reply to this request, as a client appends it to its history."""
-        reporter, reply = self.reporter, _described(reply, self._step_of(items))
+        return next(steps_newest_first([*self._messages, *items]))
+
+    def count_reply(self, step: PastStep, reply: Reply, call: FirstHandCall) -> None:
+        reporter, reply = self.reporter, _described(reply, step)
         loop = reporter.core.find_loop(reporter.loop)
         # A request that is sent again after its reply has more usage, but it is the same step.
         is_again = bool(reply.calls and loop and loop.assembler and loop.assembler.awaits_tools)
         reporter.add_reply(reply, call, is_step=not is_again)
 
-    def mark_reply(self, items: Sequence[Any], response_id: str | None, *, is_last: bool) -> None:
+    def mark_reply(self, step: PastStep, response_id: str | None, *, is_last: bool) -> None:
         """Let the next request find this loop. `is_last` says that the reply ends a stopped run."""
         if is_last and self._last_key is not None:
             self._bookmarks.put(self._last_key, replace(self.bookmark, has_answered=True))
-        if (step := self._step_of(items)).calls:
+        if step.calls:
             key = self._key_of(step)
             self._mark(step, key, time_ns(), response_id)
             self._bookmarks.put(key, self.bookmark)
@@ -106,9 +110,6 @@ class Conversation:
         ids = response_id, *(field_of(each, "call_id") for each in self._messages[:1])
         self._bookmarks.fetch(keys := [self._alias(f"refused {each}") for each in ids])
         return [call.id for call in next(filter(None, map(self._bookmarks.get, keys)), Bookmark()).calls]
-
-    def _step_of(self, items: Sequence[Any]) -> PastStep:
-        return next(steps_newest_first([*self._messages, *items]))
 
     # Finding the place.
 
@@ -162,7 +163,7 @@ class Conversation:
     def _enter(self, loop_id: str | None, *, is_known: bool = False, core: GuardCore | None = None) -> None:
         caller = self._caller
         loop = caller.joined_loop(loop_id)
-        self.reporter = Reporter(core or caller.core, loop, caller.identity)
+        self.reporter, self._latest = Reporter(core or caller.core, loop, caller.identity), None
         if is_known and caller.core.store.is_shared:
             caller.core.store.catch_up([loop.key])
 
@@ -319,7 +320,9 @@ class Conversation:
 
     def _advise(self, step: PastStep, following: list[Message], words_for: Callable[[Decision], str | None]) -> None:
         """Each warning is told once, at the end of the step's last result."""
-        decision = self.reporter.decision(asks_for_news=step.until == len(self._messages))
+        is_newest = step.until == len(self._messages)
+        decision = self.reporter.decision(asks_for_news=is_newest)
+        self._latest = decision if is_newest else None
         told = None if decision.action is Action.CONTINUE else f"{decision.action} {decision.reason}"
         if told == self.bookmark.advised:
             return

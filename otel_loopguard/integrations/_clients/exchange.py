@@ -10,7 +10,7 @@ from ..._core.decision import Action, Decision, Finding, Reason
 from ..._guard.conversation import Conversation
 from ..._guard.guard import Guard
 from ..._guard.reporter import Caller, Reply
-from ..._sources.messages.history import is_unique, steps_newest_first
+from ..._sources.messages.history import is_unique
 from ..._sources.messages.parsing import RequestedCall
 from ..._sources.usage import provider_usage
 from .._hook import _last_call, _paragraph, _words_of
@@ -104,10 +104,9 @@ class Exchange:
 
     def take_reply(self, reply: Json, model: str | None = None) -> bool:
         """Count the reply, and take out the calls that may not run. Returns whether that has changed it."""
-        items = self.api.items(reply)
-        said = next(steps_newest_first(items))
+        said = self._conversation.step_of(self.api.items(reply))
         reporter = self._conversation.reporter
-        self._conversation.count_reply(items, self._report(reply, model), self._call)
+        self._conversation.count_reply(said, self._report(reply, model), self._call)
         refused = [call for call in said.calls if self._is_refused(call)]
         is_unanswered = self.stop is not None and not said.text.strip()
         if refused or is_unanswered:
@@ -117,8 +116,8 @@ class Exchange:
             self.api.leave_out(reply, [call.id for call in refused], self.closing)
             left = [call.id for call in said.calls if call not in refused and is_unique(call.id)]
             self._conversation.mark_refused([reply.get("id"), *left], refused)
-            items = self.api.items(reply)
-        self._conversation.mark_reply(items, reply.get("id"), is_last=self.stop is not None)
+            said = self._conversation.step_of(self.api.items(reply))
+        self._conversation.mark_reply(said, reply.get("id"), is_last=self.stop is not None)
         if reporter.core.store.is_shared:  # the next request may go to another worker
             reporter.core.store.catch_up([self.loop.key])
         return bool(refused) or is_unanswered
