@@ -16,7 +16,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TracerProvider
 
 from ._core import names
-from ._processor import default_processor, newest_processor
+from ._processor import LoopGuardProcessor, default_processor, newest_processor
 from ._sources.spans.marks import Report
 from ._sources.spans.open_spans import OpenSpan, process_spans
 from ._sources.spans.questions import current_span, with_unsampled_span
@@ -49,11 +49,19 @@ class _UnsampledSpan(ReadableSpan):
 class OwnSpan:
     """Starts when it is made, under the current span or `parent`. Attach `context` to make it current."""
 
-    def __init__(self, name: str, tracer_provider: TracerProvider | None = None, parent: Context | None = None) -> None:
-        parent = otel_context.get_current() if parent is None else parent
-        processor = self.processor = default_processor()
+    def __init__(
+        self,
+        name: str,
+        tracer_provider: TracerProvider | None = None,
+        parent: Context | None = None,
+        *,
+        processor: LoopGuardProcessor | None = None,
+    ) -> None:
+        parent, needs_spans = otel_context.get_current() if parent is None else parent, processor is None
+        processor = self.processor = processor or default_processor()
         self.tracer_provider = tracer_provider or processor._tracer_provider or trace_api.get_tracer_provider()
-        if processor is newest_processor() and type(self.tracer_provider) is trace_api.ProxyTracerProvider:
+        has_no_provider = type(self.tracer_provider) is trace_api.ProxyTracerProvider
+        if needs_spans and has_no_provider and processor is newest_processor():
             processor._problems.warn(_NO_PROVIDER)
         self.span = self.tracer_provider.get_tracer(names.SCOPE).start_span(name, parent)
         ids, outer_ids = self.span.get_span_context(), trace_api.get_current_span(parent).get_span_context()

@@ -129,6 +129,25 @@ def default_processor() -> LoopGuardProcessor:
     return newest_processor() or _standby()
 
 
+def processor_of(guard: Guard | None) -> LoopGuardProcessor:
+    """The guard as one that finds the caller's loop by the current span. Without one, the default processor."""
+    if guard is None or isinstance(guard, LoopGuardProcessor):
+        return guard or default_processor()
+    return _GuardWithSpans(guard)
+
+
+class _GuardWithSpans(LoopGuardProcessor):
+    """Shares all its parts with a plain guard, and answers for every trace itself."""
+
+    def __init__(self, guard: Guard) -> None:
+        vars(self).update(vars(guard))
+        self._tracker = vars(guard).get("_tracker") or Tracker(self._core, process_spans)
+        vars(guard)["_tracker"], self._tracker.has_journal = self._tracker, self._core.has_journal
+
+    def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
+        return self._core, super()._ask(trace_id, loop_id, purpose)[1]
+
+
 @functools.cache
 def _standby() -> LoopGuardProcessor:
     processor = LoopGuardProcessor()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage, convert_to_messages
@@ -12,7 +13,8 @@ from pydantic import AfterValidator
 
 from .._core.decision import Decision
 from .._core.loops.claims import Turn
-from ._graph_run import in_run
+from .._guard.guard import Guard
+from ._graph_run import graph_run, in_run, requested
 from ._hook import check_tool, read_reply
 from ._limits import turn_of
 from ._tool_choice import no_tool
@@ -92,26 +94,31 @@ def closing(verdict: Verdict) -> AIMessage:
     return AIMessage(verdict.closing, response_metadata=verdict.metadata)
 
 
-def call_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-    permit = _permit(request)
+def call_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any], guard: Guard | None) -> Any:
+    permit, in_tool = _permit(request, guard)
     if permit.refusal:
         return _refusal(request.tool_call, permit.refusal)
-    with permit:
+    with permit, in_tool:
         return _released_if_failed(permit, handler(request))
 
 
-async def acall_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
-    permit = _permit(request)
+async def acall_tool(
+    request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]], guard: Guard | None
+) -> Any:
+    permit, in_tool = _permit(request, guard)
     if permit.refusal:
         return _refusal(request.tool_call, permit.refusal)
-    with permit:
+    with permit, in_tool:
         return _released_if_failed(permit, await handler(request))
 
 
-def _permit(request: ToolCallRequest) -> Permit:
-    with in_run():
-        call, tool = request.tool_call, request.tool
-        return check_tool(call["name"], call["args"], lambda: tool and tool.tool_call_schema, lambda: _turn(request))
+def _permit(request: ToolCallRequest, guard: Guard | None) -> tuple[Permit, AbstractContextManager[None]]:
+    call, tool = request.tool_call, request.tool
+    with in_run(guard):
+        permit = check_tool(call["name"], call["args"], lambda: tool and tool.tool_call_schema, lambda: _turn(request))
+    if run := graph_run(guard):
+        run.expect(requested(call))
+    return permit, run.around_tool() if run else nullcontext()
 
 
 def _turn(request: ToolCallRequest) -> Turn:

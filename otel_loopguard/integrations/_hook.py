@@ -9,25 +9,25 @@ from functools import partial
 from typing import Any, Literal
 
 from .._core.budget import Grant
-from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason
+from .._core.decision import ADVICE_PREFIX, Action, Decision, LoopStopped, Reason
 from .._core.loops.claims import Turn
 from .._guard.call_checks import check_call, note_turn
-from .._processor import newest_processor
+from .._guard.guard import Guard
 from .._sources.call_keys import limits_calls
-from ._host import contained, warn
+from ._host import contained, current_processor, warn
 from ._limits import schema_of
 from ._memory import ByLoop
 from ._verdict import NOT_RUN, Ending, Permit, Verdict, closing_message, stop_in, words_for_user
 
-OnStop = Literal["answer", "ask"] | Callable[[Decision], str] | None
-"""How a stopped run ends: with the model's answer, a question to a person, your words, or the closing message."""
+OnStop = Literal["answer", "ask", "raise"] | Callable[[Decision], str] | None
+"""How a stopped run ends: with the model's answer, a question to a person, `LoopStopped`, or your own words."""
 
 Read = Callable[[], Any]
 ReadTurn = Callable[[], Turn | None]
 
 _NO_PROCESSOR = (
     "A loopguard hook is installed, but there is no LoopGuardProcessor, so the agent is not guarded. Call "
-    "provider.add_span_processor(LoopGuardProcessor()) before the run, or start it with opentelemetry-instrument."
+    "LoopGuardInstrumentor().instrument() before the run, or start it with opentelemetry-instrument."
 )
 _NO_SPANS = "The agent has made calls, but the guard has seen no span of them, so the agent is not guarded. "
 _ANSWER_NOW = (
@@ -47,19 +47,24 @@ class Pause(Enum):
 
 
 class Hook:
-    """The part of a hook that no framework changes. Its methods find the loop by the current span, and do not raise.
+    """The part of a hook that no framework changes. Its methods find the loop by the current span. They raise only
+    `LoopStopped`.
 
     Args:
         cure: How to instrument the framework, should no span come.
         pause: None if the framework has no way to wait for a person.
     """
 
-    def __init__(self, on_stop: OnStop, cure: str, pause: Pause | None = None) -> None:
-        if inspect.iscoroutinefunction(on_stop) or not (callable(on_stop) or on_stop in (None, "answer", "ask")):
-            raise ValueError(f'on_stop is "answer", "ask" or a plain function from a Decision to text, not {on_stop!r}')
+    def __init__(self, on_stop: OnStop, cure: str = "", pause: Pause | None = None, guard: Guard | None = None) -> None:
+        if inspect.iscoroutinefunction(on_stop) or not (
+            callable(on_stop) or on_stop in (None, "answer", "ask", "raise")
+        ):
+            raise ValueError(
+                f'on_stop is "raise", "answer", "ask" or a plain function that gives text, not {on_stop!r}'
+            )
         if on_stop == "ask" and pause is None:
             raise ValueError('This framework cannot pause a run, so on_stop="ask" cannot work. Use on_stop="answer".')
-        self.on_stop, self._cure, self._pause = on_stop, cure, pause
+        self.on_stop, self._cure, self._pause, self.guard = on_stop, cure, pause, guard
 
     def before_model(self, *, has_called: bool, expects_spans: bool = True, has_replies: bool = False) -> Verdict:
         """Each warning gives its advice once, so the hook must store the note where later requests find it.
@@ -80,7 +85,7 @@ class Hook:
                 return Verdict()
             # The first time may be a run that was handed a history.
             is_unseen = has_called and expects_spans and not (decision.totals.steps or decision.totals.iterations)
-            if is_unseen and newest_processor() and not _unseen.add(decision, None):
+            if is_unseen and current_processor() and not _unseen.add(decision, None):
                 warn(_NO_SPANS + self._cure)
             is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
             # The judge's advice is new each time, where a rule's differs only in its counts.
@@ -123,6 +128,8 @@ class Hook:
         return Verdict(_paragraph(f"A person has reviewed this run, and says: {guidance}") if guidance else None)
 
     def _ending(self, stop: Decision, has_called: bool) -> Verdict:
+        if self.on_stop == "raise":
+            raise LoopStopped(stop)
         if has_called and self.on_stop == "ask":
             if self._pause is Pause.BEFORE_MODEL:
                 return Verdict(ending=Ending.ASK, decision=stop, closing=closing_message(stop))
@@ -137,7 +144,7 @@ class Hook:
 def check_tool(name: str, arguments: object, parameters: Read = lambda: None, turn: ReadTurn = lambda: None) -> Permit:
     """Whether this call may run. It does not raise. `parameters` gives what `schema_of` takes."""
     with contained():
-        if processor := newest_processor():
+        if processor := current_processor():
             if _stopped.has(_decision(), "answered"):
                 return Permit(NOT_RUN)
             read_schema, read_turn = partial(_or_none, lambda: schema_of(parameters())), partial(_or_none, turn)
@@ -150,7 +157,7 @@ def check_tool(name: str, arguments: object, parameters: Read = lambda: None, tu
 def tell_turn(turn: ReadTurn) -> None:
     """Before a model call, in a framework that does not show the messages to a tool's hook."""
     with contained():
-        if (processor := newest_processor()) and limits_calls(processor.policy):
+        if (processor := current_processor()) and limits_calls(processor.policy):
             core, question = processor._ask(None, None, "call")
             if question.loop is not None:
                 note_turn(core, question, question.loop, turn())
@@ -170,7 +177,7 @@ def current_stop() -> Decision | None:
 
 
 def _decision() -> Decision:
-    processor = newest_processor()
+    processor = current_processor()
     if processor is None:
         warn(_NO_PROCESSOR)
         return Decision()
@@ -183,7 +190,7 @@ def _decision() -> Decision:
 
 
 def _resume(stop: Decision, **grants: Any) -> Decision:
-    if processor := newest_processor():
+    if processor := current_processor():
         processor.resume(**grants)
     # A budget that is still used up must not lead to a second question.
     _stopped.forget(stop)

@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from opentelemetry import context as otel_context
 from opentelemetry.trace import Span
 
-from .._processor import newest_processor
+from .._core.decision import LoopStopped
+from .._guard.guard import Guard
+from .._guard.policy_file import PolicySource
+from .._processor import LoopGuardProcessor, newest_processor
 from .._sources.spans.dialects import genai
 from .._system.faults import Problems
 
+PROCESSOR_KEY = otel_context.create_key("loopguard-processor")
+
 _problems = Problems()
+_guards: deque[tuple[PolicySource, Guard]] = deque(maxlen=64)
+
+
+def guard_for(policy: PolicySource, guard: Guard | None) -> Guard | None:
+    """A hook or a client may be made anew for each request, and must still find its loops and its quotas."""
+    if policy is not None and guard is not None:
+        raise TypeError("Pass a policy or a guard, not both. Give the policy to the Guard.")
+    if policy is not None and (guard := next((each for known, each in list(_guards) if known == policy), None)) is None:
+        _guards.append((policy, guard := Guard(policy)))
+    return guard
+
+
+def current_processor() -> LoopGuardProcessor | None:
+    """That of the run which is asking, or else the newest."""
+    return cast("LoopGuardProcessor | None", otel_context.get_value(PROCESSOR_KEY)) or newest_processor()
 
 
 def warn(message: str) -> None:
@@ -25,6 +47,8 @@ def contained() -> Iterator[None]:
     """A fault in the block is logged once and counted, and the host's run goes on."""
     try:
         yield
+    except LoopStopped:
+        raise
     except Exception as error:
         _current_problems().fault("framework hook", error)
 
@@ -60,5 +84,5 @@ def mark_as_agent(span: Span) -> None:
 
 
 def _current_problems() -> Problems:
-    processor = newest_processor()
+    processor = current_processor()
     return processor._problems if processor else _problems

@@ -39,7 +39,7 @@ def keep_turn(output: Sequence[Any], request: str | Sequence[Any], conversation:
 
 
 def turn_on(call: object) -> Turn | None:
-    turn = (getattr(call, _DATA, None) or {}).get(_TURN)
+    turn = ((call.get(_DATA) if isinstance(call, dict) else getattr(call, _DATA, None)) or {}).get(_TURN)
     return turn and Turn(*turn)
 
 

@@ -34,7 +34,7 @@ class LoopGuardPlugin(BasePlugin):
     """Asks the guard before each model call and each tool call, of every agent in the app.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
 
     def __init__(self, *, on_stop: OnStop = None) -> None:

@@ -41,7 +41,7 @@ def loopguard_middleware(*, on_stop: OnStop = None) -> list[ChatMiddleware | Fun
     """Middleware that asks the guard before each model call and each tool call.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
     hook = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
     return [_BeforeModel(hook), _BeforeTool(hook)]

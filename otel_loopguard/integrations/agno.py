@@ -41,7 +41,7 @@ def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
     Agno has no hook before a model call, so the agent gets a guarded copy of its model.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
     if agent.model is None:
         raise ValueError("add_loopguard needs an agent that has its model: Agent(model=...)")

@@ -49,7 +49,7 @@ class LoopGuardAgent(BaseChatAgent):
     Args:
         agent: Use the wrapper in its place. Like the agent, it serves one run at a time.
         model: The model's name, for prices. AutoGen does not report it.
-        on_stop: "answer", or a function from the decision to the text that ends the turn.
+        on_stop: "answer", "raise", or a function from the decision to the text that ends the turn.
     """
 
     def __init__(self, agent: AssistantAgent, *, model: str | None = None, on_stop: OnStop = None) -> None:

@@ -14,6 +14,8 @@ from langgraph.runtime import Runtime
 from langgraph.types import Command
 from typing_extensions import NotRequired
 
+from .._guard.guard import Guard
+from .._guard.policy_file import PolicySource
 from ._graph_messages import (
     MESSAGES,
     acall_tool,
@@ -28,7 +30,7 @@ from ._graph_messages import (
 )
 from ._graph_run import CURE, in_run
 from ._hook import Hook, OnStop, Pause, current_stop
-from ._host import contained, may_fail
+from ._host import contained, guard_for, may_fail
 from ._verdict import Ending, Verdict
 
 __all__ = ["LoopGuardMiddleware", "stop_decision"]
@@ -47,11 +49,12 @@ class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
     """Asks the guard before each model call and each tool call.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
+        policy: A `Policy` or the path of one. With neither this nor `guard`, the processor's applies, if there is one.
     """
 
-    def __init__(self, *, on_stop: OnStop = None) -> None:
-        self._hook = Hook(on_stop, CURE, Pause.BEFORE_MODEL)
+    def __init__(self, *, on_stop: OnStop = None, policy: PolicySource = None, guard: Guard | None = None) -> None:
+        self._hook = Hook(on_stop, CURE, Pause.BEFORE_MODEL, guard_for(policy, guard))
         if on_stop == "ask":
             self.state_schema = _AskingState
 
@@ -91,16 +94,16 @@ class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         return _with_update(_answer_or_closing(verdict, request, response), update)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        return call_tool(request, handler)
+        return call_tool(request, handler, self._hook.guard)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        return await acall_tool(request, handler)
+        return await acall_tool(request, handler, self._hook.guard)
 
     def _update(self, state: AgentState[Any]) -> dict[str, Any] | None:
         """Store advice. End the run here if no call is to follow, before other middleware makes one of its own."""
-        with contained(), in_run():
+        with contained(), in_run(self._hook.guard, state["messages"]):
             history = state["messages"]
             has_called = ends_with_result(history)
             if has_called and self._hook.on_stop == "answer" and current_stop():
@@ -121,7 +124,7 @@ class LoopGuardMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         """The verdict, the request to make, and what to change in the state."""
         verdict, history = Verdict(), request.state["messages"]
         update: dict[str, Any] = {}
-        with in_run():
+        with in_run(self._hook.guard, history):
             if question := request.state.get(_QUESTION):
                 verdict, update[_QUESTION] = self._hook.after_reply(question, wait_for_reply(question)), None
             elif current_stop():

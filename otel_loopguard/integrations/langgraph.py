@@ -16,7 +16,9 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Overwrite, Send
 
 from .._core.decision import Decision
-from ._graph_answer import final_answer, last_sent, watch
+from .._guard.guard import Guard
+from .._guard.policy_file import PolicySource
+from ._graph_answer import final_answer, last_sent
 from ._graph_messages import (
     IS_FOLLOWED,
     MESSAGES,
@@ -33,7 +35,7 @@ from ._graph_messages import (
 )
 from ._graph_run import CURE, in_run
 from ._hook import Hook, OnStop, Pause, current_stop
-from ._host import contained, warn
+from ._host import contained, guard_for, warn
 from ._verdict import METADATA_KEY, Ending, Verdict
 
 __all__ = ["add_loopguard_router", "stop_decision"]
@@ -55,6 +57,8 @@ def add_loopguard_router(
     on_stop: str | Callable[[Decision], str] = END,
     name: str = "loopguard",
     model: Runnable[Any, Any] | None = None,
+    policy: PolicySource = None,
+    guard: Guard | None = None,
 ) -> None:
     """Add a node that leads on to `target` until the guard says stop. It is asked at START and in each `ToolNode` too.
 
@@ -63,13 +67,13 @@ def add_loopguard_router(
 
     Args:
         source: The node that leads to it. With None, route to `name` yourself.
-        on_stop: "answer", "ask", a function from the decision to text, or a node to leave by. A node's name wins.
+        on_stop: "answer", "ask", "raise", a function from the decision to text, or the name of a node, which wins.
         model: The model that your node calls, for the final answer. Without it `target` is asked to, and no tool runs.
+        policy: A `Policy` or the path of one. With neither this nor `guard`, the processor's applies, if there is one.
     """
     if not isinstance(on_stop, str):
         Hook(on_stop, CURE)  # which refuses what is not a function now, and not in `compile`
-    watch(model)
-    router = _Router(builder, name, (target,), on_stop, model)
+    router = _Router(builder, name, (target,), on_stop, model, guard_for(policy, guard))
     builder.add_node(name, router.route)
     if source is not None:
         builder.add_edge(source, name)
@@ -90,6 +94,7 @@ class _Router:
     targets: tuple[str, ...]
     on_stop: str | Callable[[Decision], str]
     model: Runnable[Any, Any] | None
+    guard: Guard | None
     is_at_start: bool = False
 
     def wire(self) -> None:
@@ -100,14 +105,14 @@ class _Router:
         nodes[self.name] = replace(nodes[self.name], ends=(*self.targets, self._exit, *([ask] if ask in nodes else [])))
         for name, node in nodes.items():
             if isinstance(node.runnable, ToolNode):
-                nodes[name] = replace(node, runnable=_guarded(node.runnable))
+                nodes[name] = replace(node, runnable=_guarded(node.runnable, self.guard))
         if not any(name.startswith(_START) for name in self.builder.branches[START]):
             self._wire_start()
 
     def route(self, state: Any) -> Command[Any]:
         with contained():
             history = field_of(state, MESSAGES) or []
-            with in_run():
+            with in_run(self.guard, history):
                 verdict = self._verdict(history)
             if verdict.ending is Ending.ASK:
                 # A `Send` is stored, and the run goes on as a new loop, perhaps elsewhere, which knows of no stop.
@@ -118,7 +123,7 @@ class _Router:
 
     def ask(self, state: Any) -> Command[Any]:
         reply = wait_for_reply(state["question"])
-        with in_run():
+        with in_run(self.guard):
             verdict = self._hook.after_reply(state["question"], reply)
         if verdict.ending and self.model is None:  # nothing would keep the new loop from its tools
             verdict = replace(verdict, ending=Ending.CLOSE)
@@ -126,7 +131,7 @@ class _Router:
 
     @property
     def _exit(self) -> str:
-        is_ours = self.on_stop in ("answer", "ask") and self.on_stop not in self.builder.nodes
+        is_ours = self.on_stop in ("answer", "ask", "raise") and self.on_stop not in self.builder.nodes
         return self.on_stop if isinstance(self.on_stop, str) and not is_ours else END
 
     @property
@@ -149,14 +154,25 @@ class _Router:
 
         for name, branch in branches.items():
             builder.branches[START][f"{_START} {name}"] = branch._replace(
-                path=_unless(is_diverted, [start.name], branch.path),
+                path=self._unless(is_diverted, [start.name], branch.path),
                 ends=branch.ends and {**branch.ends, start.name: start.name},
             )
             builder.branches[start.name][name] = branch._replace(
-                path=_unless(lambda _: current_stop(), [], branch.path)
+                path=self._unless(lambda _: current_stop(), [], branch.path)
             )
         if firsts:
-            builder.add_conditional_edges(START, _unless(is_diverted, [start.name], firsts), [*firsts, start.name])
+            builder.add_conditional_edges(START, self._unless(is_diverted, [start.name], firsts), [*firsts, start.name])
+
+    def _unless(self, is_held: Callable[[Any], object], instead: list[str], way_on: Any) -> Runnable[Any, Any]:
+        """The function of a conditional edge. `way_on` is a list of nodes, or the edge's own function."""
+
+        def choose(state: Any) -> Any:
+            with contained(), in_run(self.guard):  # which also finds the run before its first call
+                if is_held(state):
+                    return instead
+            return way_on
+
+        return RunnableLambda(choose, name=_START)
 
     def _verdict(self, history: Sequence[Any]) -> Verdict:
         if pending_calls(history) and current_stop() is None:  # advice cannot come between a call and its result
@@ -217,18 +233,6 @@ class _Router:
         return Overwrite(edited)
 
 
-def _unless(is_held: Callable[[Any], object], instead: list[str], way_on: Any) -> Runnable[Any, Any]:
-    """The function of a conditional edge. `way_on` is a list of nodes, or the edge's own function."""
-
-    def choose(state: Any) -> Any:
-        with contained(), in_run(depth=1):  # which also claims the run before its first call
-            if is_held(state):
-                return instead
-        return way_on
-
-    return RunnableLambda(choose, name=_START)
-
-
 def _with_verdict(history: Sequence[Any], verdict: Verdict) -> list[Any]:
     *earlier, last = noted(history, verdict.note or "")
     if verdict.ending:
@@ -244,7 +248,7 @@ def _unfollowed(message: Any) -> Any:
     return message.model_copy(update={"response_metadata": {**metadata, IS_FOLLOWED: False}})
 
 
-def _guarded(node: ToolNode) -> ToolNode:
+def _guarded(node: ToolNode, guard: Guard | None) -> ToolNode:
     """A copy, since the node may be in other graphs too. Its own wrappers stay outside ours.
 
     A node takes wrappers only when it is made, and does not show the settings that a new one would need.
@@ -254,10 +258,10 @@ def _guarded(node: ToolNode) -> ToolNode:
     guarded = copy.copy(node)
     try:
         vars(guarded).update(func=guarded._func, afunc=guarded._afunc)
-        guarded._wrap_tool_call = _Around(node._wrap_tool_call, call_tool)
+        guarded._wrap_tool_call = _Around(node._wrap_tool_call, partial(call_tool, guard=guard))
         # With only a synchronous wrapper, the node uses that under `ainvoke` too.
         if node._awrap_tool_call or not node._wrap_tool_call:
-            guarded._awrap_tool_call = _Around(node._awrap_tool_call, acall_tool)
+            guarded._awrap_tool_call = _Around(node._awrap_tool_call, partial(acall_tool, guard=guard))
     except AttributeError:
         warn(_NOT_WRAPPED)
         return node

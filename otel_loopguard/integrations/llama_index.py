@@ -37,7 +37,7 @@ class LoopGuardAgent(FunctionAgent):
     """A `FunctionAgent` that asks the guard before each model call and each tool call.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
 
     on_stop: Any = Field(default=None, exclude=True)

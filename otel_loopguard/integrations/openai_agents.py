@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import replace
 from time import time
@@ -28,7 +28,6 @@ from agents import (
     ToolInputGuardrail,
     ToolInputGuardrailData,
     Usage,
-    get_current_trace,
 )
 from agents.items import TResponseInputItem, TResponseOutputItem, TResponseStreamEvent
 from agents.models import get_default_model_settings
@@ -43,23 +42,24 @@ from openai.types.responses import (
 )
 
 from .._core.decision import Decision
-from .._processor import newest_processor
-from .._sources.call_keys import limits_calls
+from .._guard.guard import Guard
+from .._guard.policy_file import PolicySource
+from .._sources.messages.parsing import RequestedCall
 from ._hook import Hook, OnStop, Pause, check_tool
-from ._host import contained, may_fail
+from ._host import contained, guard_for, may_fail
 from ._memory import ByObject
-from ._openai_agents_notes import keep_notes, keep_turn, turn_on, with_notes
+from ._openai_agents_notes import keep_notes, turn_on, with_notes
+from ._openai_agents_run import add_response, request_of, run_for_call, run_for_request
+from ._run import Run
 from ._verdict import Ending, Permit, Verdict, closing_message
 
 __all__ = ["LoopGuardModel", "stop_decision"]
-
-_CURE = "Call OpenAIAgentsInstrumentor().instrument(), from openinference.instrumentation.openai_agents."
 
 _Input = str | list[TResponseInputItem]
 
 # Beside an output item: on it, the decision would be sent to the provider with the history.
 _stops: ByObject[Decision] = ByObject()
-_permits: ByObject[Permit] = ByObject()
+_permits: ByObject[tuple[Run | None, Permit]] = ByObject()
 
 
 class _StoppedError(AgentsException):
@@ -78,13 +78,16 @@ class LoopGuardModel(Model):
 
     Args:
         model: A model, or a name for the SDK's default provider.
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
+        policy: A `Policy` or the path of one. With neither this nor `guard`, the processor's applies, if there is one.
     """
 
-    def __init__(self, model: str | Model, *, on_stop: OnStop = None) -> None:
+    def __init__(
+        self, model: str | Model, *, on_stop: OnStop = None, policy: PolicySource = None, guard: Guard | None = None
+    ) -> None:
         if not isinstance(model, str | Model):
             raise TypeError(f"LoopGuardModel wraps a model's name or an agents.Model, not {model!r}")
-        self._given, self._hook = model, Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+        self._given, self._hook = model, Hook(on_stop, "", Pause.BEFORE_TOOL, guard_for(policy, guard))
 
     @functools.cached_property
     def _wrapped(self) -> Model:
@@ -101,19 +104,19 @@ class LoopGuardModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> ModelResponse:
-        verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
+        run, verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
         if verdict.ending is None:
-            response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
+            response = await self._response(run, system_instructions, *request, **kwargs)
             keep_notes(response.output, notes)
-            _keep_turn(response.output, input, kwargs)
-            self._pause_if_stopped(response.output, tools)
+            self._pause_if_stopped(run, response.output, tools)
             return response
         if verdict.ending is Ending.ANSWER:
             with may_fail():
-                response = await self._wrapped.get_response(system_instructions, *request, **kwargs)
+                response = await self._response(run, system_instructions, *request, **kwargs)
                 if _accept_answer(response.output, output_schema, verdict):
                     keep_notes(response.output, notes)
                     return response
+        run.end()
         return ModelResponse(output=[_closing(verdict, output_schema)], usage=Usage(), response_id=None)
 
     async def stream_response(
@@ -126,37 +129,54 @@ class LoopGuardModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> AsyncIterator[TResponseStreamEvent]:
-        verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
+        run, verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
         if verdict.ending is None:
             output: list[TResponseOutputItem] = []
-            async with _closed_after(self._wrapped.stream_response(system_instructions, *request, **kwargs)) as events:
+            async with aclosing(self._stream(run, system_instructions, *request, **kwargs)) as events:
                 async for event in events:
                     if isinstance(event, ResponseCompletedEvent):
                         keep_notes(output := event.response.output, notes)
-                        _keep_turn(output, input, kwargs)
                     yield event
-            self._pause_if_stopped(output, tools)
+            self._pause_if_stopped(run, output, tools)
             return
         is_answered = False
         if verdict.ending is Ending.ANSWER:
             with may_fail():
-                stream = self._wrapped.stream_response(system_instructions, *request, **kwargs)
-                async with _closed_after(stream) as events:
+                async with aclosing(self._stream(run, system_instructions, *request, **kwargs)) as events:
                     async for event in events:
                         if isinstance(event, ResponseCompletedEvent):
                             keep_notes(event.response.output, notes)
                             is_answered = _accept_answer(event.response.output, output_schema, verdict)
                         if is_answered or not isinstance(event, ResponseCompletedEvent):
                             yield event
+        run.end()
         for event in [] if is_answered else _events_of(_closing(verdict, output_schema)):
             yield event
 
+    async def _response(self, run: Run, system: str | None, items: _Input, *args: Any, **kwargs: Any) -> ModelResponse:
+        with run.model_call(request := request_of(items, self._wrapped)) as call:
+            response = await self._wrapped.get_response(system, items, *args, **kwargs)
+        add_response(run, call, response, request, items, kwargs.get("conversation_id"))
+        return response
+
+    async def _stream(
+        self, run: Run, system: str | None, items: _Input, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[TResponseStreamEvent, None]:
+        with run.model_call(request := request_of(items, self._wrapped)) as call:
+            async with _closed_after(self._wrapped.stream_response(system, items, *args, **kwargs)) as events:
+                async for event in events:
+                    if isinstance(event, ResponseCompletedEvent):
+                        add_response(run, call, event.response, request, items, kwargs.get("conversation_id"))
+                    yield event
+
     def _prepare(
         self, items: _Input, settings: ModelSettings, tools: list[Tool], *rest: Any
-    ) -> tuple[Verdict, dict[str, str], tuple[Any, ...]]:
-        """The verdict, its note by the id of the last call, and the arguments for the wrapped model."""
+    ) -> tuple[Run, Verdict, dict[str, str], tuple[Any, ...]]:
+        """The run, the verdict, its note by the id of the last call, and the arguments for the wrapped model."""
         last: Any = items[-1] if isinstance(items, list) and items else None
-        verdict = self._hook.before_model(has_called=isinstance(last, dict) and "call_id" in last)
+        run = run_for_request(self._hook.guard, items)
+        with run.inside():
+            verdict = self._hook.before_model(has_called=isinstance(last, dict) and "call_id" in last)
         notes = {last["call_id"]: verdict.note} if verdict.note else {}
         settings = self._or_defaults(settings)
         with contained():
@@ -164,11 +184,11 @@ class LoopGuardModel(Model):
             items = items if isinstance(items, str) else with_notes(items, notes)
         if verdict.ending:
             settings = replace(settings, tool_choice="none")
-        return verdict, notes, (items, settings, tools, *rest)
+        return run, verdict, notes, (items, settings, tools, *rest)
 
-    def _pause_if_stopped(self, output: list[TResponseOutputItem], tools: list[Tool]) -> None:
+    def _pause_if_stopped(self, run: Run, output: list[TResponseOutputItem], tools: list[Tool]) -> None:
         """The runner looks this response's calls up in the same list, which it makes anew for each turn."""
-        with contained():
+        with contained(), run.inside():
             if any(item.type == "function_call" for item in output) and (pause := self._hook.pause_before_tool()):
                 _stops.set(output[-1], pause.stop)
                 tools[:] = map(_needing_approval, tools)
@@ -210,27 +230,31 @@ def stop_decision(result: RunResultBase | AgentsException) -> Decision | None:
     return next(filter(None, map(_stops.get, items)), None)
 
 
-def _keep_turn(output: list[TResponseOutputItem], request: _Input, options: dict[str, Any]) -> None:
-    with contained():
-        if (processor := newest_processor()) and limits_calls(processor.policy):
-            keep_turn(output, request, options.get("conversation_id") or getattr(get_current_trace(), "group_id", None))
-
-
 def _before_tool(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
     context, name = data.context, data.context.tool_name
     schemas = (
         each.params_json_schema for each in data.agent.tools if isinstance(each, FunctionTool) and each.name == name
     )
-    permit = check_tool(name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_on(context.tool_call))
+    models = (getattr(context.run_config, "model", None), data.agent.model)
+    hook = next((each._hook for each in models if isinstance(each, LoopGuardModel)), None)
+    run = hook and run_for_call(hook.guard, context.tool_call_id)
+    with run.inside() if run else nullcontext():
+        permit = check_tool(
+            name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_on(context.tool_call)
+        )
+    if run:
+        run.expect(RequestedCall(context.tool_call_id, name, context.tool_arguments))
     if permit.refusal:
         return ToolGuardrailFunctionOutput.reject_content(permit.refusal)
-    _permits.set(context.tool_call, permit)
+    _permits.set(context.tool_call, (run, permit))
     return ToolGuardrailFunctionOutput.allow()
 
 
 def _after_error(go_on: Callable[..., None], tool: Tool, error: Exception, arguments: str, context: Any) -> None:
-    if permit := _permits.get(context.tool_call):
-        permit.fail(error)
+    run, permit = _permits.get(context.tool_call) or (None, Permit())
+    permit.fail(error)
+    if run:
+        run.add_result(context.tool_call_id, repr(error), is_error=True)
     go_on(tool, error, arguments, context)
 
 

@@ -6,13 +6,15 @@ import copy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
+from opentelemetry.trace import get_current_span
 from pydantic_ai import (
     AgentRunResult,
     ApprovalRequired,
     DeferredToolRequests,
     ModelResponse,
+    RetryPromptPart,
     RunContext,
     TextPart,
     ToolCallPart,
@@ -26,15 +28,20 @@ from pydantic_ai.result import StreamedRunResult
 
 from .._core.decision import Decision
 from .._core.loops.claims import Turn
+from .._guard.guard import Guard
+from .._guard.policy_file import PolicySource
+from .._guard.reporter import Reply
+from .._sources.messages.parsing import RequestedCall
+from .._sources.usage import make_usage
+from .._sources.values import to_text
 from ._hook import Hook, OnStop, Pause
-from ._host import contained, report_failed_answer
+from ._host import contained, guard_for, report_failed_answer
 from ._limits import turn_of
+from ._run import Run, agent_span
 from ._tool_choice import can_force_a_tool
 from ._verdict import Ending, Verdict, closing_message, stop_in, with_note
 
 __all__ = ["LoopGuardCapability", "stop_decision"]
-
-_CURE = "Call Agent.instrument_all()."
 
 
 @dataclass
@@ -44,16 +51,20 @@ class LoopGuardCapability(AbstractCapability[Any]):
     Where a stopped run ends with text that cannot be its output, it raises `RunCancelled`.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
+        policy: A `Policy` or the path of one. With neither this nor `guard`, the processor's applies, if there is one.
     """
 
     on_stop: OnStop = field(default=None, kw_only=True)
+    policy: PolicySource = field(default=None, kw_only=True)
+    guard: Guard | None = field(default=None, kw_only=True)
 
-    _hook = Hook(None, _CURE)  # for a subclass that does not call `__post_init__`
+    _hook = Hook(None)  # for a subclass that does not call `__post_init__`
     _verdict = Verdict()
+    _run = _span_around = cast(Any, None)
 
     def __post_init__(self) -> None:
-        self._hook = Hook(self.on_stop, _CURE, Pause.BEFORE_TOOL)
+        self._hook = Hook(self.on_stop, "", Pause.BEFORE_TOOL, guard_for(self.policy, self.guard))
 
     def get_ordering(self) -> CapabilityOrdering:
         # Inside the instrumentation, a call that is not made would still get a span, and count as a step.
@@ -62,25 +73,59 @@ class LoopGuardCapability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> LoopGuardCapability:
         return copy.copy(self)  # each run has its own verdict
 
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        self._span_around = get_current_span()
+        try:
+            return await handler()
+        finally:
+            with contained():
+                if self._run:
+                    self._run.end()
+
+    def _run_of(self, ctx: RunContext[Any]) -> Run:
+        """Not before a call is the instrumentation's span there, if it makes one."""
+        if self._run is None:
+            span = None if get_current_span() is self._span_around else agent_span("pydantic")
+            self._run = Run(self._hook.guard, (ctx.agent and ctx.agent.name) or "agent", span, ctx.conversation_id)
+        return cast(Run, self._run)
+
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
         has_results = any(isinstance(part, ToolReturnPart) for part in request_context.messages[-1].parts[-1:])
-        verdict = self._verdict = self._hook.before_model(has_called=ctx.run_step > 1 or has_results)
+        run = self._run_of(ctx)
+        for part in ctx.messages[-1].parts:
+            if isinstance(part, ToolReturnPart):
+                run.add_result(part.tool_call_id, part.model_response_str(), is_error=part.outcome != "success")
+            elif isinstance(part, RetryPromptPart):
+                run.add_result(part.tool_call_id, part.model_response(), is_error=True)
+        with run.inside():
+            verdict = self._verdict = self._hook.before_model(has_called=ctx.run_step > 1 or has_results)
         if verdict.note:
             with contained():
                 # The history and the request may each have their own copy.
                 parts = _noted(ctx.messages[-1].parts, verdict.note)
                 ctx.messages[-1].parts = request_context.messages[-1].parts = parts
         if verdict.ending is None:
-            return await handler(request_context)
+            return await self._call_model(run, request_context, handler)
         if verdict.ending is Ending.ANSWER:
             # On the request, since `run_stream` puts the response in the history before it comes back here.
             ctx.messages[-1].metadata = {**(ctx.messages[-1].metadata or {}), **verdict.metadata}
-            response = await handler(request_context)
+            response = await self._call_model(run, request_context, handler)
             if _is_answer(response, request_context):
                 return response
         return _close(ctx, request_context, verdict)
+
+    async def _call_model(
+        self, run: Run, request: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        with run.model_call(Reply(model=request.model.model_name, read_request=lambda: request.messages)) as call:
+            response = await handler(request)
+        if stop_in(response.metadata):  # the closing message, after an error
+            call.end()
+        else:
+            run.add_reply(call, lambda: _reply(request, response))
+        return response
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
@@ -102,16 +147,19 @@ class LoopGuardCapability(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        permit = self._hook.before_tool(
-            call.tool_name,
-            args,
-            lambda: tool_def.parameters_json_schema,
-            lambda: _turn(ctx),
-            is_approved=ctx.tool_call_approved,
-        )
+        run = self._run_of(ctx)
+        with run.inside():
+            permit = self._hook.before_tool(
+                call.tool_name,
+                args,
+                lambda: tool_def.parameters_json_schema,
+                lambda: _turn(ctx),
+                is_approved=ctx.tool_call_approved,
+            )
         if permit.pause:
             raise ApprovalRequired(permit.pause.question)
-        with permit:
+        run.expect(_requested(call))
+        with permit, run.around_tool():
             return permit.refusal or await handler(args)
 
 
@@ -120,6 +168,29 @@ def stop_decision(result: AgentRunResult[Any] | StreamedRunResult[Any, Any] | Ru
     if isinstance(waiting := getattr(result, "output", None), DeferredToolRequests):
         return next(filter(None, map(stop_in, waiting.metadata.values())), None)
     return next(filter(None, (stop_in(message.metadata) for message in reversed(result.new_messages()))), None)
+
+
+def _requested(call: ToolCallPart) -> RequestedCall:
+    return RequestedCall(call.tool_call_id, call.tool_name, call.args_as_json_str())
+
+
+def _reply(request: ModelRequestContext, response: ModelResponse) -> Reply:
+    used, prompts = (
+        response.usage,
+        [part for part in request.messages[-1].parts[-1:] if isinstance(part, UserPromptPart)],
+    )
+    usage = make_usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens)
+    return Reply(
+        response.text or "",
+        [_requested(call) for call in response.tool_calls],
+        usage if used.total_tokens else None,
+        response.model_name,
+        response.provider_name,
+        response.finish_reason == "length",
+        to_text(prompts[0].content) if prompts else None,
+        len(request.messages),
+        lambda: request.messages,
+    )
 
 
 def _turn(ctx: RunContext[Any]) -> Turn:

@@ -28,7 +28,7 @@ def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
     """Make the agent ask the guard before each step and each tool call, and return it.
 
     Args:
-        on_stop: "answer", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "raise", or a function from the decision to the text that ends the run.
     """
     callback = LoopGuardCallback(on_stop=on_stop)
     agent.step_callbacks.register(ActionStep, callback)

@@ -52,7 +52,7 @@ class LoopGuardHooks(HookProvider):
     """Asks the guard before each model call and each tool call.
 
     Args:
-        on_stop: "answer", "ask", or a function from the decision to the text that ends the run.
+        on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
 
     _hook = Hook(None, _CURE)  # for a subclass that does not call `__init__`

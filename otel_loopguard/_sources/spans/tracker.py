@@ -44,7 +44,7 @@ class Tracker:
         self.is_configured = is_configured
         """Of two trackers on one provider, one with settings of its own wins over one with the defaults."""
         self.resolver = LoopResolver(self.store.get)
-        self._conversations = Conversations(self.store.get)
+        self.conversations = Conversations(self.store.get)
         if spans is None:  # recorded spans, which come through no host's hook
             catalogue.load()
         self.has_journal = True
@@ -126,7 +126,7 @@ class Tracker:
                 # A span that only marks a new turn, such as the user's message.
                 facts.append(CallsMade(span.trace.last_call_loop, ended.end_time or 0, span.id, turn=reading.turn))
             if facts and (span.trace.has_identity or span.baggage or self.recorder.policy.quotas or span.report):
-                facts[:0] = identity_facts(span, facts, self._conversations)
+                facts[:0] = identity_facts(span, facts, self.conversations)
             if names.SUCCESS in attributes or self.recorder.policy.success_evaluation:
                 success = success_of(ended, attributes, self.recorder.policy)
                 facts += [] if success is None else [self._outcome(span, success, ended.end_time or 0)]

@@ -12,6 +12,7 @@ from string import ascii_lowercase
 
 import pytest
 from opentelemetry import trace
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from pydantic import BaseModel
 
 import otel_loopguard
@@ -293,6 +294,7 @@ class EndsWell:
         talk = server.begin("long")
         outcome = self.run(talk.task, on_stop="answer")
         assert (outcome.answer, outcome.stop.reason, len(talk.requests)) == (ANSWER, "max_tokens", 4)
+        assert outcome.stop.message not in json.dumps(talk.requests[3])  # the model would tell the user the sums
 
     @pytest.mark.parametrize("script", ["fails_at_last", "never_answers"])
     def test_without_a_final_answer_the_run_closes(self, server, script):
@@ -302,6 +304,12 @@ class EndsWell:
         outcome = self.run(talk.task, on_stop="answer")
         assert outcome.answer.startswith("[loopguard] Stopped (tool_repeat). ")
         assert (outcome.stop.reason, len(talk.requests)) == ("tool_repeat", 6)
+
+    def test_a_stop_can_raise(self, server):
+        talk = server.begin("stuck")
+        with pytest.raises(otel_loopguard.LoopStopped) as raised:
+            self.run(talk.task, on_stop="raise")
+        assert (raised.value.decision.reason, len(talk.requests)) == ("tool_repeat", 5)
 
     def test_a_function_gives_the_applications_words(self, server):
         talk = server.begin("stuck")
@@ -387,6 +395,30 @@ class Asks:
 
 class Everything(Hook, Refuses, EndsWell):
     pass
+
+
+class FirstHand:
+    """For a hook that needs no instrumentor. Its `run` also takes `policy` and `guard`."""
+
+    def test_it_needs_no_processor(self, server, telemetry, notices):
+        telemetry.remove_guard()
+        talk = server.begin("stuck")
+        self.assert_advised_then_stopped(talk, self.run(talk.task))
+        assert notices() == []
+
+    test_it_says_once_that_there_is_no_processor = None
+
+    def test_a_trace_that_the_sampler_drops_is_guarded(self, server, telemetry, monkeypatch):
+        monkeypatch.setattr(telemetry.sampler, "should_sample", ALWAYS_OFF.should_sample)
+        talk = server.begin("stuck")
+        with tracer.start_as_current_span("request"):
+            self.assert_advised_then_stopped(talk, self.run(talk.task))
+
+    def test_it_takes_a_guard_in_place_of_the_processor(self, server, telemetry):
+        decisions, talk = [], server.begin("long")
+        guard = otel_loopguard.Guard(Policy(budget=Budget(max_tokens=800)), on_decision=decisions.append)
+        assert self.run(talk.task, guard=guard).stop.evidence["used"] == 220 + 270 + 320
+        assert (decisions[-1].reason, telemetry.decisions) == ("max_tokens", [])
 
 
 def assert_says_how_to_instrument(run, server, notices, cure):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolRetryMiddleware, before_model
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware, before_model
 from langchain.agents.structured_output import ToolStrategy
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -15,14 +15,15 @@ from otel_loopguard import Budget, Policy, loop
 from otel_loopguard.integrations.langchain import LoopGuardMiddleware, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
+    ONE_REFUND,
     TOOLS,
     Asks,
     Converses,
     Everything,
+    FirstHand,
     GivesStructure,
     Outcome,
     Terms,
-    assert_says_how_to_instrument,
     instrumented,
 )
 from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE, LONG_RUN
@@ -30,8 +31,9 @@ from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE, LONG_RU
 THREAD = {"configurable": {"thread_id": "1"}}
 
 
-def make_agent(model=None, on_stop=None, output_type=None, **options):
-    middleware = [ToolRetryMiddleware(max_retries=0), LoopGuardMiddleware(on_stop=on_stop)]  # errors become results
+def make_agent(model=None, on_stop=None, output_type=None, guard=None, **options):
+    # With the first, errors become results.
+    middleware = [ToolRetryMiddleware(max_retries=0), LoopGuardMiddleware(on_stop=on_stop, guard=guard)]
     model = model or ChatOpenAI(model=MODEL)
     return create_agent(model, TOOLS, middleware=middleware, response_format=output_type, **options)
 
@@ -58,7 +60,7 @@ def openinference():
 
 
 @pytest.mark.usefixtures("openinference")
-class TestInvoke(Everything, GivesStructure, Asks, Converses):
+class TestInvoke(FirstHand, Everything, GivesStructure, Asks, Converses):
     run = staticmethod(run)
 
     def ask(self, task, guidance):
@@ -70,8 +72,9 @@ class TestInvoke(Everything, GivesStructure, Asks, Converses):
             run(task, agent, THREAD)
 
 
-@pytest.mark.usefixtures("openinference")
-class TestAinvoke(Everything):
+class TestAinvoke(FirstHand, Everything):
+    """With no instrumentor."""
+
     def run(self, task, **options):
         return self.run_together([task], **options)[0]
 
@@ -190,8 +193,15 @@ def test_it_refuses_another_on_stop(on_stop):
         LoopGuardMiddleware(on_stop=on_stop)
 
 
-def test_it_says_how_to_instrument(server, notices):
-    assert_says_how_to_instrument(run, server, notices, "LangChainInstrumentor")
+def test_with_a_policy_and_no_instrumentor_an_approved_refund_is_paid_once(server, telemetry):
+    telemetry.remove_guard()
+    middleware = [LoopGuardMiddleware(policy=Policy(tools=ONE_REFUND)), HumanInTheLoopMiddleware({"refund": True})]
+    agent = create_agent(ChatOpenAI(model=MODEL), TOOLS, middleware=middleware, checkpointer=InMemorySaver())
+    for talk in server.begin("refunds"), server.begin("refunds"):
+        state = agent.invoke({"messages": [talk.task]}, THREAD)
+        while "__interrupt__" in state:
+            state = agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), THREAD)
+        assert (talk.last_result(1), "refused" in talk.last_result(3)) == ("Refunded.", True)
 
 
 class TestAttributeLimit:
@@ -210,7 +220,7 @@ class TestAttributeLimit:
         assert "attributes_dropped" not in stop.blind_spots
 
     @pytest.mark.parametrize(
-        "model_options", [{}, {"streaming": True, "stream_usage": True}, {"use_responses_api": True}], ids=str
+        "model_options", [{"streaming": True, "stream_usage": True}, {"use_responses_api": True}], ids=str
     )
     def test_with_the_middleware_the_budget_is_right(self, server, model_options):
         LangChainInstrumentor().instrument()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
+from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -24,8 +24,8 @@ from tests.integrations.frameworks.contract import (
     Asks,
     Converses,
     Everything,
+    FirstHand,
     Outcome,
-    assert_counts_past_the_attribute_limit,
     instrumented,
     tracer,
 )
@@ -59,7 +59,7 @@ def outcome_of(state):
     return Outcome(state["messages"][-1].content, stop_decision(state), state["messages"])
 
 
-class TestInvoke(Everything, Asks, Converses):
+class TestInvoke(FirstHand, Everything, Asks, Converses):
     def run(self, task, **options):
         return outcome_of(usual_graph(model=ChatOpenAI(model=MODEL), **options).invoke({"messages": [task]}))
 
@@ -74,8 +74,14 @@ class TestInvoke(Everything, Asks, Converses):
             graph.invoke({"messages": [task]}, {"configurable": {"thread_id": "1"}})
 
 
-class TestAinvokeWithoutAModel(Everything):
+class TestAinvokeWithoutAModelOrAnInstrumentor(FirstHand, Everything):
     forbids_tools = False
+
+    @pytest.fixture(autouse=True, scope="class")
+    def _no_instrumentor(self, _instrumentor):
+        LangChainInstrumentor().uninstrument()
+        yield
+        LangChainInstrumentor().instrument()
 
     def run(self, task, **options):
         return outcome_of(asyncio.run(usual_graph(**options).ainvoke({"messages": [task]})))
@@ -95,7 +101,7 @@ STARTS = {
 }
 
 
-class TestAConditionalStart(Everything):
+class TestAConditionalStart(FirstHand, Everything):
     def run(self, task, **options):
         model = ChatOpenAI(model=MODEL, streaming=True, stream_usage=True)
         graph = usual_graph(builder=model_and_tools(STARTS["map"], model), model=model, **options)
@@ -167,15 +173,10 @@ NESTINGS = {
 }
 
 
-@pytest.mark.parametrize("config", [None, {"callbacks": [BaseCallbackHandler()]}], ids=["alone", "with a callback"])
 @pytest.mark.parametrize("nesting", NESTINGS)
-def test_tokens_count_after_the_messages_have_filled_a_span(server, telemetry, config, nesting):
-    LangChainInstrumentor().uninstrument()  # so that no earlier run has prepared the tracer
-    LangChainInstrumentor().instrument()
-    graph = NESTINGS[nesting]()
-    assert_counts_past_the_attribute_limit(
-        lambda task: outcome_of(graph.invoke({"messages": [task]}, config)), server, telemetry
-    )
+def test_each_call_counts_once_wherever_the_graph_is(server, nesting):
+    totals = stop_decision(NESTINGS[nesting]().invoke({"messages": [server.begin("stuck").task]})).totals
+    assert (totals.steps, totals.tool_calls, totals.tokens) == (5, 5, 1600)
 
 
 def test_inside_another_graph_it_keeps_that_graphs_callbacks(server):

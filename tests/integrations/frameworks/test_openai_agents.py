@@ -9,6 +9,7 @@ from agents import (
     OpenAIResponsesModel,
     RunConfig,
     Runner,
+    RunState,
     SQLiteSession,
     function_tool,
     set_trace_processors,
@@ -21,16 +22,17 @@ from otel_loopguard import Budget, Policy
 from otel_loopguard.integrations.openai_agents import LoopGuardModel, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
+    ONE_REFUND,
     TOOLS,
     Asks,
     Converses,
     Everything,
+    FirstHand,
     GivesStructure,
     Obeys,
     Outcome,
     Terms,
     assert_counts_past_the_attribute_limit,
-    assert_says_how_to_instrument,
     instrumented,
 )
 from tests.integrations.frameworks.model_server import ANSWER
@@ -45,9 +47,9 @@ def openinference():
     set_trace_processors([])
 
 
-def make_agent(model=MODEL, on_stop=None, **options):
+def make_agent(model=MODEL, on_stop=None, guard=None, **options):
     tools = [function_tool(tool) for tool in TOOLS]
-    return Agent("helper", model=LoopGuardModel(model, on_stop=on_stop), tools=tools, **options)
+    return Agent("helper", model=LoopGuardModel(model, on_stop=on_stop, guard=guard), tools=tools, **options)
 
 
 def outcome_of(result):
@@ -58,7 +60,6 @@ class Runs:
     api = OpenAIResponsesModel
     calls_before_pause = 6
     raises = AgentsException
-    test_a_refund_is_not_repeated_after_the_pause = None  # the instrumentor makes no spans of a resumed run
 
     async def start(self, agent, task, **options):
         return await Runner.run(agent, task, max_turns=30, **options)
@@ -97,12 +98,13 @@ class Runs:
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRun(Runs, Everything, GivesStructure, Asks, Converses):
+class TestRun(Runs, FirstHand, Everything, GivesStructure, Asks, Converses):
     pass
 
 
-@pytest.mark.usefixtures("openinference")
-class TestRunStreamed(Runs, Everything, GivesStructure, Asks, Converses):
+class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, Asks, Converses):
+    """With no instrumentor."""
+
     async def start(self, agent, task, **options):
         result = Runner.run_streamed(agent, task, max_turns=30, **options)
         assert [event async for event in result.stream_events()]
@@ -170,8 +172,25 @@ def test_the_budget_of_a_long_run_is_right(server, telemetry, openinference):
     assert_counts_past_the_attribute_limit(Runs().run, server, telemetry)
 
 
-def test_it_says_how_to_instrument(server, notices):
-    assert_says_how_to_instrument(Runs().run, server, notices, "OpenAIAgentsInstrumentor")
+def test_an_approved_refund_counts_in_another_process_with_tracing_off(server, telemetry):
+    telemetry.use(Policy(tools=ONE_REFUND))
+    talk, config = server.begin("refunds"), RunConfig(tracing_disabled=True)
+
+    def agent(client):
+        made = make_agent(OpenAIResponsesModel(MODEL, client))
+        made.tools[2].needs_approval = not talk.requests
+        return made
+
+    async def pause_and_approve():
+        client = AsyncOpenAI()
+        stored = (await Runner.run(agent(client), talk.task, run_config=config)).to_state().to_json()
+        state = await RunState.from_json(other := agent(client), stored)
+        state.approve(state.get_interruptions()[0])
+        await Runner.run(other, state, run_config=config)
+        await client.close()
+
+    asyncio.run(pause_and_approve())
+    assert (talk.last_result(1), "refused" in talk.last_result(3)) == ("Refunded.", True)
 
 
 def test_it_refuses_what_is_not_a_model():

@@ -11,10 +11,10 @@ from tests.integrations.frameworks.contract import (
     Asks,
     Converses,
     Everything,
+    FirstHand,
     GivesStructure,
     Outcome,
     Terms,
-    assert_says_how_to_instrument,
     refund,
 )
 from tests.integrations.frameworks.model_server import ANSWER
@@ -34,12 +34,15 @@ def _instrumentation():
     Agent.instrument_all(False)
 
 
-def make_agent(on_stop=None, **options):
-    tools, capabilities = [*TOOLS[:2], Tool(retried, name="refund")], [LoopGuardCapability(on_stop=on_stop)]
+def make_agent(on_stop=None, guard=None, **options):
+    tools, capabilities = (
+        [*TOOLS[:2], Tool(retried, name="refund")],
+        [LoopGuardCapability(on_stop=on_stop, guard=guard)],
+    )
     return Agent(f"openai-chat:{MODEL}", name="helper", tools=tools, capabilities=capabilities, **options)
 
 
-class TestRun(Everything, GivesStructure, Asks, Converses):
+class TestRun(FirstHand, Everything, GivesStructure, Asks, Converses):
     calls_before_pause = 6
     raises = RunCancelled
 
@@ -85,6 +88,10 @@ class TestRun(Everything, GivesStructure, Asks, Converses):
 
 
 class TestRunStream(TestRun):
+    @pytest.fixture(autouse=True)
+    def _instrumentation(self):
+        """None."""
+
     async def run_async(self, agent, task, **options):
         async with agent.run_stream(task, **options) as result:
             output = await result.get_output()
@@ -119,8 +126,3 @@ def test_a_stopped_history_can_be_stored_and_continued(server):
     history = ModelMessagesTypeAdapter.validate_json(stored)
     result = make_agent().run_sync(server.begin("polls").task, message_history=history)
     assert (result.output, stop_decision(result)) == (ANSWER, None)
-
-
-def test_it_says_how_to_instrument(server, notices):
-    Agent.instrument_all(False)
-    assert_says_how_to_instrument(TestRun().run, server, notices, "instrument_all")

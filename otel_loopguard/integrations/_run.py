@@ -1,0 +1,124 @@
+"""One run of an agent, whose hook reports its calls first-hand. It needs no processor and no instrumentor."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from time import time_ns
+
+from opentelemetry import context as otel_context
+from opentelemetry.trace import get_current_span, set_span_in_context
+
+from .._core.steps import ToolCall
+from .._guard.guard import Guard
+from .._guard.reporter import Caller, Reply, Reporter
+from .._own_span import OwnSpan
+from .._processor import processor_of
+from .._sources.messages.parsing import RequestedCall
+from .._sources.spans.dialects import genai
+from .._sources.spans.first_hand import FirstHandCall, current_call
+from .._sources.spans.identity import identity_facts
+from .._sources.spans.marks import Report
+from .._sources.spans.open_spans import OpenSpan, process_spans
+from ._host import PROCESSOR_KEY, attached, contained
+
+
+class Run:
+    """Its loop is the instrumentor's `span` of the agent, if the guard has seen one, or else a span of our own."""
+
+    def __init__(self, guard: Guard | None, name: str, span: OpenSpan | None, conversation: object = None) -> None:
+        self.processor, self.has_own_span = processor_of(guard), span is None
+        self.end: Callable[[], object] = lambda: None
+        self._waiting: dict[str | None, tuple[RequestedCall, int]] = {}
+        if span is None:
+            own = OwnSpan(f"invoke_agent {name}", processor=self.processor)
+            own.set_attributes({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": name})
+            # Not every framework says when a run has ended, as with an error.
+            span, context, self.end = own.known, own.context, weakref.finalize(self, own.end)
+        else:
+            context = set_span_in_context(span.span())  # type: ignore[arg-type]
+        self.span, self._context = span, otel_context.set_value(PROCESSOR_KEY, self.processor, context)
+        span.report = span.report or Report()
+        # OpenInference keeps these two in the context, and may write them only when a span ends.
+        whose = {key: otel_context.get_value(key) for key in ("user.id", "session.id")}
+        whose["session.id"] = whose["session.id"] or conversation
+        span.report.attributes.update({key: str(value) for key, value in whose.items() if value})
+        if guard is not None and span.owner.recorder is not guard._core:
+            span.owner, span.report.policy = self.processor._tracker, guard.policy
+
+    def inside(self) -> AbstractContextManager[None]:
+        """For questions about this run."""
+        return attached(self._context)
+
+    def around_tool(self) -> AbstractContextManager[None]:
+        """Puts what a tool does, such as running a sub-agent, in this run. An instrumentor's spans do that already."""
+        return attached(self._context if self.has_own_span else None)
+
+    def begin_call(self) -> FirstHandCall:
+        with contained(), self.inside():
+            return Caller(self.processor._core).begin_call()
+        return FirstHandCall()
+
+    @contextmanager
+    def model_call(self, request: Reply) -> Iterator[FirstHandCall]:
+        """Follow it with `add_reply`. A wrapped client in the block stands back."""
+        call, before = self.begin_call(), current_call.get()
+        current_call.set(call)
+        try:
+            yield call
+        except BaseException as error:
+            self.fail_call(call, error, request)
+            raise
+        finally:
+            current_call.set(before)  # not by a token, since a stream may be closed in another context
+
+    def fail_call(self, call: FirstHandCall, error: BaseException, request: Reply) -> None:
+        """A call that failed is no step. One that was cancelled has cost tokens, which are estimated."""
+        call.end() if isinstance(error, Exception) or call.ended_ns else self.add_reply(call, lambda: request)
+
+    def add_reply(self, call: FirstHandCall, read_reply: Callable[[], Reply]) -> None:
+        with contained():
+            reply, reporter, now_ns = read_reply(), self._reporter(), time_ns()
+            call.end(reply.usage, tuple(each.name for each in reply.calls))
+            self._waiting.update({each.id: (each, now_ns) for each in reply.calls})
+            facts = reporter.reply_facts(reply, call.started_ns, now_ns, 0)
+            reporter.record([*identity_facts(self.span, facts, self.processor._tracker.conversations), *facts])
+
+    def expect(self, call: RequestedCall) -> None:
+        """A tool is about to run. The reply that asked for it may be an earlier run's, which paused."""
+        with contained():
+            if call.id not in self._waiting:
+                self.begin_call().end(tools=(call.name,))
+            self._waiting[call.id] = call, time_ns()
+
+    def awaits(self, call_id: str) -> bool:
+        return call_id in self._waiting
+
+    def waiting_id(self, name: str | None) -> str | None:
+        return next((call.id for call, _ in list(self._waiting.values()) if call.name == name), None)
+
+    def add_result(self, call_id: str | None, result: str | None, *, is_error: bool = False) -> None:
+        """It counts once, and only for a call that is waited for."""
+        with contained():
+            if waiting := self._waiting.pop(call_id, None):
+                (asked, started_ns), reporter, now_ns = waiting, self._reporter(), time_ns()
+                call = ToolCall(asked.name, asked.arguments, result, is_error, started_ns, now_ns)
+                facts = [reporter.results_fact([reporter.fingerprint(call)], now_ns, 0)]
+                whose = identity_facts(self.span, facts, self.processor._tracker.conversations)
+                reporter.record([*whose, *facts], [call])
+
+    def _reporter(self) -> Reporter:
+        return Reporter(self.processor._core, self.processor._tracker.resolver.place_inside(self.span, "call").loop)
+
+
+def agent_span(scope: str) -> OpenSpan | None:
+    """The nearest agent's span around the caller, if it and those between are from the instrumentor of that name."""
+    current = process_spans.find(get_current_span().get_span_context())
+    for known in current.outwards() if current else ():
+        span = known.span()
+        if span is None or span.instrumentation_scope is None or scope not in span.instrumentation_scope.name:
+            break
+        if known.read_marks().agent:
+            return known
+    return None
