@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import AsyncIterator
 from typing import Literal
 
@@ -14,24 +13,14 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command
-from openinference.instrumentation.langchain import LangChainInstrumentor
-from opentelemetry import baggage, context, trace
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from pydantic import BaseModel
 from scripted_model import ScriptedModel
 
-from otel_loopguard import Budget, LoopGuardProcessor, Policy, ToolPolicy
+from otel_loopguard import Budget, Policy, ToolPolicy
 from otel_loopguard.integrations.langgraph import add_loopguard_router
 
 POLICY = Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}, budget=Budget(max_steps=20))
 INSTRUCTIONS = SystemMessage("You answer a shop's customers. Use the tools, and be brief.")
-
-# OpenInference writes several attributes for each message, and a long chat would pass the default limit of 128.
-provider = TracerProvider(span_limits=SpanLimits(max_span_attributes=10_000))
-provider.add_span_processor(LoopGuardProcessor(POLICY))
-trace.set_tracer_provider(provider)
-LangChainInstrumentor().instrument()
-tracer = trace.get_tracer("chat_service")
 
 refunds: list[int] = []
 
@@ -67,7 +56,7 @@ def build_graph(on_stop: str):
     builder.add_node("tools", ToolNode(TOOLS))
     builder.add_edge(START, "model")
     builder.add_conditional_edges("model", tools_condition)
-    add_loopguard_router(builder, "tools", "model", on_stop=on_stop, model=model)
+    add_loopguard_router(builder, "tools", "model", on_stop=on_stop, model=model, policy=POLICY)
     return builder.compile(checkpointer)
 
 
@@ -87,8 +76,7 @@ class Approval(BaseModel):
 
 @app.post("/chats/{chat}/messages")
 async def post_message(chat: str, message: Message) -> StreamingResponse:
-    turn = str(uuid.uuid4())
-    events = run(message.on_stop, {"messages": [HumanMessage(message.text, id=turn)]}, chat, turn)
+    events = run(message.on_stop, {"messages": [HumanMessage(message.text)]}, chat)
     return StreamingResponse(events, media_type="application/x-ndjson")
 
 
@@ -97,9 +85,8 @@ async def post_approval(chat: str, approval: Approval) -> StreamingResponse:
     state = await graphs["ask"].aget_state(thread_of(chat))
     if not state.interrupts:
         raise HTTPException(409, "This chat is not waiting for an approval.")
-    turn = next(message.id for message in reversed(state.values["messages"]) if message.type == "human")
     reply = approval.approved and (approval.guidance or True)
-    return StreamingResponse(run("ask", Command(resume=reply), chat, turn), media_type="application/x-ndjson")
+    return StreamingResponse(run("ask", Command(resume=reply), chat), media_type="application/x-ndjson")
 
 
 @app.get("/refunds")
@@ -111,18 +98,10 @@ def thread_of(chat: str) -> dict:
     return {"configurable": {"thread_id": chat}}
 
 
-async def run(on_stop: str, given: dict | Command, chat: str, turn: str) -> AsyncIterator[str]:
+async def run(on_stop: str, given: dict | Command, chat: str) -> AsyncIterator[str]:
     """A line of JSON for each piece of the answer, or one for the question that the run waits on."""
-    # One loop for the whole turn, so that its refunds and its budget still count after an approval.
-    token = context.attach(baggage.set_baggage("loopguard.id", turn))
-    try:
-        with tracer.start_as_current_span("chat"):
-            async for mode, item in graphs[on_stop].astream(
-                given, thread_of(chat), stream_mode=["messages", "updates"]
-            ):
-                if mode == "messages" and isinstance(item[0], AIMessage) and item[0].text:
-                    yield json.dumps({"text": item[0].text}) + "\n"
-                elif mode == "updates" and "__interrupt__" in item:
-                    yield json.dumps({"approval": item["__interrupt__"][0].value["question"]}) + "\n"
-    finally:
-        context.detach(token)
+    async for mode, item in graphs[on_stop].astream(given, thread_of(chat), stream_mode=["messages", "updates"]):
+        if mode == "messages" and isinstance(item[0], AIMessage) and item[0].text:
+            yield json.dumps({"text": item[0].text}) + "\n"
+        elif mode == "updates" and "__interrupt__" in item:
+            yield json.dumps({"approval": item["__interrupt__"][0].value["question"]}) + "\n"

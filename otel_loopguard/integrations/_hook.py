@@ -65,6 +65,8 @@ class Hook:
         if on_stop == "ask" and pause is None:
             raise ValueError('This framework cannot pause a run, so on_stop="ask" cannot work. Use on_stop="answer".')
         self.on_stop, self._cure, self._pause, self.guard = on_stop, cure, pause, guard
+        self.raise_stop: Callable[[Decision], None] = _raise
+        """If it returns, the run ends with the closing message, and the hook raises after that."""
 
     def before_model(self, *, has_called: bool, expects_spans: bool = True, has_replies: bool = False) -> Verdict:
         """Each warning gives its advice once, so the hook must store the note where later requests find it.
@@ -129,7 +131,7 @@ class Hook:
 
     def _ending(self, stop: Decision, has_called: bool) -> Verdict:
         if self.on_stop == "raise":
-            raise LoopStopped(stop)
+            self.raise_stop(stop)
         if has_called and self.on_stop == "ask":
             if self._pause is Pause.BEFORE_MODEL:
                 return Verdict(ending=Ending.ASK, decision=stop, closing=closing_message(stop))
@@ -187,6 +189,10 @@ def _decision() -> Decision:
     if decision.action is not Action.WARN:
         _advised.forget(decision)
     return decision
+
+
+def _raise(stop: Decision) -> None:
+    raise LoopStopped(stop)
 
 
 def _resume(stop: Decision, **grants: Any) -> Decision:

@@ -31,10 +31,8 @@ def run_for_request(guard: Guard | None, items: str | Sequence[Any]) -> Run:
     waiting, span = _waiting(), agent_span("openai_agents")
     results = [item for item in items if isinstance(item, dict) and "output" in item and "call_id" in item]
     earlier = [run for item in results if (run := waiting.pop(item["call_id"], None))]
-    if earlier and (span is None or span is earlier[-1].span):  # after a handoff, the instrumentor has a new span
-        run = earlier[-1]
-    else:
-        run = _new_run(guard)
+    goes_on = earlier and (span is None or span is earlier[-1].span)  # after a handoff, an instrumentor has a new span
+    run = earlier[-1] if goes_on else _new_run(guard)
     if not earlier and results and results[-1] is items[-1]:
         _take_over(run, items)
     for item in results:

@@ -75,7 +75,10 @@ class Run:
 
     def fail_call(self, call: FirstHandCall, error: BaseException, request: Reply) -> None:
         """A call that failed is no step. One that was cancelled has cost tokens, which are estimated."""
-        call.end() if isinstance(error, Exception) or call.ended_ns else self.add_reply(call, lambda: request)
+        if isinstance(error, Exception):
+            call.end()
+        elif call.ended_ns is None:
+            self.add_reply(call, lambda: request)
 
     def add_reply(self, call: FirstHandCall, read_reply: Callable[[], Reply]) -> None:
         with contained():

@@ -14,7 +14,7 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from .._core.decision import Decision
+from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, Pause
 from ._host import contained, report_failed_answer
@@ -26,8 +26,10 @@ from ._verdict import METADATA_KEY, NOTES_KEY, Ending, Permit, Verdict, stop_in,
 
 __all__ = ["LoopGuardPlugin", "stop_decision"]
 
-_CURE = "Make the provider that has the LoopGuardProcessor the global one."
+_CURE = "Call LoopGuardInstrumentor().instrument()."
 _OUTPUT_TOOL = "set_model_response"
+
+_to_raise: ByObject[Decision] = ByObject()
 
 
 class LoopGuardPlugin(BasePlugin):
@@ -40,10 +42,17 @@ class LoopGuardPlugin(BasePlugin):
     def __init__(self, *, on_stop: OnStop = None) -> None:
         super().__init__("loopguard")
         self._hook = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+        self._hook.raise_stop = lambda stop: None
         # By the actions of a model call, which its callbacks share.
         self._notes: ByObject[dict[str, str]] = ByObject()
         self._last_calls: ByObject[tuple[Verdict, LlmResponse]] = ByObject()
         self._permits: ByObject[Permit] = ByObject()
+
+    async def before_agent_callback(self, *, agent: Any, callback_context: CallbackContext) -> None:
+        """ADK wraps a plugin's exception in one of its own, but not that of an agent's callback."""
+        if self._hook.on_stop == "raise" and hasattr(agent, "before_model_callback"):
+            others = agent.canonical_before_model_callbacks
+            agent.before_model_callback = others if _raise_stop in others else [_raise_stop, *others]
 
     async def before_model_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest
@@ -51,6 +60,9 @@ class LoopGuardPlugin(BasePlugin):
         with contained():
             parts = [part for content in llm_request.contents[-1:] for part in content.parts or ()]
             verdict = self._hook.before_model(has_called=any(part.function_response for part in parts))
+            if verdict.ending and self._hook.on_stop == "raise":
+                _to_raise.set(callback_context.actions, verdict.stop)
+                return None
             if verdict.ending is Ending.CLOSE:
                 return _closing(verdict, llm_request)
             self._notes.set(callback_context.actions, _add_notes(callback_context, llm_request, verdict.note))
@@ -126,6 +138,11 @@ def stop_decision(events: Iterable[Event]) -> Decision | None:
         if event.author == "user" or event.usage_metadata or event.finish_reason:  # a model has spoken since
             return None
     return None
+
+
+def _raise_stop(callback_context: CallbackContext, llm_request: LlmRequest) -> None:
+    if stop := _to_raise.get(callback_context.actions):
+        raise LoopStopped(stop)
 
 
 def _turn(context: ToolContext) -> Turn:

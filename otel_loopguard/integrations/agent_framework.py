@@ -32,7 +32,7 @@ from ._verdict import Ending, Verdict, stop_in, with_note
 
 __all__ = ["loopguard_middleware", "stop_decision"]
 
-_CURE = "Make the provider that has the LoopGuardProcessor the global one, and leave ENABLE_INSTRUMENTATION on."
+_CURE = "Call LoopGuardInstrumentor().instrument(), and leave ENABLE_INSTRUMENTATION on."
 
 _Next = Callable[[], Awaitable[None]]
 

@@ -23,10 +23,12 @@ from ._hook import Hook, OnStop, Pause, check_tool, tell_turn
 from ._host import contained, may_fail
 from ._limits import turn_of
 from ._memory import ByObject
+from ._raising import raise_later, raising
 from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
 
 __all__ = ["add_loopguard", "stop_decision"]
 
+_RUNS = ("run", "arun", "continue_run", "acontinue_run")
 _CURE = "Call AgnoInstrumentor().instrument(), from openinference.instrumentation.agno."
 
 _Agent = TypeVar("_Agent", bound=Agent | Team)
@@ -50,6 +52,9 @@ def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
     vars(model).update(vars(agent.model))
     model._loopguard = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
     agent.model = model
+    if on_stop == "raise":  # Agno turns an exception in a run into the run's status
+        model._loopguard.raise_stop = raise_later
+        vars(agent).update({name: raising(getattr(agent, name)) for name in _RUNS})
     return agent
 
 

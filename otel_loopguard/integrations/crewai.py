@@ -9,7 +9,7 @@ from typing import Any
 from crewai import Agent, Task, hooks
 from crewai.hooks import HookAborted, LLMCallHookContext, ToolCallHookContext
 
-from .._core.decision import Decision
+from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, check_tool, current_stop
 from ._host import contained, may_fail
@@ -34,10 +34,11 @@ def register_loopguard_hooks(*, on_stop: OnStop = None) -> None:
     CrewAI's hooks are global, so this guards every agent. A second call changes only `on_stop`.
 
     Args:
-        on_stop: "answer", which is the default here, or a function from the decision to the text that ends the task.
+        on_stop: "answer", which is the default here, "raise", or a function that gives the task's last text.
     """
     global _hook
     _hook = Hook(on_stop or "answer", _CURE)
+    _hook.raise_stop = _raise
     if _before_model not in hooks.get_before_llm_call_hooks():
         hooks.register_before_llm_call_hook(_before_model)
     if _before_tool not in hooks.get_before_tool_call_hooks():
@@ -51,11 +52,21 @@ def stop_decision(task: Task | Agent) -> Decision | None:
     return _stops.get(task)
 
 
+class _Aborted(LoopStopped, HookAborted):
+    """CrewAI runs a task again after any other exception."""
+
+
+def _raise(stop: Decision) -> None:
+    raise _Aborted(stop)
+
+
 def _before_model(context: LLMCallHookContext) -> None:
     if context.executor is None:  # a call outside the agent's loop, such as that for the final answer
         return
     stop = current_stop()
     _stops.set(context.task or context.agent, stop)
+    if stop and _hook.on_stop == "raise":
+        _raise(stop)
     if stop and stop.reason == "quota" and not context.iterations:
         raise HookAborted(closing_message(stop))  # the one way to leave a call out
     with contained():

@@ -13,6 +13,7 @@ from smolagents.utils import AgentMaxStepsError
 from .._core.decision import Decision
 from ._hook import Hook, OnStop, check_tool, current_stop
 from ._host import contained, may_fail
+from ._raising import raise_later, raising
 from ._verdict import Ending, with_note
 
 __all__ = ["LoopGuardCallback", "add_loopguard", "stop_decision"]
@@ -33,6 +34,8 @@ def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
     callback = LoopGuardCallback(on_stop=on_stop)
     agent.step_callbacks.register(ActionStep, callback)
     callback._guard(agent)
+    if on_stop == "raise":  # an exception in a step would leave the instrumentor's span open
+        callback._hook.raise_stop, vars(agent)["run"] = raise_later, raising(agent.run)
     return agent
 
 

@@ -21,7 +21,7 @@ from strands.hooks import (
 from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopReason
 from strands.types.content import Message
 
-from .._core.decision import Decision
+from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
 from ._hook import Hook, OnStop, Pause, check_tool, current_stop
 from ._host import contained, may_fail
@@ -32,7 +32,7 @@ from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
 
 __all__ = ["LoopGuardHooks", "stop_decision"]
 
-_CURE = "Make the provider that has the LoopGuardProcessor the global one, before the first agent is made."
+_CURE = "Call LoopGuardInstrumentor().instrument() before the first agent is made."
 
 
 @dataclass
@@ -59,13 +59,14 @@ class LoopGuardHooks(HookProvider):
 
     def __init__(self, *, on_stop: OnStop = None) -> None:
         self._hook = Hook(on_stop, _CURE, Pause.BEFORE_MODEL)
+        self._hook.raise_stop = lambda stop: None  # the event loop would wrap it in an exception of its own
 
     def register_hooks(self, registry: HookRegistry, **kwargs: Any) -> None:
         registry.add_callback(BeforeModelCallEvent, self._before_model)
         registry.add_callback(AfterToolsEvent, self._after_tools)
         registry.add_callback(BeforeToolCallEvent, _before_tool)
         registry.add_callback(AfterToolCallEvent, _after_tool)
-        registry.add_callback(AfterInvocationEvent, _after_run)
+        registry.add_callback(AfterInvocationEvent, self._after_run)
 
     def _before_model(self, event: BeforeModelCallEvent) -> None:
         agent = event.agent
@@ -87,6 +88,12 @@ class LoopGuardHooks(HookProvider):
                 if sessions := agent._session_manager:  # which has stored the message without the note
                     sessions.redact_latest_message(agent.messages[-1], agent)
         _run_of(agent).verdict = verdict
+
+    def _after_run(self, event: AfterInvocationEvent) -> None:
+        stop = _run_of(event.agent).verdict.stop
+        _end_run(event)
+        if stop and self._hook.on_stop == "raise":
+            raise LoopStopped(stop)
 
     def _after_tools(self, event: AfterToolsEvent) -> None:
         """Only from here can a run that should give a structured output end its turn without one."""
@@ -195,7 +202,7 @@ def _after_tool(event: AfterToolCallEvent[Any]) -> None:
             permit.fail(event.exception or event.result["content"])
 
 
-def _after_run(event: AfterInvocationEvent) -> None:
+def _end_run(event: AfterInvocationEvent) -> None:
     with contained():
         run = _run_of(event.agent)
         _stops.set(event.invocation_context, run.verdict.stop)

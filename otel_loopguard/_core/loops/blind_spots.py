@@ -12,8 +12,8 @@ class BlindSpot(NamedTuple):
 
 NO_TRACE = BlindSpot(
     "no_trace",
-    "The guard was asked outside any trace, so it cannot stop anything. Open a span around the loop, on a "
-    "provider that has a LoopGuardProcessor, or use otel_loopguard.loop().",
+    "The guard was asked outside any trace, so it cannot stop anything. Open a span around the loop, after "
+    "LoopGuardInstrumentor().instrument(), or use otel_loopguard.loop().",
 )
 NO_USAGE = BlindSpot(
     "no_usage",

@@ -83,6 +83,10 @@ class TestTeam(Runs, Everything):
     def make(self, client, **options):
         return make_team(make_agent(client, **options))
 
+    def test_a_stop_can_raise(self, server):
+        with pytest.raises(RuntimeError, match=r"^LoopStopped: Stopped \(tool_repeat\)"):
+            self.run(server.begin("stuck").task, on_stop="raise")
+
 
 class TestWithTheClientInstrumentedToo(Runs, Obeys):
     @pytest.fixture(autouse=True)
