@@ -25,7 +25,7 @@ from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage
 from opentelemetry.trace import get_current_span
 
-from .._core.decision import Decision
+from .._core.decision import ADVICE_PREFIX, Decision
 from .._own_span import OwnSpan
 from .._processor import newest_processor
 from ._autogen_parts import CheckedWorkbench, add_note
@@ -33,7 +33,7 @@ from ._autogen_spans import AgentItem, AgentRun
 from ._hook import Hook, OnStop, current_stop
 from ._host import attached, contained, may_fail, warn
 from ._tool_choice import WithToolChoice
-from ._verdict import METADATA_KEY, Ending, Verdict, closing_message, stop_in
+from ._verdict import METADATA_KEY, Ending, Verdict, stop_in
 
 __all__ = ["LoopGuardAgent", "LoopGuardTermination", "stop_decision"]
 
@@ -214,7 +214,7 @@ class LoopGuardTermination(TerminationCondition):
             return None
         self._terminated = True
         stop = _stop_of(closing)
-        return StopMessage(content=closing_message(stop) if stop else closing.to_text(), source="loopguard")
+        return StopMessage(content=ADVICE_PREFIX + stop._stop_text() if stop else closing.to_text(), source="loopguard")
 
     async def reset(self) -> None:
         """The team calls this whenever a run ends."""

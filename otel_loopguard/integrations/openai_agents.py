@@ -237,7 +237,7 @@ def _before_tool(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
     )
     models = (getattr(context.run_config, "model", None), data.agent.model)
     hook = next((each._hook for each in models if isinstance(each, LoopGuardModel)), None)
-    run = hook and run_for_call(hook.guard, context.tool_call_id)
+    run = run_for_call(hook.guard, context.tool_call_id) if hook else None
     with run.inside() if run else nullcontext():
         permit = check_tool(
             name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_on(context.tool_call)

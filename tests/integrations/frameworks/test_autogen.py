@@ -27,7 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Resolved model mismatch")
 
 
 def make_agent(client, name="helper", on_stop=None, output_type=None, **options):
-    tools = [FunctionTool(each, each.__doc__, strict=bool(output_type)) for each in TOOLS]
+    offered = TOOLS[:2] if output_type else TOOLS  # a strict tool may have no defaults
+    tools = [FunctionTool(each, each.__doc__, strict=bool(output_type)) for each in offered]
     agent = AssistantAgent(name, client, tools=tools, output_content_type=output_type, **options)
     return LoopGuardAgent(agent, model=MODEL, on_stop=on_stop)
 
