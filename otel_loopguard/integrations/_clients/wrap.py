@@ -19,6 +19,7 @@ from ..._guard.policy_file import PolicySource
 from ..._guard.reporter import Caller
 from ..._processor import default_processor
 from ..._sources.spans.first_hand import current_call
+from .._host import guard_for
 from .._verdict import METADATA_KEY
 from .exchange import Exchange, OnStop, off_the_event_loop, passing_on, say_unreadable
 from .formats import CHAT, MESSAGES, RESPONSES, Api, Json
@@ -31,9 +32,6 @@ _APIS: dict[str, Api] = {"chat/completions": CHAT, "responses": RESPONSES, "mess
 _MODEL_CALL = re.compile(r"(?!.*/threads/).*(chat/completions|responses|messages|Predict|invoke[\w-]*)/?")
 _STALE_THINKING = re.compile("thinking|signature|bound|prefix", re.IGNORECASE)
 _ABOUT_THE_BODY = ("content-length", "content-encoding", "transfer-encoding")
-_REMEMBERED_GUARDS = 64
-
-_guards: list[tuple[PolicySource, Guard]] = []
 
 
 def wrap(
@@ -50,14 +48,12 @@ def wrap(
     """
     if inspect.iscoroutinefunction(on_stop) or not (callable(on_stop) or on_stop in (None, "answer", "raise")):
         raise ValueError(f'on_stop is "answer", "raise" or a plain function from a Decision to text, not {on_stop!r}')
-    if policy is not None and guard is not None:
-        raise TypeError("wrap() takes a policy or a guard, not both. Give the policy to the Guard.")
     sender = getattr(client, "_client", None)  # the clients have no public name for it
     sender = getattr(sender, "_unguarded", sender)
     kind = next((each for each in type(sender).__mro__ if each.__module__ in ("httpx", "httpx2")), None)
     if kind is None or not hasattr(client, "with_options"):
         raise TypeError(f"wrap() takes a client of the package openai or anthropic, not a {type(client).__name__}")
-    http, guard = sys.modules[kind.__module__], guard or (None if policy is None else _guard_for(policy))
+    http, guard = sys.modules[kind.__module__], guard_for(policy, guard)
     stopped = _stopped_in_anthropic() if hasattr(client, "messages") else LoopStopped
 
     def begin(request: Any) -> _Call:
@@ -65,14 +61,6 @@ def wrap(
 
     guarded = _mixed(_AsyncSender if kind is http.AsyncClient else _Sender, kind)(sender, begin)
     return client.with_options(http_client=guarded)  # type: ignore[no-any-return]
-
-
-def _guard_for(policy: PolicySource) -> Guard:
-    """A client may be wrapped anew for each request, and must still find its conversations."""
-    guard = next((guard for known, guard in _guards if known == policy), None)
-    if guard is None:
-        _guards[:] = [*_guards[1 - _REMEMBERED_GUARDS :], (policy, guard := Guard(policy))]
-    return guard
 
 
 @functools.cache
@@ -100,7 +88,8 @@ class _Call:
 
     def prepare(self) -> None:
         path = _MODEL_CALL.fullmatch(self.request.url.path)
-        if self.request.method != "POST" or path is None or current_call.get() or is_judge_at_work.get():
+        is_hooked = (hooked := current_call.get()) is not None and hooked.ended_ns is None
+        if self.request.method != "POST" or path is None or is_hooked or is_judge_at_work.get():
             return
         if path[1] not in _APIS or self.request.headers.get("authorization", "").startswith("AWS4"):
             say_unreadable(self.guard, "Bedrock's requests are not supported")

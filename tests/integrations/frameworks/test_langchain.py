@@ -7,11 +7,11 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from openai import DefaultAsyncHttpxClient
+from openai import DefaultAsyncHttpxClient, OpenAI
 from openinference.instrumentation import TraceConfig
 from openinference.instrumentation.langchain import LangChainInstrumentor
 
-from otel_loopguard import Budget, Policy, loop
+from otel_loopguard import Budget, Policy, loop, wrap
 from otel_loopguard.integrations.langchain import LoopGuardMiddleware, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
@@ -202,6 +202,13 @@ def test_with_a_policy_and_no_instrumentor_an_approved_refund_is_paid_once(serve
         while "__interrupt__" in state:
             state = agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), THREAD)
         assert (talk.last_result(1), "refused" in talk.last_result(3)) == ("Refunded.", True)
+
+
+def test_with_a_wrapped_client_too_each_call_counts_once(server, telemetry):
+    client, talk = wrap(OpenAI()), server.begin("stuck")
+    model = ChatOpenAI(model=MODEL, root_client=client, client=client.chat.completions)
+    TestInvoke().assert_advised_then_stopped(talk, run(talk.task, make_agent(model)))
+    assert [each.action for each in telemetry.decisions] == ["warn", "stop"]
 
 
 class TestAttributeLimit:
