@@ -112,7 +112,7 @@ class _Follower(BaseCallbackHandler):
 
     run_inline = True
 
-    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    def on_chain_start(self, serialized: Any, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         is_node = any(tag.startswith("graph:step:") for tag in kwargs.get("tags") or ())
         name = kwargs.get("name") or (serialized or {}).get("name") or "agent"
         _chains[run_id] = _Chain(run_id, _chains.get(kwargs.get("parent_run_id")), name, is_node)

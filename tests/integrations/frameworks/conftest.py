@@ -93,8 +93,9 @@ def telemetry(_telemetry, _clean_environment, server, monkeypatch, caplog):
     assert trace.get_current_span() is before
     assert not server.refusals
     assert not sitecustomize.refused
-    # The context API only logs a token that is detached in the wrong place.
-    assert not [record for record in caplog.get_records("call") if record.name == "opentelemetry.context"]
+    # The context API only logs a token that is detached in the wrong place, and LangChain a callback's error.
+    logged = caplog.get_records("call")
+    assert not [each for each in logged if each.name == "opentelemetry.context" or "_Follower" in each.getMessage()]
 
 
 @pytest.fixture

@@ -78,7 +78,8 @@ class TestAinvokeWithoutAModelOrAnInstrumentor(FirstHand, Everything):
     forbids_tools = False
 
     @pytest.fixture(autouse=True, scope="class")
-    def _no_instrumentor(self, _instrumentor):
+    @classmethod
+    def _no_instrumentor(cls, _instrumentor):
         LangChainInstrumentor().uninstrument()
         yield
         LangChainInstrumentor().instrument()
