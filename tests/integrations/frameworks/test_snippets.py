@@ -14,7 +14,8 @@ TITLES = [title for title in SNIPPETS if title != "Set-up" and (title in NEED_SD
 
 
 @pytest.mark.parametrize("title", TITLES)
-def test_the_snippet_runs(title, server, tmp_path):
+def test_the_snippet_runs(title, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")  # or that SDK sends its own traces to OpenAI
     program = tmp_path / "app.py"
     program.write_text(f"{SNIPPETS['Set-up']}\n{SNIPPETS[title]}")
     done = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True, check=False)
