@@ -93,7 +93,7 @@ class Hook:
             # The judge's advice is new each time, where a rule's differs only in its counts.
             said = decision.advice if decision.reason == Reason.JUDGED_STUCK else decision.reason
             if is_warning and _advised.add(decision, said):
-                return Verdict(_paragraph(decision.advice), decision=decision)
+                return Verdict(paragraph(decision.advice), decision=decision)
         return Verdict()
 
     def before_tool(
@@ -123,11 +123,11 @@ class Hook:
         guidance, grants = read_reply(reply)
         with contained():
             if reply is False and (stop := stop_in(question)):
-                return _last_call(stop)
+                return last_call(stop)
             # A run that goes on in another trace is a new loop, with nothing to lift.
             if (decision := _decision()).should_stop and (decision := _resume(decision, **grants)).should_stop:
-                return _last_call(decision)
-        return Verdict(_paragraph(f"A person has reviewed this run, and says: {guidance}") if guidance else None)
+                return last_call(decision)
+        return Verdict(paragraph(f"A person has reviewed this run, and says: {guidance}") if guidance else None)
 
     def _ending(self, stop: Decision, has_called: bool) -> Verdict:
         if self.on_stop == "raise":
@@ -136,10 +136,10 @@ class Hook:
             if self._pause is Pause.BEFORE_MODEL:
                 return Verdict(ending=Ending.ASK, decision=stop, closing=closing_message(stop))
             if _stopped.add(stop, "asked"):  # only a tool call can wait, so the model gets to make one
-                return Verdict(_paragraph(stop.advice) if stop.advice else None)
+                return Verdict(paragraph(stop.advice) if stop.advice else None)
         if has_called and self.on_stop in ("answer", "ask") and _stopped.add(stop, "answered"):
-            return _last_call(stop)
-        words = _words_of(self.on_stop, stop) if callable(self.on_stop) else None
+            return last_call(stop)
+        words = words_of(self.on_stop, stop) if callable(self.on_stop) else None
         return Verdict(ending=Ending.CLOSE, decision=stop, closing=words or closing_message(stop))
 
 
@@ -204,7 +204,7 @@ def _resume(stop: Decision, **grants: Any) -> Decision:
     return _decision()
 
 
-def _words_of(on_stop: Callable[[Decision], str], stop: Decision) -> str | None:
+def words_of(on_stop: Callable[[Decision], str], stop: Decision) -> str | None:
     try:
         if isinstance(words := on_stop(stop), str) and words:
             return words
@@ -215,12 +215,12 @@ def _words_of(on_stop: Callable[[Decision], str], stop: Decision) -> str | None:
     return None
 
 
-def _last_call(stop: Decision) -> Verdict:
-    note = _paragraph(f"This run has been stopped. {words_for_user(stop)} {_ANSWER_NOW}")
+def last_call(stop: Decision) -> Verdict:
+    note = paragraph(f"This run has been stopped. {words_for_user(stop)} {_ANSWER_NOW}")
     return Verdict(note, Ending.ANSWER, stop, closing_message(stop))
 
 
-def _paragraph(text: str) -> str:
+def paragraph(text: str) -> str:
     """The detectors pass over one last paragraph that starts with the prefix."""
     return ADVICE_PREFIX + " ".join(text.removeprefix(ADVICE_PREFIX).split())
 

@@ -13,7 +13,7 @@ from ..._guard.reporter import Caller, Reply
 from ..._sources.messages.history import is_unique
 from ..._sources.messages.parsing import RequestedCall
 from ..._sources.usage import provider_usage
-from .._hook import _last_call, _paragraph, _words_of
+from .._hook import last_call, paragraph, words_of
 from .._verdict import METADATA_KEY, closing_message
 from .formats import RESPONSES, Api, Json, finish_reason
 from .requests import made_up_id, missing_results, read_id, with_notes
@@ -163,12 +163,12 @@ class Exchange:
 
     def _words_for(self, decision: Decision) -> str | None:
         if decision.should_stop:
-            return _last_call(decision).note if self._on_stop == "answer" else None
+            return last_call(decision).note if self._on_stop == "answer" else None
         is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
-        return _paragraph(decision.advice) if is_warning else None
+        return paragraph(decision.advice) if is_warning else None
 
     def _closing_words(self, stop: Decision) -> str:
-        return (callable(self._on_stop) and _words_of(self._on_stop, stop)) or closing_message(stop)
+        return (callable(self._on_stop) and words_of(self._on_stop, stop)) or closing_message(stop)
 
 
 @contextmanager

@@ -107,7 +107,7 @@ class Session:
     def _find_loop(self) -> LoopRef:
         event, turn, name, policy = self._event, self._notes.turn, self._agent.name, self._guard.policy
         trace = LoopRef.of_tree(int(turn, 16), policy, self._notes.workers[""].started_ns)
-        own = policy.loops[name]._over(policy) if name in policy.loops else policy
+        own = policy._for(name)
         title = to_label(f"{name}: {PurePath(event.cwd).name}") or name
         loop = LoopRef("joined", self._turn_id(), trace.trace_id, own, trace.started_ns, name, title, trace)
         if not event.agent_id:
