@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from otel_loopguard import Action, Budget, Guard, Policy, Price
+from tests.journal.lines import objects
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -163,3 +164,14 @@ def test_usage_is_priced_and_the_journal_has_the_steps(tmp_path, loop_id):
 def test_what_is_no_list_of_messages_is_refused(messages):
     with pytest.raises(TypeError, match="message"):
         Guard().observe(messages)
+
+
+@pytest.mark.parametrize(
+    ("options", "title"),
+    [({}, "conversation"), ({"model": "gpt-5"}, "gpt-5"), ({"model": "gpt-5", "loop_id": "chat-7"}, "chat-7")],
+)
+def test_a_loop_is_never_listed_under_a_made_up_id(tmp_path, options, title):
+    guard = Guard(journal=(journal := tmp_path / "loops.jsonl"))
+    guard.observe([USER, *chat("call_1", {"query": "tides"}, "Nothing.")], **options)
+    guard.flush()
+    assert [each["orchestratorId"] for each in objects(journal, "status", "--all")] == [title]

@@ -18,7 +18,7 @@ from .._sources.messages.history import PastStep, as_mapping, field_of, is_uniqu
 from .._sources.messages.parsing import Message, RequestedCall, read_message
 from .._sources.spans.first_hand import FirstHandCall
 from .._sources.usage import provider_usage
-from .._sources.values import checksum
+from .._sources.values import checksum, to_label
 from .._stores.bookmarks import AwaitedCall, Bookmark, Bookmarks, Note
 from .._stores.memory import MemoryStore
 from .core import GuardCore
@@ -41,6 +41,7 @@ class Conversation:
     """One request's view of it. With no `loop_id`, each turn is a loop, known by the ids of its calls.
 
     Args:
+        model: People see a turn under this name, since its id is made up.
         scope: Keeps apart conversations that must never be taken for one another, such as two tenants'.
         is_thread: Anthropic keeps the conversation, as OpenAI may with the Responses API.
         words_for: What to tell the model of a warning or a stop. It ends up in `bookmark.notes`.
@@ -53,6 +54,7 @@ class Conversation:
         messages: Sequence[Any],
         *,
         loop_id: str | None = None,
+        model: str | None = None,
         scope: str = "",
         is_thread: bool = False,
         words_for: Callable[[Decision], str | None] | None = None,
@@ -60,6 +62,7 @@ class Conversation:
         self._caller, self._bookmarks, self._messages = caller, bookmarks, messages
         self._loop_id, self._is_thread, self._words_for = loop_id, is_thread, words_for
         self._scope = f"{scope}\n{loop_id}"
+        self._title = None if loop_id else to_label(model) or "conversation"
         self._last_key: int | None = None
         self._latest: Decision | None = None
         self.bookmark = Bookmark(loop_id)
@@ -162,7 +165,7 @@ class Conversation:
 
     def _enter(self, loop_id: str | None, *, is_known: bool = False, core: GuardCore | None = None) -> None:
         caller = self._caller
-        loop = caller.joined_loop(loop_id)
+        loop = caller.joined_loop(loop_id, self._title)
         self.reporter, self._latest = Reporter(core or caller.core, loop, caller.identity), None
         if is_known and caller.core.store.is_shared:
             caller.core.store.catch_up([loop.key])
@@ -352,7 +355,8 @@ def observe(
     reply = Reply(
         usage=None if usage is None else provider_usage(as_mapping(usage)), model=model, read_request=lambda: messages
     )
-    return Conversation(Caller(core, ignores_spans=True), bookmarks, messages, loop_id=loop_id).follow(None, reply)
+    caller = Caller(core, ignores_spans=True)
+    return Conversation(caller, bookmarks, messages, loop_id=loop_id, model=model).follow(None, reply)
 
 
 def _described(reply: Reply, step: PastStep) -> Reply:

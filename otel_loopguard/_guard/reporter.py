@@ -79,16 +79,16 @@ class Caller:
             by_quota = {account.quota: account for account in (*self.identity.accounts, *accounts)}
             self.identity = Identity(user, conversation, tuple(by_quota.values()))
 
-    def joined_loop(self, loop_id: str | None = None, name: str | None = None, policy: Policy | None = None) -> LoopRef:
+    def joined_loop(
+        self, loop_id: str | None = None, title: str | None = None, policy: Policy | None = None
+    ) -> LoopRef:
         """A loop that needs no span, inside the caller's. Without an id it is a new one."""
         loop_id, policy = loop_id or secrets.token_hex(12), policy or self.policy
-        if name is not None and (override := self.core.policy.loops.get(name)):
-            policy = override._over(policy)
         outer = self.loop
         if outer is not None and (around := next((each for each in outer.outwards() if each.key == loop_id), None)):
             return around
         return LoopRef(
-            "joined", loop_id, outer.trace_id if outer else 0, policy, time_ns(), name, name or loop_id, outer
+            "joined", loop_id, outer.trace_id if outer else 0, policy, time_ns(), None, title or loop_id, outer
         )
 
     def begin_call(self) -> FirstHandCall:

@@ -53,6 +53,7 @@ class Exchange:
             caller,
             guard._bookmarks,
             messages,
+            model=request.get("model"),
             scope=scope,
             is_thread=bool(request.get("thread")),
             words_for=self._words_for,

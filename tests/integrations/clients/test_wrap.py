@@ -18,6 +18,7 @@ from otel_loopguard import Budget, Guard, LoopStopped, Policy, Quota, ToolPolicy
 from otel_loopguard._guard.reporter import Caller
 from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
 from tests.integrations.clients.provider import ANSWER, LAST_CALL
+from tests.journal.lines import objects
 from tests.support.rig import ROOT
 
 ONE_REFUND = Policy(tools={"refund": ToolPolicy(max_identical_calls=1)})
@@ -260,6 +261,15 @@ def test_with_an_instrumentor_each_call_counts_once(provider, rig, kind, is_stre
     finally:
         instrumentor.uninstrument()
     assert rig.total("loopguard.tokens") == 2 * 770
+
+
+def test_turns_are_listed_under_their_model(provider, tmp_path):
+    guard = Guard(journal=(journal := tmp_path / "loops.jsonl"))
+    for api in (Chat, Chat, Messages):
+        api(provider.url, partial(wrap, guard=guard)).run("stuck")
+    guard.flush()
+    agents = objects(journal, "report")[0]["agents"]
+    assert {each["name"]: each["stopped"] for each in agents} == {"gpt-4o-mini": 2, "claude-opus-4-6": 1}
 
 
 def test_it_stands_back_under_a_hook(provider):
