@@ -12,11 +12,13 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 
 @pytest.fixture(autouse=True)
-def _clean_environment(monkeypatch):
+def _clean_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("LOOPGUARD_", "OTEL_", "LANGFUSE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("LOOPGUARD_RAISE_FAULTS", "1")
+    # Commands would otherwise read the journal of the developer's own coding agents.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .output import fail, stderr, warn
+from .hook.files import journal_file
+from .output import fail, note, stderr, warn
 
 if TYPE_CHECKING:
     from .._journal.journal import Journal
@@ -28,12 +29,22 @@ def journal_path(given: Path | None) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
 
+def journal_to_read(given: Path | None) -> Path:
+    """With none given, that of the coding agents, if they have written one."""
+    if given is None:
+        with contextlib.suppress(OSError, RuntimeError):  # there may be no home, or none that can be read
+            if (hooked := journal_file()).exists():
+                note(f"Reading your coding agents' journal, {hooked}.")
+                return hooked
+    return journal_path(given)
+
+
 @contextlib.contextmanager
 def reading(path: Path | None) -> Iterator[Journal]:
     """The journal, read to its end, with a warning for what could not be read."""
     from .._journal.journal import Journal
 
-    given = journal_path(path)
+    given = journal_to_read(path)
     journal, warnings = _from_stream(given) if _is_stream(given) else (Journal(given), None)
     with journal:
         _catch_up(journal)

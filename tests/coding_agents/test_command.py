@@ -99,6 +99,16 @@ def test_the_dashboard_needs_no_arguments(home):
     assert "by hand" in home.hook("codex", CALL)["systemMessage"]
 
 
+def test_the_commands_that_read_a_journal_need_no_arguments(home):
+    assert "No journal was given" in home.loopguard("status").stderr
+    replay(home, "claude-code", "stuck")
+    (stop,) = [line for line in home.journal("decision") if line["decision"] == "stop"]
+    assert stop["loopId"] in home.loopguard("status", "--all", "--json").stdout
+    assert home.loopguard("feedback", stop["loopId"], "--wrong").returncode == 0
+    assert "known to be wrong: 1" in home.loopguard("report").stdout
+    assert "No journal was given" in home.loopguard("prune").stderr
+
+
 def test_it_imports_nothing_heavy(home):
     home.write("work/loopguard.toml", "budget.max_tokens = 9000\ntools.refund.max_identical_calls = 1")
     command = [sys.executable, "-I", "-X", "importtime", "-m", "otel_loopguard", "hook", "codex"]

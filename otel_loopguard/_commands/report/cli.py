@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..._guard.policy_file import resolve_policy
-from ..journal_option import JournalOption, journal_path
+from ..journal_option import JournalOption, journal_to_read
 from ..output import fail, note, plain, plain_table, print_json, stdout, warn
 from ..replay.cli import showing_progress
 
@@ -58,7 +58,7 @@ def report(
     start = None if since is None else moment(since)
     source = context.get_parameter_source("journal")
     if not files or (source is not None and source.name == "COMMANDLINE"):
-        files = [*(files or ()), str(journal_path(journal))]
+        files = [*(files or ()), str(journal_to_read(journal))]
     settings = resolve_policy(policy)
     with showing_progress() as progress:
         inputs = open_inputs(files, settings, progress)
