@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .checks import check_count, check_number
-from .decision import Finding, Reason
+from .decision import Finding, Reason, plain_number
 from .quota import Use
 
 
@@ -78,10 +78,13 @@ _UNITS = {
 
 
 def limit_reached(reason: Reason, used: float, limit: float, estimated: float = 0) -> Finding:
-    of_which = f" ({estimated:,.10g} of that estimated)" if estimated else ""
+    of_which = f" ({plain_number(estimated)} of that estimated)" if estimated else ""
     return Finding(
         reason=reason,
-        message=f"The loop has used {used:,.10g} {_UNITS[reason]}{of_which}, and its limit is {limit:,.10g}.",
+        message=(
+            f"The loop has used {plain_number(used)} {_UNITS[reason]}{of_which}, "
+            f"and its limit is {plain_number(limit)}."
+        ),
         advice="The budget is used up. Give your best answer now, and say what is left to do.",
         evidence={"used": used, "limit": limit, **({"estimated": estimated} if estimated else {})},
     )

@@ -242,3 +242,8 @@ class LoopStopped(Exception):  # noqa: N818
 
     def __str__(self) -> str:
         return self.decision._stop_text()
+
+
+def plain_number(number: float) -> str:
+    """For a message. The cost of one cheap call would otherwise be written with an exponent."""
+    return f"{number:,.10f}".rstrip("0").rstrip(".") if 0 < number < 1 else f"{number:,.10g}"

@@ -149,7 +149,7 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         meaning="The judge found the agent stuck, and a few steps after its advice it found the same.",
         if_wrong="Check the judge's model with `loopguard doctor`, and use a more capable one. To leave one agent to "
         "the rules alone, set `judge.max_calls_per_loop = 0` in its override.",
-        labels={"stuck": "How likely the judge found that"},
+        labels={"stuck": "The judge's probability"},
     ),
     "target_met": Explanation(
         meaning="The result is good enough. An error signal's target is 0 unless you set another.",

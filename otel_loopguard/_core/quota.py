@@ -8,7 +8,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from .checks import PolicyError, check_count, check_number, checked, instance_of, one_of
-from .decision import Finding, Reason
+from .decision import Finding, Reason, plain_number
 
 _SECONDS = {"minute": 60, "hour": 3600}
 _check_window = one_of("minute", "hour", "day", "month")
@@ -119,7 +119,7 @@ class Quota:
             reason=Reason.QUOTA,
             message=(
                 f"The quota {self.label} is {'used up' if is_used_up else 'nearly used up'}: "
-                f"{used:,.10g} of {limit:,.10g} {unit}. {renewal}"
+                f"{plain_number(used)} of {plain_number(limit)} {unit}. {renewal}"
             ),
             advice="The usage limit is reached. Say what is done and what is left." if is_used_up else "",
             evidence=evidence if renews_at is None else {**evidence, "renews_at": renews_at},

@@ -106,3 +106,10 @@ def test_observe_mode_records_the_verdict_and_stops_nothing(make_rig):
     assert (decision.action, decision.reason, decision.enforced) == ("stop", "stalled", False)
     assert (decision.should_stop, decision.totals.iterations, decision.best_iteration) == (False, 61, 61)
     assert rig.total("loopguard.decisions", action="stop", mode="observe") == 1
+
+
+def test_a_tiny_cost_is_written_without_an_exponent(make_rig):
+    rig = make_rig(Policy(budget=Budget(max_cost_usd=0.00005)))
+    with rig.agent():
+        rig.chat(**{"gen_ai.usage.cost": 0.000063})
+        assert rig.guard.decision().message == "The loop has used 0.000063 USD, and its limit is 0.00005."
