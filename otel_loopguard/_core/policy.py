@@ -185,9 +185,10 @@ class Policy:
         object.__setattr__(both, "_layers", (self, *(base._layers or (base,))))
         return both
 
-    def _for(self, name: str | None) -> Policy:
-        """The policy of a loop with this name."""
-        return self.loops[name]._over(self) if name is not None and name in self.loops else self
+    def _for(self, name: str | None, base: Policy | None = None) -> Policy:
+        """The policy of a loop with this name, which inherits from `base`, or else from this one."""
+        base = base or self
+        return self.loops[name]._over(base) if name is not None and name in self.loops else base
 
     def _from(self, source: Source | None) -> Policy:
         object.__setattr__(self, "_source", source)

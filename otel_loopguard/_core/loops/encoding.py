@@ -54,9 +54,7 @@ def load_tree(data: bytes, policy: Policy) -> LoopTree:
     refs: list[LoopRef] = []
     for each in saved.refs:
         outer = None if each.outer is None else refs[each.outer]
-        own = outer.policy if outer and each.kind == "agent" else policy
-        if override := policy.loops.get(each.name or ""):
-            own = override._over(own)
+        own = policy._for(each.name, outer.policy if outer and each.kind == "agent" else None)
         trace_id = int.from_bytes(each.trace_id, "big")
         refs.append(LoopRef(trace_id=trace_id, policy=own, outer=outer, **_plain_fields(each)))
         refs[-1].is_loaded = True

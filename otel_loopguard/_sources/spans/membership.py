@@ -184,14 +184,9 @@ def _note_loop(span: OpenSpan, loop: LoopRef) -> None:
 
 
 def _policy(span: OpenSpan, name: str | None, base: Policy) -> Policy:
-    if name is not None and (override := base.loops.get(name) or span.owner.recorder.policy.loops.get(name)):
-        base = override._over(base)
+    base = base._for(name) if name in base.loops else span.owner.recorder.policy._for(name, base)
     own = span.report.policy if span.report else None
-    if own is not None:
-        base = own._over(base)
-        if name is not None and name in own.loops:
-            base = own.loops[name]._over(base)
-    return base
+    return base if own is None else own._for(name, own._over(base))
 
 
 def _joined_id(span: OpenSpan, marks: Marks) -> str | None:

@@ -113,7 +113,7 @@ class Session:
         if not event.agent_id:
             return loop
         name, number = to_label(event.agent_type) or "sub-agent", stable_key(turn + event.agent_id) % 2**64
-        own = policy.loops[name]._over(own) if name in policy.loops else own
+        own = policy._for(name, own)
         return LoopRef(
             "agent", f"{number:016x}", trace.trace_id, own, self._worker.started_ns, name, name, loop, number
         )
