@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from .._core.budget import Grant
+from .._core.words import amount_words
 from .output import ACTION_STYLES, fail, plain, plain_table, print_json, say, stdout, warn
 
 if TYPE_CHECKING:
@@ -242,14 +243,10 @@ def _print_quotas(rows: list[dict[str, Any]], *, as_json: bool) -> None:
         return
     table = plain_table("Quota", "Key", ">Used", ">Limit", ">Share", "Renews (UTC)")
     for row in rows:
-        used, limit = (_amount(row[name], row["unit"]) for name in ("used", "limit"))
+        used, limit = (amount_words(row[name], row["unit"]) for name in ("used", "limit"))
         share = plain(f"{int(row['share'] * 100)}%", ACTION_STYLES["stop"] if row["share"] >= 1 else "")
         renews = row["renews_at"][:16].replace("T", " ") if row["renews_at"] else "never"
         table.add_row(
             plain(row["quota"]), plain(row["key"] or "(all)"), plain(used), plain(limit), share, plain(renews)
         )
     stdout.print(table)
-
-
-def _amount(value: float, unit: str) -> str:
-    return f"${value:,.{2 if value >= 0.1 else 4}f}" if unit == "USD" else f"{value:,.0f} {unit}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._journal.words import counted
+from .._core.words import counted
 from .journal_option import JournalOption, reading
 from .output import fail, print_json, say, warn
 

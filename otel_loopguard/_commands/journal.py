@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from .._journal.words import counted
+from .._core.words import counted
 from . import feedback
 from .journal_option import JournalOption, journal_path, reading
 from .output import fail, print_json, stdout, warn

@@ -11,9 +11,10 @@ from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
 
+from .._core.words import counted, dollars, percent
 from .._journal.format import Record
 from .._journal.loop_views import View
-from .._journal.words import counted, describe, dollars, number_words, percent, stop_words, success_words, verdict_words
+from .._journal.words import describe, number_words, stop_words, success_words, verdict_words
 from .output import ACTION_STYLES, plain, plain_table, say, stdout
 
 _STATUS_STYLES = {"running": "cyan", "abandoned": "magenta", "failed": "red", "timeout": "red"}

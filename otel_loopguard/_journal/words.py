@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
+from .._core.words import counted, dollars
 from .format import Record
 
 _GRANTS = {"cost_usd": "USD"}
@@ -69,16 +68,6 @@ def number_words(value: float) -> str:
     return f"{value:.12g}"
 
 
-def dollars(cost: float | None, unknown: str = "unknown") -> str:
-    """A cost that is more than nothing never reads as nothing."""
-    if cost is None:
-        return unknown
-    if cost >= 1 or cost <= 0:
-        return f"${cost:,.2f}"
-    whole, _, fraction = f"{cost:.{max(4, 2 - math.floor(math.log10(cost)))}f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<4}"
-
-
 def judge_words(calls: int, tokens: int, cost_usd: float | None) -> str:
     cost = "" if cost_usd is None else f" and {dollars(cost_usd)}"
     return f"Apart from that, the judge used {counted(tokens, 'token')}{cost} in {counted(calls, 'call')}."
@@ -86,15 +75,3 @@ def judge_words(calls: int, tokens: int, cost_usd: float | None) -> str:
 
 def quota_words(used: float, limit: float, unit: str) -> str:
     return f"{dollars(used)} of {dollars(limit)}" if unit == "USD" else f"{used:,.0f} of {limit:,.0f} {unit}"
-
-
-def percent(part: float, whole: float) -> str:
-    """Only none reads as 0%, and only all as 100%."""
-    share = 100 * part / whole if whole else 0.0
-    if 0 < share < 0.1 or 99.9 < share < 100:
-        return "under 0.1%" if share < 0.1 else "over 99.9%"
-    return f"{share:.1f}".removesuffix(".0") + "%"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

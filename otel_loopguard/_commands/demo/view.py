@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ... import Action, Decision, Reason
+from ..._core.words import dollars
 from .scenarios import CAP, ScenarioResult
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
@@ -28,7 +29,7 @@ def card(result: ScenarioResult, *, ascii_only: bool) -> RenderableType:
         figures = f"error {errors[0]:.3g} to {errors[-1]:.3g}"
     else:
         cells = ["[]" if ascii_only else "■ "] * len(result.history)
-        figures = f"{decision.totals.tokens:,} tokens, ${decision.totals.cost_usd or 0:.3f}"
+        figures = f"{decision.totals.tokens:,} tokens, {dollars(decision.totals.cost_usd or 0)}"
     chart, marks = Text(), Text()
     for cell, verdict in zip(cells, result.history, strict=True):
         chart.append(cell, _colour(verdict))

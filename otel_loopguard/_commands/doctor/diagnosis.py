@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._journal.words import counted
+from ..._core.words import counted, dollars
 from ..._sources.pricing import no_price
 from ..._sources.spans import blind_spots, cures
 from .frameworks import HOW_TO_INSTRUMENT
@@ -82,7 +82,7 @@ def _checks_of_calls(survey: Survey) -> Iterator[tuple[Check, str | None]]:
     tokens = f"{counts['input_tokens']:,} in, {counts['output_tokens']:,} out"
     yield Check("tokens", are_whole, tokens if are_whole else f"{tokens}, but some calls have none"), None
 
-    cost = f"${counts['nano_usd'] / 1e9:.4f}"
+    cost = dollars(counts["nano_usd"] / 1e9)
     if not survey.unpriced_models:
         yield Check("prices", True, cost), None
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._core.decision import Action, Decision
 from ..._core.loops.events import Decided, StepEnded
-from ..._journal.words import counted
+from ..._core.words import counted, dollars
 from .results import Counts, ReplayedLoop, ReplayedTrace, TimelineEvent, is_cut_off
 
 Line = tuple[str, Action | None]
@@ -125,5 +125,5 @@ def describe_amounts(amounts: Counts) -> str:
     }
     parts = [counted(count, noun) for noun, count in counts.items() if count]
     if amounts.cost_usd:
-        parts.append(f"{amounts.cost_usd:.4g} USD" if amounts.cost_usd < 1 else f"{amounts.cost_usd:,.2f} USD")
+        parts.append(dollars(amounts.cost_usd))
     return ", ".join(parts) or "nothing"

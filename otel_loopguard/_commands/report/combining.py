@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from ..._core.loops.events import Event
 from ..._core.policy import Policy
+from ..._core.words import counted
 from ..._journal.format import to_line
 from ..._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
 from ..._journal.sources import HeldLines
-from ..._journal.words import counted
 from ..._outputs.journal_lines import fields_of
 from ..._sources.recordings.files import name_of, open_input
 from ..._sources.recordings.protobuf_stream import is_protobuf

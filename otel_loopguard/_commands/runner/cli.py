@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 from rich.text import Text
 
-from ..._journal.words import counted
+from ..._core.words import counted, dollars
 from ..output import EXIT_BAD_INPUT, fail, plain, print_error, print_json, printable, say, stdout, warn
 from . import schedule_cli as schedule
 from .eval_cli import evaluate
@@ -204,7 +204,7 @@ def _print_result(result: RunResult) -> None:
         lines = [f"{result.loop}: handed back{owner} after {count} ({result.reason})."]
         lines += [] if result.reason == "error" else [result.message]
     if result.tokens is not None:
-        lines.append(f"Used {result.tokens:,} tokens{f' and {result.cost_usd:.4g} USD' if result.cost_usd else ''}.")
+        lines.append(f"Used {result.tokens:,} tokens{f' and {dollars(result.cost_usd)}' if result.cost_usd else ''}.")
     if result.branch:
         best = f"the best iteration, {result.best_iteration}" if result.best_iteration else "the start: nothing beat it"
         lines.append(f"Branch {result.branch} is at {best}.")

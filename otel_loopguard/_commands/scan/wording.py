@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from html import escape
 
+from ..._core.words import counted
 from ..._journal.report.page import document
-from ..._journal.words import counted
 from ..output import printable
 from ..replay.printout import describe_amounts
 from .findings import Findings, FoundLoop

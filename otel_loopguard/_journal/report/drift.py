@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from ..._core.policy import Policy
 from ..._core.risk import Risk, RiskWatch
+from ..._core.words import percent
 from ..journal import Journal
 from ..loop_views import View
 from ..runs import FinishedRun, finished_runs
-from ..words import percent
 
 _RECENT_RUNS = 200
 _LEAST_RUNS = 30

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..._core.words import counted, dollars, listed
 from ..loop_views import View
-from ..words import counted, dollars
 
 # With fewer successful runs than this, a false-stop rate of 2% cannot be told from a higher one.
 _SUCCESSES_FOR_TWO_PERCENT = 49
@@ -34,12 +34,12 @@ def saving_words(counts: View) -> str:
         counted(counts[f"saved_{noun}s"], noun) for noun in ("iteration", "step", "token") if counts[f"saved_{noun}s"]
     ]
     amounts += [dollars(counts["saved_cost_usd"])] if counts["saved_cost_usd"] else []
-    return _listed(amounts) or "nothing"
+    return listed(amounts) or "nothing"
 
 
 def _see_more(report: View) -> Iterator[str]:
     if spots := report["blind_spots"]:
-        codes = _listed([spot["code"] for spot in spots])
+        codes = listed([spot["code"] for spot in spots])
         yield f"Cure the blind spots first ({codes}). The guard logged the cure for each when it first met it."
     if report["tokens"] and report["cost_usd"] is None:
         yield "No call had a price. Install the prices extra, or put prices in the policy, to see dollars."
@@ -67,7 +67,7 @@ def _learn_outcomes(report: View) -> Iterator[str]:
     if unchecked := report["unchecked_stops"]:
         yield (
             f"Check the {counted(unchecked, 'stop')} that nobody has judged, starting with "
-            f"{_listed(report['stops_to_check'])}. Look with `loopguard metrics ID`, and answer with "
+            f"{listed(report['stops_to_check'])}. Look with `loopguard metrics ID`, and answer with "
             "`loopguard feedback ID --right` or `--wrong`. "
             "Set loopguard.success on each run's span, and wrong ones are found for you."
         )
@@ -93,12 +93,6 @@ def _tune(report: View) -> Iterator[str]:
     ]
     if names and not report["drift"]:
         yield (
-            f"There are enough runs with an outcome to tune {_listed(names)}. "
+            f"There are enough runs with an outcome to tune {listed(names)}. "
             "Give `loopguard tune --false-stop-rate 0.02` the same files."
         )
-
-
-def _listed(words: list[str]) -> str:
-    if len(words) > _MAX_NAMED + 1:
-        words = [*words[:_MAX_NAMED], f"{len(words) - _MAX_NAMED:,} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from html import escape
 from importlib.resources import files
 
+from ..._core.words import dollars
 from ..loop_views import View
-from ..words import dollars
 from .sections import Section, sections, summary
 
 _MAX_BARS = 12

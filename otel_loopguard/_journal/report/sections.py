@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..._core.words import counted, dollars, percent
 from ..loop_views import View
-from ..words import counted, dollars, judge_words, percent, quota_words
+from ..words import judge_words, quota_words
 from .next_steps import saving_words
 
 _MAX_AGENTS = 40

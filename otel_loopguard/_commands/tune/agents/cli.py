@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.progress import Progress
 
 from ...._core.policy import Policy
+from ...._core.words import percent
 from ...._journal.runs import FinishedRun, finished_runs
-from ...._journal.words import percent
 from ...output import fail, print_json, say, stderr, warn
 from ...replay.cli import showing_progress
 from ...report.inputs import open_inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...._journal.words import counted, percent
+from ...._core.words import counted, percent
 from .guards import Figures, successes_needed
 from .tuning import AgentTuning
 

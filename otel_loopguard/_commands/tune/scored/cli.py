@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...._core.policy import Policy
-from ...._journal.words import counted
+from ...._core.words import counted
 from ...output import fail, print_json, say, warn
 from ...replay.cli import showing_progress
 from ..policy_text import Table, TunedPolicy
