@@ -56,7 +56,7 @@ def test_a_recording_that_shows_everything():
             "ok  steps      10, with 9 tool calls, from pydantic-ai",
             "ok  content    seen",
             "ok  tokens     4,250 in, 200 out",
-            "ok  prices     $0.0008",
+            "ok  prices     $0.000758",
         ],
     )
 
