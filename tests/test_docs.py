@@ -78,7 +78,7 @@ def test_the_reference_names_everything():
     ]
     wanted = [field.name for owner in owners for field in dataclasses.fields(owner)] + otel_loopguard.__all__
     wanted += [name for name in vars(_names).values() if str(name).startswith("loopguard.")]
-    wanted += typer.main.get_command(app).commands
+    wanted += typer.main.get_command(app).list_commands(None)
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", REFERENCE, re.DOTALL))
     public = [name for name in wanted if not name.startswith("_")]
     assert [name for name in public if not re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", code)] == []

@@ -21,3 +21,8 @@ def test_commands_are_listed_in_groups_with_the_runner_last():
 @pytest.mark.parametrize("command", [(), ("replay",), ("schedule", "install")])
 def test_a_flag_shows_no_type(command):
     assert "bool" not in help_of(*command).lower()
+
+
+def test_a_misspelt_command_is_an_error_that_names_it():
+    result = CliRunner().invoke(app, ["statu"])
+    assert (result.exit_code, "statu" in result.output) == (2, True)

@@ -9,8 +9,13 @@ def output_of(program):
 
 
 def test_the_commands_start_without_the_sdk():
-    program = "import sys, otel_loopguard._commands.app; print([m for m in sys.modules if 'opentelemetry' in m])"
-    assert output_of(program) == "[]"
+    program = """
+import sys
+from otel_loopguard._commands.app import app
+app(["--help"], standalone_mode=False)
+print([m for m in sys.modules if 'opentelemetry' in m])
+"""
+    assert output_of(program).endswith("[]")
 
 
 def test_the_guard_is_imported_without_opentelemetry():

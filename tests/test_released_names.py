@@ -46,9 +46,11 @@ JOURNAL_V1 = [
 
 
 def test_commands_and_flags():
-    commands = typer.main.get_command(app).commands
+    group = typer.main.get_command(app)
     for name, flags in FLAGS.items():
-        assert set(flags.split()) <= {flag for option in commands[name].params for flag in option.opts}, name
+        assert set(flags.split()) <= {
+            flag for option in group.get_command(typer.Context(group), name).params for flag in option.opts
+        }, name
 
 
 def test_attributes_events_metrics_and_reasons():

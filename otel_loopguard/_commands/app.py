@@ -1,24 +1,16 @@
-"""Puts the commands together. Each command imports its heavy parts only when it runs."""
+"""Puts the commands together. Only the module of the one that runs is imported, and --help imports them all."""
 
 import gc
 import io
 import sys
-from importlib.metadata import version
+from importlib import import_module, metadata
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from .._core.checks import InputError
-from . import control, dashboard, journal, serve, set_settings
-from .demo import cli as demo
-from .doctor import cli as doctor
-from .hook import cli as hook
 from .output import fail, say
-from .replay import cli as replay
-from .runner import cli as runner
-from .scan import cli as scan
-from .tune import cli as tune
 
 _GROUPS = {
     "Start here": ("demo", "doctor"),
@@ -29,17 +21,35 @@ _GROUPS = {
     "Loops around a command": ("init", "lint", "list-rules", "run", "eval", "schedule"),
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
+# Any other command NAME is in the module NAME.cli.
+_MODULE_OF = {
+    **dict.fromkeys(("install", "uninstall"), "hook.cli"),
+    **dict.fromkeys(("status", "metrics", "history", "graph", "prune"), "journal"),
+    **dict.fromkeys(("stop", "resume", "reset", "quotas"), "control"),
+    **dict.fromkeys(("dashboard", "serve"), "serve"),
+    **dict.fromkeys(("init", "lint", "list-rules", "run", "eval", "schedule"), "runner.cli"),
+    "feedback": "feedback",
+    "set": "set_settings",
+}
 
 
 class _Commands(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for name, command in self.commands.items():
-            command.rich_help_panel = _GROUP_OF[name]  # type: ignore[attr-defined]
-        _hide_types_of_flags(self, ctx)
-        return super().parse_args(ctx, args)
-
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_GROUP_OF)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _GROUP_OF:
+            self.commands = {name: self.get_command(ctx, name) for name in _GROUP_OF}  # for "Did you mean"
+            return None
+        module = import_module(f".{_MODULE_OF.get(cmd_name, f'{cmd_name}.cli')}", __package__)
+        command: Any = typer.main.get_group(module.commands).commands[cmd_name]
+        command.rich_help_panel = _GROUP_OF[cmd_name]
+        _hide_types_of_flags(command, ctx)
+        return command
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _hide_types_of_flags(self, ctx)
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -58,13 +68,11 @@ def _hide_types_of_flags(command: Any, ctx: Any) -> None:
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, hook, doctor, scan, replay, tune, journal, dashboard, serve, control, set_settings, runner):
-    app.add_typer(module.commands)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        say(f"loopguard {version('otel-loopguard')}")
+        say(f"loopguard {metadata.version('otel-loopguard')}")
         raise typer.Exit
 
 

@@ -1,19 +1,16 @@
 """`loopguard feedback`."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from .._core.words import counted
+from .._journal.feedback_file import Feedback, read_feedback
+from .._journal.journal import Journal
 from .journal_option import JournalOption, reading
-from .output import fail, print_json, say, warn
-
-if TYPE_CHECKING:
-    from .._journal.journal import Journal
+from .output import JsonOption, fail, print_json, say, warn
 
 commands = typer.Typer()
 
@@ -32,19 +29,15 @@ def feedback(
     wrong: Annotated[bool, typer.Option("--wrong", help="It should have gone on.")] = False,
     file: Annotated[
         str | None,
-        typer.Option(
-            "--file",
-            metavar="FILE",
-            help="One id a line, which success, failure, right or wrong may follow. - is standard input.",
-        ),
+        typer.Option("--file", metavar="FILE", help="One id a line, and maybe a word from above. - is standard input."),
     ] = None,
     journal: JournalOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Say how a run came out, or whether its stop was right. The latest feedback wins."""
-    from .._journal.feedback_file import Feedback, read_feedback
-
-    answers = _answers(success=(success, failure), right=(right, wrong))
+    if (success and failure) or (right and wrong):
+        fail("Give only one of --success and --failure, and only one of --right and --wrong.")
+    answers = ({"success": success} if success or failure else {}) | ({"right": right} if right or wrong else {})
     if not ids and file is None:
         fail("Give the id of a loop or a trace, or --file FILE. `loopguard status --all` lists the ids.")
     if ids and not answers:
@@ -71,12 +64,6 @@ def feedback(
         about = usable[0][0] if len(usable) == 1 else counted(len(usable), "id")
         skipped = f", and skipped {len(problems):,}" if problems else ""
         say(f"Added feedback on {about}{skipped}.")
-
-
-def _answers(**options: tuple[bool, bool]) -> dict[str, bool]:
-    if any(yes and no for yes, no in options.values()):
-        fail("Give only one of --success and --failure, and only one of --right and --wrong.")
-    return {question: yes for question, (yes, no) in options.items() if yes or no}
 
 
 def _contents(file: str) -> bytes:

@@ -1,28 +1,20 @@
 """The commands that read the journal: `status`, `metrics`, `graph`, `history` and `prune`."""
 
-from __future__ import annotations
-
 import json
 import math
 import time
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from .._core.words import counted
-from . import feedback
+from .._journal.pruning import prune_journal
+from .._journal.work_graph import mermaid
 from .journal_option import JournalOption, journal_path, reading
-from .output import fail, print_json, stdout, warn
-from .report import cli as report
-
-if TYPE_CHECKING:
-    from .._journal.journal import Journal
+from .journal_tables import print_history, print_metrics, print_status, print_tree
+from .output import JsonOption, fail, print_json, stdout, warn
 
 commands = typer.Typer()
-commands.add_typer(report.commands)
-commands.add_typer(feedback.commands)
-
-_JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
 _MAX_TRAJECTORY = 1000
 
@@ -31,11 +23,9 @@ _MAX_TRAJECTORY = 1000
 def status(
     show_all: Annotated[bool, typer.Option("--all", help="List the loops that have ended too.")] = False,
     journal: JournalOption = None,
-    as_json: _JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """List the journal's active loops, and those whose process died."""
-    from .journal_tables import print_status
-
     with reading(journal) as opened:
         loops = opened.overviews(only_active=not show_all)
         if as_json:
@@ -47,17 +37,21 @@ def status(
 
 @commands.command()
 def metrics(
-    loop_id: Annotated[
-        str, typer.Argument(metavar="LOOP_ID", help="A loop's id, the start of it, its trace id, or its name.")
-    ],
+    wanted: Annotated[str, typer.Argument(metavar="LOOP_ID", help="A loop's id or its start, trace id, or name.")],
     journal: JournalOption = None,
-    as_json: _JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show one loop's counts, cost, trajectory and verdict."""
-    from .journal_tables import print_metrics
-
     with reading(journal) as opened:
-        loop = opened.detail(_one_loop(opened, loop_id), _MAX_TRAJECTORY) or _fail_as_unknown(loop_id)
+        meaning, found = opened.find_as(wanted)
+        many = f"{len(found)}{' or more' if len(found) == opened.MAX_FOUND else ''} loops"
+        if len(found) > 1 and meaning == "name":
+            warn(f"{many} have this name. This is the latest.")
+        elif len(found) > 1:
+            fail(f"{wanted!r} fits {many}, such as {found[0]} and {found[1]}. Give a loop's whole id.")
+        loop = opened.detail(found[0], _MAX_TRAJECTORY) if found else None
+    if loop is None:
+        fail(f"The journal has no loop {wanted!r}. `loopguard status --all` lists its loops.")
     for_the_page = ("spark", "revision", "canResume")
     (print_json if as_json else print_metrics)({key: each for key, each in loop.items() if key not in for_the_page})
 
@@ -66,19 +60,15 @@ def metrics(
 def graph(
     as_mermaid: Annotated[bool, typer.Option("--mermaid", help="Print a Mermaid flowchart.")] = False,
     journal: JournalOption = None,
-    as_json: _JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show which orchestrators gave work to which workers."""
-    from .._journal.work_graph import mermaid
-    from .journal_tables import print_tree
-
     if as_json and as_mermaid:
         fail("Give --json or --mermaid, not both.")
     with reading(journal) as opened:
         nodes = opened.graph()
     if as_json:
-        for node in nodes:
-            print_json(node)
+        print_json(*nodes)
     elif as_mermaid:
         stdout.print(mermaid(nodes), soft_wrap=True)
     else:
@@ -89,11 +79,9 @@ def graph(
 def history(
     count: Annotated[int, typer.Argument(metavar="N", min=1, max=10**9, help="How many events.")] = 20,
     journal: JournalOption = None,
-    as_json: _JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show the journal's latest events, oldest first."""
-    from .journal_tables import print_history
-
     with reading(journal) as opened:
         latest = opened.history(count)
     if as_json:
@@ -109,11 +97,9 @@ def prune(
     days: Annotated[float, typer.Argument(metavar="DAYS", help="Keep what happened in this many days.")] = 30,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     journal: JournalOption = None,
-    as_json: _JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Remove old loops that have ended or were abandoned. Programs can go on writing meanwhile."""
-    from .._journal.pruning import prune_journal
-
     if not (math.isfinite(days) and days >= 0):
         fail(f"DAYS must be a number of at least 0, not {days}.")
     pruned = prune_journal(journal_path(journal), time.time() - days * 86_400, dry_run=dry_run)
@@ -128,19 +114,3 @@ def prune(
             f"({counted(pruned.events, 'event')}) older than {days:g} {'day' if days == 1 else 'days'}, "
             f"leaving {pruned.kept_loops:,}."
         )
-
-
-def _one_loop(journal: Journal, wanted: str) -> str:
-    meaning, found = journal.find_as(wanted)
-    if not found:
-        _fail_as_unknown(wanted)
-    many = f"{len(found)}{' or more' if len(found) == journal.MAX_FOUND else ''} loops"
-    if len(found) > 1 and meaning == "name":
-        warn(f"{many} have this name. This is the latest.")
-    elif len(found) > 1:
-        fail(f"{wanted!r} fits {many}, such as {found[0]} and {found[1]}. Give a loop's whole id.")
-    return found[0]
-
-
-def _fail_as_unknown(wanted: str) -> NoReturn:
-    fail(f"The journal has no loop {wanted!r}. `loopguard status --all` lists its loops.")

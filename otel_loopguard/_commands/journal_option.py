@@ -1,24 +1,21 @@
 """`--journal`, and opening the file that it names."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from .._journal.journal import Journal
+from .._journal.merging import Merger
+from .._journal.reader import cannot_read
+from .._journal.sources import HeldLines
 from .hook.files import journal_file
 from .output import fail, note, stderr, warn
 
-if TYPE_CHECKING:
-    from .._journal.journal import Journal
-
-JournalOption = Annotated[
-    Path | None, typer.Option("--journal", envvar="LOOPGUARD_JOURNAL", metavar="FILE", help="The journal.")
-]
+JournalOption = Annotated[Path | None, typer.Option(envvar="LOOPGUARD_JOURNAL", metavar="FILE", help="The journal.")]
 
 _QUIET_SECONDS = 1.0
 
@@ -42,31 +39,19 @@ def journal_to_read(given: Path | None) -> Path:
 @contextlib.contextmanager
 def reading(path: Path | None) -> Iterator[Journal]:
     """The journal, read to its end, with a warning for what could not be read."""
-    from .._journal.journal import Journal
-
     given = journal_to_read(path)
     journal, warnings = _from_stream(given) if _is_stream(given) else (Journal(given), None)
     with journal:
-        _catch_up(journal)
+        if stderr.is_terminal and journal.refresh(_QUIET_SECONDS) < 1:
+            with stderr.status("Indexing the journal") as line:
+                journal.catch_up(line.update)
+        journal.refresh()
         for message in journal.problems(with_last_line=True) if warnings is None else warnings:
             warn(message)
         yield journal
 
 
-def _catch_up(journal: Journal) -> None:
-    """On a terminal, with a line of progress if it takes long."""
-    if stderr.is_terminal and journal.refresh(_QUIET_SECONDS) < 1:
-        with stderr.status("Indexing the journal") as line:
-            journal.catch_up(line.update)
-    journal.refresh()
-
-
 def _from_stream(path: Path) -> tuple[Journal, list[str]]:
-    from .._journal.journal import Journal
-    from .._journal.merging import Merger
-    from .._journal.reader import cannot_read
-    from .._journal.sources import HeldLines
-
     try:
         with contextlib.closing(Merger()) as merger, path.open("rb") as stream:
             merger.add(str(path), stream)

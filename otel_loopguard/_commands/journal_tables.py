@@ -1,7 +1,5 @@
 """The journal's loops and events, laid out for people."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime

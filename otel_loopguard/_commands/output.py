@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
@@ -11,6 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 EXIT_BAD_INPUT = 2
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -48,9 +50,9 @@ def note(value: object, style: str = "") -> None:
     stderr.print(plain(value, style), soft_wrap=True)
 
 
-def print_json(value: object) -> None:
-    """One object on one line."""
-    sys.stdout.write(json.dumps(value) + "\n")
+def print_json(*values: object) -> None:
+    """Each on a line of its own."""
+    sys.stdout.writelines(json.dumps(value) + "\n" for value in values)
 
 
 def warn(message: object) -> None:
