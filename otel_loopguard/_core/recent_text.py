@@ -23,9 +23,11 @@ _BUILT_IN = frozenset(map(type, DEFAULT_DETECTORS))
 class RecentText:
     """Empty unless something reads it. It has only the steps of the current turn that this process saw."""
 
-    __slots__ = ("excerpt", "opinion", "requests", "rounds", "steps")
+    __slots__ = ("clearings", "excerpt", "opinion", "requests", "rounds", "steps")
 
-    def __init__(self) -> None:
+    def __init__(self, clearings: int = 0) -> None:
+        self.clearings = clearings
+        """This alone is saved, so that a process can tell whether another has begun the history afresh."""
         self.excerpt: Excerpt | None = None
         """For the loop's warning or stop."""
         self.steps: list[Step] = []
@@ -36,13 +38,13 @@ class RecentText:
         """The judge's words on the loop's warning or stop."""
 
     def copy(self) -> RecentText:
-        copied = RecentText()
+        copied = RecentText(self.clearings)
         copied.steps, copied.rounds = [replace(step) for step in self.steps], list(self.rounds)
         copied.requests = self.requests
         return copied
 
     def clear(self) -> None:
-        self.steps, self.rounds = [], []
+        self.steps, self.rounds, self.clearings = [], [], self.clearings + 1
 
     def step_of(self, record: StepRecord, policy: Policy) -> Step:
         """The newest step, which is begun here if it is not yet."""

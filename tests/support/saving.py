@@ -1,6 +1,6 @@
 """Makes the store save and load each tree after every change, as a store outside the process would."""
 
-from otel_loopguard._core.loops.encoding import load_tree, save_tree
+from otel_loopguard._core.loops.encoding import TreeText, load_tree, save_tree
 from otel_loopguard._core.loops.tree import LoopTree
 from otel_loopguard._processor import default_processor
 
@@ -13,9 +13,7 @@ def save_after_each_change(monkeypatch):
         events = apply(tree, facts)
         saved.append(save_tree(tree))
         loaded = load_tree(saved[-1], default_processor().policy)
-        for earlier in list(tree.loops.values()):
-            if loop := loaded.own(earlier.ref):
-                loop.recent_text = earlier.recent_text  # text is never saved
+        TreeText(tree).add_to(loaded)
         for name in tree.__struct_fields__:
             setattr(tree, name, getattr(loaded, name))
         return events

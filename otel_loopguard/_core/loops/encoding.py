@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct, msgpack
 
+from ..decision import Excerpt
+from ..judge.review import Opinion
 from ..policy import Policy
 from ..recent_text import RecentText
+from ..state import Verdict
 from .reference import LoopKind, LoopRef
 from .tree import LoopTree
 
@@ -33,6 +36,37 @@ class _Saved(Struct):
     tree: Raw
 
 
+class _LoopText(NamedTuple):
+    text: RecentText
+    started_ns: int
+    verdict: Verdict
+    words: tuple[Excerpt | None, Opinion | None]
+    """They are about that verdict alone."""
+
+
+class TreeText:
+    """What saving leaves out: the text that this process has of a tree's loops, as it is at one moment."""
+
+    def __init__(self, tree: LoopTree) -> None:
+        self._loops: dict[str, _LoopText] = {}
+        for loop_id, loop in tree.loops.items():
+            text = loop.recent_text
+            words = text.excerpt, text.opinion
+            if text.steps or text.rounds or text.requests or any(words):
+                self._loops[loop_id] = _LoopText(text.copy(), loop.state.started_ns, loop.announced, words)
+
+    def add_to(self, later: LoopTree) -> None:
+        """Give it to each loop of a later state of the tree, unless that has been reset or has begun a new turn."""
+        for loop_id, (text, started_ns, verdict, words) in self._loops.items():
+            loop = later.loops.get(loop_id)
+            if loop is None or loop.state.started_ns != started_ns:
+                continue
+            if loop.recent_text.clearings == text.clearings:
+                loop.recent_text = text.copy()
+            if loop.announced == verdict:
+                loop.recent_text.excerpt, loop.recent_text.opinion = words
+
+
 def save_tree(tree: LoopTree) -> bytes:
     refs: list[_SavedRef] = []
     places: dict[LoopRef, int] = {}
@@ -44,8 +78,10 @@ def save_tree(tree: LoopTree) -> bytes:
             refs.append(_SavedRef(ref.trace_id.to_bytes(16, "big"), outer, **_plain_fields(ref)))
         return places[ref]
 
-    encoded = msgpack.encode(tree, enc_hook=lambda each: None if isinstance(each, RecentText) else place_of(each))
-    return msgpack.encode(_Saved(refs, Raw(encoded)))
+    def number_for(value: LoopRef | RecentText) -> int:
+        return value.clearings if isinstance(value, RecentText) else place_of(value)
+
+    return msgpack.encode(_Saved(refs, Raw(msgpack.encode(tree, enc_hook=number_for))))
 
 
 def load_tree(data: bytes, policy: Policy) -> LoopTree:
@@ -58,7 +94,11 @@ def load_tree(data: bytes, policy: Policy) -> LoopTree:
         trace_id = int.from_bytes(each.trace_id, "big")
         refs.append(LoopRef(trace_id=trace_id, policy=own, outer=outer, **_plain_fields(each)))
         refs[-1].is_loaded = True
-    tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=lambda kind, at: kind() if at is None else refs[at])
+
+    def value_for(kind: type, number: int) -> LoopRef | RecentText:
+        return RecentText(number) if kind is RecentText else refs[number]
+
+    tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=value_for)
     tree.is_loaded = True
     return tree
 

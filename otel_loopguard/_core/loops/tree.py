@@ -5,6 +5,7 @@ A fact about a loop of another tree only opens and charges the loops around it t
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -160,8 +161,9 @@ def _identify(change: Change, fact: facts.IdentitySeen) -> None:
 
 def _inherit(change: Change, fact: facts.HistoryInherited) -> None:
     if (loop := change.enter(fact.loop)) and not loop.own_steps:
-        loop.assemble().inherit(fact.past)
-        loop.recent_text = fact.recent_text
+        # Both are changed in place from now on, and a shared store may apply this fact again.
+        loop.assemble().inherit(copy.deepcopy(fact.past))
+        loop.recent_text = fact.recent_text.copy()
 
 
 def _take_quota(change: Change, fact: facts.QuotaChecked) -> Loop | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._core.loops.claims import is_conversation
-from ..._core.loops.encoding import save_tree
+from ..._core.loops.encoding import TreeText, save_tree
 from ..._core.loops.events import Decided, Event, Publish
 from ..._core.loops.facts import Fact
 from ..._core.loops.sharing import apply_shared, is_command, is_root
@@ -43,6 +43,7 @@ class Write(NamedTuple):
     value: bytes
     seconds_to_keep: int
     batches: int
+    text: TreeText
 
 
 class TreeCopy:
@@ -62,6 +63,8 @@ class TreeCopy:
         self.kept_until = 0.0
         """By the monotonic clock. A key that is gone before then was lost, and did not expire."""
         self._waiting: list[_Batch] = []
+        self._text = TreeText(entry.tree)
+        """As it was before the waiting facts."""
         self._writer, self._writes = secrets.token_hex(6), 0
         self._is_replica, self._root_ns = is_replica, 0
 
@@ -104,12 +107,13 @@ class TreeCopy:
             is_open = is_open or is_conversation(self.key)
             seconds = max(1, round(expiry_seconds * (OPEN_EXPIRY_FACTOR if is_open else 1)))
             version = f"{self._writer}{self._writes:012x}".encode()
-            self.write, self.is_changed = Write(version, save_tree(tree), seconds, len(self._waiting)), False
+            self.write = Write(version, save_tree(tree), seconds, len(self._waiting), TreeText(tree))
+            self.is_changed = False
         return self.write
 
     def confirm(self, write: Write) -> Announcements:
         saved, self._waiting = self._waiting[: write.batches], self._waiting[write.batches :]
-        self.version, self.write = write.version, None
+        self.version, self.write, self._text = write.version, None, write.text
         return [(batch.publish, batch.events) for batch in saved]
 
     def take_stored(self, version: bytes, stored: LoopTree) -> None:
@@ -137,6 +141,8 @@ class TreeCopy:
 
     def _replace(self, version: bytes, tree: LoopTree) -> None:
         self.version, self.write, self.is_private = version, None, False
+        self._text.add_to(tree)
+        self._text = TreeText(tree)
         self._announce_commands(tree)
         announced = [event for batch in self._waiting for event in batch.announced or ()]
         for batch in self._waiting:
