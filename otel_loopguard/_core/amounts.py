@@ -47,3 +47,19 @@ class Amounts(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False)
 
 
 NOTHING = Amounts()
+
+
+class Tally(Struct, frozen=True, gc=False):
+    """A loop's figures at one moment, as the journal records them."""
+
+    count_id: int
+    """When the count began. It changes with a reset, and is the same in all processes that share the loop."""
+    step: int
+    """How many steps of its own the loop has begun."""
+    totals: Amounts
+    inner: Amounts
+    """The part of the totals that the loops inside it used."""
+    after_stop: Amounts = NOTHING
+    """The part that came after a would-be stop."""
+    saved: Amounts = NOTHING
+    """The part of `after_stop` that no other loop claims, so that it can be added up over loops."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from .amounts import NOTHING, Amounts, Tally
 from .budget import DEFAULT_BUDGET, Budget, Grant, limit_reached
 from .convergence import DEFAULT_CONVERGENCE, Convergence, Score, ScoreTrend
 from .decision import ADVICE_PREFIX, Action, Decision, Finding, Reason, State, Totals, Trend
@@ -29,8 +30,6 @@ class Verdict(NamedTuple):
 
 
 GO_ON = Verdict()
-_NO_TREND = Trend()
-_REASONS: dict[str, Reason] = {reason.value: reason for reason in Reason}
 _TARGET_MET = State.TARGET_MET  # Python 3.11 is slow to look a member up
 
 
@@ -60,6 +59,12 @@ class LoopState(Struct, omit_defaults=True):
     cost_usd: float | None = None
     estimated_tokens: int = 0
     estimated_cost_usd: float = 0.0
+    inner: Amounts = NOTHING
+    """The part of the totals that the loops inside it used."""
+    at_stop: Amounts | None = None
+    """The totals at its first would-be stop, with the call that caused it, which an enforced run pays for too."""
+    saved_elsewhere: Amounts = NOTHING
+    """The part of the totals since then that the would-be stop of another loop has claimed."""
     trend: ScoreTrend | None = None
     verdict: Verdict = GO_ON
     _is_last_scored: bool = False
@@ -95,7 +100,8 @@ class LoopState(Struct, omit_defaults=True):
                 self._judge(trend)
         self.check_budget(now_ns)
 
-    def add_usage(self, usage: Usage | None, steps: int, tool_calls: int) -> None:
+    def add_usage(self, usage: Usage | None, steps: int, tool_calls: int, is_inner: bool, is_saved: bool) -> None:
+        """`is_saved` means that the would-be stop of another loop has claimed it."""
         self.steps += steps
         self.tool_calls += tool_calls
         if usage is not None:
@@ -106,6 +112,13 @@ class LoopState(Struct, omit_defaults=True):
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
             self.estimated_tokens += usage.estimated_tokens
             self.estimated_cost_usd += usage.estimated_cost_usd
+        if (is_inner or is_saved) and (usage or steps):
+            used = (usage.tokens, usage.cost_usd, usage.estimated_tokens, usage.estimated_cost_usd) if usage else ()
+            amounts = Amounts(0, steps, *used)
+            if is_inner:
+                self.inner += amounts
+            if is_saved and self.at_stop is not None:
+                self.saved_elsewhere += amounts
 
     def add_refusal(self) -> None:
         self.refused_calls += 1
@@ -113,7 +126,18 @@ class LoopState(Struct, omit_defaults=True):
     def check_budget(self, now_ns: int) -> None:
         if now_ns > self.latest_ns:
             self.latest_ns = now_ns
-        if (finding := self.reached_limit()) and not self.verdict.is_stopped:
+        budget, finding = self.budget, None
+        if budget.max_iterations is not None and self.iterations >= budget.max_iterations:
+            finding = limit_reached(Reason.MAX_ITERATIONS, self.iterations, budget.max_iterations)
+        elif budget.max_steps is not None and self.steps >= budget.max_steps:
+            finding = limit_reached(Reason.MAX_STEPS, self.steps, budget.max_steps)
+        elif budget.max_tokens is not None and (tokens := self.input_tokens + self.output_tokens) >= budget.max_tokens:
+            finding = limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens, self.estimated_tokens)
+        elif budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
+            finding = limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd, round(self.estimated_cost_usd, 10))
+        elif budget.max_seconds is not None:
+            finding = self.overtime(self.latest_ns)
+        if finding is not None and not self.verdict.is_stopped:
             self._limit_reached_ns = None if self.verdict.action is Action.STOP else now_ns
             self.stop(finding, is_forced=self.is_enforced)
 
@@ -155,23 +179,19 @@ class LoopState(Struct, omit_defaults=True):
             if self.trend.state is _TARGET_MET:
                 self._judge(self.trend)
 
-    def reached_limit(self) -> Finding | None:
-        budget = self.budget
-        if budget.max_iterations is not None and self.iterations >= budget.max_iterations:
-            return limit_reached(Reason.MAX_ITERATIONS, self.iterations, budget.max_iterations)
-        if budget.max_steps is not None and self.steps >= budget.max_steps:
-            return limit_reached(Reason.MAX_STEPS, self.steps, budget.max_steps)
-        if budget.max_tokens is not None and (tokens := self.input_tokens + self.output_tokens) >= budget.max_tokens:
-            return limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens, self.estimated_tokens)
-        if budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
-            return limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd, round(self.estimated_cost_usd, 10))
-        return None if budget.max_seconds is None else self.overtime(self.latest_ns)
-
     def overtime(self, now_ns: int) -> Finding | None:
         limit = self.budget.max_seconds
         if limit is None or now_ns - self.started_ns < limit * 1e9:
             return None
         return limit_reached(Reason.MAX_SECONDS, round((now_ns - self.started_ns) / 1e9, 3), limit)
+
+    def tally(self, step: int = 0) -> Tally:
+        tokens, cost = self.input_tokens + self.output_tokens, self.cost_usd
+        totals = Amounts(self.iterations, self.steps, tokens, cost, self.estimated_tokens, self.estimated_cost_usd)
+        if self.at_stop is None:
+            return Tally(self.started_ns, step, totals, self.inner)
+        after_stop = totals - self.at_stop
+        return Tally(self.started_ns, step, totals, self.inner, after_stop, after_stop - self.saved_elsewhere)
 
     def decision(self, verdict: Verdict | None = None, **about_the_loop: Any) -> Decision:
         trend, (action, finding, is_stopped) = self.trend, verdict or self.verdict
@@ -191,14 +211,14 @@ class LoopState(Struct, omit_defaults=True):
         return Decision(
             action=action,
             state=self.state,
-            reason=_REASONS.get(finding.reason, finding.reason) if finding else None,
+            reason=finding.reason if finding else None,
             observed=True,
             enforced=is_stopped or self._enforces(finding),
             message=finding.message if finding else "",
             advice=ADVICE_PREFIX + finding.advice if finding and finding.advice else "",
             evidence=dict(finding.evidence) if finding else {},
             totals=totals,
-            trend=trend.trend() if trend else _NO_TREND,
+            trend=trend.trend() if trend else Trend(),
             best_iteration=trend.best_iteration if trend else None,
             best_value=trend.best_value if trend else None,
             best_output_ref=trend.best_output_ref if trend else None,

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from .._core.amounts import NOTHING, Amounts
+from .._core.amounts import NOTHING, Amounts, Tally
 from .._core.loops.events import (
     Decided,
     Event,
@@ -25,7 +25,6 @@ from .._core.loops.events import (
     TotalsChanged,
 )
 from .._core.loops.reference import LoopRef
-from .._core.loops.tally import Tally
 from .._core.policy_change import origin_of
 from .._journal.format import header
 

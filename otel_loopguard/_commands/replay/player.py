@@ -82,7 +82,7 @@ class Replay:
     def play_turn(self, turn: Turn) -> ReplayedTrace:
         loop = loop_of(turn, self._policies[turn.agent])
         trace = self._collector.trace = ReplayedTrace(loop.trace_id, next(self._numbers), [])
-        for facts in facts_of(turn, loop, for_journal=self._listen is not None):
+        for facts in facts_of(turn, loop, for_journal=True):
             self._guard.record(facts)
         self._finish(loop.key)
         return trace

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Set
 from ..convergence import Score
 from ..decision import Finding
 from .arrivals import FINGERPRINT_BYTES, REMEMBERED_SPANS, Arrivals, AwaitedParent, ReportedCall
-from .change import Change, Loops
+from .change import Change
 from .events import Event, StepEnded, TotalsChanged
 from .facts import CallsMade, Fact, UsageReported
 from .loop import Loop
@@ -46,10 +46,6 @@ class LoopAdopted(Fact, frozen=True, kw_only=True):
     """Its latest, for the detectors."""
 
 
-def is_sent_again(tree: Loops, first: Fact) -> bool:
-    return type(first) is SpanReceived and tree.arrivals is not None and tree.arrivals.has(first.fingerprint)
-
-
 def receive(change: Change, fact: SpanReceived) -> None:
     arrivals = change.tree.arrivals = change.tree.arrivals or Arrivals(first_span_id=fact.span_id)
     arrivals.fingerprints = (arrivals.fingerprints + fact.fingerprint)[-REMEMBERED_SPANS * FINGERPRINT_BYTES :]
@@ -79,8 +75,9 @@ def adopt(change: Change, fact: LoopAdopted) -> None:
     tree, adopter = change.tree, change.enter(fact.loop, has_work=True)
     for loop in filter(None, map(tree.own, fact.loop.outwards())):
         if loop.ref.address not in fact.have_counted:
-            loop.state.add_usage(fact.child.usage, fact.child.steps, fact.child.tool_calls)
-            loop.breakdown.add(fact.child.usage, fact.child.steps, is_inner=True, is_saved=False)
+            loop.state.add_usage(
+                fact.child.usage, fact.child.steps, fact.child.tool_calls, is_inner=True, is_saved=False
+            )
             loop.state.check_budget(loop.state.latest_ns)
             change.changed.append(loop)
             _tell_outputs(change, loop)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from msgspec import Struct
 
 from ..budget import Grant
-from ..decision import Action
+from ..decision import Action, Reason
 from ..excerpts import excerpt_of
 from ..state import Verdict
 from ..steps import Usage
 from .arrivals import Arrivals
 from .events import Decided, Event, LoopEnded, LoopStarted, TotalsChanged, UsageAdded
 from .facts import Ending, Fact, StopRequested
+from .identity import NOBODY
 from .loop import Loop
 from .reference import Address, Key, LoopRef
 
@@ -67,25 +68,24 @@ class Loops(Struct, omit_defaults=True, eq=False):
         return [loop for loop in loops if any(each.address == ref.address for each in loop.ref.outwards())]
 
 
-class Change:
+class Change(Struct):
     """What the facts of one span do to a tree, and the events that they leave."""
 
-    __slots__ = ("changed", "events", "fact", "key", "tree")
-
-    def __init__(self, tree: Loops, first: Fact) -> None:
-        self.tree, self.key, self.fact = tree, tree.key, first
-        self.events: list[Event] = []
-        self.changed: list[Loop] = []
-        """Those whose verdict may be new."""
+    tree: Loops
+    key: Key
+    fact: Fact
+    events: list[Event] = []
+    changed: list[Loop] = []
+    """Those whose verdict may be new."""
 
     def enter(self, ref: LoopRef, has_work: bool = False) -> Loop | None:
         """Open a loop and those around it. Returns it, if it is this tree's."""
         tree = self.tree
         if (outer := ref.outer) is not None:
-            self.enter(outer, outer.kind != "trace")
-            if ref.shares_budget and outer.kind == "trace":
+            around = self.enter(outer, outer.kind != "trace")
+            if ref.shares_budget and around is not None:
                 # Agents that run one after another, each within its limits, can still be one runaway trace.
-                tree.root.limits_apply = True
+                around.limits_apply = True
         if ref.key != self.key:
             if ref.kind == "joined" and isinstance(self.key, int):
                 self._list(ref)
@@ -134,32 +134,32 @@ class Change:
         self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int, is_saved: bool = False
     ) -> None:
         """Add usage to a loop and to those around it."""
-        tree, time_ns = self.tree, self.fact.time_ns
+        loops, time_ns, own_steps, accounts = self.tree.loops, self.fact.time_ns, steps, NOBODY.accounts
         ref: LoopRef | None = innermost
         while ref is not None:
-            loop = tree.own(ref)
-            if ref is innermost and ref.key == self.key:
-                accounts = loop.identity.accounts if loop else ()
-                about = ref, time_ns, self.fact.span_id
-                self.events.append(UsageAdded(*about, usage, steps, tool_calls, accounts, self._has_would_be_stop(ref)))
-            if loop is not None:
-                loop.state.add_usage(usage, steps, tool_calls)
-                loop.breakdown.add(usage, steps, is_inner=ref is not innermost, is_saved=is_saved)
-                is_saved |= loop.breakdown.at_stop is not None
-                if loop.is_started and (usage or steps) and not (ref is innermost and loop.is_open):
+            if ref.key == self.key and (loop := loops.get(ref.id)):
+                state, is_inner = loop.state, ref is not innermost
+                state.add_usage(usage, steps, tool_calls, is_inner, is_saved)
+                is_saved = is_saved or state.at_stop is not None
+                accounts = accounts if is_inner else loop.identity.accounts
+                if loop.is_started and (usage or steps) and (is_inner or not loop.is_open):
                     self.events.append(TotalsChanged(loop.ref, time_ns, loop.tally()))
                 if loop.limits_apply:
-                    loop.state.check_budget(time_ns)
+                    state.check_budget(time_ns)
                     self.changed.append(loop)
             if not ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
                 steps = 0  # it has a step limit of its own, which the trace's must not undercut
             ref = ref.outer
+        if innermost.key == self.key:
+            span_id = self.fact.span_id
+            self.events.append(
+                UsageAdded(innermost, time_ns, span_id, usage, own_steps, tool_calls, accounts, is_saved)
+            )
 
     def announce_changes(self) -> None:
         tree, changed, self.changed = self.tree, self.changed, []
         for loop in changed:
-            verdict = loop.verdict()
-            if verdict == loop.announced:
+            if loop.announced is loop.state.verdict is loop.quota or (verdict := loop.verdict()) == loop.announced:
                 continue
             is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
             if not loop.is_started and (is_repeat or (isinstance(self.fact, StopRequested) and tree.listed)):
@@ -180,19 +180,12 @@ class Change:
                 return False
             self.start(loop, loop.state.started_ns)
         decision = loop.decision()
-        loop.breakdown.note(decision, loop.state)
+        is_would_be_stop = decision.action is Action.STOP and not decision.enforced
+        if is_would_be_stop and decision.reason != Reason.TARGET_MET and loop.state.at_stop is None:
+            loop.state.at_stop = loop.tally().totals
         about = loop.ref, fact.time_ns, fact.span_id, decision
         self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps, loop.tally(), text.excerpt))
         return True
-
-    def _has_would_be_stop(self, ref: LoopRef) -> bool:
-        """Whether the loop has, or one around it in this tree."""
-        around: LoopRef | None = ref
-        while around is not None:
-            if (loop := self.tree.own(around)) and loop.breakdown.at_stop:
-                return True
-            around = around.outer
-        return False
 
     def _list(self, ref: LoopRef) -> None:
         listed = self.tree.listed

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ..amounts import Tally
 from ..budget import Grant
 from ..convergence import Score
 from ..decision import Decision, Excerpt, State
@@ -16,7 +17,6 @@ from ..steps import Usage
 from .facts import Ending, Status
 from .identity import Account
 from .reference import LoopRef
-from .tally import Tally
 
 
 class LoopStarted(Struct, frozen=True):

@@ -98,7 +98,7 @@ class CallsMade(Fact, frozen=True):
     turn: str | None = None
     worker: str | None = None
     is_for_journal: bool = False
-    """A journal records its step's features, so they are measured even if the policy reads none."""
+    """A journal or a replay lists each step with its features, so they are measured even if the policy reads none."""
     task_began_ns: int = 0
     """When this process took the work up, if another sent it."""
     report_key: int = 0

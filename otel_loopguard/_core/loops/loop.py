@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ..amounts import Tally
 from ..budget import Grant
 from ..decision import ADVICE_PREFIX, Action, Decision, Finding, Reason
 from ..recent_text import RecentText
@@ -19,7 +20,6 @@ from .facts import CallsMade, IterationMade
 from .identity import NOBODY, Identity
 from .reference import LoopRef
 from .steps import StepAssembler, StepSetup
-from .tally import Breakdown, Tally
 
 GRAVITY = {Action.CONTINUE: 0, Action.WARN: 1, Action.STOP: 2}
 _NOT_STUCK = (Reason.TARGET_MET, Reason.MANUAL)
@@ -47,7 +47,6 @@ class Loop(Struct, omit_defaults=True, eq=False):
     recent_text: RecentText = field(default_factory=RecentText)
     """It is not saved."""
     limited_calls: LimitedCalls = field(default_factory=LimitedCalls)
-    breakdown: Breakdown = field(default_factory=Breakdown)
     announced: Verdict = GO_ON
     quota: Verdict = GO_ON
     """What a quota said of the loop's last call. It is apart from the loop's own verdict, because it can lapse."""
@@ -106,7 +105,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
         )
 
     def tally(self) -> Tally:
-        return self.breakdown.tally(self.state, self.own_steps)
+        return self.state.tally(self.own_steps)
 
     def describe(self, ref: LoopRef, *, overrules: bool = False) -> None:
         """Take the loop's place from `ref`. Its name and policy are settled once it has had work."""
@@ -135,7 +134,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
 
     def add_calls(self, fact: CallsMade, events: list[Event]) -> tuple[int, int]:
         """Returns how many steps and tool calls they were. They count, whatever goes wrong in judging them."""
-        assembler = self.assemble()
+        assembler = self.assembler or self.assemble()
         steps, calls = assembler.steps, assembler.calls
         if fact.has_failed or fact.model is not None:
             self.failed_calls = self.failed_calls + 1 if fact.has_failed else 0
@@ -186,7 +185,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
             fact.worker,
             new_tokens,
             new_cost,
-            self.tally(),
+            state.tally(self.own_steps),
         )
 
     def add_refusal(self, tool: str) -> None:
@@ -235,7 +234,7 @@ class Loop(Struct, omit_defaults=True, eq=False):
 
     def take_steps(self) -> None:
         """Take up what has changed in the assembler."""
-        assembler = self.assemble()
+        assembler = self.assembler or self.assemble()
         self.own_steps = assembler.steps
         if assembler.turn is not None and assembler.turn != self.turn:
             self.turn, self.delegation = assembler.turn, None
@@ -265,7 +264,6 @@ class Loop(Struct, omit_defaults=True, eq=False):
             events.append(BlindSpotFound(self.ref, time_ns, *spot))
 
     def reset(self, now_ns: int) -> None:
-        self.breakdown = Breakdown()
         self.restart_detectors()
         self.state = self.state.restarted(now_ns)
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0

@@ -18,10 +18,6 @@ class MadeCall(Struct, array_like=True, gc=False):
     is_error: bool
     has_content: bool
 
-    @classmethod
-    def of(cls, call: CallPrint) -> MadeCall:
-        return cls(call.name, call.call_key, call.is_error, call.has_content)
-
 
 class OpenStep(Struct, array_like=True):
     started_ns: int = 0
@@ -31,27 +27,20 @@ class OpenStep(Struct, array_like=True):
     expected_calls: int = 0
     is_open: bool = False
     calls: list[MadeCall] = []
-    unrequested_calls: int = 0
+    answered_calls: int = 0
+    """Those that its model call may have asked for."""
     lacks_content: BlindSpot | None = None
-
-    @property
-    def answered_calls(self) -> int:
-        return len(self.calls) - self.unrequested_calls
-
-    @property
-    def is_complete(self) -> bool:
-        """A call without content may yet get a fuller report, so it is no proof that a repeat has ended."""
-        return len(self.calls) >= self.expected_calls and all(call.has_content for call in self.calls)
 
     @property
     def awaits_tools(self) -> bool:
         model = self.model
         return not self.answered_calls and model is not None and bool(model.requested_calls or model.wants_tools)
 
-    @property
-    def reply(self) -> ModelReply | None:
-        """Its model call, if that called no tool."""
-        return self.model if self.model and not self.answered_calls and not self.model.requested_calls else None
+    def expect_unrequested(self, count: int) -> None:
+        """Calls that no reply waits for join the step, whatever it has had."""
+        if self.is_open and self.model is not None and len(self.calls) + count <= MAX_CALLS_IN_A_STEP:
+            self.answered_calls -= count
+            self.expected_calls += count
 
     def has_room_for(self, call: CallPrint) -> bool:
         if not self.is_open or len(self.calls) >= MAX_CALLS_IN_A_STEP:

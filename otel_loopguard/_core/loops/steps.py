@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from operator import attrgetter
 
 from msgspec import Struct, field, msgpack
 
 from ..detection import Detection
+from ..excerpts import running_tests
 from ..fingerprints import CallPrint, RoundPrint
 from ..history import StepRecord
 from ..policy import Policy
@@ -17,14 +18,16 @@ from .blind_spots import BlindSpot
 from .delegation import MAX_CALLS_OF_A_HAND_OVER, MAX_STEPS_OF_A_HAND_OVER, AgentRun, StepTaken
 from .events import StepEnded
 from .facts import CallsMade, ModelReply, PastRun
-from .open_step import MAX_CALLS_IN_A_STEP, MadeCall, OpenStep, call_to_keep, reply_to_keep
+from .open_step import MadeCall, OpenStep, call_to_keep, reply_to_keep
 from .reference import LoopRef
 from .turns import TurnWatcher
 
 _STUCK_STEPS = 3
+_TRACE_BITS = 0xFFFFFFFF
+_has_content = attrgetter("has_content")
 
 
-class StepSetup(NamedTuple):
+class StepSetup(Struct):
     """What an assembler needs that is no part of its state."""
 
     loop: LoopRef
@@ -83,31 +86,32 @@ class StepAssembler(Struct, array_like=True):
         return {key for step in steps for key in step.call_keys}
 
     def add(self, fact: CallsMade, setup: StepSetup) -> None:
-        self.is_for_journal = fact.is_for_journal
-        if setup.policy.judge and fact.model and fact.model.request and (message := fact.model.request.message):
+        model, tools, policy = fact.model, fact.tools, setup.policy
+        self.is_for_journal |= fact.is_for_journal
+        if self.risk is None and (policy.risk.weights or policy.risk.stop_after):
+            self.risk = RiskWatch()
+        if policy.judge and model and model.request and (message := model.request.message):
             setup.recent_text.add_request(None if message.is_advice else message.text)
         if fact.is_fuller_report:
             self._improve(fact, setup)
             return
-        self._begin_waiting_step(setup)
-        self._note_trace(fact)
-        if fact.model is None:
+        if self.awaits_content:
+            self._begin_waiting_step(setup)
+        if fact.loop.trace_id & _TRACE_BITS != self.trace or fact.task_began_ns:
+            self._note_trace(fact)
+        if model is None:
             self.set_turn(fact.turn, setup)
-        elif fact.model.encloses_tools and not (self.step.is_open and self.step.model):
-            self._add_enclosing_model(fact.model, setup)
-        elif fact.lacks_content and not fact.tools:
+        elif model.encloses_tools and not (self.step.is_open and self.step.model):
+            self._add_enclosing_model(model, setup)
+        elif fact.lacks_content and not tools:
             # The step counts now, but an outer span's report may yet show how the step before it went.
             self.steps += 1
-            self.awaits_content = reply_to_keep(fact.model, with_request=True), fact.turn, fact.lacks_content
+            self.awaits_content = reply_to_keep(model, with_request=True), fact.turn, fact.lacks_content
         else:
-            self._add_model(fact.model, fact.turn, setup)
-        step = self.step
-        joins = fact.are_unrequested and step.is_open and step.model is not None
-        if joins and len(step.calls) + len(fact.tools) <= MAX_CALLS_IN_A_STEP:
-            # Counted before they are added, so that they join the step whatever it has had.
-            step.unrequested_calls += len(fact.tools)
-            step.expected_calls += len(fact.tools)
-        for call in fact.tools:
+            self._add_model(model, fact.turn, setup)
+        if fact.are_unrequested:
+            self.step.expect_unrequested(len(tools))
+        for call in tools:
             self._add_tool(call, setup)
             self.step.lacks_content = fact.lacks_content or self.step.lacks_content
         self.worker = fact.worker or self.worker
@@ -161,37 +165,41 @@ class StepAssembler(Struct, array_like=True):
             self.close(setup)
 
     def close(self, setup: StepSetup, *, is_loop_over: bool = False) -> None:
-        self._begin_waiting_step(setup)
+        if self.awaits_content:
+            self._begin_waiting_step(setup)
         step = self.step
         if not step.is_open:
             return
         step.is_open = False
         if not (is_loop_over and step.awaits_tools):  # its calls may yet come, in the conversation's next trace
             self.detection.settle_step(setup)
-        if not is_loop_over:
-            self._weigh_risk(setup)
+        if self.risk and not is_loop_over:
+            self.risk.update(setup.policy.risk, self.steps, self.detection.meter.features())
         if step.lacks_content is not None and (step.calls or step.awaits_tools):
             setup.report(step.lacks_content)
+        if self.is_for_journal or running_tests:  # nothing else lists steps
+            setup.report(self._describe_step(setup))
+
+    def _describe_step(self, setup: StepSetup) -> StepEnded:
+        step, detection = self.step, self.detection
         usage = step.model.usage if step.model else None
-        setup.report(
-            StepEnded(
-                setup.loop,
-                step.ended_ns,
-                step.started_ns,
-                self.steps,
-                "failed" if any(call.is_error for call in step.calls) else "success",
-                tuple(call.name for call in step.calls),
-                self.worker,
-                usage.tokens if usage else 0,
-                usage.cost_usd if usage else None,
-                self.detection.meter.features() | self.detection.counts(setup.policy) if self.is_for_journal else {},
-            )
+        return StepEnded(
+            setup.loop,
+            step.ended_ns,
+            step.started_ns,
+            self.steps,
+            "failed" if any(call.is_error for call in step.calls) else "success",
+            tuple(call.name for call in step.calls),
+            self.worker,
+            usage.tokens if usage else 0,
+            usage.cost_usd if usage else None,
+            detection.meter.features() | detection.counts(setup.policy),
         )
 
     def _note_trace(self, fact: CallsMade) -> None:
         """The time before a step in another trace or task may have been spent in a queue, so it is no patient wait."""
         first = fact.model or (fact.tools[0] if fact.tools else None)
-        if first is not None and (trace := fact.loop.trace_id & 0xFFFFFFFF) != self.trace:
+        if first is not None and (trace := fact.loop.trace_id & _TRACE_BITS) != self.trace:
             self.trace, self.trace_began_ns = trace, first.started_ns
         self.trace_began_ns = max(self.trace_began_ns, fact.task_began_ns)
 
@@ -221,7 +229,7 @@ class StepAssembler(Struct, array_like=True):
             unknown = [index for index, each in enumerate(step.calls) if not each.has_content]
             if unknown:
                 index = next((each for each in unknown if call.name.endswith(step.calls[each].name)), unknown[-1])
-                step.calls[index] = MadeCall.of(call)
+                step.calls[index] = MadeCall(call.name, call.call_key, call.is_error, call.has_content)
                 step.lacks_content = step.lacks_content if unknown[1:] else fact.lacks_content
                 self._judge_call(call, setup, replaces=index)
 
@@ -234,6 +242,7 @@ class StepAssembler(Struct, array_like=True):
             setup.report(self.step.lacks_content)
         self.close(setup)
         is_new_turn = turn is not None and turn != self.turn_label
+        reply = None if before.answered_calls or (before.model and before.model.requested_calls) else before.model
         if not self.steps:
             self._begin_run(model, turn, setup)
         elif is_new_turn and model.request is not None and model.request.message is not None:
@@ -242,9 +251,9 @@ class StepAssembler(Struct, array_like=True):
             self.detection = self.detection if is_automatic else Detection()
         elif is_new_turn:
             self.set_turn(turn, setup)
-        elif before.reply is not None and self._starts_a_turn(model, before.reply, setup):
+        elif reply is not None and self._starts_a_turn(model, reply, setup):
             self._begin_turn(f"from step {self.steps + 1}", Detection())
-        is_reply = before.reply is not None and not (is_new_turn or model.requested_calls or model.wants_tools)
+        is_reply = reply is not None and not (is_new_turn or model.requested_calls or model.wants_tools)
         self._begin(model.started_ns, model.ended_ns, model, setup, is_reply=is_reply)
 
     def _starts_a_turn(self, model: ModelReply, reply: ModelReply, setup: StepSetup) -> bool:
@@ -286,7 +295,8 @@ class StepAssembler(Struct, array_like=True):
             step.lacks_content = None  # the tool's span may show what the model's did not
         step.waited_seconds += self._seconds_idle(call.started_ns)
         step.ended_ns = max(step.ended_ns, call.ended_ns)
-        step.calls.append(MadeCall.of(call))
+        step.calls.append(MadeCall(call.name, call.call_key, call.is_error, call.has_content))
+        step.answered_calls += 1
         self.calls += 1
         self._judge_call(call, setup)
 
@@ -297,17 +307,12 @@ class StepAssembler(Struct, array_like=True):
         if self.first_steps:
             taken, index = self.first_steps[-1], len(step.calls) - 1 if replaces is None else replaces
             taken.calls[index : index + 1], taken.waited_seconds = [call_to_keep(call)], step.waited_seconds
-        is_complete = step.is_complete
+        # A call without content may yet get a fuller report, so it is no proof that a repeat has ended.
+        is_complete = len(step.calls) >= step.expected_calls and all(map(_has_content, step.calls))
         if self.is_for_journal or reads_steps(setup.policy):
             self.detection.add_call(call, step.waited_seconds, setup, is_last=is_complete, replaces=replaces)
-        if is_complete:
-            self._weigh_risk(setup)
-
-    def _weigh_risk(self, setup: StepSetup) -> None:
-        risk = setup.policy.risk
-        if risk.weights or risk.stop_after:
-            self.risk = self.risk or RiskWatch()
-            self.risk.update(risk, self.steps, self.detection.meter.features())
+        if self.risk and is_complete:
+            self.risk.update(setup.policy.risk, self.steps, self.detection.meter.features())
 
     def _begin(
         self, started_ns: int, ended_ns: int, model: ModelReply | None, setup: StepSetup, *, is_reply: bool

@@ -31,11 +31,14 @@ class LoopTree(Loops):
 
     def apply(self, batch: Sequence[Fact]) -> list[Event]:
         """The facts of one span go in together, so that only the verdict after all of them is announced."""
-        if not batch or adoption.is_sent_again(self, batch[0]):
+        if not batch:
+            return []
+        first = batch[0]
+        if type(first) is adoption.SpanReceived and self.arrivals and self.arrivals.has(first.fingerprint):
             return []
         if self.is_loaded:
             self._take_policies(batch)
-        change = Change(self, batch[0])
+        change = Change(self, self.loops[self.root_id].ref.key, first)
         for fact in batch:
             change.fact = fact
             try:
@@ -82,18 +85,18 @@ def _open(change: Change, fact: facts.LoopOpened) -> None:
 
 
 def _add_calls(change: Change, fact: facts.CallsMade) -> None:
-    if (loop := change.enter(fact.loop, has_work=True)) and (
-        not fact.report_key or loop.is_new_report(fact.report_key)
-    ):
-        steps, calls = loop.add_calls(fact, change.events)
-        change.changed.append(loop)  # before the loops around it
-        if steps or calls or fact.usage:
-            change.charge(loop.ref, fact.usage, steps, calls)
-        lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
-        if lacks_usage and loop.ref.limits_usage:
-            loop.note(blind_spots.NO_MODEL_CALLS, fact.time_ns, change.events)
-        if loop.ref.policy.judge:
-            opinions.ask_if_due(change, loop)
+    loop = change.enter(fact.loop, has_work=True)
+    if loop is None or (fact.report_key and not loop.is_new_report(fact.report_key)):
+        return
+    steps, calls = loop.add_calls(fact, change.events)
+    change.changed.append(loop)  # before the loops around it
+    if steps or calls or fact.usage:
+        change.charge(loop.ref, fact.usage, steps, calls)
+    lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
+    if lacks_usage and loop.ref.limits_usage:
+        loop.note(blind_spots.NO_MODEL_CALLS, fact.time_ns, change.events)
+    if loop.ref.policy.judge:
+        opinions.ask_if_due(change, loop)
 
 
 def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
