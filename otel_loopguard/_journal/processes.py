@@ -38,8 +38,12 @@ class Liveness:
 
 
 def this_process() -> str:
+    return _name_of(os.getpid())
+
+
+@functools.cache
+def _name_of(pid: int) -> str:
     """Machine, process id and start time. The last tells it from a later process with the same id."""
-    pid = os.getpid()
     return f"{_machine()}-{pid}-{_started(pid) or 0}"
 
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import threading
 import time
 import weakref
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from .._core.checks import PolicyError, checked, number
 from .._core.loops.events import Event, LoopEnded, LoopStarted, ReportProblem
@@ -18,24 +16,22 @@ from .._journal.appending import OPEN_FLAGS, append_lines
 from .._journal.format import JournalError, header, to_line
 from .._journal.processes import HEARTBEAT_SECONDS, this_process
 from .._journal.trimming import trim_journal
-from .._system.at_exit import finish_at_exit
-from .._system.locks import Serialiser
 from .journal_lines import Fields, fields_of
+from .queued import QueuedOutput
 
 MAX_QUEUED = 20_000
 # Iterations and steps go first: a lost loop_end would leave its loop running for as long as the process lives.
 _KEPT_FOR_VERDICTS = 2_000
 _FREQUENT = ("iteration", "step", "totals")
 _BATCH = 2_000
-_PAUSE_SECONDS = 0.01
 _CLOSE_SECONDS = 5.0
 _TRIM_RETRY_SECONDS = 60.0
 _MAX_MB_VARIABLE = "LOOPGUARD_JOURNAL_MAX_MB"
 _check_max_mb = number("a number of megabytes, of at least 0.01", least=0.01, most=1e12)
 
 
-class JournalWriter:
-    """An `Output`. Any number of these, in any number of processes, can share a file.
+class JournalWriter(QueuedOutput[Fields]):
+    """Any number of these, in any number of processes, can share a file.
 
     `max_mb` bounds the file's size. It defaults to `LOOPGUARD_JOURNAL_MAX_MB`, and then to no bound.
 
@@ -47,126 +43,80 @@ class JournalWriter:
         self, path: str | os.PathLike[str], report_problem: ReportProblem, max_mb: float | None = None
     ) -> None:
         self._max_bytes = _max_bytes(max_mb)
-        self._made = time.monotonic_ns()
-        self._next_trim = 0.0
         self._path = writable_journal(path)
-        self._report_problem = report_problem
-        self._is_closed = False
         self._caller = _caller()
-        self._start_afresh()
+        self._next_trim, self._next_heartbeat = 0.0, time.monotonic() + HEARTBEAT_SECONDS
+        super().__init__("journal", report_problem, batch_size=_BATCH, idle_seconds=HEARTBEAT_SECONDS / 4)
         self._start_thread()
-        _writers.add(self)
+        _open_paths[self] = self._path
 
     def listen(self, event: Event) -> None:
-        fields = fields_of(event)
-        if fields is None or self._is_closed:
+        if (fields := fields_of(event)) is None:
             return
         if self._thread is None:
+            if self not in _open_paths:
+                return
             self._start_thread()
         if type(event) is LoopStarted:
             self._open_loops.add(event.loop.address)
-            fields |= {} if "parentSpanId" in fields else self._caller
+            fields |= {} if fields["parentSpanId"] else self._caller
         elif type(event) is LoopEnded:
             self._open_loops.discard(event.loop.address)
-        queued = self._queue.qsize()
-        if queued < MAX_QUEUED - _KEPT_FOR_VERDICTS or (queued < MAX_QUEUED and fields["event"] not in _FREQUENT):
+        if self._queue.qsize() < MAX_QUEUED - _KEPT_FOR_VERDICTS * (fields["event"] in _FREQUENT):
             self._queue.put(fields)
         else:
-            self._overflow.run(self._count_overflow)
+            self._overflowed += 1
 
     def flush(self, timeout_seconds: float) -> bool:
         """False if time ran out, or if the file cannot be written."""
-        if self._thread is None or self._is_closed:
-            return True
-        reached = threading.Event()
-        self._queue.put(reached)
-        return reached.wait(timeout_seconds) and not self._unrecorded_drops
+        return self._thread is None or (self._wait(timeout_seconds) and not self._unrecorded_drops)
 
     def finish(self) -> None:
-        self.flush(_CLOSE_SECONDS)
+        self._wait(_CLOSE_SECONDS)
 
     def close(self) -> None:
-        if self._is_closed:
-            return
-        self._is_closed = True
-        _writers.discard(self)
-        if self._thread is not None:
-            self._queue.put(None)
-            self._thread.join(_CLOSE_SECONDS)
-        if lost := self._all_drops + self._overflowed - self._overflow_reported + max(0, self._queue.qsize() - 1):
-            self._report_problem("journal", f"In all, {lost} events did not reach the journal {self._path}.")
+        if _open_paths.pop(self, None):
+            self._end_thread(_CLOSE_SECONDS)
+            if lost := self._all_drops + self._overflowed + max(0, self._queue.qsize() - 1):
+                self._report(f"In all, {lost} events did not reach the journal {self._path}.")
 
     def _start_afresh(self) -> None:
-        """Also in a forked child, where what is queued is the parent's to write."""
-        self._queue: SimpleQueue[Fields | threading.Event | None] = SimpleQueue()
+        super()._start_afresh()
         self._open_loops: set[Address] = set()
-        self._thread: threading.Thread | None = None
-        self._first_start = threading.Lock()
-        self._overflow = Serialiser()
-        self._overflowed = self._overflow_reported = self._unrecorded_drops = self._all_drops = 0
+        self._overflowed = self._unrecorded_drops = self._all_drops = 0
 
-    def _count_overflow(self) -> None:
-        self._overflowed += 1
+    def _work(self, items: list[Fields]) -> None:
+        if time.monotonic() >= self._next_heartbeat:
+            self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+            if self._open_loops:
+                items.append(header("heartbeat", time.time_ns()))
+        if overflowed := self._overflowed:
+            self._overflowed -= overflowed
+            self._drop(overflowed, "its queue is full. Put it on a faster disk")
+        if items or self._unrecorded_drops:
+            self._write(items)
+            self._trim()
 
-    def _start_thread(self) -> None:
-        if not self._first_start.acquire(blocking=False):
-            return
-        thread = threading.Thread(target=self._run, name="loopguard-journal", daemon=True)
-        thread.start()
-        self._thread = thread
-        finish_at_exit(self)
-
-    def _run(self) -> None:
-        process, next_heartbeat = this_process(), time.monotonic() + HEARTBEAT_SECONDS
-        while True:
-            items = self._take(max(0.0, next_heartbeat - time.monotonic()))
-            batch = [item for item in items if isinstance(item, dict)]
-            if time.monotonic() >= next_heartbeat:
-                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-                if self._open_loops:
-                    batch.append(header("heartbeat", time.time_ns()))
-            self._write(batch, process)
-            for item in items:
-                if isinstance(item, threading.Event):
-                    item.set()
-            if None in items:
-                return
-            if len(items) < _BATCH:
-                time.sleep(_PAUSE_SECONDS)  # lets a busy host's events gather into one write
-
-    def _take(self, timeout_seconds: float) -> list[Fields | threading.Event | None]:
-        items = []
-        with contextlib.suppress(Empty):
-            items.append(self._queue.get(timeout=timeout_seconds))
-            while len(items) < _BATCH:
-                items.append(self._queue.get_nowait())
-        return items
-
-    def _write(self, batch: list[Fields], process: str) -> None:
-        if overflow := self._overflowed - self._overflow_reported:
-            self._overflow_reported += overflow
-            self._drop(overflow, "its queue is full. Put it on a faster disk")
-        lines = []
+    def _write(self, batch: list[Fields]) -> None:
+        lines, writer = [], {"process": this_process()}
         for fields in batch:
             try:
-                lines.append(to_line(fields | {"process": process}))
+                lines.append(to_line(fields | writer))
             except (TypeError, ValueError):
                 self._drop(1, "one cannot be put as JSON")
         if drops := self._unrecorded_drops:
-            lines.insert(0, to_line(header("dropped", time.time_ns()) | {"count": drops, "process": process}))
-        if not lines:
-            return
+            lines.insert(0, to_line(header("dropped", time.time_ns()) | {"count": drops} | writer))
         written, error = append_lines(self._path, lines)
         if written:
             self._unrecorded_drops = 0
         if error and (lost := len(lines) - max(written, bool(drops))):
             self._drop(lost, f"it cannot be written ({error.strerror}). It goes on when that is cured")
-        if self._max_bytes is not None and time.monotonic() >= self._next_trim:
-            self._trim(self._max_bytes)
 
-    def _trim(self, max_bytes: int) -> None:
+    def _trim(self) -> None:
+        if self._max_bytes is None or time.monotonic() < self._next_trim:
+            return
         try:
-            trim_journal(self._path, max_bytes)
+            trim_journal(self._path, self._max_bytes)
         except FileNotFoundError:
             pass  # it has just been rotated
         except (OSError, JournalError) as error:
@@ -181,9 +131,13 @@ class JournalWriter:
         self._all_drops += count
         self._report(f"The journal {self._path} is dropping events, because {cause}.")
 
-    def _report(self, message: str) -> None:
-        with contextlib.suppress(Exception):  # a host's log handler must not end this thread
-            self._report_problem("journal", message)
+
+_open_paths: weakref.WeakKeyDictionary[JournalWriter, Path] = weakref.WeakKeyDictionary()
+"""Of the writers that are not closed, oldest first."""
+
+
+def newest_journal() -> Path | None:
+    return next(reversed(list(_open_paths.values())), None)
 
 
 def _caller() -> Fields:
@@ -203,9 +157,6 @@ def _max_bytes(max_mb: object) -> int | None:
     return int(checked(name, max_mb, _check_max_mb) * 1e6)
 
 
-_writers: weakref.WeakSet[JournalWriter] = weakref.WeakSet()
-
-
 def writable_journal(path: str | os.PathLike[str]) -> Path:
     """The absolute path. The file is made if it is missing."""
     try:
@@ -217,18 +168,3 @@ def writable_journal(path: str | os.PathLike[str]) -> Path:
             "Give journal= or LOOPGUARD_JOURNAL a file in a folder that exists and that this user can write to."
         ) from None
     return absolute
-
-
-def newest_journal() -> Path | None:
-    """The file of the newest writer that is open."""
-    writer = max(list(_writers), key=lambda writer: writer._made, default=None)
-    return writer._path if writer else None
-
-
-def _after_fork() -> None:
-    for writer in list(_writers):
-        writer._start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,5 @@
 """Turns the guard's events into journal lines."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -10,98 +8,80 @@ from typing import Any
 from msgspec import to_builtins
 
 from .._core.amounts import NOTHING, Amounts, Tally
-from .._core.loops.events import (
-    Decided,
-    Event,
-    IterationEnded,
-    JudgeCalled,
-    LoopEnded,
-    LoopStarted,
-    OutcomeReported,
-    QuotaCharged,
-    Refused,
-    Resumed,
-    StepEnded,
-    TotalsChanged,
-)
-from .._core.loops.reference import LoopRef
+from .._core.loops import events
 from .._core.policy_change import origin_of
 from .._journal.format import header
 
 Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""
 
-_FEATURE_DIGITS = 4
+_FEATURE_DIGITS, _COST_DIGITS = 4, 10
 _MAX_TEXT = 1000
 _MAX_EVIDENCE = 32
 
 
-def fields_of(event: Event) -> Fields | None:
+def fields_of(event: events.Event) -> Fields | None:
     """None for an event that the journal does not keep."""
-    if type(event) is IterationEnded:
-        return _iteration(event)
-    if type(event) is StepEnded:
-        fields = _work("step", event)
-        fields["stepNum"], fields["tools"] = event.number, event.tools or None
-        fields["features"] = _features(event.features)
-        return fields
-    if type(event) is TotalsChanged:
-        fields = _about("totals", event.loop, event.time_ns) | _totals(event.tally)
-        fields["status"] = "completed" if event.is_idle else None
-        return fields | {"orchestratorId": event.loop.title} if event.is_corrected else fields
-    if type(event) is LoopStarted:
-        fields = _about("loop_start", event.loop, event.time_ns)
-        fields["orchestratorId"], fields["pattern"] = event.loop.title, event.loop.kind
-        if remote_parent := event.loop.outermost.remote_parent:
-            fields["parentSpanId"] = f"{remote_parent[0]:016x}"
-        return fields
-    if type(event) is Decided:
-        fields = _about("decision", event.loop, event.time_ns) | _verdict(event) | _people(event)
-        origin = origin_of(event.loop.policy, fields["reason"] or "", fields["evidence"] or {})
-        return fields | {"policy": to_builtins(origin) or None}
-    if type(event) is LoopEnded:
-        fields = _about("loop_end", event.loop, event.time_ns) | {"status": event.ending, "success": event.success}
-        fields["unenforced"] = event.was_unenforced or None
-        return fields | _verdict(event) | _people(event)
-    if type(event) is OutcomeReported:
-        return _about("outcome", event.loop, event.time_ns) | {"success": event.success}
-    if type(event) is Refused:
-        fields = _about("refusal", event.loop, event.time_ns)
-        return fields | {"tools": [event.tool[:_MAX_TEXT]], "reason": event.reason, "enforced": event.is_enforced}
-    if type(event) is JudgeCalled:
-        fields = _about("judge", event.loop, event.time_ns) | {"status": "success" if event.has_opinion else "failed"}
-        usage = event.usage
-        return fields | {"tokensUsed": usage.tokens, "costUsd": _dollars(usage.cost_usd)} if usage else fields
-    if type(event) is Resumed:
-        granted = {name: amount for name, amount in asdict(event.grant).items() if amount}
-        return _about("resume", event.loop, event.time_ns) | {"granted": granted or None}
-    return _quota(event) if type(event) is QuotaCharged else None
+    match event:
+        case events.IterationEnded():
+            return _line("iteration", event) | _work(event) | _iteration(event)
+        case events.StepEnded():
+            step = {"stepNum": event.number, "tools": event.tools or None}
+            return _line("step", event) | _work(event) | step | {"features": _rounded(event.features, _FEATURE_DIGITS)}
+        case events.TotalsChanged():
+            title, status = event.loop.title if event.is_corrected else None, "completed" if event.is_idle else None
+            return _line("totals", event, orchestratorId=title, status=status) | _totals(event.tally)
+        case events.LoopStarted(loop=loop):
+            caller = loop.outermost.remote_parent
+            start = {"orchestratorId": loop.title, "pattern": loop.kind, "parentSpanId": caller and f"{caller[0]:016x}"}
+            return _line("loop_start", event) | start
+        case events.Decided():
+            fields = _line("decision", event) | _verdict(event)
+            origin = origin_of(event.loop.policy, fields["reason"] or "", fields["evidence"] or {})
+            return fields | {"policy": to_builtins(origin) or None}
+        case events.LoopEnded():
+            ending = {"status": event.ending, "success": event.success, "unenforced": event.was_unenforced or None}
+            return _line("loop_end", event) | ending | _verdict(event)
+        case events.OutcomeReported():
+            return _line("outcome", event, success=event.success)
+        case events.Refused(tool=tool):
+            return _line("refusal", event, tools=[tool[:_MAX_TEXT]], reason=event.reason, enforced=event.is_enforced)
+        case events.JudgeCalled(usage=usage):
+            used = {"tokensUsed": usage.tokens, "costUsd": _cost(usage.cost_usd)} if usage else {}
+            return _line("judge", event, status="success" if event.has_opinion else "failed") | used
+        case events.Resumed():
+            granted = {name: amount for name, amount in asdict(event.grant).items() if amount}
+            return _line("resume", event, granted=granted or None)
+        case events.QuotaCharged() if _has_reached_a_tenth(event):
+            return _line("quota", event, quota=_quota(event))
+    return None
 
 
-def _about(event: str, loop: LoopRef, time_ns: int) -> Fields:
-    fields = header(event, time_ns)
+def _line(name: str, event: Any, **own: object) -> Fields:
+    fields, loop = header(name, event.time_ns), event.loop
     fields["loopId"], fields["loopName"] = loop.id, loop.name
     fields["parentLoopId"] = loop.outer.id if loop.outer else None
     fields["traceId"] = f"{loop.trace_id:032x}" if loop.trace_id else None
-    return fields
+    return fields | own
 
 
-def _work(name: str, event: IterationEnded | StepEnded) -> Fields:
-    fields = _about(name, event.loop, event.time_ns)
-    fields["status"], fields["workerId"] = event.status, event.worker
-    fields["tokensUsed"], fields["costUsd"] = event.tokens, _dollars(event.cost_usd)
-    fields["durationMs"] = max(0, event.time_ns - event.started_ns) // 1000 / 1000
-    return fields | _totals(event.tally) if event.tally else fields
+def _work(event: events.IterationEnded | events.StepEnded) -> Fields:
+    return {
+        "status": event.status,
+        "workerId": event.worker,
+        "tokensUsed": event.tokens,
+        "costUsd": _cost(event.cost_usd),
+        "durationMs": max(0, event.time_ns - event.started_ns) // 1000 / 1000,
+        **(_totals(event.tally) if event.tally else {}),
+    }
 
 
-def _iteration(event: IterationEnded) -> Fields:
-    fields, score = _work("iteration", event), event.score
-    fields["iterationNum"], fields["spanId"] = event.number, event.span_id and f"{event.span_id:016x}"
+def _iteration(event: events.IterationEnded) -> Fields:
+    fields: Fields = {"iterationNum": event.number, "spanId": event.span_id and f"{event.span_id:016x}"}
     fields["state"], fields["decision"] = event.state.value, event.verdict.action.value
-    if score is not None:
+    if (score := event.score) is not None:
         fields["value"], fields["higherIsBetter"] = score.value, score.higher_is_better
-        fields["target"] = event.target
-        fields["outputRef"] = score.output_ref
+        fields["target"], fields["outputRef"] = event.target, score.output_ref
     return fields
 
 
@@ -112,32 +92,19 @@ def _totals(tally: Tally) -> Fields:
         "totalIterations": totals.iterations,
         "totalSteps": totals.steps,
         "totalTokens": totals.tokens,
-        "totalCostUsd": _dollars(totals.cost_usd),
-        **_estimates(totals),
+        "totalCostUsd": _cost(totals.cost_usd),
+        "estimatedTokens": totals.estimated_tokens or None,
+        "estimatedCostUsd": _cost(totals.estimated_cost_usd) or None,
         "inner": _amounts(tally.inner),
         "afterStop": _amounts(tally.after_stop),
         "saved": _amounts(tally.saved),
     }
 
 
-def _amounts(amounts: Amounts) -> Fields | None:
-    if amounts == NOTHING:
-        return None
-    cost = {} if (dollars := _dollars(amounts.cost_usd)) is None else {"costUsd": dollars}
-    counts = {"iterations": amounts.iterations, "steps": amounts.steps, "tokens": amounts.tokens}
-    return counts | cost | _estimates(amounts)
-
-
-def _estimates(amounts: Amounts) -> Fields:
-    if not (amounts.estimated_tokens or amounts.estimated_cost_usd):
-        return {}
-    both = {"estimatedTokens": amounts.estimated_tokens, "estimatedCostUsd": _dollars(amounts.estimated_cost_usd)}
-    return {name: amount for name, amount in both.items() if amount}
-
-
-def _verdict(event: Decided | LoopEnded) -> Fields:
+def _verdict(event: events.Decided | events.LoopEnded) -> Fields:
     decision, tally = event.decision, event.tally
     totals, evidence = decision.totals, list(decision.evidence.items())[:_MAX_EVIDENCE]
+    people = {"userId": decision.user_id, "conversationId": decision.conversation_id}
     return {
         "state": decision.state.value,
         "decision": decision.action.value,
@@ -151,48 +118,44 @@ def _verdict(event: Decided | LoopEnded) -> Fields:
         "totalIterations": totals.iterations,
         "totalSteps": totals.steps,
         "totalTokens": totals.tokens,
-        "totalCostUsd": _dollars(totals.cost_usd),
+        "totalCostUsd": _cost(totals.cost_usd),
         **({"stepNum": tally.step, **_totals(tally)} if tally else {}),
+        **(people if event.loop.outermost.policy.journal_identity else {}),
     }
 
 
-def _people(event: Decided | LoopEnded) -> Fields:
-    decision = event.decision
-    return (
-        {"userId": decision.user_id, "conversationId": decision.conversation_id} if _may_name_people(event.loop) else {}
-    )
+def _has_reached_a_tenth(event: events.QuotaCharged) -> bool:
+    """Or is the first use in a window. A line for each call would be too many."""
+    before, now = event.share_before, event.standing.share
+    return now > before and (before <= 0 or math.floor(before * 10) != math.floor(now * 10))
 
 
-def _may_name_people(loop: LoopRef) -> bool:
-    return loop.outermost.policy.journal_identity
-
-
-def _quota(event: QuotaCharged) -> Fields | None:
-    """At the first use in a window and at each tenth of the limit, since a line for each call would be too many."""
-    (quota, key), standing, before = event.account, event.standing, event.share_before
-    if standing.share <= before or (before > 0 and math.floor(before * 10) == math.floor(standing.share * 10)):
-        return None
+def _quota(event: events.QuotaCharged) -> Fields:
+    (quota, key), standing = event.account, event.standing
     use = {
         "name": quota.label,
         "per": quota.per,
-        "key": key if key and _may_name_people(event.loop) else None,
+        "key": key if key and event.loop.outermost.policy.journal_identity else None,
         "window": quota.window,
         "renews": quota._window(event.time_ns).end,
-        "used": round(standing.used, 10),
+        "used": round(standing.used, _COST_DIGITS),
         "limit": standing.limit,
         "unit": standing.unit,
-        "reached": before < 1 <= standing.share or None,
+        "reached": event.share_before < 1 <= standing.share or None,
     }
-    given = {name: value for name, value in use.items() if value is not None}
-    return _about("quota", event.loop, event.time_ns) | {"quota": given}
+    return {name: value for name, value in use.items() if value is not None}
 
 
-def _features(features: Mapping[str, float]) -> dict[str, float] | None:
-    return {name: round(value, _FEATURE_DIGITS) for name, value in features.items() if math.isfinite(value)} or None
+def _amounts(amounts: Amounts) -> Fields | None:
+    return None if amounts == NOTHING else _rounded(to_builtins(amounts), _COST_DIGITS)
 
 
-def _dollars(cost: float | None) -> float | None:
-    return round(cost, 10) if cost is not None and math.isfinite(cost) else None
+def _rounded(numbers: Mapping[str, float], digits: int) -> Fields | None:
+    return {name: round(value, digits) for name, value in numbers.items() if math.isfinite(value)} or None
+
+
+def _cost(cost: float | None) -> float | None:
+    return round(cost, _COST_DIGITS) if cost is not None and math.isfinite(cost) else None
 
 
 def _scalar(value: object) -> object:

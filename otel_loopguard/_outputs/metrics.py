@@ -17,27 +17,18 @@ from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from .._core import names
 from .._core.decision import Action
-from .._core.loops.events import (
-    BlindSpotFound,
-    Decided,
-    IterationEnded,
-    JudgeCalled,
-    LoopEnded,
-    LoopStarted,
-    Publish,
-    Refused,
-    UsageAdded,
-)
+from .._core.loops import events
 from .._core.loops.loop import Loop
+from .._core.loops.reference import LoopRef
+from .._core.steps import Usage
 from .publisher import Listeners, Publisher
 
-OpenLoops = Callable[[Publish], Iterable[Loop]]
+OpenLoops = Callable[[events.Publish], Iterable[Loop]]
 
 MAX_LOOP_NAMES = 100
 # The span that is current when the SDK collects is not that of the loops.
 _NO_EXEMPLAR = set_span_in_context(INVALID_SPAN, Context())
 _MAX_REASONS = 32
-_UNNAMED, _OTHER = "unnamed", "other"
 _LENGTH_BUCKETS = (1, 2, 3, 5, 8, 13, 20, 30, 50, 100, 200, 500)
 _GAIN_BUCKETS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95, 1.0, 1.05, 1.2, 1.5, 2, 5)
 
@@ -62,6 +53,17 @@ _COUNTERS = {
 }
 
 
+class _Labels(dict[str | None, str]):
+    """The first so many values are their own label, and later ones share one."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__({None: "unnamed"})
+        self._limit = limit
+
+    def __missing__(self, value: str) -> str:
+        return "other" if len(self) > self._limit else self.setdefault(value, value)
+
+
 class Metrics:
     """One for each meter provider, because the SDK ignores the callbacks of an instrument made twice."""
 
@@ -72,8 +74,7 @@ class Metrics:
         self._unrecorded: dict[tuple[Histogram, str, float], int] = defaultdict(int)
         self._sources: weakref.WeakKeyDictionary[Publisher, OpenLoops] = weakref.WeakKeyDictionary()
         self._active: set[tuple[str, str]] = set()
-        self._names: set[str] = set()
-        self._reasons: set[str] = set()
+        self._names, self._reasons = _Labels(MAX_LOOP_NAMES), _Labels(_MAX_REASONS)
         meter = provider.get_meter(names.SCOPE)
         for name, (unit, description, labels) in _COUNTERS.items():
             meter.create_observable_counter(name, [partial(self._read_counter, name, labels)], unit, description)
@@ -98,64 +99,47 @@ class Metrics:
         self._sources[publisher] = open_loops
 
     def count_fault(self, component: str) -> None:
-        self._count(names.FAULTS_METRIC, component)
+        self._sums[names.FAULTS_METRIC][component,] += 1
 
     def listeners(self) -> Listeners:
         return {
-            IterationEnded: self._count_iteration,
-            UsageAdded: self._count_usage,
-            LoopStarted: self._count_start,
-            LoopEnded: self._count_end,
-            Decided: self._count_decision,
-            Refused: self._count_refusal,
-            JudgeCalled: self._count_judge_call,
-            BlindSpotFound: self._count_blind_spot,
+            events.IterationEnded: self._count_iteration,
+            events.UsageAdded: self._count_usage,
+            events.LoopStarted: lambda event: self._active.add((self._names[event.loop.name], "INIT")),
+            events.LoopEnded: self._count_end,
+            events.Decided: self._count_decision,
+            events.Refused: self._count_refusal,
+            events.JudgeCalled: self._count_judge_call,
+            events.BlindSpotFound: lambda event: self._count(names.BLIND_SPOTS_METRIC, event.loop, event.code),
         }
 
-    def _count_iteration(self, event: IterationEnded) -> None:
-        self._sums[names.ITERATIONS_METRIC][self._label(event.loop.name), event.state] += 1
+    def _count_iteration(self, event: events.IterationEnded) -> None:
+        self._sums[names.ITERATIONS_METRIC][self._names[event.loop.name], event.state] += 1
 
-    def _count_usage(self, event: UsageAdded) -> None:
+    def _count_usage(self, event: events.UsageAdded) -> None:
         if event.steps:
-            self._sums[names.STEPS_METRIC][self._label(event.loop.name),] += event.steps
-        if usage := event.usage:
-            name, tokens = self._label(event.loop.name), self._sums[names.TOKENS_METRIC]
-            if usage.input_tokens:
-                tokens[name, "input"] += usage.input_tokens
-            if usage.output_tokens:
-                tokens[name, "output"] += usage.output_tokens
-            if usage.cost_usd:
-                self._sums[names.COST_METRIC][name,] += usage.cost_usd
+            self._sums[names.STEPS_METRIC][self._names[event.loop.name],] += event.steps
+        if event.usage:
+            self._add_usage(event.loop, event.usage, names.TOKENS_METRIC, names.COST_METRIC)
 
-    def _count_start(self, event: LoopStarted) -> None:
-        self._active.add((self._label(event.loop.name), "INIT"))
+    def _count_judge_call(self, event: events.JudgeCalled) -> None:
+        self._count(names.JUDGE_CALLS_METRIC, event.loop)
+        if event.usage:
+            self._add_usage(event.loop, event.usage, names.JUDGE_TOKENS_METRIC, names.JUDGE_COST_METRIC)
 
-    def _count_decision(self, event: Decided) -> None:
+    def _count_decision(self, event: events.Decided) -> None:
         if (decision := event.decision).action is not Action.CONTINUE:
-            reason = _bounded(str(decision.reason), self._reasons, _MAX_REASONS)
-            mode = "enforce" if decision.enforced else "observe"
-            self._count(names.DECISIONS_METRIC, self._label(event.loop.name), decision.action.value, reason, mode)
+            reason, mode = self._reasons[str(decision.reason)], "enforce" if decision.enforced else "observe"
+            self._count(names.DECISIONS_METRIC, event.loop, decision.action.value, reason, mode)
 
-    def _count_refusal(self, event: Refused) -> None:
-        mode = "enforce" if event.is_enforced else "observe"
-        self._count(names.REFUSALS_METRIC, self._label(event.loop.name), event.reason, mode)
+    def _count_refusal(self, event: events.Refused) -> None:
+        self._count(names.REFUSALS_METRIC, event.loop, event.reason, "enforce" if event.is_enforced else "observe")
 
-    def _count_judge_call(self, event: JudgeCalled) -> None:
-        self._count(names.JUDGE_CALLS_METRIC, name := self._label(event.loop.name))
-        if usage := event.usage:
-            self._sums[names.JUDGE_TOKENS_METRIC][name, "input"] += usage.input_tokens
-            self._sums[names.JUDGE_TOKENS_METRIC][name, "output"] += usage.output_tokens
-            if usage.cost_usd:
-                self._sums[names.JUDGE_COST_METRIC][name,] += usage.cost_usd
-
-    def _count_blind_spot(self, event: BlindSpotFound) -> None:
-        self._count(names.BLIND_SPOTS_METRIC, self._label(event.loop.name if event.loop else None), event.code)
-
-    def _count_end(self, event: LoopEnded) -> None:
+    def _count_end(self, event: events.LoopEnded) -> None:
         if event.was_only_work:
             return
-        name, decision = self._label(event.loop.name), event.decision
-        self._count(names.ENDED_LOOPS_METRIC, name, decision.state)
+        name, decision = self._names[event.loop.name], event.decision
+        self._count(names.ENDED_LOOPS_METRIC, event.loop, decision.state)
         if length := decision.totals.iterations or decision.totals.steps:
             self._unrecorded[self._length, name, length] += 1
         if (gain := decision.trend.fitted_gain) is not None:
@@ -163,11 +147,17 @@ class Metrics:
             rounded = round(gain * 1000) / 1000 if gain < 1 else float(f"{min(gain, 1e6):.3g}")
             self._unrecorded[self._gain, name, rounded] += 1
 
-    def _count(self, metric: str, *labels: str) -> None:
-        self._sums[metric][labels] += 1
+    def _count(self, metric: str, loop: LoopRef | None, *labels: str) -> None:
+        self._sums[metric][(self._names[loop.name if loop else None], *labels)] += 1
 
-    def _label(self, name: str | None) -> str:
-        return _UNNAMED if name is None else _bounded(name, self._names, MAX_LOOP_NAMES)
+    def _add_usage(self, loop: LoopRef, usage: Usage, tokens_metric: str, cost_metric: str) -> None:
+        name, tokens = self._names[loop.name], self._sums[tokens_metric]
+        if usage.input_tokens:
+            tokens[name, "input"] += usage.input_tokens
+        if usage.output_tokens:
+            tokens[name, "output"] += usage.output_tokens
+        if usage.cost_usd:
+            self._sums[cost_metric][name,] += usage.cost_usd
 
     def _read_counter(self, metric: str, labels: tuple[str, ...], options: CallbackOptions) -> Iterable[Observation]:
         # A sum falls when a call moves to another loop, and a back end would take that for a restart.
@@ -178,28 +168,17 @@ class Metrics:
 
     def _read_active(self, options: CallbackOptions) -> Iterable[Observation]:
         # The SDK runs its callbacks first, so what is recorded here is in this collection.
-        self._record_histograms()
+        for key in list(self._unrecorded):
+            histogram, name, value = key
+            for _ in range(self._unrecorded.pop(key, 0)):
+                histogram.record(value, {names.LOOP_NAME: name}, _NO_EXEMPLAR)
         loops = [loop for each, open_loops in list(self._sources.items()) for loop in open_loops(each.publish)]
-        counts = Counter((self._label(loop.ref.name), loop.state.state.value) for loop in loops)
+        counts = Counter((self._names[loop.ref.name], loop.state.state.value) for loop in loops)
         self._active.update(counts)  # a series that empties goes to 0, where it would otherwise linger
         return [
             Observation(counts[name, state], {names.LOOP_NAME: name, names.STATE: state})
             for name, state in self._active.copy()
         ]
-
-    def _record_histograms(self) -> None:
-        for key in list(self._unrecorded):
-            histogram, name, value = key
-            for _ in range(self._unrecorded.pop(key, 0)):
-                histogram.record(value, {names.LOOP_NAME: name}, _NO_EXEMPLAR)
-
-
-def _bounded(label: str, known: set[str], limit: int) -> str:
-    if label not in known:
-        if len(known) >= limit:
-            return _OTHER
-        known.add(label)
-    return label
 
 
 def metrics_for(provider: MeterProvider | None) -> Metrics:

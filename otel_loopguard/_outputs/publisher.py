@@ -23,9 +23,10 @@ class Publisher:
         self._problems = problems
         self._listeners: dict[type, list[tuple[str, Listener]]] = {kind: [] for kind in get_args(Event)}
         self._outputs: list[Output] = []
-        self.add_listeners("log", {BlindSpotFound: lambda event: problems.warn(event.message, event.code)})
+        self.add_listener("log", lambda event: problems.warn(event.message, event.code), BlindSpotFound)
+        self.add_listener("log", lambda event: problems.fault(event.component, event.error), FaultContained)
 
-    def add_listener(self, component: str, listener: Listener, *kinds: type) -> None:
+    def add_listener(self, component: str, listener: Callable[[Any], None], *kinds: type) -> None:
         for kind in kinds or self._listeners:
             self._listeners[kind].append((component, listener))
 
@@ -46,8 +47,6 @@ class Publisher:
                     listener(event)
                 except Exception as error:
                     self._problems.fault(component, error)
-            if type(event) is FaultContained:
-                self._problems.fault(event.component, event.error)
 
     def flush(self, timeout_seconds: float) -> bool:
         deadline = time.monotonic() + timeout_seconds

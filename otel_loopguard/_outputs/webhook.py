@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import hmac
 import json
-import os
 import secrets
 import threading
 import time
@@ -14,15 +12,13 @@ from collections import OrderedDict, deque
 from datetime import datetime, timezone
 from functools import partial
 from http import HTTPStatus
-from queue import SimpleQueue
 from typing import Any
 
 from .._core.decision import Action, Decision, Reason
 from .._core.loops.events import Decided, Event, ReportProblem, Resumed
 from .._core.webhook import Webhook
-from .._system.at_exit import finish_at_exit
 from .._system.locks import Serialiser
-from .._system.untraced import untraced
+from .queued import QueuedOutput
 
 _MAX_QUEUED = 100
 _RETRY_SECONDS = (0.5, 2, 8, 30)
@@ -34,21 +30,16 @@ _MAX_REMEMBERED = 1000
 _GONE = "it answered 410, so nothing more is posted to it"
 _SLACK_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
-_Alert = tuple[Webhook, dict[str, Any]]
 
-
-class WebhookSender:
-    """An `Output`. It does nothing until it is configured."""
+class WebhookSender(QueuedOutput[tuple[Webhook, dict[str, Any]]]):
+    """It does nothing until it is configured."""
 
     def __init__(self, report_problem: ReportProblem) -> None:
-        self._report_problem = report_problem
+        super().__init__("webhook", report_problem, batch_size=1)
         self._webhook: Webhook | None = None
         self._limiter, self._limiting = _Limiter(), Serialiser()
-        self._queue: SimpleQueue[_Alert | threading.Event | None] = SimpleQueue()
-        self._process: int | None = None
         self._closed = threading.Event()
         self._closed_at: float | None = None
-        self._sending_since: float | None = None
         self._gone_url: str | None = None
 
     def configure(self, webhook: Webhook | None) -> None:
@@ -60,7 +51,8 @@ class WebhookSender:
         if type(event) is Resumed:
             self._limiting.run(partial(self._limiter.forget, event.loop.key))
         elif type(event) is Decided and event.decision.reason not in (None, Reason.TARGET_MET):
-            self._limiting.run(partial(self._admit, webhook, event), self._report_if_full)
+            admit = partial(self._limiter.admit, event, webhook.max_per_minute)
+            self._limiting.run(admit, then=partial(self._queue_alert, webhook, event))
 
     def flush(self, timeout_seconds: float) -> bool:
         """A serverless host is frozen after its flush, so an alert has a second to leave. A late one is passed over.
@@ -68,87 +60,58 @@ class WebhookSender:
         It is always True, because after a False older SDKs flush none of the host's later processors.
         """
         now = time.monotonic()
-        self._wait_until(min(now + timeout_seconds, (self._sending_since or now) + _FLUSH_SECONDS))
+        self._wait(min(timeout_seconds, (self._sending_since or now) + _FLUSH_SECONDS - now))
         return True
 
     def finish(self) -> None:
         self._closed.set()  # what is queued gets one try
         self._closed_at = self._closed_at or time.monotonic()
-        if not self._wait_until(self._closed_at + _CLOSE_SECONDS) and self._sending_since:
-            self._report_problem("webhook", "The webhook did not answer before shutdown, so alerts may be lost.")
+        if not self._wait(self._closed_at + _CLOSE_SECONDS - time.monotonic()) and self._sending_since:
+            self._report("The webhook did not answer before shutdown, so alerts may be lost.")
 
     def close(self) -> None:
         self._webhook = None
         self.finish()
-        self._queue.put(None)
-        self._process = None
+        self._end_thread(wait_seconds=0)
 
-    def _wait_until(self, deadline: float) -> bool:
-        """Whether all that was queued has been dealt with."""
-        if self._process != os.getpid():
-            return True
-        if (seconds := deadline - time.monotonic()) <= 0:
-            return False
-        reached = threading.Event()
-        self._queue.put(reached)
-        return reached.wait(seconds)
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._sending_since: float | None = None
 
-    def _admit(self, webhook: Webhook, event: Decided) -> bool:
-        """Returns whether the queue was full."""
-        held_back = self._limiter.admit(event, webhook.max_per_minute)
+    def _queue_alert(self, webhook: Webhook, event: Decided, held_back: int | None) -> None:
         if held_back is None:
-            return False
-        if self._process != os.getpid():  # the first alert, here or in a forked child
-            self._process, self._queue, self._sending_since = os.getpid(), SimpleQueue(), None
-            threading.Thread(target=self._run, name="loopguard-webhook", daemon=True).start()
-            finish_at_exit(self)
-        is_full = self._queue.qsize() >= _MAX_QUEUED
-        if not is_full:
+            return
+        if self._queue.qsize() >= _MAX_QUEUED:
+            self._report("The webhook cannot keep up, so alerts are being dropped.")
+        else:
             self._queue.put((webhook, _payload(webhook, event, held_back)))
-        return is_full
+            self._start_thread()
 
-    def _report_if_full(self, was_full: bool) -> None:
-        if was_full:
-            self._report_problem("webhook", "The webhook cannot keep up, so alerts are being dropped.")
-
-    def _run(self) -> None:
-        while (item := self._queue.get()) is not None:
-            if isinstance(item, threading.Event):
-                item.set()
-                continue
+    def _work(self, items: list[tuple[Webhook, dict[str, Any]]]) -> None:
+        for webhook, payload in items:
             self._sending_since = time.monotonic()
-            if cause := self._deliver(*item):
-                with contextlib.suppress(Exception):  # a host's log handler must not end this thread
-                    self._report_problem("webhook", f"An alert did not reach the webhook: {cause}. Check its address.")
+            if cause := self._deliver(webhook, _encoded(payload)):
+                self._report(f"An alert did not reach the webhook: {cause}. Check its address.")
             self._sending_since = None
 
-    @untraced()
-    def _deliver(self, webhook: Webhook, payload: dict[str, Any]) -> str | None:
-        """Returns why it failed. That never holds the address, which is often a secret."""
+    def _deliver(self, webhook: Webhook, body: bytes) -> str | None:
+        """Returns why it failed."""
         import requests
+
+        from .posting import post
 
         if webhook.url == self._gone_url:
             return _GONE
-        body, message_id = json.dumps(payload, default=str).encode(), f"msg_{secrets.token_hex(16)}"
+        send, message_id = partial(requests.post, stream=True), f"msg_{secrets.token_hex(16)}"
         for pause in (*_RETRY_SECONDS, None):
-            headers, retry_after = _headers(webhook, message_id, body), ""
-            try:
-                with requests.post(
-                    webhook.url, body, headers=headers, timeout=_TIMEOUT_SECONDS, allow_redirects=False, stream=True
-                ) as reply:
-                    status, retry_after = reply.status_code, reply.headers.get("Retry-After", "")
-                if status == HTTPStatus.GONE:
-                    self._gone_url = webhook.url
-                    return _GONE
-                cause = None if 200 <= status < 300 else f"it answered {status}"
-                if status < 500 and status not in (408, 429):
-                    break
-            except Exception as error:
-                cause = type(error).__name__
-            asked = min(int(retry_after), _MAX_RETRY_AFTER_SECONDS) if retry_after.isdecimal() else 0
-            if pause is None or self._closed.wait(max(pause, asked)):
+            reply = post(send, webhook.url, body, _headers(webhook, message_id, body), _TIMEOUT_SECONDS)
+            if reply.status == HTTPStatus.GONE:
+                self._gone_url = webhook.url
+                return _GONE
+            asked = min(reply.retry_after_seconds, _MAX_RETRY_AFTER_SECONDS)
+            if not reply.is_transient or pause is None or self._closed.wait(max(pause, asked)):
                 break
-        return cause
+        return None if reply.is_success else reply.error or f"it answered {reply.status}"
 
 
 class _Limiter:
@@ -200,6 +163,11 @@ def _payload(webhook: Webhook, event: Decided, held_back: int) -> dict[str, Any]
         "text": "\n".join(filter(None, lines)).translate(_SLACK_ESCAPES),
         "data": {**decision.to_dict(), **unscored, "trace_url": link, "held_back": held_back},
     }
+
+
+def _encoded(payload: dict[str, Any]) -> bytes:
+    """A user's detector can give anything as evidence, and receivers refuse Python's NaN and Infinity."""
+    return json.dumps(json.loads(json.dumps(payload, default=str), parse_constant=lambda _: None)).encode()
 
 
 def _headline(decision: Decision, title: str) -> str:

@@ -1,26 +1,25 @@
 """The Langfuse exporter: its settings, and the order in which things are sent."""
 
-import logging
+import gzip
 import math
 import os
 import re
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from opentelemetry.exporter.otlp.proto.http import Compression
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import get_current_span
 
-from ._langfuse_client import Client, DeliveryError, OtlpSession
+from .._system.faults import logger
+from ._langfuse_client import Client
 from ._langfuse_mapping import Mapper, scores_of
 from ._langfuse_scores import ScoreQueue
 
-_logger = logging.getLogger("otel_loopguard")
-
 _CLOUD_URL = "https://cloud.langfuse.com"
 _KEY = re.compile(r"[!-9;-~]+")  # printable, with no space and no colon
+_HEADERS = {"Content-Type": "application/x-protobuf", "Content-Encoding": "gzip", "x-langfuse-ingestion-version": "4"}
 _IN_THE_LOOP = (
     "LangfuseExporter is called as each span ends, so your loop waits for Langfuse. "
     "Use BatchSpanProcessor(LangfuseExporter()) in place of SimpleSpanProcessor."
@@ -59,7 +58,6 @@ class LangfuseExporter(SpanExporter):
         url = _base_url(base_url)
         self._traces_url = f"{url}/api/public/otel/v1/traces"
         self._client = Client(keys, timeout_seconds)
-        self._otlp = OTLPSpanExporter(self._traces_url, compression=Compression.Gzip, session=OtlpSession(self._client))
         self._mapper = Mapper()
         self._scores = ScoreQueue(self._client, f"{url}/api/public/scores") if scores else None
         self._is_shut_down = self._has_warned = False
@@ -70,15 +68,15 @@ class LangfuseExporter(SpanExporter):
             return SpanExportResult.FAILURE
         if not self._has_warned and _is_called_inside_the_trace(spans):
             self._has_warned = True
-            _logger.warning(_IN_THE_LOOP)
+            logger.warning(_IN_THE_LOOP)
         observations = self._mapper.observations_of(spans)
-        try:
-            result = self._otlp.export(observations)
-        except DeliveryError:  # newer OTLP exporters catch it themselves
+        # The OTLP exporter would add OTEL_EXPORTER_OTLP_HEADERS, which holds another back end's key.
+        body = gzip.compress(encode_spans(observations).SerializeToString())
+        if not self._client.post(self._traces_url, body, _HEADERS).is_success:
             return SpanExportResult.FAILURE
-        if self._scores is not None and result is SpanExportResult.SUCCESS:
+        if self._scores is not None:
             self._scores.send(scores_of(observations))
-        return result
+        return SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Only scores are held back, while Langfuse's rate limit lasts."""
@@ -90,7 +88,6 @@ class LangfuseExporter(SpanExporter):
             if self._scores is not None:
                 self._scores.close()
             self._client.close()
-            self._otlp.shutdown()  # type: ignore[no-untyped-call]
 
 
 def _is_called_inside_the_trace(spans: Sequence[ReadableSpan]) -> bool:

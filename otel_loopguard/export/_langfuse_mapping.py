@@ -10,7 +10,7 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timezone
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -39,37 +39,15 @@ class _Outcome(NamedTuple):
     metadata: dict[str, Any]
 
 
-class _Copy(ReadableSpan):
-    """A span with more attributes. Other exporters share the original, and a plain copy loses its dropped counts."""
+class _WithAttributes:
+    """Stands for a span with more attributes, because other exporters share the span itself."""
 
     def __init__(self, span: ReadableSpan, added: Attributes) -> None:
-        super().__init__(
-            span.name,
-            span.context,
-            span.parent,
-            span.resource,
-            {**added, **(span.attributes or {})},  # what the application set wins
-            span.events,
-            span.links,
-            span.kind,
-            status=span.status,
-            start_time=span.start_time,
-            end_time=span.end_time,
-            instrumentation_scope=span.instrumentation_scope,
-        )
-        self._original = span
+        self._span = span
+        self.attributes = {**added, **(span.attributes or {})}  # what the application set wins
 
-    @property
-    def dropped_attributes(self) -> int:
-        return self._original.dropped_attributes
-
-    @property
-    def dropped_events(self) -> int:
-        return self._original.dropped_events
-
-    @property
-    def dropped_links(self) -> int:
-        return self._original.dropped_links
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._span, name)
 
 
 class Mapper:
@@ -93,7 +71,7 @@ class Mapper:
         if span.name == names.DECISION_SPAN and names.ACTION in ours:
             added |= _guardrail(ours)
         added |= self._trace_metadata(span, ours)
-        return _Copy(span, added) if added else span
+        return cast(ReadableSpan, _WithAttributes(span, added)) if added else span
 
     def _trace_metadata(self, span: ReadableSpan, ours: Attributes) -> dict[str, Any]:
         trace_id = span.context.trace_id

@@ -9,12 +9,12 @@ from collections import OrderedDict
 from itertools import islice
 from typing import Any
 
-from ._langfuse_client import Client, DeliveryError
+from ._langfuse_client import Client
 
 _BATCH_SIZE = 100
 _MAX_WAITING = _MAX_TIMESTAMPS = 10_000
 _PAUSE_SECONDS = 5.0
-_BAD_BODY, _RATE_LIMITED = 400, 429
+_PARTLY_TAKEN, _BAD_BODY, _RATE_LIMITED = 207, 400, 429
 _OVER_THE_LIMIT = "scores came faster than Langfuse's rate limit allows. Raise OTEL_BSP_SCHEDULE_DELAY."
 
 
@@ -59,18 +59,15 @@ class ScoreQueue:
         is_list = len(batch) > 1
         body = json.dumps(batch if is_list else batch[0]).encode()
         expects = (_RATE_LIMITED, _BAD_BODY) if is_list else (_RATE_LIMITED,)
-        try:
-            response = self._client.post(self._url, body, {"Content-Type": "application/json"}, expects=expects)
-            if response.status_code == 207:
-                self._client.report(self._url, "Langfuse refused some of the scores. See the server's log.")
-        except DeliveryError as error:
-            if error.status == _RATE_LIMITED:
-                self._not_before = time.monotonic() + (error.retry_after_seconds or _PAUSE_SECONDS)
-                return
-            if error.status in expects:
-                self._takes_lists = False
-                return
-            if error.status != _BAD_BODY:
-                batch = list(self._waiting.values())  # the rest would fare no better
-        for score in batch:
-            del self._waiting[score["id"]]
+        reply = self._client.post(self._url, body, {"Content-Type": "application/json"}, expects=expects)
+        if reply.status == _RATE_LIMITED:
+            self._not_before = time.monotonic() + (reply.retry_after_seconds or _PAUSE_SECONDS)
+        elif reply.status in expects:
+            self._takes_lists = False
+        elif reply.is_success or reply.status == _BAD_BODY:
+            for score in batch:
+                del self._waiting[score["id"]]
+        else:
+            self._waiting.clear()  # the rest would fare no better
+        if reply.status == _PARTLY_TAKEN:
+            self._client.report(self._url, "Langfuse refused some of the scores. See the server's log.")

@@ -13,6 +13,7 @@ import standardwebhooks
 from opentelemetry import context
 
 from otel_loopguard import Policy, PolicyError, Webhook, load_policy
+from otel_loopguard.detectors import Finding
 from tests.support.rig import wait_for
 
 SECRET = "whsec_" + base64.b64encode(b"k" * 24).decode()
@@ -64,6 +65,16 @@ def test_the_alert_of_an_agent_has_no_state_or_trend(make_rig, receiver):
             rig.step("search")
     alert = payloads(receiver, 1)[0]
     assert (alert["data"]["state"], alert["data"]["trend"]) == (None, None)
+
+
+def test_evidence_that_json_cannot_hold_costs_no_alert(make_rig, receiver):
+    def endless(history):
+        return Finding(reason="endless", message="It has no end.", advice="", evidence={"ratio": float("inf")})
+
+    rig = make_rig(Policy(webhook=Webhook(url=receiver.url), detectors=[endless]))
+    with rig.agent():
+        rig.step("search")
+    assert payloads(receiver, 1)[0]["data"]["evidence"]["ratio"] is None
 
 
 def test_a_failure_is_retried_under_one_id_and_a_refusal_is_not(make_rig, receiver, caplog):

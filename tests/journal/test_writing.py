@@ -88,10 +88,11 @@ def test_a_torn_last_line_costs_no_other_record(rig, journal):
     assert "line 5: skipped" in run(journal, "status").stderr
 
 
-def test_a_stuck_disk_does_not_hold_up_spans_and_drops_are_counted(rig, journal, monkeypatch, caplog):
+def test_a_stuck_disk_does_not_hold_up_spans_and_drops_are_counted(make_rig, journal, monkeypatch, caplog):
     monkeypatch.setattr(writer, "MAX_QUEUED", 20)
     monkeypatch.setattr(writer, "_KEPT_FOR_VERDICTS", 10)
     monkeypatch.setattr(writer, "_BATCH", 5)
+    rig = make_rig(journal=journal)
     with journal.open("a") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         rig.run_errors(range(40, -1, -1))
