@@ -77,6 +77,10 @@ class Score(NamedTuple):
     target: float | None = None
     output_ref: str | None = None
 
+    def or_target(self, target: float | None) -> Score:
+        """With its loop's target, unless it has its own."""
+        return self._replace(target=target) if self.target is None else self
+
 
 class ScoreTrend(Struct, omit_defaults=True):
     """One loop's scores, in constant memory.
@@ -129,7 +133,8 @@ class ScoreTrend(Struct, omit_defaults=True):
             step = math.log10(self.gain)
         else:
             step = self._decades(before, value)
-            self.gain = _gain(before, value, step)
+            has_ratio = before > 0 < value or before < 0 > value
+            self.gain = _power(step) if has_ratio else 0.0 if value == 0 and step < 0 else None
         self.value = value
         level = self._level = self._level + step
         self._overall.add(level)
@@ -180,10 +185,6 @@ class ScoreTrend(Struct, omit_defaults=True):
         recovering = self._falls_in_a_row >= settings.recovery_steps and self._worsening > 1 + _ROUNDING
         return self._setback(state, over=idle >= patience and not recovering and not self._trend_excuses())
 
-    @property
-    def fitted_gain(self) -> float | None:
-        return _power(self._overall.slope) if self._overall.count > 1 else None
-
     def trend(self) -> Trend:
         fit = self._overall
         if fit.count < 2:
@@ -191,7 +192,7 @@ class ScoreTrend(Struct, omit_defaults=True):
         return Trend(
             value=self.value,
             gain=self.gain,
-            fitted_gain=self.fitted_gain,
+            fitted_gain=_power(fit.slope),
             p_value=fit.p_value if fit.count > 2 else None,
             scatter=fit.scatter if fit.count > 2 else None,
             reduction=0.0 if self.value == 0 and self._level < 0 else _power(self._level),
@@ -216,8 +217,7 @@ class ScoreTrend(Struct, omit_defaults=True):
 
     def _add_setback(self, step: float) -> State:
         if self._since_progress is None:
-            self._since_progress = LineFit()
-            self._since_progress.add(self._progress_level)
+            self._since_progress = LineFit(1, self._progress_level)
         self._since_progress.add(self._level)
         self._idle += 1
         self.progressed = False
@@ -233,18 +233,15 @@ class ScoreTrend(Struct, omit_defaults=True):
         return target is not None and (self.value >= target if self.higher_is_better else self.value <= target)
 
     def _classify_setback(self, recent: LineFit) -> State:
-        settings = self.settings
         if self._overall.count < 3:
             return State.INIT
         if self._is_diverging(recent):
             return State.DIVERGING
-        if self._reversals >= 2 and recent.scatter >= settings.oscillation_scatter:
+        if self._reversals >= 2 and recent.scatter >= self.settings.oscillation_scatter:
             return State.OSCILLATING
-        if (self._idle == 1 and self._level < -_ROUNDING and not self._is_flat()) or (
-            self._idle < self._patience and self._trend_excuses()
-        ):
-            return State.CONVERGING
-        return State.STALLING
+        is_one_setback = self._idle == 1 and self._level < -_ROUNDING and not self._is_flat()
+        is_noise = self._idle < self._patience and self._trend_excuses()
+        return State.CONVERGING if is_one_setback or is_noise else State.STALLING
 
     def _is_diverging(self, recent: LineFit) -> bool:
         if self._idle < 2 or not self._is_far_worse:
@@ -343,9 +340,3 @@ _SETBACKS = {
 
 def _power(decades: float) -> float:
     return math.pow(10.0, decades if decades < _MAX_DECADES else _MAX_DECADES)
-
-
-def _gain(before: float, after: float, decades: float) -> float | None:
-    if before > 0 < after or before < 0 > after:
-        return _power(decades)
-    return 0.0 if after == 0 and decades < 0 else None

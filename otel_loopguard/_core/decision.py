@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -100,20 +100,27 @@ class Finding:
         return {step for first, last in ranges for step in range(int(first), int(last or first) + 1)[-_MAX_STEPS:]}
 
     def _plain(self) -> Finding:
-        """As it will be after it was saved and loaded."""
-        return replace(self._from_row(self._to_row()), may_stop=bool(self.may_stop), is_doubtful=bool(self.is_doubtful))
+        """Fit to be stored. A user's detector can give anything, at any length."""
+        evidence = list(self.evidence.items())[:_MAX_STORED_EVIDENCE]
+        return Finding(
+            reason=str(self.reason),
+            message=_stored_text(self.message),
+            advice=_stored_text(self.advice or ""),
+            evidence={_stored_text(name): _stored_value(value) for name, value in evidence},
+            may_stop=bool(self.may_stop),
+            is_doubtful=bool(self.is_doubtful),
+        )
 
-    def _to_row(self) -> list[Any]:
-        """For storing. A user's detector can give anything, at any length."""
-        evidence = {
-            str(name): value if isinstance(value, int | float) else str(value)[:_MAX_STORED_TEXT]
-            for name, value in list(self.evidence.items())[:_MAX_STORED_EVIDENCE]
-        }
-        return [str(self.reason), self.message[:_MAX_STORED_TEXT], self.advice[:_MAX_STORED_TEXT], evidence]
 
-    @classmethod
-    def _from_row(cls, row: list[Any]) -> Finding:
-        return cls(reason=row[0], message=row[1], advice=row[2], evidence=dict(row[3]))
+def _stored_text(text: object) -> str:
+    return str(text)[:_MAX_STORED_TEXT].encode(errors="replace").decode()
+
+
+def _stored_value(value: object) -> bool | int | float | str:
+    """A store takes no subclass, such as NumPy's float, and no whole number of over 64 bits."""
+    if isinstance(value, int) and abs(value) < 2**63:
+        return value if isinstance(value, bool) else int(value)
+    return float(value) if isinstance(value, float) else _stored_text(value)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

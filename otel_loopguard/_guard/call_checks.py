@@ -16,7 +16,6 @@ from .._core.loops import answers
 from .._core.loops.answers import Question
 from .._core.loops.claim_places import places_of, turn_facts
 from .._core.loops.claims import CallOutcome, LimitedCall, Turn
-from .._core.loops.commands import whole_tree
 from .._core.loops.events import Event
 from .._core.loops.facts import CallClaimed, CallRefused, CallsMade, ClaimSettled
 from .._core.loops.reference import LoopRef
@@ -73,7 +72,7 @@ def check_call(
     if not question.key:
         return CallCheck()
     ref = question.loop if question.span_id is not None else answers.subject_of(guard.store.get, question)
-    ref = ref or whole_tree(question, guard.policy)
+    ref = ref or answers.whole_tree(question, guard.policy)
     loop, about = guard.find_loop(ref), (ref, question.now_ns, question.span_id)
     policy = loop.ref.policy if loop else ref.policy
     limit = policy.tools[tool].max_identical_calls if tool in policy.tools else None

@@ -14,7 +14,6 @@ from .._core.decision import Action, Decision, Finding, Reason
 from .._core.loops import answers, sharing
 from .._core.loops.answers import Question
 from .._core.loops.claim_places import conversation_loop, conversations_in
-from .._core.loops.commands import commanded, resumed
 from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, Publish
 from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
 from .._core.loops.identity import Account
@@ -89,7 +88,7 @@ class GuardCore:
         """Only a resume takes a grant."""
         question = self.caught_up(question)
         if verb == "stop":
-            for loop in commanded(self.store.get, question, self.policy):
+            for loop in answers.commanded(self.store.get, question, self.policy):
                 self.stop_loop(loop, MANUAL_STOP, question.now_ns)
         elif verb == "reset":
             self._reset(question)
@@ -121,7 +120,7 @@ class GuardCore:
         return question
 
     def _reset(self, question: Question) -> None:
-        for loop in commanded(self.store.get, question, self.policy):
+        for loop in answers.commanded(self.store.get, question, self.policy):
             for key in conversations_in(self.store.get, loop):
                 self._command(ResetRequested(conversation_loop(key, loop), question.now_ns))
             # Redis may have lost this loop while another process still has a copy, so it is reset even if unknown.
@@ -129,7 +128,7 @@ class GuardCore:
                 self._command(ResetRequested(loop, question.now_ns))
 
     def _resume(self, question: Question, grant: Grant) -> None:
-        loops = resumed(self.store.get, question)
+        loops = answers.resumed(self.store.get, question)
         is_over_quota = False
         if self.quotas is not None:
             known = filter(None, map(self.find_loop, loops))

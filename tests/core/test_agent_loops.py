@@ -5,6 +5,7 @@ import json
 import pytest
 
 from otel_loopguard import decision, should_stop
+from otel_loopguard._core.loops.tree import LoopTree
 
 
 def said(*texts, role="user"):
@@ -129,6 +130,23 @@ def test_the_traces_between_approvals_are_one_history_but_not_one_budget(rig, ke
         if verdict.should_stop:
             break
     assert (verdict.should_stop, verdict.totals.tool_calls, verdict.conversation_id) == (True, 1, f"approvals-{key}")
+
+
+def test_a_history_counts_once_when_a_shared_store_has_to_apply_a_traces_facts_again(rig, monkeypatch):
+    apply, batches = LoopTree.apply, []
+    monkeypatch.setattr(LoopTree, "apply", lambda tree, facts: batches.append(facts) or apply(tree, facts))
+    for calls in (1, 2):
+        batches.clear()
+        with rig.span(attributes={"session.id": "applied-again"}), rig.agent():
+            for _ in range(calls):
+                rig.tool("deploy", {}, "pending")
+                rig.chat("", **{"gen_ai.response.finish_reasons": ["tool_calls"]})
+            verdict = decision()
+    for _ in range(4):
+        tree = LoopTree.for_facts(int(verdict.trace_id, 16), batches[0])
+        for facts in batches:
+            apply(tree, facts)
+        assert tree.loops[verdict.loop_id].decision().evidence == verdict.evidence
 
 
 def test_a_users_new_message_in_a_conversation_starts_afresh(rig):

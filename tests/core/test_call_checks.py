@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 import pytest
+from opentelemetry.trace import use_span
 
 from otel_loopguard import Policy, ToolPolicy, check_call, decision, should_stop
 from tests.support import limited_turns
+from tests.support.rig import AGENT
 
 REFUND_SPAN = limited_turns.tool_attributes("refund", 7)
 ORDER = {"order": 7}
@@ -78,6 +80,15 @@ def test_a_new_turn_or_run_may_make_the_call_again(rig):
             for turn in (1, 2):
                 agent.set_attribute("loopguard.turn", turn)
                 assert [check_call("refund", ORDER).allowed for _ in range(2)] == [True, False]
+
+
+def test_each_agent_of_a_batch_keeps_its_claims_while_the_others_work(rig):
+    with rig.span():
+        agents = [rig.tracer.start_span("agent", attributes={**AGENT, "loopguard.turn": job}) for job in range(40)]
+        for expected in (True, False):
+            for job, agent in enumerate(agents):
+                with use_span(agent):
+                    assert refund(rig, {"order": job}) == expected
 
 
 def test_sub_agents_share_their_supervisors_turn(rig):

@@ -23,6 +23,7 @@ from otel_loopguard.detectors import (
     FEATURES,
     LENIENT_DETECTORS,
     STRICT_DETECTORS,
+    Finding,
     LongStall,
     ToolCall,
     ToolRepeat,
@@ -134,6 +135,15 @@ def play(steps, *, saves=False, policy=Policy()):  # noqa: B008
 def test_saved_state_gives_the_same_verdicts(case):
     steps, policy = {**LOOPS, **HEALTHY}[case][:25], Policy(risk=Risk(stop_after=20))
     assert play(steps, saves=True, policy=policy) == play(steps, policy=policy)
+
+
+def test_whatever_a_detector_gives_as_evidence_can_be_saved():
+    class Share(float):
+        """As NumPy's floats are."""
+
+    finding = Finding(reason="odd", message="cut \ud83d", evidence={"share": Share(0.5), "hash": 2**70, "is_odd": True})
+    saved, *_ = play([step("get")], saves=True, policy=Policy(detectors=[lambda history: finding]))[1][-1]
+    assert (saved.message, saved.evidence) == ("cut ?", {"share": 0.5, "hash": str(2**70), "is_odd": True})
 
 
 @pytest.mark.parametrize("length", [2, 30])

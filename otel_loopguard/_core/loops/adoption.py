@@ -60,38 +60,34 @@ def await_parents(change: Change, fact: ParentsAwaited) -> None:
     arrivals.last_calls = fact.last_calls
 
 
-def take_over(change: Change, fact: LoopTakenOver) -> Loop | None:
+def take_over(change: Change, fact: LoopTakenOver) -> None:
     if loop := change.tree.own(fact.loop):
         loop.describe(fact.loop, overrules=True)
         if fact.loop.target is not None:
             loop.state.set_target(fact.loop.target)
         loop.state.check_budget(loop.state.latest_ns)
         _tell_outputs(change, loop)
-    return loop
 
 
 def adopt(change: Change, fact: LoopAdopted) -> None:
     """No `UsageAdded` comes of it, since the quotas and the metrics have had the child's."""
-    tree, adopter = change.tree, change.enter(fact.loop, has_work=True)
+    tree, child, adopter = change.tree, fact.child, change.enter(fact.loop, has_work=True)
     for loop in filter(None, map(tree.own, fact.loop.outwards())):
         if loop.ref.address not in fact.have_counted:
-            loop.state.add_usage(
-                fact.child.usage, fact.child.steps, fact.child.tool_calls, is_inner=True, is_saved=False
-            )
+            loop.state.add_usage(child.usage, child.steps, child.tool_calls, is_inner=True, is_saved=False)
             loop.state.check_budget(loop.state.latest_ns)
             change.changed.append(loop)
             _tell_outputs(change, loop)
     if adopter is not None:
-        change.changed.append(adopter)
         if fact.stop is not None:
             adopter.state.stop(fact.stop)
         if fact.calls:
             _hand_to_detectors(change, adopter, fact)
         for score in fact.scores:
-            adopter.state.add_iteration(_with_target(score, adopter.ref.target), fact.time_ns)
-    if fact.loop.address not in fact.have_counted and (child := tree.own(fact.child.loop)):
-        child.ref = child.ref.replace(outer=fact.loop)
-        _tell_outputs(change, child)
+            adopter.state.add_iteration(score and score.or_target(adopter.ref.target), fact.time_ns)
+    if fact.loop.address not in fact.have_counted and (moved := tree.own(child.loop)):
+        moved.ref = moved.ref.replace(outer=fact.loop)
+        _tell_outputs(change, moved)
 
 
 def _tell_outputs(change: Change, loop: Loop) -> None:
@@ -107,7 +103,3 @@ def _hand_to_detectors(change: Change, adopter: Loop, fact: LoopAdopted) -> None
     # The child has told the outputs of the steps that were its own.
     since_ns = fact.child.loop.started_ns
     change.events += [event for event in events if not (isinstance(event, StepEnded) and event.started_ns >= since_ns)]
-
-
-def _with_target(score: Score | None, target: float | None) -> Score | None:
-    return score._replace(target=target) if score is not None and score.target is None else score

@@ -9,8 +9,8 @@ from msgspec import Struct
 from ..text import stable_key
 from .reference import LoopRef
 
-MAX_CALLS_IN_A_TURN = 10_000
-_REMEMBERED_TURNS = 16
+_MAX_CALLS_IN_A_TURN = 10_000
+_REMEMBERED_TURNS = 256
 _REMEMBERED_FAILURES = 16
 
 CallOutcome = Literal["done", "failed", "unknown"]
@@ -55,7 +55,7 @@ class Claim(Struct, omit_defaults=True):
 
 
 class LimitedCalls(Struct, omit_defaults=True):
-    """The claims of the latest turns, which may overlap in time."""
+    """The claims of the latest turns. Many may be under way at once, as when one trace runs a batch of agents."""
 
     turns: dict[str, dict[int, list[Claim]]] = {}
     imported: dict[int, int] = {}
@@ -74,7 +74,7 @@ class LimitedCalls(Struct, omit_defaults=True):
             claims += [Claim(0, 0) for _ in range(stored)]
         if len(self.turns) > _REMEMBERED_TURNS:
             del self.turns[next(iter(self.turns))]
-        if len(calls) > MAX_CALLS_IN_A_TURN:
+        if len(calls) > _MAX_CALLS_IN_A_TURN:
             del calls[next(iter(calls))]
         return claims
 

@@ -19,20 +19,28 @@ from .identity import Account
 from .reference import LoopRef
 
 
-class LoopStarted(Struct, frozen=True):
+class _LoopEvent(Struct, frozen=True):
+    loop: LoopRef
+    time_ns: int
+
+
+class LoopStarted(_LoopEvent, frozen=True):
     """Comes again after `LoopEnded` when a loop that spans several requests takes up work again."""
 
-    loop: LoopRef
-    time_ns: int
 
-
-class IterationEnded(Struct, frozen=True):
-    loop: LoopRef
-    time_ns: int
-    span_id: int | None
+class _WorkEnded(_LoopEvent, frozen=True):
     started_ns: int
     number: int
     status: Status
+    worker: str | None
+    tokens: int
+    """Of an iteration, those used since the one before, inner loops included; likewise the cost."""
+    cost_usd: float | None
+    tally: Tally | None
+
+
+class IterationEnded(_WorkEnded, frozen=True):
+    span_id: int | None
     score: Score | None
     target: float | None
     state: State
@@ -40,18 +48,18 @@ class IterationEnded(Struct, frozen=True):
     gain: float | None
     progressed: bool
     verdict: Verdict
-    worker: str | None
-    tokens: int
-    """Used since the iteration before, inner loops included; likewise the cost."""
-    cost_usd: float | None
-    tally: Tally | None = None
 
 
-class UsageAdded(Struct, frozen=True):
+class StepEnded(_WorkEnded, frozen=True):
+    """Known only when the next step begins, or when its iteration or loop ends. Only a journal or a test gets it."""
+
+    tools: tuple[str, ...]
+    features: Mapping[str, float]
+
+
+class UsageAdded(_LoopEvent, frozen=True):
     """What one span added to a loop, and so to the loops around it. Negative when a call has moved to an inner loop."""
 
-    loop: LoopRef
-    time_ns: int
     span_id: int | None
     usage: Usage | None
     steps: int
@@ -66,27 +74,9 @@ class UsageAdded(Struct, frozen=True):
         return Use(self.steps, self.usage.tokens, self.usage.cost_usd or 0.0) if self.usage else Use(self.steps)
 
 
-class StepEnded(Struct, frozen=True):
-    """Known only when the next step begins, or when its iteration or loop ends."""
-
-    loop: LoopRef
-    time_ns: int
-    started_ns: int
-    number: int
-    status: Status
-    tools: tuple[str, ...]
-    worker: str | None
-    tokens: int
-    cost_usd: float | None
-    features: Mapping[str, float]
-    tally: Tally | None = None
-
-
-class TotalsChanged(Struct, frozen=True):
+class TotalsChanged(_LoopEvent, frozen=True):
     """By the work of an inner loop, or by work after the loop's end. No other event would tell of either."""
 
-    loop: LoopRef
-    time_ns: int
     tally: Tally
     is_corrected: bool = False
     """A late span has shown the loop's title, or the loop around it."""
@@ -94,11 +84,9 @@ class TotalsChanged(Struct, frozen=True):
     """A joined loop has no work until another span names it."""
 
 
-class Decided(Struct, frozen=True):
+class Decided(_LoopEvent, frozen=True):
     """The action or its reason changed. "continue" is a warning that cleared, or a stop that was lifted."""
 
-    loop: LoopRef
-    time_ns: int
     span_id: int | None
     decision: Decision
     verdict: Verdict
@@ -110,9 +98,7 @@ class Decided(Struct, frozen=True):
     """Whatever the policy says, so no output may use it."""
 
 
-class LoopEnded(Struct, frozen=True):
-    loop: LoopRef
-    time_ns: int
+class LoopEnded(_LoopEvent, frozen=True):
     span_id: int | None
     decision: Decision
     depth: int
@@ -126,51 +112,39 @@ class LoopEnded(Struct, frozen=True):
     tally: Tally | None = None
 
 
-class OutcomeReported(Struct, frozen=True):
+class OutcomeReported(_LoopEvent, frozen=True):
     """For a loop that is not open. That of an open one comes with `LoopEnded`."""
 
-    loop: LoopRef
-    time_ns: int
     success: bool
 
 
-class Refused(Struct, frozen=True):
-    loop: LoopRef
-    time_ns: int
+class Refused(_LoopEvent, frozen=True):
     span_id: int | None
     tool: str
     reason: str
     is_enforced: bool
 
 
-class Resumed(Struct, frozen=True):
-    loop: LoopRef
-    time_ns: int
+class Resumed(_LoopEvent, frozen=True):
     grant: Grant
 
 
-class QuotaCharged(Struct, frozen=True):
+class QuotaCharged(_LoopEvent, frozen=True):
     """For each call and quota. The account's key may be personal."""
 
-    loop: LoopRef
-    time_ns: int
     account: Account
     standing: Standing
     share_before: float
 
 
-class OpinionWanted(Struct, frozen=True):
-    loop: LoopRef
-    time_ns: int
+class OpinionWanted(_LoopEvent, frozen=True):
     number: int
     """Counts the loop's questions."""
 
 
-class JudgeCalled(Struct, frozen=True):
+class JudgeCalled(_LoopEvent, frozen=True):
     """Its usage is no part of any loop's."""
 
-    loop: LoopRef
-    time_ns: int
     has_opinion: bool
     usage: Usage | None
 

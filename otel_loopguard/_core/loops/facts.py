@@ -145,12 +145,12 @@ class CostFound(Fact, frozen=True, kw_only=True):
     usage: Usage
 
 
-class UsageReported(Fact, frozen=True, kw_only=True):
+class UsageReported(Fact, frozen=True):
     """Usage whose steps were put together elsewhere: in another tree."""
 
-    usage: Usage | None
-    steps: int
-    tool_calls: int
+    usage: Usage | None = None
+    steps: int = 0
+    tool_calls: int = 0
     is_saved: bool = False
 
 

@@ -97,12 +97,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
 
     def with_judges_words(self, decision: Decision) -> Decision:
         """Adds the judge's explanation. It may quote content, so it is given to callers and never put in an event."""
-        opinion = self.recent_text.opinion
-        return (
-            opinion.added_to(decision, ADVICE_PREFIX)
-            if opinion and decision.reason == Reason.JUDGED_STUCK
-            else decision
-        )
+        opinion = self.recent_text.opinion if decision.reason == Reason.JUDGED_STUCK else None
+        return opinion.added_to(decision, ADVICE_PREFIX) if opinion else decision
 
     def tally(self) -> Tally:
         return self.state.tally(self.own_steps)
@@ -152,8 +148,8 @@ class Loop(Struct, omit_defaults=True, eq=False):
         if score is not None and trend is not None and score.higher_is_better != trend.higher_is_better:
             self.note(blind_spots.MIXED_SIGNALS, fact.time_ns, events)
             score = None
-        if self.ref.target is not None and score is not None and score.target is None:
-            score = score._replace(target=self.ref.target)
+        if self.ref.target is not None and score is not None:
+            score = score.or_target(self.ref.target)
         if self.assembler is not None:
             setup = self.setup(fact.time_ns, events)
             self.assembler.close_if_answered(setup)
@@ -168,13 +164,13 @@ class Loop(Struct, omit_defaults=True, eq=False):
         tokens, cost = state.input_tokens + state.output_tokens, state.cost_usd
         new_tokens, new_cost = tokens - self._tokens_at_iteration, cost and cost - self._cost_at_iteration
         self._tokens_at_iteration, self._cost_at_iteration = tokens, cost or 0.0
+        about = self.ref, fact.time_ns, fact.started_ns, state.iterations, fact.status, fact.worker
         return IterationEnded(
-            self.ref,
-            fact.time_ns,
+            *about,
+            new_tokens,
+            new_cost,
+            state.tally(self.own_steps),
             fact.span_id,
-            fact.started_ns,
-            state.iterations,
-            fact.status,
             score,
             trend.target if trend else None,
             trend.state if trend else state.state,
@@ -182,15 +178,12 @@ class Loop(Struct, omit_defaults=True, eq=False):
             trend.gain if trend else None,
             progressed,
             state.verdict,
-            fact.worker,
-            new_tokens,
-            new_cost,
-            state.tally(self.own_steps),
         )
 
     def add_refusal(self, tool: str) -> None:
         # The duplicates in one reply are one mistake.
-        self._refusals_in_turn += 1 / max(1, self.assemble().requested_calls)
+        reply = self.assemble().step.model
+        self._refusals_in_turn += 1 / max(1, reply.requested_calls if reply else 0)
         self.state.add_refusal()
         times, limit = int(self._refusals_in_turn + 1e-9), self.ref.policy.max_refusals
         if limit is None or times < max(1, limit - 2):
@@ -267,12 +260,12 @@ class Loop(Struct, omit_defaults=True, eq=False):
         self.restart_detectors()
         self.state = self.state.restarted(now_ns)
         self.assembler, self.own_steps, self._tokens_at_iteration, self._cost_at_iteration = None, 0, 0, 0.0
-        self.limited_calls, self.resets = LimitedCalls(), self.resets + 1
+        self.limited_calls, self.failed_calls, self.resets = LimitedCalls(), 0, self.resets + 1
 
     def resume(self, grant: Grant, now_ns: int, *, is_over_quota: bool = False) -> None:
         self.restart_detectors()
-        if self.assembler is not None:
-            self.assembler.renew_risk()
+        if self.assembler is not None and self.assembler.risk is not None:
+            self.assembler.risk = self.assembler.risk.renewed()
         self.quota = self.quota if is_over_quota else GO_ON
         self.state.resume(grant, now_ns)
 

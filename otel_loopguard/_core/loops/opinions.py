@@ -31,19 +31,18 @@ def ask_if_due(change: Change, loop: Loop) -> None:
     change.events.append(OpinionWanted(loop.ref, change.fact.time_ns, loop.questions))
 
 
-def take_opinion(change: Change, fact: OpinionGiven) -> Loop | None:
+def take_opinion(change: Change, fact: OpinionGiven) -> None:
     loop, judge = change.tree.own(fact.loop), fact.loop.policy.judge
     if loop is not None and fact.failure is not None:
         loop.note(fact.failure, fact.time_ns, change.events)
     if loop is None or judge is None or (review := open_review(loop)) is None or review.question != fact.number:
-        return None
+        return
     review.take(fact.opinion, judge)
     loop.recent_text.opinion = None if judge.record_words or review.finding is None else fact.opinion
     if review.cleared_until > review.moment:
         detection = loop.assemble().detection
         detection.findings = [each for each in detection.findings if not each[1].is_doubtful]
     loop.take_steps()
-    return loop
 
 
 def open_review(loop: Loop) -> Review | None:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
 
 from ..detection import Detection
 from ..excerpts import running_tests
-from ..fingerprints import CallPrint, RoundPrint
+from ..fingerprints import CallPrint
 from ..history import StepRecord
 from ..policy import Policy
 from ..recent_text import RecentText, reads_steps
@@ -20,9 +21,9 @@ from .events import StepEnded
 from .facts import CallsMade, ModelReply, PastRun
 from .open_step import MadeCall, OpenStep, call_to_keep, reply_to_keep
 from .reference import LoopRef
-from .turns import TurnWatcher
 
 _STUCK_STEPS = 3
+_REMEMBERED_MESSAGES = 3
 _TRACE_BITS = 0xFFFFFFFF
 _has_content = attrgetter("has_content")
 
@@ -45,7 +46,10 @@ class StepAssembler(Struct, array_like=True):
     turn: str | None = None
     """Changes with each new turn."""
     turn_label: str | None = None
-    turns: TurnWatcher = field(default_factory=TurnWatcher)
+    last_request: tuple[int, int] | None = None
+    """How many messages it had, and the key of the user's."""
+    messages: tuple[int, ...] = ()
+    """The keys of the user's latest."""
     step: OpenStep = field(default_factory=OpenStep)
     awaits_content: tuple[ModelReply, str | None, BlindSpot] | None = None
     """A model call without content, with its turn."""
@@ -62,10 +66,6 @@ class StepAssembler(Struct, array_like=True):
     inherits_open_step: bool = False
 
     @property
-    def requested_calls(self) -> int:
-        return self.step.model.requested_calls if self.step.model else 0
-
-    @property
     def awaits_tools(self) -> bool:
         return self.step.awaits_tools
 
@@ -79,11 +79,8 @@ class StepAssembler(Struct, array_like=True):
         finding, recent = self.detection.finding, self.detection.meter.steps
         if finding is None:
             return set()
-        named = finding._steps()
-        steps = (
-            [step for step in recent if step.number in named] if named else [step for step in recent if step.tools][-1:]
-        )
-        return {key for step in steps for key in step.call_keys}
+        named = finding._steps() or [step.number for step in recent if step.tools][-1:]
+        return {key for step in recent if step.number in named for key in step.call_keys}
 
     def add(self, fact: CallsMade, setup: StepSetup) -> None:
         model, tools, policy = fact.model, fact.tools, setup.policy
@@ -116,15 +113,8 @@ class StepAssembler(Struct, array_like=True):
             self.step.lacks_content = fact.lacks_content or self.step.lacks_content
         self.worker = fact.worker or self.worker
 
-    def add_round(self, round_: RoundPrint, setup: StepSetup) -> None:
-        if setup.policy.detectors:
-            self.detection.add_round(round_, setup)
-
     def restart_detectors(self) -> None:
         self.detection, self.past = Detection(), None
-
-    def renew_risk(self) -> None:
-        self.risk = self.risk and self.risk.renewed()
 
     def as_run(self, name: str, started_ns: int, ended_ns: int, *, was_stuck: bool) -> AgentRun:
         last_steps = [step for step in self.detection.meter.steps if step.tools][-_STUCK_STEPS:]
@@ -132,19 +122,16 @@ class StepAssembler(Struct, array_like=True):
         return AgentRun(name, started_ns, ended_ns, self.job, keys, self.first_steps, was_stuck)
 
     def as_past_run(self, *, is_stopped: bool) -> PastRun:
-        """A copy, which shares nothing with this assembler."""
-        steps, is_paused = self.inherited_steps + self.steps, self.is_mid_turn and not is_stopped
-        step = self.step
-        past = PastRun(
-            self.detection, self.turns.recent, steps, self.turn_label, step.ended_ns, is_paused, step.awaits_tools
-        )
-        return msgpack.decode(msgpack.encode(past), type=PastRun)
+        steps, step, is_paused = self.inherited_steps + self.steps, self.step, self.is_mid_turn and not is_stopped
+        detection = _copy(self.detection)
+        return PastRun(detection, self.messages, steps, self.turn_label, step.ended_ns, is_paused, step.awaits_tools)
 
     def inherit(self, past: PastRun) -> None:
         """Go on from a run that paused, unless the first call here shows that a new turn has begun."""
-        self.past, self.turns.recent = past, past.messages
+        # A shared store may apply the fact again, so the steps to come must not change it.
+        self.past, self.messages = replace(past, detection=_copy(past.detection)), past.messages
         if past.is_paused:
-            self.detection, self.inherited_steps = past.detection, past.steps
+            self.detection, self.inherited_steps = self.past.detection, past.steps
             self.turn_label, self.inherits_open_step = past.turn_label, past.awaits_tools
 
     def forget_last_model(self) -> None:
@@ -189,10 +176,11 @@ class StepAssembler(Struct, array_like=True):
             step.started_ns,
             self.steps,
             "failed" if any(call.is_error for call in step.calls) else "success",
-            tuple(call.name for call in step.calls),
             self.worker,
             usage.tokens if usage else 0,
             usage.cost_usd if usage else None,
+            None,
+            tuple(call.name for call in step.calls),
             detection.meter.features() | detection.counts(setup.policy),
         )
 
@@ -246,9 +234,8 @@ class StepAssembler(Struct, array_like=True):
         if not self.steps:
             self._begin_run(model, turn, setup)
         elif is_new_turn and model.request is not None and model.request.message is not None:
-            is_automatic = self.turns.is_automatic(model, before.ended_ns, setup.policy.long_wait_seconds)
             self.turn = self.turn_label = turn
-            self.detection = self.detection if is_automatic else Detection()
+            self.detection = self.detection if self._is_automatic(model, before.ended_ns, setup) else Detection()
         elif is_new_turn:
             self.set_turn(turn, setup)
         elif reply is not None and self._starts_a_turn(model, reply, setup):
@@ -259,13 +246,25 @@ class StepAssembler(Struct, array_like=True):
     def _starts_a_turn(self, model: ModelReply, reply: ModelReply, setup: StepSetup) -> bool:
         if reply.thought is None or not reply.thought.length:
             return False
-        if model.request is None:
+        if (request := model.request) is None:
             # A conversation only grows, so among plain model calls a shorter request is about something else.
             is_shorter = model.usage and reply.usage and model.usage.input_tokens < reply.usage.input_tokens
             return bool(is_shorter) and not self.calls and self.turn_label is None
-        if not self.turns.is_new_message(model, reply):
+        if (message := request.message) is None:
             return False
-        return not self.turns.is_automatic(model, reply.ended_ns, setup.policy.long_wait_seconds)
+        before, self.last_request = self.last_request, (request.messages, message.key)
+        if before == self.last_request or message.is_advice or message.ending_key == reply.thought.ending_key:
+            return False  # the same request again, our advice, or an echo of the reply
+        return not self._is_automatic(model, reply.ended_ns, setup)
+
+    def _is_automatic(self, call: ModelReply, since_ns: int, setup: StepSetup) -> bool:
+        """Whether a program sent the message: it is the same one again, at once. A person takes time."""
+        if call.request is None or (message := call.request.message) is None:
+            return False
+        is_repeat = message.form_key in self.messages
+        self.messages = (*self.messages[1 - _REMEMBERED_MESSAGES :], message.form_key)
+        is_at_once = call.started_ns - since_ns < setup.policy.long_wait_seconds * 1e9
+        return is_repeat and message.may_be_automatic and is_at_once
 
     def _begin_run(self, first: ModelReply, turn: str | None, setup: StepSetup) -> None:
         past, request = self.past, first.request
@@ -274,7 +273,7 @@ class StepAssembler(Struct, array_like=True):
         self.set_turn(turn, setup)
         if past is None:
             return
-        if self.turns.is_automatic(first, past.ended_ns, setup.policy.long_wait_seconds):
+        if self._is_automatic(first, past.ended_ns, setup):
             self.detection, self.inherited_steps = past.detection, past.steps
         elif not (message is None if request else turn is not None):
             self.detection, self.inherited_steps, self.inherits_open_step = Detection(), 0, False
@@ -335,3 +334,7 @@ class StepAssembler(Struct, array_like=True):
             tokens = model.usage.tokens if model and model.usage else None
             record = StepRecord(self.inherited_steps + self.steps, tokens, waited_seconds, is_reply)
             self.detection.begin_step(record, model.thought if model else None, setup)
+
+
+def _copy(detection: Detection) -> Detection:
+    return msgpack.decode(msgpack.encode(detection), type=Detection)

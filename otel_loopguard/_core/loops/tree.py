@@ -16,7 +16,7 @@ from .events import Event, FaultContained, IterationEnded, OutcomeReported, Refu
 from .facts import Fact
 from .identity import NOBODY
 from .loop import Loop, graver
-from .reference import Key
+from .reference import Key, LoopRef
 
 
 class LoopTree(Loops):
@@ -42,10 +42,11 @@ class LoopTree(Loops):
         for fact in batch:
             change.fact = fact
             try:
-                if loop := _RULES[type(fact)](change, fact):
-                    change.changed.append(loop)
+                _RULES[type(fact)](change, fact)
             except Exception as error:
                 change.events.append(FaultContained("engine", error))
+            if loop := self.loops.get(fact.loop.id):
+                change.changed.append(loop)
         change.announce_changes()
         return change.events
 
@@ -61,19 +62,12 @@ def for_outer_trees(batch: Sequence[Fact], events: Sequence[Event]) -> list[Fact
     passed_on: list[Fact] = []
     for event in events:
         if isinstance(event, UsageAdded) and not isinstance(batch[0], facts.CostFound):
-            about = event.loop, event.time_ns, event.span_id
-            passed_on.append(
-                facts.UsageReported(
-                    *about, usage=event.usage, steps=event.steps, tool_calls=event.tool_calls, is_saved=event.is_saved
-                )
-            )
+            used = event.usage, event.steps, event.tool_calls, event.is_saved
+            passed_on.append(facts.UsageReported(event.loop, event.time_ns, event.span_id, *used))
         elif isinstance(event, IterationEnded):
             agents = next(fact.agents for fact in batch if isinstance(fact, facts.IterationMade))
             passed_on.append(facts.AgentsScored(event.loop, event.time_ns, agents=agents, progressed=event.progressed))
     return [*passed_on, *batch]
-
-
-# Each rule below returns the loop whose verdict it may have changed, if there is one.
 
 
 def _open(change: Change, fact: facts.LoopOpened) -> None:
@@ -89,7 +83,6 @@ def _add_calls(change: Change, fact: facts.CallsMade) -> None:
     if loop is None or (fact.report_key and not loop.is_new_report(fact.report_key)):
         return
     steps, calls = loop.add_calls(fact, change.events)
-    change.changed.append(loop)  # before the loops around it
     if steps or calls or fact.usage:
         change.charge(loop.ref, fact.usage, steps, calls)
     lacks_usage = fact.tools and loop.own_steps > 1 and not loop.state.input_tokens and loop.state.cost_usd is None
@@ -99,12 +92,11 @@ def _add_calls(change: Change, fact: facts.CallsMade) -> None:
         opinions.ask_if_due(change, loop)
 
 
-def _move_call(change: Change, fact: facts.ModelCallMoved) -> Loop | None:
+def _move_call(change: Change, fact: facts.ModelCallMoved) -> None:
     if loop := change.enter(fact.loop):
         loop.assemble().forget_last_model()
         loop.take_steps()
         change.charge(loop.ref, fact.usage and Usage().minus(fact.usage), -1, 0)
-    return loop
 
 
 def _add_usage(change: Change, fact: facts.UsageReported) -> None:
@@ -112,42 +104,34 @@ def _add_usage(change: Change, fact: facts.UsageReported) -> None:
     change.charge(fact.loop, fact.usage, fact.steps, fact.tool_calls, fact.is_saved)
 
 
-def _add_cost(change: Change, fact: facts.CostFound) -> None:
-    change.charge(fact.loop, fact.usage, 0, 0)
-
-
-def _add_iteration(change: Change, fact: facts.IterationMade) -> Loop | None:
+def _add_iteration(change: Change, fact: facts.IterationMade) -> None:
     if loop := change.enter(fact.loop, has_work=True):
         ended = loop.add_iteration(fact, change.events)
         change.events.append(ended)
         if fact.agents:
-            _score_agents(
-                change, facts.AgentsScored(fact.loop, fact.time_ns, agents=fact.agents, progressed=ended.progressed)
-            )
-    return loop
+            _score_agents(change, fact.agents, ended.progressed)
 
 
-def _score_agents(change: Change, fact: facts.AgentsScored) -> None:
-    for agent in filter(None, map(change.tree.own, fact.agents)):
+def _score_agents(change: Change, agents: Sequence[LoopRef], progressed: bool) -> None:
+    for agent in filter(None, map(change.tree.own, agents)):
         agent.is_scored_outside = True
-        if fact.progressed:
+        if progressed:
             agent.restart_detectors()
             change.changed.append(agent)
 
 
-def _add_round(change: Change, fact: facts.RoundMade) -> Loop | None:
+def _add_round(change: Change, fact: facts.RoundMade) -> None:
     if loop := change.enter(fact.loop, has_work=True):
-        loop.assemble().add_round(fact.round, loop.setup(fact.time_ns, change.events))
+        if loop.ref.policy.detectors:
+            loop.assemble().detection.add_round(fact.round, loop.setup(fact.time_ns, change.events))
         loop.take_steps()
-    return loop
 
 
-def _add_refusal(change: Change, fact: facts.CallRefused) -> Loop | None:
+def _add_refusal(change: Change, fact: facts.CallRefused) -> None:
     if loop := change.enter(fact.loop, has_work=True):
         is_enforced = loop.state.is_enforced
         change.events.append(Refused(loop.ref, fact.time_ns, fact.span_id, fact.tool, fact.reason, is_enforced))
         loop.add_refusal(fact.tool)
-    return loop
 
 
 def _add_blind_spot(change: Change, fact: facts.BlindSpotSeen) -> None:
@@ -166,13 +150,12 @@ def _inherit(change: Change, fact: facts.HistoryInherited) -> None:
     if (loop := change.enter(fact.loop)) and not loop.own_steps:
         # Both are changed in place from now on, and a shared store may apply this fact again.
         loop.assemble().inherit(copy.deepcopy(fact.past))
-        loop.recent_text = fact.recent_text.copy()
+        loop.recent_text = fact.recent_text.copy().copy()
 
 
-def _take_quota(change: Change, fact: facts.QuotaChecked) -> Loop | None:
+def _take_quota(change: Change, fact: facts.QuotaChecked) -> None:
     if loop := change.tree.own(fact.loop):
         loop.quota = graver(fact.verdict, loop.quota)
-    return loop
 
 
 def _add_outcome(change: Change, fact: facts.OutcomeSeen) -> None:
@@ -216,11 +199,10 @@ def _reset(change: Change, fact: facts.ResetRequested) -> None:
         change.changed.append(loop)
 
 
-def _resume(change: Change, fact: facts.ResumeRequested) -> Loop | None:
+def _resume(change: Change, fact: facts.ResumeRequested) -> None:
     if loop := change.tree.own(fact.loop):
         loop.resume(fact.grant, fact.time_ns, is_over_quota=fact.is_over_quota)
         change.events.append(Resumed(loop.ref, fact.time_ns, fact.grant))
-    return loop
 
 
 def _claim(change: Change, fact: facts.CallClaimed) -> None:
@@ -262,14 +244,14 @@ def _keeper(change: Change, fact: Fact) -> Loop | None:
     return change.tree.root if claims.is_conversation(change.key) else change.enter(fact.loop)
 
 
-_RULES: dict[type[Fact], Callable[[Change, Any], Loop | None]] = {
+_RULES: dict[type[Fact], Callable[[Change, Any], None]] = {
     facts.LoopOpened: _open,
     facts.CallsMade: _add_calls,
     facts.ModelCallMoved: _move_call,
-    facts.CostFound: _add_cost,
+    facts.CostFound: lambda change, fact: change.charge(fact.loop, fact.usage, 0, 0),
     facts.UsageReported: _add_usage,
     facts.IterationMade: _add_iteration,
-    facts.AgentsScored: _score_agents,
+    facts.AgentsScored: lambda change, fact: _score_agents(change, fact.agents, fact.progressed),
     facts.RoundMade: _add_round,
     facts.CallRefused: _add_refusal,
     facts.BlindSpotSeen: _add_blind_spot,
