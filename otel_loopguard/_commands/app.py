@@ -27,7 +27,11 @@ _MODULE_OF = {
     **dict.fromkeys(("status", "metrics", "history", "graph", "prune"), "journal"),
     **dict.fromkeys(("stop", "resume", "reset", "quotas"), "control"),
     **dict.fromkeys(("dashboard", "serve"), "serve"),
-    **dict.fromkeys(("init", "lint", "list-rules", "run", "eval", "schedule"), "runner.cli"),
+    **dict.fromkeys(("lint", "list-rules"), "runner.lint"),
+    "init": "runner.scaffold",
+    "run": "runner.cli",
+    "eval": "runner.predictions",
+    "schedule": "runner.schedule",
     "feedback": "feedback",
     "set": "set_settings",
 }

@@ -21,6 +21,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from .. import LoopGuardProcessor, Policy
 from .._core.checks import InputError
+from ..export import LangfuseExporter
 
 _GRPC, _HTTP = "grpc", "http/protobuf"
 _GRPC_PORT = 4317
@@ -83,6 +84,13 @@ def guarded_provider(
     for (is_delivered, where), names in signals.items():
         what = f"{' and '.join(names)} to {where}"
         say(f"Exported {what}.") if is_delivered else warn(f"Could not export {what}. {_CURE}")
+
+
+def export_to_langfuse(provider: TracerProvider) -> None:
+    try:
+        provider.add_span_processor(BatchSpanProcessor(LangfuseExporter()))
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _shut_down_in_time(*providers: TracerProvider | MeterProvider) -> None:

@@ -7,9 +7,10 @@ import os
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from otel_loopguard import loop as guarded_loop
 from otel_loopguard._commands.runner import plan, rules
 from otel_loopguard._commands.runner.agent_output import AgentOutput, Markers
-from otel_loopguard._commands.runner.crontab import crontab_line
+from otel_loopguard._commands.runner.cron_line import crontab_line
 from otel_loopguard._commands.runner.error_signal import NoSignal, read_junit
 from otel_loopguard._commands.runner.loop_file import _FIELDS, LoopError, read_loop
 
@@ -45,12 +46,12 @@ def test_any_loop_file(project, keys):
     except LoopError as error:
         assert str(error).startswith(f"{path}: ")  # noqa: PT017 - either outcome is right
         return
-    assert 0 <= rules.score(rules.lint(loop)) <= 100
+    assert all(each.severity in rules.PENALTIES for each in rules.findings_in(loop))
     assert plan.policy_for(loop).budget.max_iterations == loop.max_iterations
     assert all([*plan.cautions(loop), *plan.missing_programs(loop)])
     with contextlib.suppress(LoopError):
         assert plan.describe(loop)["loop"] == loop.name
-        assert len(crontab_line(loop, print).splitlines()) == 1
+        assert len(crontab_line(loop).splitlines()) == 1
 
 
 ATTRIBUTES = ["", ' tests="3"', ' failures="2" skipped="9"', ' errors="-1"', ' tests="²"', ' xmlns="a b"']
@@ -77,7 +78,7 @@ def test_any_junit_report(tmp_path, body, encoding, noise, place):
     data = f'<?xml version="1.0" encoding="{encoding}"?><testsuites>{body}</testsuites>'.encode()
     (tmp_path / "junit.xml").write_bytes(data[:place] + noise + data[place:])
     with contextlib.suppress(NoSignal):
-        assert all(0 <= each.failed <= each.ran for each in read_junit(tmp_path / "junit.xml"))
+        assert all(0 <= failed <= ran for ran, failed in read_junit(tmp_path / "junit.xml"))
 
 
 KEYS = [
@@ -101,8 +102,9 @@ events = st.recursive(
 @fuzz
 @given(st.lists(events.map(json.dumps) | st.sampled_from(["{", "[" * 5000, '{"result": "\\ud800"}']), max_size=3))
 def test_any_agent_output(lines):
-    output = AgentOutput("# Task", Markers())
-    output.read_stdout("\n".join(lines), True)
+    with guarded_loop("job") as run:
+        output = AgentOutput("# Task", Markers(), run._loop)
+        output.readers[0]("\n".join(lines), True)
     assert isinstance(output.words, str)
-    if usage := output.usage:
-        assert min(usage.input_tokens, usage.output_tokens, usage.cost_usd or 0) >= 0
+    if usage := output.usage():
+        assert min(usage["input_tokens"], usage["output_tokens"], usage["cost_usd"] or 0) >= 0

@@ -67,3 +67,9 @@ def test_a_falling_count_is_progress(project):
         handback={"on": ["no-progress"]},
     )
     assert project.ending() == ("no-progress", 5)
+
+
+def test_the_agents_own_marker_does_not_let_it_hand_back_where_only_eval_counts(open_ended):
+    keys = {"require_eval_progress": True, "require_before_handback": True}
+    evaluate = "if [ $I = 2 ]; then echo BETTER; fi"
+    assert open_ended("echo BETTER; echo NEEDS-HUMAN", ["needs-human"], evaluate=evaluate, **keys) == ("needs-human", 2)

@@ -75,3 +75,32 @@ def test_a_tools_output_is_not_usage(project):
     events = [{"type": "tool_result", "input": 7, "output": "4200"}, {"input_tokens": 5, "output_tokens": 1}]
     project.loop(printing(project, events), iterations=1, agent=REPORTS)
     assert project.run()["tokens"] == 6
+
+
+@pytest.mark.parametrize(
+    ("last", "cost"), [({"model": "small"}, 10.1), ({"model": "small", "cost_usd": 0.5}, 10.5), ({}, 20)]
+)
+def test_each_line_has_its_own_models_price(project, monkeypatch, last, cost):
+    prices = "prices.big = {input = 10, output = 0}\nprices.small = {input = 0.1, output = 0}"
+    monkeypatch.setenv("LOOPGUARD_POLICY", str(project.write("policy.toml", prices)))
+    usage = {"usage": {"input_tokens": 1_000_000}}
+    project.loop(printing(project, [{"model": "big", **usage}, usage | last]), iterations=1, agent=REPORTS)
+    assert project.run()["cost_usd"] == pytest.approx(cost)
+
+
+def test_a_line_with_a_cost_does_not_make_an_unpriced_one_free(project):
+    events = [{"cost_usd": 0.01}, {"model": "unheard-of", "usage": {"input_tokens": 1_000_000}}]
+    project.loop(printing(project, events), agent=REPORTS, budget={"max_cost_usd": 1})
+    assert project.ending() == ("budget-exceeded", 1)
+
+
+@pytest.mark.parametrize("events", [[{"cost_usd": 5}], []], ids=["over the limit", "no usage"])
+def test_passing_checks_are_the_goal_whatever_the_iteration_used(project, events):
+    project.loop(printing(project, events), "true", iterations=None, agent=REPORTS, budget={"max_cost_usd": 1})
+    assert project.ending() == ("goal-reached", 1)
+
+
+def test_a_run_that_ends_in_an_error_still_gives_its_usage(project):
+    project.loop(printing(project, PLAIN), agent=REPORTS, check={"command": "./gone.sh"})
+    outcome = project.run()
+    assert (outcome["reason"], outcome["tokens"], outcome["cost_usd"]) == ("error", 120, 0.5)

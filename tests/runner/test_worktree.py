@@ -193,3 +193,31 @@ def test_files_that_a_reviewer_changes_are_verified_again(project, edit, reason)
     project.loop("echo fixed > code", "grep -q fixed code", 1, isolation=WORKTREE, check=reviewer)
     project.commit_all()
     assert project.ending() == (reason, 1)
+
+
+def test_a_file_that_a_reviewer_adds_is_verified_too(project):
+    reviewer = {"reviewer_command": "touch broken"}
+    project.loop("true", "test ! -e broken", 1, isolation=WORKTREE, check=reviewer)
+    project.commit_all()
+    assert project.ending() == ("max-iterations", 1)
+
+
+def test_an_iteration_whose_eval_was_interrupted_has_not_passed(project):
+    evaluate = {"command": project.script("eval", "test $I = 1 && exit; kill -TERM $PPID; sleep 100")}
+    project.loop("echo $I > work", "true", isolation=WORKTREE, eval=evaluate, trigger={"until": "GOAL-REACHED"})
+    project.commit_all()
+    outcome = project.run()
+    assert (outcome["reason"], project.git("show", f"{outcome['branch']}:work")) == ("interrupted", "1")
+    assert [row[2] for row in project.rows()] == ["yes", "not checked"]
+
+
+def test_work_outside_a_sparse_checkout_is_committed(project):
+    project.write("inside/code", "old")
+    project.write("outside/code", "old")
+    project.write("untouched/code", "old")
+    project.loop("mkdir outside; echo new | tee outside/code outside/more", "true", isolation=WORKTREE)
+    project.commit_all()
+    project.git("sparse-checkout", "set", "--cone", "inside")
+    outcome = project.run()
+    assert outcome["reason"] == "goal-reached"
+    assert project.git("diff", "--name-only", "main", outcome["branch"]).split() == ["outside/code", "outside/more"]

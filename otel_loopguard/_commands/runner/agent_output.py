@@ -2,23 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..._core.loops.reference import LoopRef
+from ..._core.steps import Usage
+from ..._sources.pricing import price_call
 from ..._sources.usage import first_amount, provider_usage
-from .streams import Excerpt
+from .streams import MAX_LINE_BYTES, Excerpt
+from .terminal import warn
 
 _JSON_LINE = re.compile(r"^[ \t]*(?:\[[ \t]*)?\{.*\}.*", re.MULTILINE)
-
-
-@dataclass
-class ReportedUsage:
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    cost_usd: float | None = None
-    model: str | None = None
 
 
 class Markers:
@@ -35,40 +29,34 @@ class Markers:
 
 
 class AgentOutput:
-    """The agent's own words, taken out of any JSON. An echo of the prompt is removed, as it may name the markers."""
+    """The agent's own words, taken out of any JSON. With a `loop`, whose prices apply, its usage is counted too."""
 
-    def __init__(self, prompt: str, markers: Markers) -> None:
-        self._echo, self._markers = prompt.strip(), markers
-        self._stdout, self._stderr = _WithoutEcho(self._echo), _WithoutEcho(self._echo)
-        self._answer, self._remarks = Excerpt(), Excerpt()
-        self._usage = ReportedUsage()
-        self.has_unread_line = False
-        """Whether a line was too long to be read as JSON."""
+    def __init__(self, prompt: str, markers: Markers, loop: LoopRef | None) -> None:
+        self._answer = _Words(prompt.strip(), markers, self._read_stdout)
+        self._remarks = _Words(prompt.strip(), markers, str)
+        self._loop, self._total = loop, Usage()
+        self._model: str | None = None
+        self.readers = self._answer.read, self._remarks.read
 
     @property
     def words(self) -> str:
         return f"{self._answer.text()}\n{self._remarks.text()}".strip()
 
-    @property
-    def usage(self) -> ReportedUsage | None:
-        """The sum of the reports on standard output."""
-        total = self._usage
-        return total if total.input_tokens or total.output_tokens or total.cost_usd is not None else None
+    def usage(self) -> dict[str, Any] | None:
+        """The sum of the reports on standard output, as `Attempt.report` takes it. Warns of what it lacks."""
+        total, cost = self._total, self._total.cost_usd
+        if self._answer.has_split_line and self._loop:
+            warn(f"the agent printed a line of over {MAX_LINE_BYTES >> 20} MiB. Usage in it is not counted")
+        if total.estimated_cost_usd and total.estimated_cost_usd == cost:
+            cost = None  # the guard makes the same estimate, and marks it as one
+        elif total.estimated_cost_usd:
+            warn("one of the agent's models has no price, so its cost is an estimate. Give it in the policy's prices")
+        counts = {name: getattr(total, name) for name in ("input_tokens", "output_tokens", "cached_tokens")}
+        return {**counts, "cost_usd": cost, "model": self._model} if total.tokens or cost is not None else None
 
-    def read_stdout(self, block: str, is_last: bool) -> None:
-        self.has_unread_line |= not (is_last or block.endswith("\n"))
-        text = self._stdout.take(block, is_last)
+    def _read_stdout(self, text: str) -> str:
         words = self._read_json(text)
-        if words is text:
-            words = _JSON_LINE.sub(lambda line: self._read_json(line[0]), text)
-        self._keep(self._answer, words.replace(self._echo, ""))
-
-    def read_stderr(self, block: str, is_last: bool) -> None:
-        self._keep(self._remarks, self._stderr.take(block, is_last))
-
-    def _keep(self, excerpt: Excerpt, words: str) -> None:
-        self._markers.read(words)
-        excerpt.add(words)
+        return _JSON_LINE.sub(lambda line: self._read_json(line[0]), text) if words is text else words
 
     def _read_json(self, text: str) -> str:
         """Counts the usage in it, and returns the words. Other text comes back as it is."""
@@ -78,35 +66,37 @@ class AgentOutput:
         return "\n".join(map(_message, events)) + ("\n" if text.endswith("\n") else "") if events else text
 
     def _count(self, event: dict[str, Any]) -> None:
+        if isinstance(event.get("model"), str):
+            self._model = event["model"][:200]
         counts = event.get("usage")
         if not isinstance(counts, dict):
             # Outside a usage object, input and output are a tool call's, and not counts.
             counts = {key: value for key, value in event.items() if key not in ("input", "output")}
-        total = self._usage
-        if usage := provider_usage(counts, first_amount({**counts, **event}, "cost_usd", "total_cost_usd")):
-            total.input_tokens += usage.input_tokens
-            total.output_tokens += usage.output_tokens
-            total.cached_tokens += usage.cached_tokens
-            if usage.cost_usd is not None:
-                total.cost_usd = (total.cost_usd or 0.0) + usage.cost_usd
-        if isinstance(event.get("model"), str):
-            total.model = event["model"][:200]
+        usage = provider_usage(counts, first_amount({**counts, **event}, "cost_usd", "total_cost_usd"))
+        if self._loop and self._model:
+            usage, _ = price_call(self._loop, self._model, usage)
+        if self._loop and usage:
+            self._total = self._total.plus(usage)
 
 
-class _WithoutEcho:
-    """Holds back the last lines of a block, which may be the start of an echo."""
+class _Words(Excerpt):
+    """What the agent said on one stream. An echo of the prompt is removed, as it may name the markers."""
 
-    def __init__(self, echo: str) -> None:
-        self._echo, self._held = echo, ""
+    def __init__(self, echo: str, markers: Markers, words_in: Callable[[str], str]) -> None:
+        super().__init__()
+        self._echo, self._markers, self._words_in, self._held = echo, markers, words_in, ""
+        self.has_split_line = False
 
-    def take(self, block: str, is_last: bool) -> str:
+    def read(self, block: str, is_last: bool) -> None:
         text = (self._held + block).replace(self._echo, "")
         if is_last or not block.endswith("\n"):
+            self.has_split_line |= not is_last
             end = len(text)
-        else:
+        else:  # The last lines wait, since they may be the start of an echo.
             end = text.rfind("\n", 0, max(0, len(text) - len(self._echo))) + 1
-        self._held = text[end:]
-        return text[:end]
+        words, self._held = self._words_in(text[:end]).replace(self._echo, ""), text[end:]
+        self._markers.read(words)
+        self.add(words)
 
 
 def _has_word(text: str, word: str) -> bool:

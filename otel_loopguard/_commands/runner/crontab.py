@@ -1,61 +1,74 @@
-"""The crontab line of a scheduled loop."""
+"""The scheduled loops in the user's crontab. Every other line stays as it is."""
 
 import os
 import re
 import shlex
-import sys
-from collections.abc import Callable
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
-from .loop_file import LoopError, LoopFile
+from .loop_file import LoopError
 
-_MACROS = ("@reboot", "@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
-_NAMES = {
-    "month": ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"),
-    "weekday": ("sun", "mon", "tue", "wed", "thu", "fri", "sat"),
-}
-_RANGES = {"minute": (0, 59), "hour": (0, 23), "day": (1, 31), "month": (1, 12), "weekday": (0, 7)}
-_ITEM = re.compile(r"(?:\*|(\w{1,3})-(\w{1,3}))(?:/0?[1-9]\d?)?|(\w{1,3})", re.ASCII)
-# Vixie cron and its descendants hold a command in 1,000 bytes.
-_MAX_COMMAND_BYTES = 990
+_ENTRY = re.compile(r"\s*(@\w+|[\d*]\S*(?:\s+\S+){4})\s+(.*?)\s+# loopguard:(\S+)\s*")
+# The second is BusyBox's.
+_NO_CRONTAB = re.compile(r"(?:crontab: )?no crontab for .*|crontab: can't open '[^/']*': No such file or directory")
+_WAIT_SECONDS = 30
 
 
-def cron_problem(expression: str) -> str | None:
-    """Why cron would reject the expression, if it would."""
-    if expression in _MACROS:
+class Entry(NamedTuple):
+    name: str
+    cron: str
+    path: str | None
+    """None if the line was edited so that it does not show."""
+    line: str
+
+    def runs(self, path: Path) -> bool:
+        return self.path is not None and os.path.realpath(self.path) == os.path.realpath(path)
+
+
+class Crontab:
+    def __init__(self) -> None:
+        status, output, complaint = _crontab("-l")
+        if status and not (status == 1 and _NO_CRONTAB.fullmatch(complaint) and not output):
+            raise LoopError(f"cannot read your crontab, so it was left alone. `crontab -l` says: {complaint}")
+        self._lines = output.decode(errors="surrogateescape").removesuffix("\n").split("\n") if output else []
+        matches = filter(None, map(_ENTRY.fullmatch, self._lines))
+        self.entries = [Entry(each[3], " ".join(each[1].split()), _path_in(each[2]), each[0]) for each in matches]
+
+    def __bytes__(self) -> bytes:
+        return "".join(f"{line}\n" for line in self._lines).encode(errors="surrogateescape")
+
+    def has_tag(self, tag: str) -> bool:
+        return any(line.rstrip().endswith(f"# {tag}") and line.lstrip()[0] != "#" for line in self._lines)
+
+    def replace(self, old: list[Entry], *new: str) -> None:
+        """In the first old line's place, since a variable such as MAILTO holds for the lines below it."""
+        place = self._lines.index(old[0].line) if old else len(self._lines)
+        self._lines = [line for line in self._lines if all(line != entry.line for entry in old)]
+        self._lines[place:place] = new
+
+    def write(self) -> None:
+        status, _, complaint = _crontab("-", bytes(self))
+        if status:
+            raise LoopError(f"crontab refused the change: {complaint}")
+
+
+def _path_in(command: str) -> str | None:
+    try:
+        words = shlex.split(command)
+        return words[words.index("run") + 1]
+    except (ValueError, IndexError):
         return None
-    parts = expression.lower().split()
-    if len(parts) != len(_RANGES):
-        return f"it has {len(parts)} fields, and needs five: minute, hour, day, month and weekday"
-    for part, (name, (least, most)) in zip(parts, _RANGES.items(), strict=True):
-        words = _NAMES.get(name, ())
-        for item in part.split(","):
-            match = _ITEM.fullmatch(item)
-            bounds = filter(None, match.groups()) if match else ("",)
-            if not all(each in words or (each.isdigit() and least <= int(each) <= most) for each in bounds):
-                return f"{item!r} is no {name}, which is *, a number from {least} to {most}, a range, or */STEP"
-    return None
 
 
-def crontab_line(loop: LoopFile, warn: Callable[[str], None]) -> str:
-    if loop.trigger != "schedule" or not loop.cron:
-        raise LoopError(f'{loop.path}: only a loop with trigger.type = "schedule" and a trigger.cron has a schedule')
-    if problem := cron_problem(loop.cron):
-        raise LoopError(f"{loop.path}: trigger.cron is not valid: {problem}")
-    words = (sys.executable, "-m", "otel_loopguard", "run", str(loop.folder / loop.path.name))
-    command = f"{' '.join(map(_quote, words))} # loopguard:{loop.slug}"
-    # Cron's own PATH is too short to find an agent.
-    folders = dict.fromkeys(each for each in os.get_exec_path() if Path(each).is_absolute())
-    with_path = f"PATH={_quote(os.pathsep.join(folders))} {command}"
-    if len(os.fsencode(with_path)) <= _MAX_COMMAND_BYTES:
-        command = with_path
-    else:
-        warn("your PATH is too long for a crontab line. Set a PATH that finds the loop's commands in the crontab")
-    return f"{' '.join(loop.cron.split())} {command}"
-
-
-def _quote(word: str) -> str:
-    """For cron and then the shell, whether or not that cron gives % and a doubled backslash a meaning."""
-    if not word.isprintable():
-        raise LoopError(f"a crontab line cannot hold the path {word!r}. Rename it")
-    return "\\%".join(shlex.quote(part).replace("\\", "\\''") for part in word.split("%"))
+def _crontab(option: str, data: bytes = b"") -> tuple[int, bytes, str]:
+    """Its exit status, its output, and what it says is wrong."""
+    english = {**os.environ, "LC_ALL": "C"}
+    try:
+        done = subprocess.run(["crontab", option], input=data, capture_output=True, env=english, timeout=_WAIT_SECONDS)
+    except FileNotFoundError:
+        raise LoopError("there is no crontab command on the PATH. Install cron") from None
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise LoopError(f"cannot run crontab: {error}") from None
+    complaint = " ".join(done.stderr.decode(errors="replace").split())[:500] or f"exit status {done.returncode}"
+    return done.returncode, done.stdout, complaint

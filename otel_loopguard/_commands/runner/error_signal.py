@@ -6,23 +6,18 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree import ElementTree
 
-from .processes import Finished
 from .stamps import Stamps, stamps_of, unchanged, written_since
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
 _LONGEST_MATCH = 64 << 10
 _SUITE_TAGS = ("testsuites", "testsuite")
+_XML_ERRORS = (ElementTree.ParseError, ValueError, LookupError)
 
 
 class NoSignal(Exception):  # noqa: N818 - the loop goes on
     """The message says why the errors could not be counted."""
-
-
-class NotJUnitError(NoSignal):
-    """A file is of some other kind, as opposed to a report that is broken."""
 
 
 class PatternCount:
@@ -33,9 +28,9 @@ class PatternCount:
         self._stdout, self._stderr = _Matches(pattern), _Matches(pattern)
         self.readers = self._stdout.read, self._stderr.read
 
-    def count(self, verify: Finished) -> float:
+    def count(self, succeeded: bool) -> float:
         matches = self._stdout.count + self._stderr.count
-        if not matches and not verify.succeeded:
+        if not matches and not succeeded:
             raise NoSignal("verify failed, and verify.error_pattern matches nothing in its output")
         if not self._pattern.groups:
             return matches
@@ -80,20 +75,13 @@ def _number(text: str) -> float:
     return number
 
 
-class TestCounts(NamedTuple):
-    ran: int
-    failed: int
-
-
 class JUnitReports:
     """The files that `verify.junit_file` names, over the iterations of one run."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._most_tests = 0
-        self._written: Stamps = {}
-        self._latest: list[TestCounts] = []
-        self._problem: NoSignal | None = None
+        self._folder, self._name, self._most_tests = folder, name, 0
+        self._latest: Stamps = {}
+        self._reports: Stamps = {}
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
@@ -102,69 +90,60 @@ class JUnitReports:
         try:
             yield
         finally:
-            self._read(written_since(before, self._matching()))
+            self._latest = written_since(before, self._matching())
+            self._reports |= {path: stamp for path, stamp in self._latest.items() if _is_report(path)}
 
     def written(self) -> set[Path]:
         """The reports that are as verify left them. Other files may match the name too, such as a pom.xml."""
-        return unchanged(self._written)
+        return unchanged(self._reports)
 
-    def count(self, verify: Finished) -> int:
-        if self._problem:
-            raise self._problem
-        reports = self._latest
-        ran, failed = sum(each.ran for each in reports), sum(each.failed for each in reports)
+    def count(self, succeeded: bool) -> int:
+        if not self._latest:
+            raise NoSignal(f"verify wrote no {self._name} in {self._folder}")
+        # If none of the files is a report, reading one says why.
+        paths = self._latest.keys() & self._reports.keys() or self._latest
+        tests = [each for path in paths for each in read_junit(path)]
+        ran, failed = sum(ran for ran, _ in tests), sum(failed for _, failed in tests)
         self._most_tests = max(self._most_tests, ran)
-        if verify.succeeded and not failed:
-            return 0
         # A broken import turns a hundred failures into one error, which is no improvement.
-        return failed + self._most_tests - ran
+        return 0 if succeeded and not failed else failed + self._most_tests - ran
 
     def _matching(self) -> list[Path]:
         names = {self._name, *glob.glob(self._name, root_dir=self._folder, recursive=True)}  # noqa: PTH207 - may be absolute
         return [self._folder / name for name in names]
 
-    def _read(self, written: Stamps) -> None:
-        self._latest, self._problem = [], None
-        nothing = NoSignal(f"verify wrote no {self._name} in {self._folder}")
-        for path, stamp in written.items():
-            try:
-                self._latest += read_junit(path)
-                self._written[path] = stamp
-            except NotJUnitError as problem:
-                nothing = problem
-            except NoSignal as problem:
-                self._problem = problem
-        if not self._latest:
-            self._problem = self._problem or nothing
+
+def _is_report(path: Path) -> bool:
+    """By its first tag, so a report that is broken further on is one too."""
+    with contextlib.suppress(OSError, *_XML_ERRORS), path.open("rb") as file:
+        _, root = next(ElementTree.iterparse(file, ["start"]))
+        return _tag(root) in _SUITE_TAGS
+    return False
 
 
-def read_junit(path: Path) -> list[TestCounts]:
+def read_junit(path: Path) -> list[tuple[int, int]]:
+    """How many tests ran and how many failed, for each part of the report."""
     try:
-        with path.open("rb") as file:
-            elements = (element for _, element in ElementTree.iterparse(file, ["start"]))
-            if (tag := _tag(root := next(elements))) not in _SUITE_TAGS:
-                raise NotJUnitError(f"{path} is not a JUnit report: it starts with <{tag[:40]}>, not <testsuite>")
-            list(elements)  # parses the rest
-        return list(_counts_in(root))
+        root = ElementTree.parse(path).getroot()
+        if _tag(root) not in _SUITE_TAGS:
+            raise ValueError(f"it starts with <{_tag(root)[:40]}>, not <testsuite>")
+        return [_counts_in(element) for element in root.iter()]
     except OSError as error:
         raise NoSignal(f"cannot read {path} ({error.strerror})") from None
-    except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
+    except _XML_ERRORS as error:
         raise NoSignal(f"{path} is not a JUnit report: {error}") from None
 
 
-def _counts_in(suite: ElementTree.Element) -> Iterator[TestCounts]:
-    """Producers disagree on the totals in attributes, so those serve only in a suite that lists nothing."""
-    parts = [each for each in suite if _tag(each) in (*_SUITE_TAGS, "testcase")]
-    if not parts:
-        tests, skipped, failures, errors = (_total(suite, key) for key in ("tests", "skipped", "failures", "errors"))
-        yield TestCounts(ran=max(tests - skipped, failures + errors), failed=failures + errors)
-    for part in parts:
-        if _tag(part) == "testcase":
-            marks = {_tag(each) for each in part}
-            has_failed = "failure" in marks or "error" in marks
-            yield TestCounts(ran=has_failed or "skipped" not in marks, failed=has_failed)
-        else:
-            yield from _counts_in(part)
+def _counts_in(element: ElementTree.Element) -> tuple[int, int]:
+    inside = {_tag(each) for each in element}
+    if _tag(element) == "testcase":
+        has_failed = "failure" in inside or "error" in inside
+        return has_failed or "skipped" not in inside, has_failed
+    # Producers disagree on the totals in attributes, so those serve only in a suite that lists nothing.
+    if _tag(element) in _SUITE_TAGS and inside.isdisjoint((*_SUITE_TAGS, "testcase")):
+        tests, skipped, failures, errors = (_total(element, key) for key in ("tests", "skipped", "failures", "errors"))
+        return max(tests - skipped, failures + errors), failures + errors
+    return 0, 0
 
 
 def _tag(element: ElementTree.Element) -> str:

@@ -1,7 +1,6 @@
 """Keeps two runs of one loop from overlapping. The locks are outside the tree, which an agent may tidy up."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
@@ -11,6 +10,11 @@ from .loop_file import LoopError, LoopFile
 
 # Not TMPDIR, on which cron, a shell and another user would disagree.
 _SHARED_FOLDER = Path("/tmp")
+
+
+def require_posix() -> None:
+    if os.name != "posix":
+        raise LoopError("this needs process groups and cron, which Windows lacks. Run it under WSL")
 
 
 @contextlib.contextmanager
@@ -35,6 +39,7 @@ def only_run(loop: LoopFile) -> Iterator[list[int]]:
 @contextlib.contextmanager
 def only_crontab_editor() -> Iterator[None]:
     """Waits its turn, since of two edits at once one would be lost."""
+    require_posix()
     path = _SHARED_FOLDER / f"loopguard-crontab-{os.getuid()}.lock"
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # `crontab -e` takes no lock either
@@ -54,6 +59,8 @@ def _lock_name(file: Path) -> str:
 
 
 def _acquire(path: Path, *, wait: bool = False) -> int:
+    import fcntl  # Windows lacks it, and --help imports this module
+
     while True:
         with contextlib.ExitStack() as on_failure:
             descriptor = _open(path)

@@ -110,10 +110,6 @@ class LoopFile(msgspec.Struct, frozen=True, kw_only=True):
         return min(filter(None, (self.trigger_iterations, self.budget_iterations)), default=None)
 
     @property
-    def is_parallel(self) -> bool:
-        return self.parallel is True or self.parallel > 1
-
-    @property
     def counts_errors(self) -> bool:
         """Whether verify says how wrong the work is, and not only that it is."""
         return bool(self.error_pattern or self.junit_file)
@@ -128,6 +124,10 @@ class LoopFile(msgspec.Struct, frozen=True, kw_only=True):
         """Those that the file has, by key."""
         given = {key: getattr(self, each.name) for key, each in _FIELDS.items() if each.type == Command}
         return {key: command for key, command in given.items() if command}
+
+    def missing(self, *names: str) -> list[str]:
+        """Those that name no file. Path.is_file would raise for one that is too long."""
+        return [name for name in names if name and not os.path.isfile(self.folder / name)]  # noqa: PTH113
 
 
 _FIELDS = {each.encode_name: each for each in msgspec.structs.fields(LoopFile) if each.name not in _NOT_KEYS}
@@ -144,10 +144,8 @@ def read_loop(path: Path) -> LoopFile:
         values, warnings = _read_keys(_flatten(document))
     except InputError as error:
         raise LoopError(f"{path}: {error}") from None
-    if not values.get("name"):
-        values["name"] = path.name.removesuffix("loop.toml").removesuffix(".toml").strip(".") or (
-            path.parent.resolve().name or "loop"
-        )
+    stem = path.name.removesuffix("loop.toml").removesuffix(".toml").strip(".")
+    values["name"] = values.get("name") or stem or path.parent.resolve().name or "loop"
     loop = LoopFile(path=path, tables=_TABLES.intersection(document), warnings=tuple(warnings), **values)
     if loop.error_pattern and loop.junit_file:
         raise LoopError(f"{path}: verify.error_pattern and verify.junit_file are two error signals. Keep one")

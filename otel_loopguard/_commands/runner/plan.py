@@ -9,7 +9,7 @@ from ... import Budget, Convergence, Policy
 from .arguments import embeds_prompt
 from .loop_file import LoopError, LoopFile
 from .prompt import waits_for_agent
-from .rules import lint, missing_files
+from .rules import findings_in
 
 
 def policy_for(loop: LoopFile) -> Policy:
@@ -21,12 +21,8 @@ def policy_for(loop: LoopFile) -> Policy:
         max_cost_usd=loop.max_cost_usd if loop.reports_usage else None,
         max_seconds=loop.max_seconds,
     )
-    if loop.patience:
-        convergence = Convergence(patience=loop.patience)
-    elif loop.counts_errors:
-        convergence = Convergence()
-    else:  # An exit status shows no improvement before it passes, so the loop would seem stalled.
-        convergence = Convergence(patience=None)
+    # An exit status shows no improvement before it passes, so by default only a count can stall.
+    convergence = Convergence() if loop.counts_errors and not loop.patience else Convergence(patience=loop.patience)
     if loop.divergence_patience:
         convergence = replace(convergence, divergence_patience=loop.divergence_patience)
     policy = Policy(mode="enforce", budget=budget, convergence=convergence, detectors=[])
@@ -34,7 +30,7 @@ def policy_for(loop: LoopFile) -> Policy:
 
 
 def refuse_if_unsafe(loop: LoopFile) -> None:
-    reasons = [f"{each.code} {each.message} {each.fix}" for each in lint(loop) if each.code in ("L002", "L010")]
+    reasons = [f"{each.code} {each.message} {each.fix}" for each in findings_in(loop) if each.code in ("L002", "L010")]
     if not (loop.max_iterations or loop.max_seconds or loop.reports_usage):
         reasons.append(
             "It has no hard stop: token and cost limits hold only with act.reports_usage = true. "
@@ -42,7 +38,7 @@ def refuse_if_unsafe(loop: LoopFile) -> None:
         )
     if loop.isolation not in ("", "none", "worktree"):
         reasons.append(f'isolation.mode must be "worktree" or "none", not {loop.isolation!r}.')
-    if missing_files(loop, [loop.prompt_file]):
+    if loop.missing(loop.prompt_file):
         reasons.append(f"act.prompt_file is {loop.folder / loop.prompt_file}, which does not exist.")
     if reasons:
         raise LoopError(f"refusing to run {loop.path}: {reasons[0]}")
@@ -72,7 +68,7 @@ def cautions(loop: LoopFile) -> Iterator[str]:
                 f"{key} has {{prompt}} inside a longer argument, where it could run as code. So the prompt goes to "
                 "standard input and a file, and the argument says where. Make {prompt} an argument of its own"
             )
-    for name in missing_files(loop, loop.skills):
+    for name in loop.missing(*loop.skills):
         yield f"the skill {loop.folder / name} does not exist, so the prompt goes without it"
 
 

@@ -1,15 +1,20 @@
-"""Scores a CSV file of predictions against their outcomes."""
+"""`loopguard eval`: scores a CSV file of predictions against their outcomes."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
+from statistics import mean
+from typing import Annotated, Any, NamedTuple
+
+import typer
 
 from ..._core.checks import InputError
 from ..._system.spreadsheet import NOT_UTF8, UNREADABLE_BYTE, Sheet, read_sheet, text_of
+from ..output import JsonOption, fail, print_json, say, warn
 from .numbers import Numbers
+
+commands = typer.Typer()
 
 Row = dict[str, str]
 """A cell for each of `_COLUMNS`."""
@@ -30,26 +35,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(?:div/0!|name\?|null!|num!|ref!|value!)")
 _PROBLEMS_SHOWN = 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scores:
-    """`eval --json` prints these fields. A score is None if no row has the values for it."""
-
-    predictions: int
-    resolved: int
-    pending: int
-    scored: int
-    """Those that are known to be right or wrong."""
-    correct: int
-    accuracy: float | None
-    brier: float | None
-    staked: float | None
-    profit: float | None
-    roi: float | None
-    """Profit as a share of what was staked."""
-
-
-@dataclass(frozen=True)
-class _Prediction:
+class _Prediction(NamedTuple):
     is_resolved: bool
     is_right: bool | None
     probability: Decimal | None
@@ -57,35 +43,63 @@ class _Prediction:
     profit: Decimal | None
 
 
-def score_file(path: Path) -> Scores:
+@commands.command("eval")
+def evaluate(
+    file: Annotated[Path, typer.Argument(metavar="FILE.csv", help=f"Columns: {', '.join(_COLUMNS)}.")],
+    min_accuracy: Annotated[
+        float | None, typer.Option(metavar="X", help="Exit with 1 when the accuracy is under this, from 0 to 1.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score predictions against their outcomes, as a gate for a loop's eval step."""
+    if min_accuracy is not None and not 0 <= min_accuracy <= 1:
+        fail(f"--min-accuracy must be from 0 to 1, such as 0.7 for 70%, not {min_accuracy:g}")
     try:
-        return _score(_read_all(read_sheet(text_of(path.read_bytes()), "predicted")))
+        scores = _score(_read_all(read_sheet(text_of(file.read_bytes()), "predicted")))
     except OSError as error:
-        raise InputError(f"{path}: cannot read the file ({error.strerror})") from None
+        fail(f"{file}: cannot read the file ({error.strerror})")
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        fail(f"{file}: {error}")
+    if min_accuracy is not None and scores["resolved"] and not scores["scored"]:
+        warn("no row is known to be right or wrong, so --min-accuracy was not applied. Fill in the column actual")
+    passed = min_accuracy is None or not scores["scored"] or scores["accuracy"] >= min_accuracy
+    scores |= {"min_accuracy": min_accuracy, "passed": passed}
+    (print_json if as_json else _show)(scores)
+    raise typer.Exit(0 if passed else 1)
 
 
-def _score(predictions: Sequence[_Prediction]) -> Scores:
+def _score(predictions: list[_Prediction]) -> dict[str, Any]:
+    """A score is None if no row has the values for it."""
     resolved = sum(each.is_resolved for each in predictions)
     scored = [each for each in predictions if each.is_right is not None]
     correct = sum(bool(each.is_right) for each in scored)
     errors = [(each.probability - bool(each.is_right)) ** 2 for each in scored if each.probability is not None]
     bets = [(each.stake, each.profit) for each in predictions if each.stake and each.profit is not None]
     staked, profit = sum(stake for stake, _ in bets), sum(profit for _, profit in bets)
-    brier = (Decimal(sum(errors)) / len(errors)).quantize(Decimal("0.001"), ROUND_HALF_UP) if errors else None
-    return Scores(
-        predictions=len(predictions),
-        resolved=resolved,
-        pending=len(predictions) - resolved,
-        scored=len(scored),
-        correct=correct,
-        accuracy=correct / len(scored) if scored else None,
-        brier=None if brier is None else float(brier),
-        staked=float(staked) if bets else None,
-        profit=float(profit) if bets else None,
-        roi=float(Decimal(profit) / staked) if bets else None,
-    )
+    return {
+        "predictions": len(predictions),
+        "resolved": resolved,
+        "pending": len(predictions) - resolved,
+        "scored": len(scored),
+        "correct": correct,
+        "accuracy": correct / len(scored) if scored else None,
+        "brier": float(mean(errors).quantize(Decimal("0.001"), ROUND_HALF_UP)) if errors else None,
+        "staked": float(staked) if bets else None,
+        "profit": float(profit) if bets else None,
+        "roi": float(Decimal(profit) / staked) if bets else None,
+    }
+
+
+def _show(scores: dict[str, Any]) -> None:
+    say("Predictions: {predictions:,} ({resolved:,} resolved, {pending:,} pending)".format_map(scores))
+    if scores["scored"]:
+        say("Accuracy: {accuracy:.1%} ({correct:,} of {scored:,})".format_map(scores))
+    if scores["brier"] is not None:
+        say("Brier score: {brier:.3f} (lower is better)".format_map(scores))
+    if scores["staked"]:
+        say("Profit: {profit:+,.2f} on {staked:,.2f} staked, a return of {roi:+.1%}".format_map(scores))
+    if not scores["passed"]:
+        say("The accuracy, {accuracy:g}, is under the bar of {min_accuracy:g}.".format_map(scores))
 
 
 def _read_all(sheet: Sheet) -> list[_Prediction]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import io
 import os
 import selectors
 import signal
@@ -11,8 +10,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from . import watchdog
 from .arguments import Command, as_argument, fill_in, reads_stdin
@@ -23,8 +22,7 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(NamedTuple):
     """A command that has ended."""
 
     command: Command
@@ -65,57 +63,47 @@ class Commands:
         folder: Path,
         environment: Mapping[str, str],
         must_end: Callable[[], bool],
+        prompt: str | None,
         *,
-        prompt: str | None = None,
         is_trusted: bool = False,
         readers: tuple[Reader | None, Reader | None] = (None, None),
     ) -> Finished:
         """The prompt replaces {prompt}, or is in the file that replaces {prompt_file}, or else is standard input."""
         started = time.monotonic()
         stdout, stderr = map(Stream, readers)
+        # Encoded here as UTF-8, because under cron the locale's encoding is often ASCII.
+        data = (prompt or "").replace("\0", "\ufffd").encode(errors="replace")
         with tempfile.TemporaryDirectory(prefix="loopguard-prompt-") as scratch:
-            prompt_file = Path(scratch, "prompt.md")
-            # Encoded here as UTF-8, because under cron the locale's encoding is often ASCII.
-            data = (prompt or "").replace("\0", "\ufffd").encode(errors="replace")
+            prompt_file, stdin = Path(scratch, "prompt.md"), Path(scratch, "input")
             prompt_file.write_bytes(data)
+            stdin.write_bytes(data if reads_stdin(command, is_trusted=is_trusted) else b"")
             text = os.fsdecode(data)
             words = command if prompt is None else fill_in(command, text, prompt_file, is_trusted=is_trusted)
-            stdin = prompt_file if reads_stdin(command, is_trusted=is_trusted) else Path(os.devnull)
+            self._tell_watchdog(stdin)
             try:
-                process = self._start(words, stdin, folder, environment)
+                with stdin.open("rb") as file:
+                    process = subprocess.Popen(
+                        [as_argument(word) for word in words],
+                        stdin=file,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.PIPE,
+                        cwd=folder,
+                        env={**environment, "PWD": str(folder)},
+                        start_new_session=True,
+                    )
             except OSError as error:
                 raise LoopError(_start_problem(command, len(data), folder, error)) from None
+            self._tell_watchdog(process.pid)
             with process:
                 was_cut_short = _watch(process, stdout, stderr, must_end)
                 self._tell_watchdog(0)
         output = "\n".join(filter(None, (stdout.close(), stderr.close())))
         return Finished(command, process.returncode, output, time.monotonic() - started, was_cut_short)
 
-    def _start(
-        self, words: Sequence[str], stdin: Path, folder: Path, environment: Mapping[str, str]
-    ) -> subprocess.Popen[bytes]:
-        reading, writing = os.pipe()
-        with contextlib.ExitStack() as unless_started, io.FileIO(writing, "w") as stderr, stdin.open("rb") as prompt:
-            errors = unless_started.enter_context(io.FileIO(reading))
-            self._tell_watchdog(f"pipe:[{os.fstat(writing).st_ino}]")
-            process = subprocess.Popen(
-                [as_argument(word) for word in words],
-                stdin=prompt,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                cwd=folder,
-                env={**environment, "PWD": str(folder)},
-                start_new_session=True,
-            )
-            self._tell_watchdog(process.pid)
-            process.stderr = errors
-            unless_started.pop_all()
-        return process
-
-    def _tell_watchdog(self, line: str | int) -> None:
+    def _tell_watchdog(self, line: Path | int) -> None:
         assert self._watchdog.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # the run is still good without it
-            self._watchdog.stdin.write(f"{line}\n".encode())
+            self._watchdog.stdin.write(os.fsencode(f"{line}\n"))
 
 
 @contextlib.contextmanager

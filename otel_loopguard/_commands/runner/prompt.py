@@ -1,26 +1,29 @@
 """Builds the agent's prompt, afresh for each iteration."""
 
 import os
-from collections.abc import Mapping
 
 from ..._system.encodings import decode
 from .loop_file import LoopError, LoopFile
-from .rules import missing_files
+from .records import Iteration
 
 _MAX_FILE_BYTES = 1 << 20
+_FEEDBACK_LENGTH = 4000
 # Linux takes 128 KiB in one argument, and a ledger grows for ever.
 _LEDGER_HEAD_BYTES = 8 << 10
 _LEDGER_TAIL_BYTES = 24 << 10
 
 
-def build_prompt(loop: LoopFile, feedback: Mapping[str, str]) -> str:
-    """It starts with a heading, so no command takes it for an option. `feedback` is more sections, by title."""
+def build_prompt(loop: LoopFile, previous: Iteration, advice: str) -> str:
+    """It starts with a heading, so no command takes it for an option."""
+    checks = (previous.stages.get(name) for name in ("verify", "review", "eval"))
+    failed = next((each for each in checks if each and (not each.succeeded or previous.errors)), None)
     sections = {
         "Goal": loop.goal,
         **{f"Skill: {name}": _read(loop, name) for name in loop.skills},
         "Ledger of earlier iterations": _read(loop, loop.ledger, is_ledger=True),
         "Task": _read(loop, loop.prompt_file),
-        **feedback,
+        "End of the last check's output": failed.output[-_FEEDBACK_LENGTH:] if failed else "",
+        "Advice": advice,
     }
     parts = [f"# {title}\n\n{text.strip()}\n" for title, text in sections.items() if text.strip()]
     return "\n".join(parts) or f"# Loop: {loop.name}\n"
@@ -35,7 +38,7 @@ def waits_for_agent(loop: LoopFile) -> bool:
 
 
 def _read(loop: LoopFile, name: str, *, is_ledger: bool = False) -> str:
-    if not name or missing_files(loop, [name]):
+    if not name or loop.missing(name):
         return ""
     path = loop.folder / name
     try:

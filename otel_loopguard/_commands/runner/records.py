@@ -1,15 +1,16 @@
-"""What an iteration did, and its entries in the ledger and the trace file."""
+"""What a run and its iterations did, and their entries in the ledger and the trace file."""
 
 import json
 import os
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ... import Decision
-from .agent_output import Markers, ReportedUsage
+from ..._core.decision import Decision
+from .agent_output import Markers
 from .loop_file import LoopError, LoopFile
 from .processes import Finished
 
@@ -35,7 +36,7 @@ class Iteration:
     said: str = ""
     markers: dict[str, Markers] = field(default_factory=dict)
     """By stage."""
-    usage: ReportedUsage | None = None
+    usage: dict[str, Any] | None = None
     verified: bool | None = None
     """None when verify did not run to its end."""
     passed: bool | None = None
@@ -60,6 +61,37 @@ class Iteration:
         word = {None: "not checked", True: "yes", False: "no"}[self.passed]
         return f"{word}, error {self.errors:g}" if self.errors else word
 
+    def rank(self) -> tuple[float, ...]:
+        """The best is the latest that passed, else the first with the fewest errors, else the latest."""
+        if self.number and (self.verified or self.passed):
+            return 2, bool(self.passed), self.number
+        if self.errors is not None:
+            # The start loses a tie. With no errors left, a later iteration has done more for the other checks.
+            return 1, -self.errors, self.number > 0, -self.number if self.errors else self.number
+        return 0, "act" in self.stages, self.passed is not None, self.number
+
+
+@dataclass(kw_only=True)
+class RunResult:
+    """How a run ended. `run --json` prints these fields."""
+
+    loop: str
+    owner: str | None
+    reason: str = "error"
+    message: str = ""
+    iterations: int = 0
+    best_iteration: int | None = None
+    """0 when the starting point was better than every iteration."""
+    best_commit: str | None = None
+    branch: str | None = None
+    last_branch: str | None = None
+    worktree: str | None = None
+    """Its folder, if it was kept because it holds work that no commit has."""
+    tokens: int | None = None
+    cost_usd: float | None = None
+    trace_id: str | None = None
+    exit_code: int = 2
+
 
 def open_records(loop: LoopFile) -> None:
     """Creates the files, so that one which cannot be written is found before the agent has spent anything."""
@@ -72,14 +104,8 @@ def open_records(loop: LoopFile) -> None:
 def record(loop: LoopFile, iteration: Iteration, decision: Decision, worktree: Path | None) -> None:
     now = datetime.now(timezone.utc)
     if loop.ledger:
-        cells = (
-            f"{now:%Y-%m-%d %H:%M}Z",
-            iteration.number,
-            iteration.summary,
-            iteration.check_result,
-            iteration.outcome,
-        )
-        row = " | ".join(str(cell).replace("|", "¦").replace("<", "\\<") for cell in cells)
+        did = iteration.summary.replace("|", "¦").replace("<", "\\<")
+        row = f"{now:%Y-%m-%d %H:%M}Z | {iteration.number} | {did} | {iteration.check_result} | {iteration.outcome}"
         _append(loop.folder / loop.ledger, f"| {row} |\n", LEDGER_HEADING)
     if loop.trace_file:
         entry = {
@@ -95,7 +121,7 @@ def record(loop: LoopFile, iteration: Iteration, decision: Decision, worktree: P
             "error_signal": iteration.errors,
             "state": str(decision.state),
             "progress": iteration.progressed,
-            "usage": iteration.usage and asdict(iteration.usage),
+            "usage": iteration.usage,
             "commit": iteration.commit,
             "worktree": worktree and str(worktree),
             **{name: _stage(finished) for name, finished in iteration.stages.items()},

@@ -1,23 +1,27 @@
 """What a loop lacks. The codes, severities and grades are those of the loop.toml format."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from enum import Enum
 from typing import NamedTuple
 
 from .arguments import Command
-from .crontab import cron_problem
+from .cron_line import cron_problem
 from .loop_file import LoopFile
 
-SEVERITIES = ("minor", "major", "critical")
+PENALTIES = {"minor": 5, "major": 15, "critical": 45}
 
-_PENALTIES = {"minor": 5, "major": 15, "critical": 45}
-_GRADES = ((90, "A"), (80, "B"), (70, "C"), (60, "D"))
 _TRIGGERS = ("schedule", "event", "until-goal", "manual")
 _OPEN_ENDED = re.compile(r"\b(?:improv|optimi[sz]|maximi[sz]|minimi[sz]|enhanc|refin)(?:e|ing)\b|\bpolish\b", re.I)
 
 
-class LintFinding(NamedTuple):
+class Severity(str, Enum):
+    MINOR = "minor"
+    MAJOR = "major"
+    CRITICAL = "critical"
+
+
+class Finding(NamedTuple):
     code: str
     severity: str
     message: str
@@ -47,31 +51,18 @@ RULES = {
 """The severities of each rule, with the usual one first, and what it finds."""
 
 
-def _finding(code: str, message: str, fix: str, severity: str = "") -> LintFinding:
-    return LintFinding(code, severity or RULES[code][0].partition("/")[0], message, fix)
+def _finding(code: str, message: str, fix: str, severity: str = "") -> Finding:
+    return Finding(code, severity or RULES[code][0].partition("/")[0], message, fix)
 
 
-def lint(loop: LoopFile) -> list[LintFinding]:
+def findings_in(loop: LoopFile) -> list[Finding]:
     """The worst come first."""
     checks = (_trigger, _limits, _work, _isolation, _knowledge, _people, _progress)
     findings = [finding for check in checks for finding in check(loop)]
-    return sorted(findings, key=lambda finding: (-SEVERITIES.index(finding.severity), finding.code))
+    return sorted(findings, key=lambda finding: (-PENALTIES[finding.severity], finding.code))
 
 
-def score(findings: Sequence[LintFinding]) -> int:
-    return max(0, 100 - sum(_PENALTIES[finding.severity] for finding in findings))
-
-
-def grade(findings: Sequence[LintFinding]) -> str:
-    return next((letter for least, letter in _GRADES if score(findings) >= least), "F")
-
-
-def missing_files(loop: LoopFile, names: Sequence[str]) -> list[str]:
-    # Path.is_file raises for a name that is too long.
-    return [name for name in names if name and not os.path.isfile(loop.folder / name)]  # noqa: PTH113
-
-
-def _trigger(loop: LoopFile) -> Iterator[LintFinding]:
+def _trigger(loop: LoopFile) -> Iterator[Finding]:
     choose = 'Set trigger.type to "schedule", "event" or "until-goal".'
     if loop.trigger in ("", "manual"):
         yield _finding("L001", "Only a person can start this loop.", choose)
@@ -86,7 +77,7 @@ def _trigger(loop: LoopFile) -> Iterator[LintFinding]:
         yield _finding("L011", "The trigger does not say until what.", 'Set trigger.until, such as "tests pass".')
 
 
-def _limits(loop: LoopFile) -> Iterator[LintFinding]:
+def _limits(loop: LoopFile) -> Iterator[Finding]:
     if loop.max_seconds or loop.max_tokens or loop.max_cost_usd:
         return
     if not loop.max_iterations:
@@ -97,7 +88,7 @@ def _limits(loop: LoopFile) -> Iterator[LintFinding]:
         yield _finding("L008", "Nothing limits the time or money that the iterations take.", fix)
 
 
-def _work(loop: LoopFile) -> Iterator[LintFinding]:
+def _work(loop: LoopFile) -> Iterator[Finding]:
     if not loop.act:
         yield _finding("L010", "There is no agent to run.", 'Set act.command, such as "my-agent {prompt}".')
     if not (loop.verify or loop.review):
@@ -116,9 +107,9 @@ def _is_same_agent(act: Command, check: Command) -> bool:
     return act == check or (act[:1] == check[:1] and bool(models[0]) and models[0] == models[1])
 
 
-def _isolation(loop: LoopFile) -> Iterator[LintFinding]:
+def _isolation(loop: LoopFile) -> Iterator[Finding]:
     fix = 'Set isolation.mode = "worktree".'
-    if loop.isolation in ("", "none") and loop.is_parallel:
+    if loop.isolation in ("", "none") and (loop.parallel is True or loop.parallel > 1):
         yield _finding("L006", "Parallel agents would edit the same files.", fix, "major")
     elif loop.isolation in ("", "none"):
         yield _finding("L006", "The agent edits your own working tree.", fix)
@@ -126,7 +117,7 @@ def _isolation(loop: LoopFile) -> Iterator[LintFinding]:
         yield _finding("L006", f"There is no isolation of mode {loop.isolation!r}.", fix)
 
 
-def _knowledge(loop: LoopFile) -> Iterator[LintFinding]:
+def _knowledge(loop: LoopFile) -> Iterator[Finding]:
     if not loop.ledger:
         fix = 'Set memory.file, such as "memory/ledger.md".'
         yield _finding("L003", "With no ledger, an iteration cannot know what earlier ones tried.", fix)
@@ -135,12 +126,12 @@ def _knowledge(loop: LoopFile) -> Iterator[LintFinding]:
         yield _finding("L007", "The agent is not told the project's conventions.", fix)
     if not loop.goal:
         yield _finding("L012", "The loop does not say what it is for.", "Set goal, above the first table.")
-    if missing := missing_files(loop, (*loop.skills, loop.ledger, loop.prompt_file)):
+    if missing := loop.missing(*loop.skills, loop.ledger, loop.prompt_file):
         fix = "Create each, or correct its path, which starts at the loop file's folder."
         yield _finding("L013", f"These files do not exist: {', '.join(missing)}.", fix)
 
 
-def _people(loop: LoopFile) -> Iterator[LintFinding]:
+def _people(loop: LoopFile) -> Iterator[Finding]:
     if not loop.handback_on:
         fix = 'Set handback.on, such as ["goal-reached", "budget-exceeded", "needs-human"].'
         yield _finding("L009", "The loop does not say when a person takes over.", fix)
@@ -148,7 +139,7 @@ def _people(loop: LoopFile) -> Iterator[LintFinding]:
         yield _finding("L014", "Nobody is named to accept the result.", "Set handback.owner to a person or team.")
 
 
-def _progress(loop: LoopFile) -> Iterator[LintFinding]:
+def _progress(loop: LoopFile) -> Iterator[Finding]:
     if _OPEN_ENDED.search(loop.goal) and not (loop.no_progress_limit or loop.counts_errors or loop.patience):
         fix = "Set progress.markers and progress.no_progress_limit, or verify.error_pattern or verify.junit_file."
         yield _finding("L015", "The goal has no end, and nothing notices when the gains stop.", fix)

@@ -1,11 +1,18 @@
-"""Writes a new loop."""
+"""`loopguard init`."""
 
 import json
 import os
+import shlex
 from pathlib import Path
+from typing import Annotated
 
+import typer
+
+from ..output import say
 from .loop_file import LoopError
 from .records import LEDGER_HEADING
+
+commands = typer.Typer()
 
 _LOOP = """\
 name = {name}
@@ -63,8 +70,9 @@ If you cannot go on without a person, print NEEDS-HUMAN and the reason.
 """
 
 
-def write_loop(folder: Path) -> Path:
-    """Returns the new loop.toml. Writes nothing if any of its files exists."""
+@commands.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The loop's name, and its new folder.")]) -> None:
+    """Write a complete loop around an agent's command. It overwrites nothing."""
     name = Path(os.path.realpath(folder)).name
     if not name.strip() or not name.isprintable():
         raise LoopError(f"{str(folder)!r} cannot name a loop. Use a plain name, such as fix-tests")
@@ -84,11 +92,11 @@ def write_loop(folder: Path) -> Path:
         for path in files:
             path.parent.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text)
+            path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise LoopError(f"cannot write {error.filename} ({error.strerror})") from None
-    return folder / "loop.toml"
+    say(f"Wrote {folder / 'loop.toml'}. Put your agent and your tests in [act] and [verify], then:")
+    say(f"  loopguard run {shlex.quote(str(folder / 'loop.toml'))} --dry-run")
 
 
 def _quoted(text: str) -> str:

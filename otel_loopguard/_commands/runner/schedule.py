@@ -1,121 +1,104 @@
-"""The scheduled loops in the user's crontab. Every other line stays as it is."""
+"""`loopguard schedule`, and its `install`, `list` and `remove`."""
 
 import os
-import re
-import shlex
-import subprocess
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
 from pathlib import Path
+from typing import Annotated, Any
 
+import typer
+from typer.core import TyperGroup
+
+from ..output import JsonOption, fail, print_json, say, warn
+from . import plan
+from .cli import LoopArgument
+from .cron_line import crontab_line
+from .crontab import Crontab
 from .lock import only_crontab_editor
-from .loop_file import LoopError, LoopFile, slug_of
-
-_ENTRY = re.compile(r"\s*(@\w+|[\d*]\S*(?:\s+\S+){4})\s+(.*?)\s+# loopguard:(\S+)\s*")
-# The second is BusyBox's.
-_NO_CRONTAB = re.compile(r"(?:crontab: )?no crontab for .*|crontab: can't open '[^/']*': No such file or directory")
-_CRONTAB_SECONDS = 30
+from .loop_file import LoopFile, read_only_loop, slug_of
 
 
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    cron: str
-    path: str | None
-    """None if the line was edited so that it does not show."""
-    line: str
-
-    def runs(self, path: Path) -> bool:
-        return self.path is not None and os.path.realpath(self.path) == os.path.realpath(path)
+class _PrintsByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_file = args and args[0] not in self.commands and args[0] != "--help"
+        return super().parse_args(ctx, ["print", *args] if is_file else args)
 
 
-def entries() -> list[Entry]:
-    return _entries(_read())
+_HELP = "Run loops from your crontab. `schedule FILE` only prints the loop's line."
+schedule = typer.Typer(cls=_PrintsByDefault, no_args_is_help=True, help=_HELP)
+commands = typer.Typer()
+commands.add_typer(schedule, name="schedule")
 
 
-def install(loop: LoopFile, line: str, warn: Callable[[str], None], *, dry_run: bool) -> tuple[str, bool]:
-    """Returns the new crontab, and whether the line took the place of another."""
+@schedule.command("print", hidden=True)
+def print_line(file: LoopArgument) -> None:
+    """Print the crontab line of a scheduled loop, and install nothing."""
+    sys.stdout.write(_checked_line(read_only_loop(file)) + "\n")
+
+
+@schedule.command()
+def install(
+    file: LoopArgument,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the new crontab, and change nothing.")] = False,
+) -> None:
+    """Put a loop in your crontab, in place of its earlier line."""
+    loop = read_only_loop(file)
+    line = _checked_line(loop)
     with only_crontab_editor():
-        lines = _read()
-        old = [each for each in _entries(lines) if each.name == loop.slug or each.runs(loop.path)]
+        crontab = Crontab()
+        old = [each for each in crontab.entries if each.name == loop.slug or each.runs(loop.path)]
         for entry in old:
             if entry.path and not entry.runs(loop.path) and os.path.lexists(entry.path):
-                raise LoopError(
+                fail(
                     f"another loop, {entry.path}, is scheduled as {entry.name}. "
                     f"Give this one another name, or run `loopguard schedule remove {entry.name}` first"
                 )
-        if any(each.rstrip().endswith(f"# loopforge:{loop.name}") and each.lstrip()[0] != "#" for each in lines):
+        if crontab.has_tag(f"loopforge:{loop.name}"):
             warn(f"loopforge schedules {loop.name} too, so it will run twice. Remove that line with `crontab -e`")
-        # In the old line's place, since a variable such as MAILTO holds for the lines below it.
-        place = lines.index(old[0].line) if old else len(lines)
-        text = _joined([*lines[:place], line, *_without(lines[place:], old)])
-        if not dry_run:
-            _write(text)
-    return text, bool(old)
+        crontab.replace(old, line)
+        if dry_run:
+            sys.stdout.buffer.write(bytes(crontab))
+        else:
+            crontab.write()
+            say(f"{'Rescheduled' if old else 'Scheduled'} {loop.slug}: {loop.cron}")
 
 
-def remove(name: str) -> list[Entry]:
-    """By the loop's name or, failing that, its file or folder. Returns what was removed."""
+@schedule.command("list")
+def list_entries(as_json: JsonOption = False) -> None:
+    """List the loops in your crontab."""
+    entries = Crontab().entries
+    for entry in entries:
+        if as_json:
+            print_json(entry._asdict())
+        else:
+            name = entry.name.ljust(max(len(each.name) for each in entries))
+            cron = entry.cron.ljust(max(len(each.cron) for each in entries))
+            say(f"{name}  {cron}  {entry.path or entry.line}")
+        if entry.path and not os.path.lexists(entry.path):
+            warn(f"{entry.path} is gone. Install {entry.name} from its new place, or remove it")
+    if not entries and not as_json:
+        say("No loop is scheduled.")
+
+
+@schedule.command()
+def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="The loop's name, file or folder.")]) -> None:
+    """Take a loop out of your crontab."""
     with only_crontab_editor():
-        lines = _read()
-        present = _entries(lines)
+        crontab = Crontab()
         old = (
-            [each for each in present if each.name == name]
-            or [each for each in present if each.runs(Path(name)) or each.runs(Path(name, "loop.toml"))]
-            or [each for each in present if each.name == slug_of(name, default="")]
+            [each for each in crontab.entries if each.name == name]
+            or [each for each in crontab.entries if each.runs(Path(name)) or each.runs(Path(name, "loop.toml"))]
+            or [each for each in crontab.entries if each.name == slug_of(name, default="")]
+            or fail(f"{name} is not scheduled. `loopguard schedule list` shows what is")
         )
-        if not old:
-            raise LoopError(f"{name} is not scheduled. `loopguard schedule list` shows what is")
-        _write(_joined(_without(lines, old)))
-    return old
+        crontab.replace(old)
+        crontab.write()
+    for entry in old:
+        say(f"Removed {entry.name}: {entry.cron}")
 
 
-def _entries(lines: list[str]) -> list[Entry]:
-    matches = filter(None, map(_ENTRY.fullmatch, lines))
-    return [Entry(each[3], " ".join(each[1].split()), _path_in(each[2]), each[0]) for each in matches]
-
-
-def _path_in(command: str) -> str | None:
-    try:
-        words = shlex.split(command)
-        return words[words.index("run") + 1]
-    except (ValueError, IndexError):
-        return None
-
-
-def _without(lines: list[str], old: list[Entry]) -> list[str]:
-    return [line for line in lines if all(line != entry.line for entry in old)]
-
-
-def _joined(lines: list[str]) -> str:
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _read() -> list[str]:
-    done = _crontab("-l")
-    if done.returncode and not (done.returncode == 1 and _NO_CRONTAB.fullmatch(_complaint(done)) and not done.stdout):
-        raise LoopError(f"cannot read your crontab, so it was left alone. `crontab -l` says: {_complaint(done)}")
-    text = done.stdout.decode(errors="surrogateescape")
-    return text.removesuffix("\n").split("\n") if text else []
-
-
-def _write(text: str) -> None:
-    done = _crontab("-", text.encode(errors="surrogateescape"))
-    if done.returncode:
-        raise LoopError(f"crontab refused the change: {_complaint(done)}")
-
-
-def _complaint(done: subprocess.CompletedProcess[bytes]) -> str:
-    return " ".join(done.stderr.decode(errors="replace").split())[:500] or f"exit status {done.returncode}"
-
-
-def _crontab(option: str, data: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    english = {**os.environ, "LC_ALL": "C"}
-    try:
-        return subprocess.run(
-            ["crontab", option], input=data, capture_output=True, env=english, timeout=_CRONTAB_SECONDS, check=False
-        )
-    except FileNotFoundError:
-        raise LoopError("there is no crontab command on the PATH. Install cron") from None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise LoopError(f"cannot run crontab: {error}") from None
+def _checked_line(loop: LoopFile) -> str:
+    line = crontab_line(loop)
+    plan.refuse_if_unsafe(loop)
+    for caution in (*plan.cautions(loop), *plan.missing_programs(loop)):
+        warn(caution)
+    return line

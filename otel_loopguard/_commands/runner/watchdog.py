@@ -1,7 +1,7 @@
 """Ends the running command when the runner dies without a chance to, as by `kill -9`.
 
 This file runs as a process of its own, and imports only the standard library. The runner writes three lines to it for
-each command: `pipe:[INODE]` for the command's output before it starts, then its process group, and 0 when it has ended.
+each command: the file that is its input before it starts, then its process group, and 0 when it has ended.
 The system closes the watchdog's input when the runner dies.
 """
 
@@ -38,21 +38,21 @@ def signal_groups(groups: set[int], number: int) -> bool:
     return was_received
 
 
-def _groups_writing_to(pipe: str) -> set[int]:
+def _groups_reading(file: str) -> set[int]:
     """Finds a command whose runner died just as it started. Only Linux can."""
     groups = set()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             pid = int(folder.name)
             # A command leads a session, so this can never be the group that the runner was in.
-            if str((folder / "fd" / "2").readlink()) == pipe and os.getsid(pid) == pid:
+            if (folder / "fd" / "0").samefile(file) and os.getsid(pid) == pid:
                 groups.add(pid)
     return groups
 
 
 if __name__ == "__main__":
     last = "0"
-    for line in sys.stdin:
-        last = line.strip()
-    for running in {int(last)} - {0} if last.isdigit() else _groups_writing_to(last):
+    for line in sys.stdin.buffer:
+        last = os.fsdecode(line.strip())
+    for running in {int(last)} - {0} if last.isdigit() else _groups_reading(last):
         signal_groups(groups_under(running), signal.SIGKILL)

@@ -10,16 +10,18 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+from ..._core.words import listed
 from .arguments import as_argument
 from .ignored_work import IgnoredWork
 from .loop_file import LoopError, LoopFile
+from .stamps import Stamps, stamps_of
+from .terminal import warn
 
 # A git hook that starts a run sets these, and they would point every command at the user's own tree.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 _IDENTITY = ("-c", "user.name=loopguard", "-c", "user.email=loopguard@localhost")
 _GIT_SECONDS = 600
 _SUBMODULE_MODE = "160000"
-_NAMES_SHOWN = 5
 
 
 def without_repository(environment: Mapping[str, str]) -> dict[str, str]:
@@ -27,8 +29,7 @@ def without_repository(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 class Worktree:
-    def __init__(self, loop: LoopFile, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+    def __init__(self, loop: LoopFile) -> None:
         try:
             self._top = Path(_git(loop.work_folder, "rev-parse", "--show-toplevel")).resolve()
             self.start = self._last = _git(self._top, "rev-parse", "--verify", "HEAD^{commit}")
@@ -59,9 +60,9 @@ class Worktree:
         self.kept_at: str | None = None
         """The worktree's folder, if `finish` did not remove it."""
 
-    def files(self) -> list[Path]:
-        """The files that a commit would hold."""
-        return [self._root / name for name in self._list("--cached", "--others", "--exclude-standard")]
+    def stamps(self) -> Stamps:
+        """Of the files that a commit would hold."""
+        return stamps_of(self._root / name for name in self._list("--cached", "--others", "--exclude-standard"))
 
     def outside_commits(self) -> set[Path]:
         """The agent's work that a checkout of the branch would lack."""
@@ -69,12 +70,6 @@ class Worktree:
         submodules = declared.read_text(errors="replace") if declared.is_file() else ""
         repositories = {self._root / name for name in self._repositories() if f"path = {name}" not in submodules}
         return self.ignored_work.paths().difference(self.reports()) | repositories
-
-    def names(self, paths: Collection[Path]) -> str:
-        """The first few paths, for a message."""
-        names = sorted(str(path.relative_to(self._root)) for path in paths)
-        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-        return ", ".join(names[:_NAMES_SHOWN]) + more
 
     def commit(self, message: str, *, if_changed: bool = False) -> str:
         """Avoids `git commit`, which would run hooks, ask to sign, and move any branch that the agent is on."""
@@ -107,7 +102,7 @@ class Worktree:
             self._remove()
             self.kept_at = None
         except LoopError as error:
-            self._warn(f"the worktree {self._root} was not removed: {error}")
+            warn(f"the worktree {self._root} was not removed: {error}")
         return later
 
     def _stage(self) -> None:
@@ -130,8 +125,9 @@ class Worktree:
         if repositories := self._repositories():
             raise LoopError(f"{repositories[0]} is a repository of its own, so no commit of this run holds its files")
         if ignored := self.outside_commits():
+            names = listed(sorted(str(path.relative_to(self._root)) for path in ignored), 5)
             raise LoopError(
-                f"the agent wrote files that git ignores, so no commit holds them: {self.names(ignored)}. "
+                f"the agent wrote files that git ignores, so no commit holds them: {names}. "
                 f"Take what you need, and then run `git worktree remove --force {shlex.quote(str(self._root))}`"
             )
         # Git alone would refuse if the agent has broken the worktree's link.
@@ -152,7 +148,9 @@ class Worktree:
 
     def _git(self, *arguments: str, names: Collection[str] = ()) -> str:
         # Both folders are given, because without the worktree's .git file git would use a repository above it.
-        return _git(self._root, f"--git-dir={self._git_dir}", f"--work-tree={self._root}", *arguments, names=names)
+        folders = f"--git-dir={self._git_dir}", f"--work-tree={self._root}"
+        # In a sparse checkout, git would refuse what the agent wrote outside it.
+        return _git(self._root, *folders, "-c", "core.sparseCheckout=false", *arguments, names=names)
 
 
 def _knows_user(folder: Path) -> bool:
@@ -172,7 +170,6 @@ def _git(folder: Path, *arguments: str, names: Collection[str] = ()) -> str:
             env=without_repository(os.environ),
             timeout=_GIT_SECONDS,
             start_new_session=True,  # so that Ctrl-C does not interrupt it
-            check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LoopError(f"cannot run git: {error}") from None
