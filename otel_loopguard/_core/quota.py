@@ -32,12 +32,27 @@ class Balance(NamedTuple):
     used: Use = Use()
     granted: Use = Use()
 
+    def plus(self, *others: Balance) -> Balance:
+        used, granted = self
+        for other in others:
+            used, granted = used.plus(other.used), granted.plus(other.granted)
+        return Balance(used, granted)
+
+    def minus(self, other: Balance) -> Balance:
+        return self.plus(Balance(other.used.negated(), other.granted.negated()))
+
 
 class Window(NamedTuple):
     """In Unix seconds. A quota with no window begins at 0 and never ends."""
 
     start: int
     end: int | None
+
+    def has_ended(self, time_ns: int) -> bool:
+        return self.end is not None and time_ns >= self.end * 10**9
+
+    def covers(self, time_ns: int) -> bool:
+        return time_ns >= self.start * 10**9 and not self.has_ended(time_ns)
 
 
 class Standing(NamedTuple):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from .._core.loops.events import ReportProblem
 from .._core.loops.identity import Account
-from .._core.quota import Balance, Quota, Use, Window
+from .._core.quota import Balance, Use, Window
 from .._system.locks import Serialiser
 
 MAX_KEYS = 1_000_000
@@ -17,67 +19,80 @@ QUOTAS_ARE_LOCAL = (
     "Quotas are counted in this process alone, and start again when it exits. To share and keep them, set "
     "LOOPGUARD_REDIS_URL."
 )
-_NOTHING = Use()
+_TOO_MANY_KEYS = (
+    f"Quotas have more than {MAX_KEYS:,} keys, so the least recently used start again from nothing. Count by an "
+    "attribute with fewer values, or use Redis."
+)
 
 
-class _Entry(NamedTuple):
-    quota: Quota
+class QuotaKey(NamedTuple):
+    label: str
+    key: str
     window: Window
-    balance: Balance
 
 
-class MemoryQuotas:
-    """A `QuotaLedger`. It keeps each key's latest window."""
+@dataclass(slots=True)
+class Counter:
+    account: Account
+    balance: Balance = field(default_factory=Balance)
 
-    def __init__(self, report_problem: ReportProblem) -> None:
-        self._report_problem = report_problem
-        self._entries: OrderedDict[tuple[str, str, str | None], _Entry] = OrderedDict()
-        self._changes = Serialiser()
+
+_Counter = TypeVar("_Counter", bound=Counter)
+
+
+class Counters(Generic[_Counter]):
+    """What a `QuotaLedger` reads: a counter for each quota, key and window, from the least recently used."""
+
+    def __init__(self, kind: type[_Counter], report_problem: ReportProblem) -> None:
+        self._kind, self._report, self._changes = kind, report_problem, Serialiser()
+        self._counters: OrderedDict[QuotaKey, _Counter] = OrderedDict()
+        self._windows: dict[tuple[str, str | None], Window] = {}
+        """By a quota's label and length. A window runs to its end, though the time zone changes meanwhile."""
 
     def balance(self, account: Account, now_ns: int) -> Balance:
-        entry = self._entries.get(account.balance_key)
-        return entry.balance if entry and _lasts(entry, now_ns) else Balance()
-
-    def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
-        def report(result: tuple[Balance | None, bool]) -> None:
-            balance, has_evicted = result
-            if has_evicted:
-                self._report_problem(
-                    "quotas",
-                    f"Quotas have more than {MAX_KEYS:,} keys, so the least recently used start again from "
-                    "nothing. Count by an attribute with fewer values, or use Redis.",
-                )
-            if balance is not None:
-                then(balance)
-
-        self._changes.run(partial(self._add, account, time_ns, use, _NOTHING), report)
-
-    def grant(self, account: Account, now_ns: int, extra: Use) -> None:
-        self._changes.run(partial(self._add, account, now_ns, _NOTHING, extra))
+        counter = self._counters.get(self._key(account, now_ns))
+        return counter.balance if counter else Balance()
 
     def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]:
-        for (_, key, _), entry in list(self._entries.items()):
-            if _lasts(entry, now_ns):
-                yield Account(entry.quota, key), entry.balance
+        for key, counter in list(self._counters.items()):
+            if key == self._key(counter.account, now_ns):
+                yield counter.account, counter.balance
 
-    def _add(self, account: Account, time_ns: int, used: Use, granted: Use) -> tuple[Balance | None, bool]:
-        """The new balance, or None for a window that is over; and whether a live key had to make room."""
-        key, window = account.balance_key, account.quota._window(time_ns)
-        if (entry := self._entries.get(key)) is not None and _lasts(entry, time_ns):
-            if time_ns < entry.window.start * 1_000_000_000:
-                return None, False
-            # A window runs to its end, though the time zone has changed since it began.
-            window = entry.window
-        before = entry.balance if entry is not None and entry.window == window else Balance()
-        balance = Balance(before.used.plus(used), before.granted.plus(granted) if any(granted) else before.granted)
-        self._entries[key] = _Entry(account.quota, window, balance)
-        self._entries.move_to_end(key)
-        oldest_key, oldest = next(iter(self._entries.items()))
-        is_live, is_full = _lasts(oldest, time_ns), len(self._entries) > MAX_KEYS
-        if is_full or not is_live:
-            del self._entries[oldest_key]
-        return balance, is_full and is_live
+    def _key(self, account: Account, time_ns: int) -> QuotaKey:
+        quota = account.quota
+        return QuotaKey(quota.label, account.key, self._known_window(account, time_ns) or quota._window(time_ns))
+
+    def _known_window(self, account: Account, time_ns: int) -> Window | None:
+        window = self._windows.get((account.quota.label, account.quota.window))
+        return window if window and window.covers(time_ns) else None
+
+    def _use_counter(self, key: QuotaKey, account: Account) -> _Counter:
+        counter = self._counters.get(key) or self._counters.setdefault(key, self._kind(account))
+        counter.account = account
+        self._counters.move_to_end(key)
+        return counter
 
 
-def _lasts(entry: _Entry, now_ns: int) -> bool:
-    return entry.window.end is None or now_ns < entry.window.end * 1_000_000_000
+class MemoryQuotas(Counters[Counter]):
+    """A `QuotaLedger`."""
+
+    def __init__(self, report_problem: ReportProblem) -> None:
+        super().__init__(Counter, report_problem)
+
+    def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
+        self._changes.run(partial(self._add, account, time_ns, Balance(used=use)), then)
+
+    def grant(self, account: Account, now_ns: int, extra: Use) -> None:
+        self._changes.run(partial(self._add, account, now_ns, Balance(granted=extra)))
+
+    def _add(self, account: Account, time_ns: int, added: Balance) -> Balance:
+        counter = self._use_counter(key := self._key(account, time_ns), account)
+        counter.balance, self._windows[key.label, account.quota.window] = counter.balance.plus(added), key.window
+        oldest = next(iter(self._counters))
+        # A recording's time is in the past, and a span from a machine with a wrong clock may be in the future.
+        if oldest.window.has_ended(min(time_ns, time.time_ns())):
+            del self._counters[oldest]
+        elif len(self._counters) > MAX_KEYS:
+            del self._counters[oldest]
+            self._report("quotas", _TOO_MANY_KEYS)
+        return counter.balance

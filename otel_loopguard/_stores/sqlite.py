@@ -97,18 +97,17 @@ class SqliteQuotas:
         return balance if window_end == account.quota._window(now_ns).end else Balance()
 
     def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
-        then(self._add(account, time_ns, use, Use()))
+        then(self._add(account, time_ns, Balance(used=use)))
 
     def grant(self, account: Account, now_ns: int, extra: Use) -> None:
-        self._add(account, now_ns, Use(), extra)
+        self._add(account, now_ns, Balance(granted=extra))
 
     def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]:
         """The file does not hold the quotas' limits, so their standing is read from the journal."""
         return iter(())
 
-    def _add(self, account: Account, time_ns: int, used: Use, granted: Use) -> Balance:
-        before, quota = self.balance(account, time_ns), account.quota
-        balance = Balance(before.used.plus(used), before.granted.plus(granted))
+    def _add(self, account: Account, time_ns: int, added: Balance) -> Balance:
+        balance, quota = self.balance(account, time_ns).plus(added), account.quota
         self._table.put(repr((quota.label, account.key)), msgpack.encode((quota._window(time_ns).end, balance)))
         return balance
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _MAX_WAIT_SECONDS = 0.1
+_PATIENT_SECONDS = 5.0
 _NO_WORK: tuple[Callable[[], Any], None] = (lambda: None, None)
 _forks = 0
 _collecting_thread: int | None = None
@@ -33,8 +34,7 @@ class Serialiser:
     def run(self, work: Callable[[], _Result], then: Callable[[_Result], object] | None = None) -> None:
         """`then` is given the result, after the lock is released."""
         if self._forks != _forks:
-            # The thread that held the lock does not exist in a forked child.
-            self._lock, self._forks, self._holder = Lock(), _forks, None
+            self._renew()
         left, lock, thread = self._left, self._lock, get_ident()
         # Waiting reads the clock, so it is tried without first.
         has_turn = (
@@ -53,6 +53,24 @@ class Serialiser:
                 lock.release()
             if then is not None:
                 then(result)
+
+    def __enter__(self) -> None:
+        """For a thread that may wait for its turn, as no span hook may."""
+        if self._forks != _forks:
+            self._renew()
+        if self._holder == get_ident() or not (self._lock.acquire(False) or self._lock.acquire(True, _PATIENT_SECONDS)):
+            raise TimeoutError("a loop or a quota stayed locked")
+        self._holder = get_ident()
+
+    def __exit__(self, *error: object) -> None:
+        self._holder = None
+        self._lock.release()
+        if self._left:
+            self.run(*_NO_WORK)
+
+    def _renew(self) -> None:
+        """The thread that held the lock does not exist in a forked child."""
+        self._lock, self._forks, self._holder = Lock(), _forks, None
 
 
 def is_in_finaliser() -> bool:

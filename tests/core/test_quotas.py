@@ -198,3 +198,12 @@ def test_another_time_zone_keeps_the_spend(make_rig):
     request(rig)
     rig.guard.set_policy(Policy(quotas=[Quota(per="user.id", window="month", max_cost_usd=3, timezone="Asia/Tokyo")]))
     assert [request(rig).should_stop for _ in range(3)] == [False, False, True]
+
+
+def test_a_span_from_a_clock_that_is_days_ahead_neither_renews_it_nor_stops_the_count(make_rig):
+    rig, days = with_quota(make_rig, window="month", max_cost_usd=3), 40 * 86400 * SECOND
+    request(rig)
+    rig.clock += days
+    request(rig)
+    rig.clock -= days
+    assert [request(rig).should_stop for _ in range(3)] == [False, False, True]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,56 +10,47 @@ from msgspec import DecodeError, msgpack
 
 from ..bookmarks import Bookmark, Bookmarks
 from .connection import Call
-from .syncer import Exchange, Syncer
+from .scripts import READ_BOOKMARK, WRITE_BOOKMARK
+from .syncer import Exchange, Syncer, Work
 
-_READ = "return redis.call('HGET', KEYS[1], 'bookmark')"
-_WRITE = "redis.call('HSET', KEYS[1], 'bookmark', ARGV[1]) return redis.call('EXPIRE', KEYS[1], 86400)"
 _MAX_UNSENT = 10_000
 
 
-class _Wanted(NamedTuple):
+class _Step(NamedTuple):
     key: int
 
 
-class RedisBookmarks(Bookmarks):
-    """A `Work` of the syncer. In an outage, those in memory serve."""
+class RedisBookmarks(Bookmarks, Work):
+    """In an outage, those in memory serve."""
 
     is_shared = True
 
     def __init__(self, syncer: Syncer) -> None:
         super().__init__()
         self._syncer = syncer
-        self._unsent: dict[int, Bookmark] = {}
-        syncer.works = (*syncer.works, self)
+        self.unsent: dict[_Step, Bookmark] = {}
+        syncer.works.append(self)
 
     def put(self, key: int, bookmark: Bookmark) -> None:
         super().put(key, bookmark)
-        if len(self._unsent) < _MAX_UNSENT and not self._syncer.is_closed:
-            self._unsent[key] = bookmark
+        if len(self.unsent) < _MAX_UNSENT:
+            self.unsent[_Step(key)] = bookmark
             self._syncer.wake()
 
     def fetch(self, keys: Iterable[int]) -> None:
-        self._syncer.sync([_Wanted(key) for key in keys])
+        self._syncer.sync([_Step(key) for key in keys])
 
-    def unsent(self) -> Collection[Hashable]:
-        return [_Wanted(key) for key in list(self._unsent)]
+    def exchanges(self, asked: Collection[Hashable]) -> Iterator[Exchange]:
+        yield from (self._write(step, bookmark) for step, bookmark in self.unsent.copy().items())
+        yield from (self._read(step) for step in asked if isinstance(step, _Step) and step not in self.unsent)
 
-    def exchange(self, asked: Collection[Hashable]) -> Exchange:
-        written = self._unsent.copy()
-        read = [each.key for each in asked if isinstance(each, _Wanted) and each.key not in written]
-        calls = [Call(_READ, f"step:{key:x}", formats=(2,)) for key in read]
-        calls += [Call(_WRITE, f"step:{key:x}", (msgpack.encode(each),), (2,)) for key, each in written.items()]
-        replies = (yield calls) if calls else []
-        for key, bookmark in written.items():
-            if self._unsent.get(key) is bookmark:
-                del self._unsent[key]
-        for key, reply in zip(read, replies, strict=False):
-            if isinstance(reply, bytes) and key not in self._unsent:
-                with suppress(DecodeError):
-                    super().put(key, msgpack.decode(reply, type=Bookmark))
+    def _write(self, step: _Step, bookmark: Bookmark) -> Exchange:
+        yield Call(WRITE_BOOKMARK, f"step:{step.key:x}", (msgpack.encode(bookmark),), formats=(2,))
+        if self.unsent.get(step) is bookmark:
+            del self.unsent[step]
 
-    def go_on_alone(self) -> None:
-        """What is unsent waits for the server."""
-
-    def after_fork(self) -> None:
-        self._unsent = {}
+    def _read(self, step: _Step) -> Exchange:
+        reply = yield Call(READ_BOOKMARK, f"step:{step.key:x}", formats=(2,))
+        if isinstance(reply, bytes) and step not in self.unsent:
+            with suppress(DecodeError):
+                super().put(step.key, msgpack.decode(reply, type=Bookmark))

@@ -5,28 +5,22 @@ from __future__ import annotations
 import itertools
 import json
 import secrets
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, field, fields
-from functools import partial
-from queue import SimpleQueue
+from dataclasses import asdict, dataclass, field, fields
 from time import monotonic, time_ns
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..._core.loops.events import ReportProblem
 from ..._core.loops.identity import Account
 from ..._core.quota import Balance, Quota, Use, Window
-from ..._system.locks import Serialiser
-from ..memory_quotas import MAX_KEYS
+from ..memory_quotas import MAX_KEYS, Counter, Counters, QuotaKey
 from .connection import Call
 from .scripts import CHARGE, READ_EVICTION_POLICY, SHARE_WINDOW
-from .syncer import Exchange, Syncer
+from .syncer import CALLS_IN_A_TRIP, Exchange, Syncer, Work
 
 MAX_CACHED_KEYS = 100_000
-_KEYS_IN_A_CALL = 64
 _MAX_WAITING = 1_000
-_MAX_WAIT_SECONDS = 30
 _SECONDS_KEPT_AFTER_WINDOW = 3600
 _SECONDS_BETWEEN_CHECKS = 5.0
 _UNUSABLE_KEY = (
@@ -38,33 +32,19 @@ _MAY_BE_EVICTED = (
     "nothing. Use a server with noeviction."
 )
 
-_Result = TypeVar("_Result")
-_Then = Callable[[Balance], None]
-
-
-class QuotaKey(NamedTuple):
-    label: str
-    key: str
-    window: Window
-
-    @property
-    def name(self) -> str:
-        return f"quota:{_quoted(self.label)}:{_quoted(self.key)}:{self.window.start}-{self.window.end or ''}"
-
 
 @dataclass(slots=True, eq=False)
 class _Batch:
     """Charges that are sent together. Once it has a number it does not change, so a second sending counts once."""
 
     number: int = 0
-    sendings: int = 0
     added: Balance = field(default_factory=Balance)
 
 
 class _Waiting(NamedTuple):
     """A charge that has yet to be judged."""
 
-    then: _Then
+    then: Callable[[Balance], None]
     batch: _Batch
     added: Balance
     """What its batch had added up to, with it."""
@@ -72,215 +52,159 @@ class _Waiting(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Counter:
-    account: Account
+class _Counter(Counter):
     created_at: bytes = b""
     confirmed: Balance = field(default_factory=Balance)
-    balance: Balance = field(default_factory=Balance)
-    """With the batches."""
     batches: list[_Batch] = field(default_factory=list)
 
 
-class RedisQuotas:
+class RedisQuotas(Counters[_Counter], Work):
     """A `QuotaLedger`. A balance is as it was last read, plus what this process has charged since."""
 
     def __init__(self, syncer: Syncer, report_problem: ReportProblem) -> None:
-        self._syncer, self._report = syncer, report_problem
-        self._counters: OrderedDict[QuotaKey, _Counter] = OrderedDict()
-        self._unsent: dict[QuotaKey, None] = {}
+        super().__init__(_Counter, report_problem)
+        self._syncer, self._numbers = syncer, itertools.count(1)
+        self._checked_at, self._knows_eviction_policy = -_SECONDS_BETWEEN_CHECKS, False
+        self._writer = secrets.token_hex(8)
+        self.unsent: dict[QuotaKey, None] = {}
         self._waiting: list[_Waiting] = []
-        self._changes = Serialiser()
-        self._writer, self._numbers = secrets.token_hex(8), itertools.count(1)
-        self._checked_at = -_SECONDS_BETWEEN_CHECKS
-        self._knows_eviction_policy = False
-        self._windows: dict[tuple[str, str | None], Window] = {}
-        """By a quota's label and length: the one that all processes are in."""
 
-    def balance(self, account: Account, now_ns: int) -> Balance:
-        counter = self._counters.get(self._key(account, now_ns))
-        return counter.balance if counter else Balance()
-
-    def charge(self, account: Account, time_ns: int, use: Use, then: _Then) -> None:
+    def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
         """`then` waits for the server's count, so that of all processes just one sees a limit crossed."""
-        self._changes.run(partial(self._add, account, time_ns, Balance(used=use), then), self._after_adding)
+
+        def add() -> None:
+            counter = self._add(self._key(account, time_ns), account, Balance(used=use))
+            batch = counter.batches[-1]
+            self._waiting.append(_Waiting(then, batch, batch.added, counter.balance))
+
+        self._changes.run(add, self._send_soon)
 
     def grant(self, account: Account, now_ns: int, extra: Use) -> None:
-        self._changes.run(partial(self._add, account, now_ns, Balance(granted=extra), None), self._after_adding)
+        key = self._key(account, now_ns)
+        self._changes.run(lambda: self._add(key, account, Balance(granted=extra)), self._send_soon)
 
-    def balances(self, now_ns: int) -> Iterator[tuple[Account, Balance]]:
-        for key, counter in list(self._counters.items()):
-            if key == self._key(counter.account, now_ns):
-                yield counter.account, counter.balance
+    def exchanges(self, asked: Collection[Hashable]) -> Iterator[Exchange]:
+        accounts = {self._key(each, time_ns()): each for each in asked if isinstance(each, Account)}
+        if not (accounts or self.unsent):
+            return
+        with self._changes:  # after an outage a million may be unsent, which no question must wait for
+            keys = [*asked, *itertools.islice(self.unsent, CALLS_IN_A_TRIP)]
+        for key in keys:
+            if isinstance(key, QuotaKey) and (counter := self._counters.get(key)):
+                accounts.setdefault(key, counter.account)
+        if not self._knows_eviction_policy:
+            yield self._check_eviction_policy()
+        yield from itertools.starmap(self._exchange, accounts.items())
 
-    def _key(self, account: Account, time_ns: int) -> QuotaKey:
-        quota = account.quota
-        return QuotaKey(quota.label, account.key, self._shared_window(quota, time_ns) or quota._window(time_ns))
+    def go_on_alone(self) -> None:
+        """Judge the charges that wait by this process's own count."""
 
-    def _shared_window(self, quota: Quota, time_ns: int) -> Window | None:
-        window = self._windows.get((quota.label, quota.window))
-        return window if window and window.start <= time_ns // 10**9 < (window.end or 0) else None
+        def take_waiting() -> list[_Waiting]:
+            waiting, self._waiting = self._waiting, []
+            return waiting
 
-    def _check_all(self) -> None:
-        """The server has lost something, so see whether it has lost these."""
-        if monotonic() - self._checked_at >= _SECONDS_BETWEEN_CHECKS:
-            self._checked_at = monotonic()
-            self._changes.run(lambda: self._unsent.update((key, None) for key in self._counters if _lasts(key)))
-
-    # What the syncer calls.
-
-    def unsent(self) -> Collection[Hashable]:
-        return list(self._unsent)
+        self._changes.run(take_waiting, lambda waiting: [each.then(each.local_balance) for each in waiting])
 
     def after_fork(self) -> None:
         for counter in self._counters.values():
             counter.batches = []
-        self._writer, self._unsent, self._waiting = secrets.token_hex(8), {}, []
+        self._writer, self.unsent, self._waiting = secrets.token_hex(8), {}, []
 
-    def exchange(self, asked: Collection[Hashable]) -> Exchange:
-        if not self._unsent and not any(isinstance(each, Account | QuotaKey) for each in asked):
-            return
-        yield from self._share_windows(asked)
-        keys = self._run(partial(self._choose, asked))
-        if keys and not self._knows_eviction_policy:
-            (policy,) = yield [Call(READ_EVICTION_POLICY, keys[0].name)]
-            self._knows_eviction_policy = True
-            if policy not in (b"", b"noeviction"):
-                self._report("quotas", _MAY_BE_EVICTED.format(policy.decode()))
-        while keys:
-            calls = self._run(partial(self._calls, keys[:_KEYS_IN_A_CALL]))
-            replies = (yield list(calls.values())) if calls else []
-            if any(isinstance(reply, Exception) for reply in replies):
-                self._report("redis", _UNUSABLE_KEY)
-            # A batch that is sent for the second time has held up the one behind it.
-            done, again = self._run(partial(self._receive, dict(zip(calls, replies, strict=True))))
-            self._tell(done)
-            keys = [*keys[_KEYS_IN_A_CALL:], *again]
-
-    def _share_windows(self, asked: Collection[Hashable]) -> Exchange:
-        unsent = filter(None, map(self._counters.get, list(self._unsent)[:_KEYS_IN_A_CALL]))
-        accounts = [*(each for each in asked if isinstance(each, Account)), *(each.account for each in unsent)]
-        for quota in dict.fromkeys(account.quota for account in accounts):
-            now_ns = time_ns()
-            if quota.window not in (None, "minute") and not self._shared_window(quota, now_ns):
-                (start, end), now = quota._window(now_ns), now_ns // 10**9
-                name = f"window:{_quoted(quota.label)}:{quota.window}"
-                (reply,) = yield [Call(SHARE_WINDOW, name, (start, end, now))]
-                shared = Window(start, end) if isinstance(reply, Exception) else Window(*map(int, reply))
-                self._run(partial(self._use_window, quota, shared))
-
-    def go_on_alone(self) -> None:
-        """Judge the charges that wait by this process's own count."""
-        if self._waiting:
-            self._changes.run(self._stop_waiting, self._tell)
-
-    def _run(self, work: Callable[[], _Result]) -> _Result:
-        result: SimpleQueue[_Result] = SimpleQueue()
-        self._changes.run(work, result.put)
-        return result.get(timeout=_MAX_WAIT_SECONDS)
-
-    def _after_adding(self, is_evicted: bool) -> None:
-        if is_evicted:
-            self._report("quotas", f"Over {MAX_KEYS:,} keys of quotas are waiting for Redis, so the oldest are lost.")
+    def _send_soon(self, _: object) -> None:
         if self._syncer.failure or self._syncer.is_closed or len(self._waiting) > _MAX_WAITING:
             self.go_on_alone()
-        if not self._syncer.is_closed:
-            self._syncer.wake()
+        self._syncer.wake()
 
-    @staticmethod
-    def _tell(done: list[tuple[_Then, Balance]]) -> None:
-        for then, balance in done:
-            then(balance)
+    def _check_eviction_policy(self) -> Exchange:
+        policy = yield Call(READ_EVICTION_POLICY, "probe")
+        self._knows_eviction_policy = True
+        if policy not in (b"", b"noeviction"):
+            self._report("quotas", _MAY_BE_EVICTED.format(policy.decode()))
+
+    def _exchange(self, key: QuotaKey, account: Account) -> Exchange:
+        """Send a key's batches in their order, or else only read its totals."""
+        quota, now_ns = account.quota, time_ns()
+        if quota.window not in (None, "minute") and not self._known_window(account, now_ns):
+            own, name = quota._window(now_ns), f"window:{_quoted(quota.label)}:{quota.window}"
+            reply = yield Call(SHARE_WINDOW, name, (*own, now_ns // 10**9))
+            self._windows[quota.label, quota.window] = own if isinstance(reply, Exception) else Window(*map(int, reply))
+        with self._changes:
+            if key.window.covers(now_ns):
+                key = self._move(key, self._key(account, now_ns))
+            counter = self._use_counter(key, account)
+            batches = counter.batches[:] or [_Batch()]
+            self._make_room()
+        for batch in batches:
+            with self._changes:
+                if batch in counter.batches and not batch.number:
+                    batch.number = next(self._numbers)
+            reply = yield self._charge_call(key, counter, batch)
+            with self._changes:
+                after_batch = self._confirm(key, counter, batch, reply)
+                judged = [each for each in self._waiting if each.batch is batch]
+                self._waiting = [each for each in self._waiting if each.batch is not batch]
+            for each in judged:
+                each.then(after_batch.minus(batch.added).plus(each.added))
+
+    def _charge_call(self, key: QuotaKey, counter: _Counter, batch: _Batch) -> Call:
+        (start, end), account = key.window, counter.account
+        name = f"quota:{_quoted(key.label)}:{_quoted(key.key)}:{start}-{end or ''}"
+        seconds = 0 if end is None else max(0, end - time_ns() // 10**9) + _SECONDS_KEPT_AFTER_WINDOW
+        described = json.dumps([asdict(account.quota), account.key], separators=(",", ":"), default=str)
+        known = counter.created_at, _encode(counter.confirmed)
+        return Call(CHARGE, name, (self._writer, batch.number, seconds, described, *known, _encode(batch.added)))
 
     # These run one at a time.
 
-    def _counter(self, key: QuotaKey, account: Account) -> _Counter:
-        counter = self._counters.get(key) or self._counters.setdefault(key, _Counter(account))
-        counter.account = account
-        self._counters.move_to_end(key)
-        return counter
-
-    def _use_window(self, quota: Quota, window: Window) -> None:
-        """Charges that were made before it was known move into it."""
-        self._windows[quota.label, quota.window] = window
-        for key in list(self._unsent):
-            is_same = key.label == quota.label and self._counters[key].account.quota.window == quota.window
-            if is_same and key.window != window and _lasts(key):
-                del self._unsent[key]
-                guessed, key = self._counters.pop(key), key._replace(window=window)
-                counter, self._unsent[key] = self._counter(key, guessed.account), None
-                counter.batches += guessed.batches
-                counter.balance = _plus(counter.balance, *(each.added for each in guessed.batches))
-
-    def _make_room(self) -> bool:
-        """Returns whether charges were lost."""
-        oldest = next(iter(self._counters))
-        is_unsent = bool(self._counters[oldest].batches)
-        is_spare = not is_unsent and (len(self._counters) > MAX_CACHED_KEYS or not _lasts(oldest))
-        if is_spare or len(self._counters) > MAX_KEYS:
-            del self._counters[oldest]
-            self._unsent.pop(oldest, None)
-            return is_unsent
-        return False
-
-    def _add(self, account: Account, time_ns: int, added: Balance, then: _Then | None) -> bool:
-        counter = self._counter(key := self._key(account, time_ns), account)
+    def _add(self, key: QuotaKey, account: Account, added: Balance) -> _Counter:
+        counter = self._use_counter(key, account)
         if not counter.batches or counter.batches[-1].number:
             counter.batches.append(_Batch())
-        batch = counter.batches[-1]
-        batch.added, counter.balance = _plus(batch.added, added), _plus(counter.balance, added)
-        if then is not None:
-            self._waiting.append(_Waiting(then, batch, batch.added, counter.balance))
-        self._unsent[key] = None
-        return self._make_room()
+        batch, self.unsent[key] = counter.batches[-1], None
+        batch.added, counter.balance = batch.added.plus(added), counter.balance.plus(added)
+        self._make_room()
+        return counter
 
-    def _stop_waiting(self) -> list[tuple[_Then, Balance]]:
-        waiting, self._waiting = self._waiting, []
-        return [(each.then, each.local_balance) for each in waiting]
+    def _move(self, guessed: QuotaKey, shared: QuotaKey) -> QuotaKey:
+        """Charges that were made before the window of all processes was known move into it."""
+        if guessed != shared and guessed in self.unsent:
+            del self.unsent[guessed]
+            old = self._counters.pop(guessed)
+            new, self.unsent[shared] = self._use_counter(shared, old.account), None
+            new.batches, new.balance = [*new.batches, *old.batches], new.balance.plus(old.balance)
+        return shared
 
-    def _choose(self, asked: Collection[Hashable]) -> list[QuotaKey]:
-        keys = [each for each in asked if isinstance(each, QuotaKey)]
-        for account in asked:
-            if isinstance(account, Account):
-                self._counter(key := self._key(account, time_ns()), account)
-                self._make_room()
-                keys.append(key)
-        return list(dict.fromkeys([*keys, *itertools.islice(self._unsent, _KEYS_IN_A_CALL)]))
+    def _confirm(self, key: QuotaKey, counter: _Counter, batch: _Batch, reply: Any) -> Balance:
+        """Returns the totals just after the batch."""
+        if batch in counter.batches:
+            counter.batches.remove(batch)
+        if isinstance(reply, Exception):
+            self._report("redis", _UNUSABLE_KEY)
+            counter.confirmed = after_batch = counter.confirmed.plus(batch.added)
+        else:
+            if counter.created_at not in (b"", reply[0]):
+                self._check_all()
+            counter.created_at, counter.confirmed = reply[0], decode_balance(reply[1])
+            after_batch = decode_balance(reply[2] or reply[1])
+        counter.balance = counter.confirmed.plus(*(each.added for each in counter.batches))
+        if not self._counters.get(key, counter).batches:
+            self.unsent.pop(key, None)
+        return after_batch
 
-    def _calls(self, keys: list[QuotaKey]) -> dict[QuotaKey, Call]:
-        calls = {}
-        for key in filter(self._counters.__contains__, keys):
-            counter, end = self._counters[key], key.window.end
-            batch = counter.batches[0] if counter.batches else _Batch()
-            batch.sendings += 1
-            batch.number = batch.number or (next(self._numbers) if counter.batches else 0)
-            seconds = 0 if end is None else max(0, end - time_ns() // 10**9) + _SECONDS_KEPT_AFTER_WINDOW
-            known = counter.created_at, _encode(counter.confirmed)
-            account = _encode_account(counter.account)
-            arguments = self._writer, batch.number, seconds, account, *known, _encode(batch.added)
-            calls[key] = Call(CHARGE, key.name, arguments)
-        return calls
+    def _check_all(self) -> None:
+        """The server has lost something, so see whether it has lost the others."""
+        if monotonic() - self._checked_at >= _SECONDS_BETWEEN_CHECKS:
+            self._checked_at = monotonic()
+            self.unsent.update((key, None) for key in self._counters if not key.window.has_ended(time_ns()))
 
-    def _receive(self, replies: dict[QuotaKey, Any]) -> tuple[list[tuple[_Then, Balance]], list[QuotaKey]]:
-        made: dict[_Batch, Balance] = {}
-        again = []
-        for key in filter(self._counters.__contains__, replies):
-            counter, reply = self._counters[key], replies[key]
-            batch = counter.batches.pop(0) if counter.batches and counter.batches[0].number else _Batch()
-            if isinstance(reply, Exception):  # the key holds something else, so this process counts alone
-                counter.confirmed = made[batch] = _plus(counter.confirmed, batch.added)
-            else:
-                if counter.created_at not in (b"", reply[0]):
-                    self._check_all()
-                counter.created_at, counter.confirmed = reply[0], decode_balance(reply[1])
-                made[batch] = decode_balance(reply[2] or reply[1])
-            counter.balance = _plus(counter.confirmed, *(each.added for each in counter.batches))
-            if not counter.batches:
-                self._unsent.pop(key, None)
-            elif batch.sendings > 1:
-                again.append(key)
-        done = [each for each in self._waiting if each.batch in made]
-        self._waiting = [each for each in self._waiting if each.batch not in made]
-        return [(each.then, _plus(made[each.batch], _negated(each.batch.added), each.added)) for each in done], again
+    def _make_room(self) -> None:
+        oldest, counter = next(iter(self._counters.items()))
+        is_spare = len(self._counters) > MAX_CACHED_KEYS or oldest.window.has_ended(time_ns())
+        if len(self._counters) > MAX_KEYS if counter.batches else is_spare:
+            del self._counters[oldest]
+            self.unsent.pop(oldest, None)
+            if counter.batches:
+                self._report("quotas", f"Over {MAX_KEYS:,} keys of quotas wait for Redis, so the oldest are lost.")
 
 
 def decode_account(stored: list[Any]) -> Account:
@@ -288,28 +212,9 @@ def decode_account(stored: list[Any]) -> Account:
     return Account(Quota(**{each.name: settings[each.name] for each in fields(Quota) if each.name in settings}), key)
 
 
-def _encode_account(account: Account) -> str:
-    settings = {each.name: getattr(account.quota, each.name) for each in fields(Quota) if each.init}
-    return json.dumps([settings, account.key], separators=(",", ":"), default=str)
-
-
 def decode_balance(text: bytes) -> Balance:
     steps, tokens, cost_usd, more_steps, more_tokens, more_cost_usd = map(float, text.split())
     return Balance(Use(int(steps), int(tokens), cost_usd), Use(int(more_steps), int(more_tokens), more_cost_usd))
-
-
-def _encode(balance: Balance) -> str:
-    return " ".join(map(repr, (*balance.used, *balance.granted)))
-
-
-def _plus(total: Balance, *others: Balance) -> Balance:
-    for other in others:
-        total = Balance(total.used.plus(other.used), total.granted.plus(other.granted))
-    return total
-
-
-def _negated(balance: Balance) -> Balance:
-    return Balance(*(use.negated() for use in balance))
 
 
 def is_present_window(name: str, account: Account, now_ns: int) -> bool:
@@ -318,9 +223,9 @@ def is_present_window(name: str, account: Account, now_ns: int) -> bool:
     return now_ns < int(end) * 10**9 if end.isdigit() else account.quota.window is None
 
 
+def _encode(balance: Balance) -> str:
+    return " ".join(map(repr, (*balance.used, *balance.granted)))
+
+
 def _quoted(text: str) -> str:
     return quote(text, safe="", errors="backslashreplace")
-
-
-def _lasts(key: QuotaKey) -> bool:
-    return key.window.end is None or time_ns() < key.window.end * 10**9

@@ -100,6 +100,8 @@ return {ARGV[1], ARGV[2]}
 """
 
 READ_QUOTA = "return redis.call('HMGET', KEYS[1], 'account', 'totals')"
+READ_BOOKMARK = "return redis.call('HGET', KEYS[1], 'bookmark')"
+WRITE_BOOKMARK = "redis.call('HSET', KEYS[1], 'bookmark', ARGV[1]) return redis.call('EXPIRE', KEYS[1], 86400)"
 
 # A user who may not run INFO gets nothing.
 READ_EVICTION_POLICY = """

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import partial
-from queue import SimpleQueue
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, cast
 from urllib.parse import quote
 
 from ..._core.loops.encoding import load_tree
@@ -21,12 +19,10 @@ from ..memory import Entry, MemoryStore
 from .connection import Call, Connection
 from .quotas import RedisQuotas
 from .scripts import EXCHANGE
-from .syncer import MAX_WAIT_SECONDS, Exchange, Syncer
+from .syncer import MAX_WAIT_SECONDS, Exchange, Syncer, Work
 from .tree_copy import NOT_STORED, Announcements, TreeCopy, Write
 
 MAX_BACKLOG = 20_000
-_KEYS_IN_A_CALL = 64
-_EXPIRY_MARGIN_SECONDS = 1.0
 _TURN_MILLISECONDS = 250
 """How long other processes wait so that one whose save lost a race can try again. It may have died meanwhile."""
 _TURN_PAUSE_SECONDS = 0.001
@@ -39,10 +35,8 @@ _UNUSABLE_KEY = (
 )
 _UNSAVED = "A loop cannot be saved to Redis ({}), so it is judged in this process alone."
 
-_Result = TypeVar("_Result")
 
-
-class RedisStore:
+class RedisStore(Work):
     """A `Store` and an `Output`. After `close`, the loops in memory go on alone.
 
     Args:
@@ -67,13 +61,22 @@ class RedisStore:
         self.forget = memory.forget
         self.on_applied: Publish = lambda events: None
         """Is given all events at once, while their spans can still be written to."""
+        self.unsent: dict[TreeCopy, None] = {}
         self.syncer = Syncer(connection, report_problem)
         self.quotas = RedisQuotas(self.syncer, report_problem)
-        self.syncer.works = (self.quotas, self)
-        self.after_fork()
+        self.syncer.works += self.quotas, self
 
     def update(self, key: Key, facts: Sequence[Fact], publish: Publish, applied: Publish | None = None) -> None:
-        entry = self._memory.entry(key, lambda: LoopTree.for_facts(key, facts))
+        entry, syncer = self._memory.entry(key, lambda: LoopTree.for_facts(key, facts)), self.syncer
+
+        def add() -> tuple[Sequence[Event], Announcements]:
+            copy = self._copy_of(entry)
+            may_wait = syncer.backlog < MAX_BACKLOG and not (syncer.is_closed or copy.is_unshared)
+            events = copy.add(facts, publish, may_wait=may_wait)
+            if not may_wait:
+                return events, [*copy.announce_now(), (publish, events)]
+            self.unsent[copy] = None
+            return events, copy.announce_now() if copy.is_private or syncer.failure else []
 
         def pass_on(result: tuple[Sequence[Event], Announcements]) -> None:
             events, announcements = result
@@ -81,13 +84,13 @@ class RedisStore:
             if applied is not None:
                 applied(events)
             _announce(announcements)
+            syncer.wake(is_urgent=type(facts[0]) is LoopOpened)  # a task may follow, whose worker needs it
 
-        entry.changes.run(partial(self._add, entry, facts, publish), pass_on)
-        self._memory.note_use(entry)
-        if not self.syncer.is_closed:
-            self.syncer.wake(is_urgent=type(facts[0]) is LoopOpened)  # a task may follow, whose worker needs it
-        if self._backlog == MAX_BACKLOG:
+        syncer.backlog += 1
+        if syncer.backlog == MAX_BACKLOG and not syncer.is_closed:
             self._report("redis", _BACKLOG_IS_FULL.format(MAX_BACKLOG))
+        entry.changes.run(add, pass_on)
+        self._memory.note_use(entry)
 
     def catch_up(self, keys: Collection[Key | Account]) -> bool:
         return self.syncer.sync(keys)
@@ -102,164 +105,110 @@ class RedisStore:
         self.syncer.finish()
         self.syncer.close()
 
-    # What the syncer calls.
-
-    def unsent(self) -> Collection[Hashable]:
-        return list(self._unsent)
-
-    def exchange(self, asked: Collection[Hashable]) -> Exchange:
-        """A key with no copy is only read. A copy is sent until it is saved."""
-        wanted: dict[TreeCopy | Key, None] = dict.fromkeys(list(self._unsent))
+    def exchanges(self, asked: Collection[Hashable]) -> Iterator[Exchange]:
+        copies = self.unsent.copy()
         for key in asked:
-            if isinstance(key, Key):
-                entry = self._memory.find_entry(key)
-                if entry is None or entry.copy not in wanted:
-                    wanted[_run(entry, partial(self._copy_of, entry)) if entry else key] = None
-        queue = list(wanted)
-        for start in range(0, len(queue), _KEYS_IN_A_CALL):
-            yield from self._bring_up_to_date(queue[start : start + _KEYS_IN_A_CALL])
-        self._backlog = 0
+            if not isinstance(key, Key):
+                continue
+            if (entry := self._memory.find_entry(key)) is None:
+                yield self._read(key)
+            elif entry.copy not in copies:
+                with entry.changes:
+                    copies[self._copy_of(entry)] = None
+        yield from map(self._bring_up_to_date, copies)
 
     def go_on_alone(self) -> None:
-        for copy in list(self._unsent):
+        for copy in list(self.unsent):
             copy.entry.changes.run(copy.announce_now, _announce)
-
-    def after_fork(self) -> None:
-        self._unsent: dict[TreeCopy, None] = {}
-        self._backlog, self._process = 0, os.getpid()
-
-    def _add(self, entry: Entry, facts: Sequence[Fact], publish: Publish) -> tuple[Sequence[Event], Announcements]:
-        copy, self._backlog = self._copy_of(entry), self._backlog + 1
-        may_wait = self._backlog < MAX_BACKLOG and not (self.syncer.is_closed or copy.is_unshared)
-        events = copy.add(facts, publish, may_wait=may_wait)
-        entry.is_shared = not (copy.is_private or copy.is_unshared)
-        if not may_wait:
-            return events, [*copy.announce_now(), (publish, events)]
-        self._unsent[copy] = None
-        return events, copy.announce_now() if copy.is_private or self.syncer.failure else []
 
     def _copy_of(self, entry: Entry) -> TreeCopy:
         copy = cast(TreeCopy | None, entry.copy)
-        if copy is None or copy.process != self._process:
-            copy = entry.copy = TreeCopy(entry, is_replica=self._is_replica)
+        if copy is None or copy.process != os.getpid():
+            copy = entry.copy = TreeCopy(entry, self._memory.expiry_seconds, is_replica=self._is_replica)
         return copy
 
-    def _bring_up_to_date(self, wanted: list[TreeCopy | Key]) -> Exchange:
-        deadline = time.monotonic() + MAX_WAIT_SECONDS
+    def _read(self, key: Key) -> Exchange:
+        """A tree that this process has no copy of."""
+        reply = yield _call(key, NOT_STORED, None)
+        if isinstance(stored := self._stored_tree(key, reply), LoopTree):
+            entry = self._memory.entry(key, lambda: stored)
+            with entry.changes:
+                copy = self._copy_of(entry)
+            self._take_reply(copy, NOT_STORED, None, reply, stored)
+            if copy.has_unsent:
+                yield from self._bring_up_to_date(copy)
+
+    def _bring_up_to_date(self, copy: TreeCopy) -> Exchange:
+        """It is sent until it is saved."""
         # What was sent before and got no answer holds none of the facts that have come since.
-        resent = {each.write for each in wanted if isinstance(each, TreeCopy) and each.write}
-        while sent := [sending for each in wanted if (sending := self._prepare(each))]:
+        unanswered, deadline = copy.write, time.monotonic() + MAX_WAIT_SECONDS
+        while True:
+            with copy.entry.changes:
+                version, write = copy.version, self._next_write(copy)
+            if copy.is_unshared:
+                break
+            reply = yield _call(copy.key, version, write)
+            if isinstance(stored := self._stored_tree(copy.key, reply), Exception):
+                copy.is_unshared = True
+                break
+            self._take_reply(copy, version, write, reply, stored)
+            if not copy.has_unsent or (reply[0] == b"saved" and write is not unanswered):
+                break
             if time.monotonic() > deadline:
                 raise TimeoutError("other processes kept changing a loop")
-            replies = yield [self._call(*sending) for sending in sent]
-            wanted = []
-            for (each, version, write), reply in zip(sent, replies, strict=True):
-                copy = self._receive(each, version, write, reply)
-                is_saved = not isinstance(reply, Exception) and reply[0] == b"saved"
-                if copy is not None and (write in resent if is_saved else copy.has_unsent):
-                    wanted.append(copy)
-            if any(copy.write for copy in wanted if isinstance(copy, TreeCopy)):
+            if copy.write:
                 time.sleep(_TURN_PAUSE_SECONDS)  # it is another process's turn to save
+        if copy.is_unshared:
+            copy.entry.changes.run(copy.announce_now, _announce)
+        # A copy counts as unsent until its events are announced, so that a flush waits for both.
+        with copy.entry.changes:
+            if not copy.has_unsent:
+                self.unsent.pop(copy, None)
 
-    def _prepare(self, wanted: TreeCopy | Key) -> tuple[TreeCopy | Key, bytes, Write | None] | None:
-        if not isinstance(wanted, TreeCopy):
-            return wanted, NOT_STORED, None
-
-        def prepare() -> tuple[TreeCopy, bytes, Write | None] | Exception:
-            try:
-                return wanted, wanted.version, wanted.next_write(self._memory.expiry_seconds)
-            except Exception as error:
-                return error
-
-        prepared = None if wanted.is_unshared else _run(wanted.entry, prepare)
-        if isinstance(prepared, Exception):
-            self._report("redis", _UNSAVED.format(self.syncer.connection.describe(prepared)))
-            wanted.is_unshared, prepared = True, None
-        if prepared is None:
-            self._settle(wanted, _run(wanted.entry, wanted.announce_now))
-        return prepared
-
-    def _call(self, wanted: TreeCopy | Key, version: bytes, write: Write | None) -> Call:
-        name = tree_name(wanted.key if isinstance(wanted, TreeCopy) else wanted)
-        written = (write.version, write.value, write.seconds_to_keep, _TURN_MILLISECONDS) if write else ()
-        return Call(EXCHANGE, name, (version, *written), formats=(2, 1))
-
-    def _receive(self, wanted: TreeCopy | Key, version: bytes, write: Write | None, reply: Any) -> TreeCopy | None:
-        key = wanted.key if isinstance(wanted, TreeCopy) else wanted
+    def _next_write(self, copy: TreeCopy) -> Write | None:
         try:
-            stored = self._stored_tree(key, reply)
+            return copy.next_write()
+        except Exception as error:
+            self._report("redis", _UNSAVED.format(self.syncer.connection.describe(error)))
+            copy.is_unshared = True
+            return None
+
+    def _stored_tree(self, key: Key, reply: Any) -> LoopTree | Exception | None:
+        """The tree in a reply, if it has one, or why the key cannot be used."""
+        try:
+            if isinstance(reply, Exception):
+                raise reply
+            if reply[0] == b"format 1":
+                from .format_1 import imported_tree
+
+                return load_tree(imported_tree(key, *reply[3:]), self._policy())
+            return load_tree(reply[3], self._policy()) if reply[0] == b"newer" else None
         except Exception as error:
             self._report("redis", _UNUSABLE_KEY.format(type(error).__name__))
-            if isinstance(wanted, TreeCopy):
-                wanted.is_unshared = True
-                self._prepare(wanted)
-            return None
-        if isinstance(wanted, TreeCopy):
-            copy = wanted
-        elif stored is not None:
-            entry = self._memory.entry(key, lambda: stored)
-            copy = _run(entry, partial(self._copy_of, entry))
-        else:
-            return None
+            return error
 
-        def take() -> tuple[Announcements, bool]:
+    def _take_reply(
+        self, copy: TreeCopy, version: bytes, write: Write | None, reply: list[Any], stored: LoopTree | None
+    ) -> None:
+        with copy.entry.changes:
             # With two guards in a process, the other may have had the same reply first.
-            is_current = copy.version == version and copy.write is write
-            return self._take_reply(copy, reply, stored) if is_current else ([], True)
-
-        announcements, is_kept = _run(copy.entry, take)
-        self._memory.note_use(copy.entry) if is_kept else self._memory.discard(copy.entry)
-        self._settle(copy, announcements)
-        return copy
-
-    def _stored_tree(self, key: Key, reply: Any) -> LoopTree | None:
-        if isinstance(reply, Exception):
-            raise reply
-        if reply[0] == b"format 1":
-            from .format_1 import imported_tree
-
-            return load_tree(imported_tree(key, *reply[3:]), self._policy())
-        return load_tree(reply[3], self._policy()) if reply[0] == b"newer" else None
-
-    def _take_reply(self, copy: TreeCopy, reply: list[Any], stored: LoopTree | None) -> tuple[Announcements, bool]:
-        """Returns also whether anything is left of the copy."""
-        outcome, milliseconds_left, *rest = reply
-        if outcome == b"missing":
-            return [], copy.take_absence(was_lost=time.monotonic() < copy.kept_until)
-        announcements = copy.confirm(copy.write) if outcome == b"saved" and copy.write else []
-        if stored is not None:
-            copy.take_stored(rest[0], stored)
-            copy.is_changed |= outcome == b"format 1"
-        copy.entry.is_shared = not (copy.is_private or copy.is_unshared)
-        # Another process may end the loop at any moment, which shortens its key's life.
-        seconds = min(milliseconds_left / 1000, float("inf") if copy.is_private else self._memory.expiry_seconds)
-        copy.kept_until = time.monotonic() + seconds - _EXPIRY_MARGIN_SECONDS
-        return copy.announce_now() if copy.is_unshared else announcements, True
-
-    def _settle(self, copy: TreeCopy, announcements: Announcements) -> None:
-        """A copy counts as unsent until its events are announced, so that a flush waits for both."""
-
-        def file() -> None:
+            announcements = copy.take_reply(reply, stored) if copy.version == version and copy.write is write else []
             if copy.has_unsent:
-                self._unsent[copy] = None
-            else:
-                self._unsent.pop(copy, None)
+                self.unsent[copy] = None
+        if announcements is None:
+            self._memory.discard(copy.entry)
+        else:
+            self._memory.note_use(copy.entry)
+            _announce(announcements)
 
-        _announce(announcements)
-        copy.entry.changes.run(file)
 
-
-def tree_name(key: Key) -> str:
-    return f"trace:{key:032x}" if isinstance(key, int) else f"id:{quote(key, safe='')}"
+def _call(key: Key, version: bytes, write: Write | None) -> Call:
+    name = f"trace:{key:032x}" if isinstance(key, int) else f"id:{quote(key, safe='')}"
+    written = (write.version, write.value, write.seconds_to_keep, _TURN_MILLISECONDS) if write else ()
+    return Call(EXCHANGE, name, (version, *written), formats=(2, 1))
 
 
 def _announce(announcements: Announcements) -> None:
     for publish, events in announcements:
         if events:
             publish(events)
-
-
-def _run(entry: Entry, work: Callable[[], _Result]) -> _Result:
-    result: SimpleQueue[_Result] = SimpleQueue()
-    entry.changes.run(work, result.put)
-    return result.get(timeout=MAX_WAIT_SECONDS)

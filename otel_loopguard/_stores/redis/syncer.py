@@ -6,8 +6,9 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Collection, Generator, Hashable, Sequence
+from collections.abc import Collection, Generator, Hashable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from ..._system.at_exit import finish_at_exit
 from ..._system.locks import is_in_finaliser
 from .connection import Call, Connection
 
+CALLS_IN_A_TRIP = 64
 MAX_WAIT_SECONDS = 5.0
 """The longest wait for another thread or process, when the server itself is answering."""
 _RETRY_SECONDS = 0.25
@@ -24,23 +26,25 @@ _GATHER_SECONDS = 0.005
 _IDLE_SECONDS = 5.0
 _MAX_PASSES = 4
 
-Exchange = Generator[list[Call], list[Any], None]
-"""Yields the calls of each round trip, and is sent their replies."""
+Exchange = Generator[Call, Any, None]
+"""Brings one key up to date. It yields each call that it needs, and is sent the reply."""
 
 
 class Work(Protocol):
-    """Something that is kept in the server. It picks its own keys from those that are asked for."""
+    """Something that is kept in the server."""
 
-    def unsent(self) -> Collection[Hashable]: ...
+    unsent: dict[Any, Any]
 
-    def exchange(self, asked: Collection[Hashable]) -> Exchange:
-        """Bring these keys up to date, and send what is waiting."""
+    def exchanges(self, asked: Collection[Hashable]) -> Iterator[Exchange]:
+        """For what is unsent, and for those of the keys that are its own."""
 
     def go_on_alone(self) -> None:
-        """The exchange has failed."""
+        """The server cannot be used."""
+        return
 
     def after_fork(self) -> None:
         """What is unsent is the parent's to send."""
+        self.unsent = {}
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +59,7 @@ class Syncer:
     _is_woken: bool
 
     def __init__(self, connection: Connection, report_problem: ReportProblem) -> None:
-        self.works: Sequence[Work] = ()
+        self.works: list[Work] = []
         self.connection, self._report = connection, report_problem
         self.is_closed = False
         self._start_afresh()
@@ -65,9 +69,10 @@ class Syncer:
         """There is something to send. A span hook may call this."""
         if self._talker == threading.get_ident():
             self._has_follow_up = True
-        if not self._is_woken or (is_urgent and not self.failure):
+        is_urgent = is_urgent and not self.failure
+        if (is_urgent or not self._is_woken) and not self.is_closed:
             self._is_woken = True
-            self._signal(is_urgent=is_urgent and not self.failure)
+            self._signal(is_urgent=is_urgent)
 
     def sync(self, keys: Collection[Hashable]) -> bool:
         """Whether the keys were brought up to date. In an outage it does not wait at all."""
@@ -75,7 +80,7 @@ class Syncer:
 
     def flush(self, timeout_seconds: float) -> bool:
         """In an outage it tries once more, briefly."""
-        if not (keys := [key for work in self.works for key in work.unsent()]):
+        if not (keys := [key for work in self.works for key in list(work.unsent)]):
             return True
         seconds = self.connection.reply_seconds if self.failure else self.connection.connect_seconds
         return self._ask(keys, min(seconds, timeout_seconds))
@@ -100,6 +105,8 @@ class Syncer:
     def _start_afresh(self) -> None:
         self.failure = ""
         """Why the server cannot be used, if it cannot."""
+        self.backlog = 0
+        """How many updates have come since the server last had them all."""
         self._reported: set[type] = set()
         self._requests: list[_Request] = []
         self._turns = threading.Condition()
@@ -141,7 +148,7 @@ class Syncer:
             self._talker = threading.get_ident()
         try:
             served = [each for each in self._requests if each.has_succeeded is None]
-            has_succeeded = self._talk([key for each in served for key in each.keys])
+            has_succeeded = self._talk({key for each in served for key in each.keys})
             for each in served if has_succeeded else list(self._requests):
                 each.has_succeeded = has_succeeded
         finally:
@@ -155,7 +162,7 @@ class Syncer:
             # What is announced can make more to send, as usage makes a charge to a quota.
             for _ in range(_MAX_PASSES):
                 self._has_follow_up = False
-                self._exchange([work.exchange(keys) for work in self.works])
+                self._exchange(chain.from_iterable(work.exchanges(keys) for work in self.works))
                 if not self._has_follow_up:
                     break
                 keys = ()
@@ -164,19 +171,15 @@ class Syncer:
             with contextlib.suppress(Exception):  # nothing may end the thread while callers count on it
                 self._go_on_alone(error)
             return False
-        self.failure = ""
+        self.failure, self.backlog = "", 0
         self._reported.clear()
         return True
 
-    def _exchange(self, exchanges: list[Exchange]) -> None:
-        """All of them share each round trip."""
-        waiting = {exchange: calls for exchange in exchanges if (calls := next(exchange, None))}
-        while waiting:
-            replies = iter(self.connection.run([call for calls in waiting.values() for call in calls]))
-            sent, waiting = waiting, {}
-            for exchange, calls in sent.items():
-                with contextlib.suppress(StopIteration):
-                    waiting[exchange] = exchange.send([next(replies) for _ in calls])
+    def _exchange(self, exchanges: Iterator[Exchange]) -> None:
+        """Many of them share each round trip."""
+        while replies := dict.fromkeys(islice(exchanges, CALLS_IN_A_TRIP)):
+            while calls := {each: call for each, reply in replies.items() if (call := _next_call(each, reply))}:
+                replies = dict(zip(calls, self.connection.run(list(calls.values())), strict=True))
 
     def _go_on_alone(self, error: Exception) -> None:
         self.failure = self.connection.describe(error)
@@ -232,7 +235,14 @@ class Syncer:
 
     def _has_work(self) -> bool:
         awaits_connection = self._requests and not self.connection.is_open
-        return bool(self.failure or awaits_connection) or any(work.unsent() for work in self.works)
+        return bool(self.failure or awaits_connection) or any(work.unsent for work in self.works)
+
+
+def _next_call(exchange: Exchange, reply: Any) -> Call | None:
+    try:
+        return exchange.send(reply)
+    except StopIteration:
+        return None
 
 
 _syncers: weakref.WeakSet[Syncer] = weakref.WeakSet()

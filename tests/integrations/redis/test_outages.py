@@ -142,7 +142,7 @@ def test_the_backlog_is_bounded_and_limits_still_hold(make_process, redis_server
         for attempt in run:
             attempt.report(error_signal=0.9**attempt.number)
     assert (run.decision.reason, run.decision.totals.iterations) == ("max_iterations", 60)
-    assert sum(len(each._waiting) for each in store_of(rig).unsent()) < 20
+    assert sum(len(each._waiting) for each in store_of(rig).unsent) < 20
     assert sum("waiting for Redis" in each for each in notices(caplog)) == 1
     redis_server.start()
     wait_until(rig.guard.force_flush)
