@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from ._processor import newest_processor
 from ._sources.spans.log_events import add_content, content_event, event_of
-from ._sources.spans.marks import Report
 from ._sources.spans.open_spans import process_spans
 from ._sources.spans.outcomes import EVALUATION_EVENT
+from ._sources.spans.reading import Report
 from ._system.faults import Problems
 
 if TYPE_CHECKING:

@@ -165,7 +165,7 @@ class Run:
     def _read_decision(self, *, refreshes: bool = True) -> Decision:
         """The store's, or the last that it gave if it has since forgotten the loop."""
         if self._span is not None:
-            question = question_inside(self._span.processor._tracker, self._span.known)
+            question = question_inside(self._span.known)
             decision = self._guard.decision(question) if refreshes else self._guard.known_decision(question)
             if decision.loop_id is not None or decision.should_stop:
                 self._decision = decision

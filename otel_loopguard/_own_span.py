@@ -17,9 +17,9 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TracerProvider
 
 from ._core import names
 from ._processor import LoopGuardProcessor, default_processor, newest_processor
-from ._sources.spans.marks import Report
 from ._sources.spans.open_spans import OpenSpan, process_spans
 from ._sources.spans.questions import current_span, with_unsampled_span
+from ._sources.spans.reading import Report
 
 _NO_PROVIDER = (
     "loop() has no tracer provider, so it exports no spans and does not see the model and tool spans inside it. "

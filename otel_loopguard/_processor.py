@@ -60,9 +60,8 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         )
         is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
         self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
-        self._tracker.has_journal = self._core.has_journal
         self._ends_early = False
-        if self._tracker.has_journal or self._core.store.is_shared:
+        if self._core.has_journal or self._core.store.is_shared:
             catalogue.load()  # both keep each call's cost
         _processors.append(weakref.ref(self, _forget))
 
@@ -142,7 +141,7 @@ class _GuardWithSpans(LoopGuardProcessor):
     def __init__(self, guard: Guard) -> None:
         vars(self).update(vars(guard))
         self._tracker = vars(guard).get("_tracker") or Tracker(self._core, process_spans)
-        vars(guard)["_tracker"], self._tracker.has_journal = self._tracker, self._core.has_journal
+        vars(guard)["_tracker"] = self._tracker
 
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         return self._core, super()._ask(trace_id, loop_id, purpose)[1]

@@ -52,7 +52,6 @@ class GuardCore:
         self.quotas = quotas
         """This class reads and grants. Its maker adds `charge_quotas` as a listener, which charges usage."""
         self.has_journal = False
-        """A journal records each step's features, so they are measured even if the policy reads none."""
         self._asker = Asker(asking)
 
     def record(self, facts: Sequence[Fact], applied: Publish | None = None) -> None:

@@ -25,7 +25,7 @@ from .._sources.pricing import price_call
 from .._sources.spans.claim_notes import note_claims
 from .._sources.spans.first_hand import FirstHandCall, current_call
 from .._sources.spans.identity import accounts_for, identity_of
-from .._sources.spans.membership import LoopResolver
+from .._sources.spans.membership import place_inside
 from .._sources.spans.open_spans import process_spans
 from .._sources.spans.questions import current_span
 from .._sources.spans.reading import read_identity
@@ -69,7 +69,7 @@ class Caller:
         self.loop: LoopRef | None = None
         self.policy, self.identity = core.policy, NOBODY
         if self.span is not None:
-            self.loop = LoopResolver(core.store.get).place_inside(self.span, "call").loop
+            self.loop = place_inside(self.span, "call").loop
             self.identity = identity_of(self.span)
             self.policy = self.loop.policy if self.span.owner.recorder is core else core.policy
         if attributes or core.policy.quotas:

@@ -9,8 +9,7 @@ import zlib
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from .usage import MAX_COUNT as MAX_COUNT
-from .usage import first_amount as first_amount
+from .usage import MAX_COUNT
 
 Attributes = dict[str, Any]
 
@@ -37,7 +36,7 @@ def to_number(value: object) -> float | None:
         elif isinstance(value, str):
             text = value[:400].strip().lower()
             number = _TRUTH[text] if text in _TRUTH else float(text)
-        elif isinstance(value, bytes):
+        elif value is None or isinstance(value, bytes):
             return None
         elif isinstance(value, Sized) and getattr(value, "ndim", None) != 0:
             number = float(len(value))
@@ -57,6 +56,8 @@ def first_value(values: Mapping[str, Any], *keys: str) -> Any:
 
 def to_label(value: object, length: int = _MAX_LABEL) -> str | None:
     """A short name, which any encoder accepts. Long names stay distinct."""
+    if type(value) is str and len(value) <= length and value.isascii():
+        return value or None
     if value is None or value == "":
         return None
     if type(value) is int and abs(value) < MAX_COUNT:

@@ -19,8 +19,9 @@ from .._sources.messages.parsing import RequestedCall
 from .._sources.spans.dialects import genai
 from .._sources.spans.first_hand import FirstHandCall, current_call
 from .._sources.spans.identity import identity_facts
-from .._sources.spans.marks import Report
+from .._sources.spans.membership import place_inside
 from .._sources.spans.open_spans import OpenSpan, process_spans
+from .._sources.spans.reading import Report
 from ._host import PROCESSOR_KEY, attached, contained
 
 
@@ -112,7 +113,7 @@ class Run:
                 reporter.record([*whose, *facts], [call])
 
     def _reporter(self) -> Reporter:
-        return Reporter(self.processor._core, self.processor._tracker.resolver.place_inside(self.span, "call").loop)
+        return Reporter(self.processor._core, place_inside(self.span, "call").loop)
 
 
 def agent_span(scope: str) -> OpenSpan | None:

@@ -10,8 +10,8 @@ from opentelemetry.trace import get_current_span
 
 from .._own_span import OwnSpan
 from .._processor import newest_processor
-from .._sources.spans.marks import Report
 from .._sources.spans.open_spans import process_spans
+from .._sources.spans.reading import Report
 from ._host import attached, contained
 
 

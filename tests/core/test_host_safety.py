@@ -254,3 +254,11 @@ def test_a_stop_holds(rig, errors):
 @given(st.sets(st.floats(0, allow_infinity=False) | st.floats(1, 1.0001), min_size=1, max_size=60))
 def test_a_strictly_falling_error_is_stopped_only_by_its_target_or_a_budget(rig, errors):
     assert rig.run_errors(sorted(errors, reverse=True)).reason in (None, "target_met", "max_iterations")
+
+
+def test_one_long_trace_keeps_a_bounded_number_of_replies(rig, monkeypatch):
+    monkeypatch.setattr("otel_loopguard._sources.spans.requested_calls._MAX_REPLIES", 10)
+    with rig.tracer.start_as_current_span("worker") as worker:
+        for job in range(50):
+            rig.tracer.start_span("chat", attributes={"gen_ai.operation.name": "chat", "loopguard.id": job + 1}).end()
+        assert 0 < len(rig.guard._tracker.spans.find(worker.context).trace.replies) <= 10

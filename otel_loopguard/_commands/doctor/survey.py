@@ -14,8 +14,7 @@ from ..._core.loops.events import BlindSpotFound, Decided, Event, IterationEnded
 from ..._core.policy import Price
 from ..._sources.pricing import cost_of
 from ..._sources.spans.duplicates import has_content
-from ..._sources.spans.marks import Report
-from ..._sources.spans.reading import Reading, read_span
+from ..._sources.spans.reading import Report, read_span
 from ..._sources.values import Attributes
 
 
@@ -43,11 +42,10 @@ class Survey:
         self, span: ReadableSpan, attributes: Attributes, report: Report | None, prices: Mapping[str, Price]
     ) -> None:
         self.counts["spans"] += 1
-        reading = Reading()
-        read_span(span, attributes, report, reading)
+        reading = read_span(span, attributes, report)
         model = reading.model
         if model or reading.tools:
-            self.scopes[span.instrumentation_scope.name if span.instrumentation_scope else ""] += 1
+            self.scopes[reading.scope] += 1
             self.counts["with_content"] += bool(model and model.has_content) or any(map(has_content, reading.tools))
         if model and model.usage and model.usage.cost_usd is None:
             name = model.model or ""

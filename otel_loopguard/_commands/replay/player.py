@@ -51,6 +51,7 @@ class Replay:
         self._recording, self._listen = recording, listen
         self._store = MemoryStore(sys.maxsize, math.inf)
         self._guard = GuardCore(policy, self._store, self._publish, asking=asking)
+        self._guard.has_journal = True
         self._tracker = Tracker(self._guard)
         self._collector = Collector(self._store.get)
         self._problems = Problems()

@@ -47,6 +47,8 @@ class Recorder(Protocol):
     policy: Policy
     store: Store
     publish: Publish
+    has_journal: bool
+    """A journal records each step's features, so they are measured even if the policy reads none."""
 
     def record(self, facts: Sequence[Fact]) -> None:
         """Give the facts of one span to each tree that they name."""

@@ -15,8 +15,9 @@ from ..._sources.recordings.ordering import MISSING_ROOT_ID, RecordedTrace
 from ..._sources.recordings.player import NO_CONTEXT, Player
 from ..._sources.recordings.span import RecordedSpan
 from ..._sources.spans.identity import identity_of
-from ..._sources.spans.marks import Report
+from ..._sources.spans.membership import place_inside
 from ..._sources.spans.open_spans import OpenSpan
+from ..._sources.spans.reading import Report
 from ..._sources.spans.tracker import Tracker
 from .late_loops import LateLoops
 from .parents import MAX_KEPT, Inheritance, Parents, add_uncharged, note_latest
@@ -122,7 +123,7 @@ class PartPlayer(Player):
         if inheritance is None:
             self.tracker.start(span, NO_CONTEXT)
         else:
-            self._inherit(table.add(span, key, span.parent, NO_CONTEXT, None, self.tracker), inheritance, span)
+            self._inherit(table.add(span, key, NO_CONTEXT, self.tracker), inheritance, span)
         if (known := self._arrived.get(span.span_id)) is not None:
             opened = table.spans[key]
             opened.contains |= known.contains
@@ -132,7 +133,7 @@ class PartPlayer(Player):
             self._charge(opened, known, span.end_ns)
 
     def _inherit(self, opened: OpenSpan, inheritance: Inheritance, span: RecordedSpan) -> None:
-        loop = self.tracker.resolver.place_inside(opened, "call").loop
+        loop = place_inside(opened, "call").loop
         if (provisional := inheritance.takes_over) is not None:
             loop = opened.loop = loop.replace(id=provisional.id, is_provisional=True)
             self._loops.take_over(loop, span.end_ns)

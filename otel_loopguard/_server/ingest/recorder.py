@@ -22,6 +22,7 @@ class SpanRecorder:
     def __init__(self, guard: GuardCore) -> None:
         self.guard = guard
         self.policy, self.store, self.publish = guard.policy, guard.store, guard.publish
+        self.has_journal = True
         self.facts: list[Fact] = []
         """Those of the span that was played last; likewise the usage."""
         self.usage: list[UsageAdded] = []

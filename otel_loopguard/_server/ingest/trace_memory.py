@@ -6,7 +6,6 @@ from collections import deque
 
 from ..._core.loops.arrivals import Arrivals, ReportedCall
 from ..._core.loops.facts import CallsMade
-from ..._core.steps import ToolCall
 from ..._sources.recordings.span import RecordedSpan
 from ..._sources.spans.duplicates import SeenCall
 from ..._sources.spans.open_spans import OpenSpan, OpenTrace
@@ -21,7 +20,7 @@ class TraceMemory:
         """It begins with what the tree knows, since another replica may have had the spans so far."""
         self.calls = OpenTrace(trace_id)
         self.calls.recent_calls = [
-            SeenCall(scopes, started_ns, ended_ns, None if tool is None else ToolCall(tool), usage, has_content)
+            SeenCall(scopes, started_ns, ended_ns, tool, usage, has_content)
             for scopes, started_ns, ended_ns, tool, usage, has_content in arrivals.last_calls
         ]
         self.placeholders: dict[int, OpenSpan] = {}
@@ -35,9 +34,7 @@ class TraceMemory:
 
     def last_calls(self) -> tuple[ReportedCall, ...]:
         return tuple(
-            ReportedCall(
-                each.scopes, each.started_ns, each.ended_ns, each.tool and each.tool.name, each.usage, each.has_content
-            )
+            ReportedCall(each.scopes, each.started_ns, each.ended_ns, each.tool, each.usage, each.has_content)
             for each in self.calls.recent_calls[-_SHARED_CALLS:]
         )
 

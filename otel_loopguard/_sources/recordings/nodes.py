@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from ..._core import names
 from ..._core.policy import Policy
-from ..spans.marks import NO_MARKS
-from ..spans.reading import IDENTITY_KEYS, ITERATION_KEYS, RELEVANT_KEYS, read_outline
+from ..spans.reading import IDENTITY_KEYS, ITERATION_KEYS, NO_MARKS, RELEVANT_KEYS, read_outline
 from ..values import to_number
 from .span import RecordedSpan
 

@@ -7,7 +7,6 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import StatusCode
 
 from ..._core.steps import ToolCall, Usage
 from ..messages.parsing import Message, RequestedCall, block_text
@@ -42,8 +41,12 @@ class ModelCall(Struct):
     has_failed: bool = False
 
     @property
+    def calls_tools(self) -> bool:
+        return bool(self.requested) or self.wants_tools
+
+    @property
     def gave_nothing(self) -> bool:
-        has_reply = self.thought or self.requested or self.server_calls or self.wants_tools or self.hit_token_cap
+        has_reply = self.thought or self.calls_tools or self.server_calls or self.hit_token_cap
         return self.has_failed and not has_reply and not (self.usage and self.usage.output_tokens)
 
     def set_finish_reasons(self, reasons: object) -> None:
@@ -89,18 +92,11 @@ def make_tool_call(
     span: ReadableSpan, name: object, arguments: object, result: object, *, is_error: bool = False
 ) -> ToolCall:
     text = result if type(result) is str and result[:1] not in _MAY_BE_WRAPPED else _unwrap_result(result)
-    if span.status.status_code is StatusCode.ERROR:
-        is_error = True
+    is_error = is_error or not span.status.is_ok
     if is_error and not text:
         text = _failure_text(span)
-    return ToolCall(
-        to_label(name or span.name) or "tool",
-        _unwrap_arguments(arguments),
-        text,
-        is_error,
-        span.start_time or 0,
-        span.end_time or 0,
-    )
+    label = to_label(name or span.name) or "tool"
+    return ToolCall(label, _unwrap_arguments(arguments), text, is_error, span.start_time or 0, span.end_time or 0)
 
 
 def _failure_text(span: ReadableSpan) -> str:

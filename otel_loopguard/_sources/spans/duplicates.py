@@ -36,19 +36,21 @@ class SeenCall(Struct):
     scopes: tuple[str, ...]
     started_ns: int
     ended_ns: int
-    tool: ToolCall | None = None
-    """None for a model call. A tool call is kept with its text only while some of that is missing."""
+    tool: str | None = None
+    """None for a model call."""
     usage: Usage | None = None
     has_content: bool = False
+    response_id: object = None
+    incomplete: ToolCall | None = None
+    """A tool call is kept with its text only while some of that is missing."""
     loop: LoopRef | None = None
     """Where it was counted."""
     parent: OpenSpan | None = None
     """Of the span that reported it last."""
-    response_id: object = None
 
     def keep_tool(self, call: ToolCall) -> None:
-        self.has_content = has_content(call)
-        self.tool = ToolCall(call.name) if self.has_content else call
+        self.tool, self.has_content = call.name, has_content(call)
+        self.incomplete = None if self.has_content else call
 
 
 def has_content(call: ToolCall) -> bool:
@@ -65,26 +67,24 @@ def merged(call: ToolCall, other: ToolCall) -> ToolCall:
     )
 
 
-def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool) -> SeenCall | None:
+def earlier_report(span: OpenSpan, call: SeenCall, *, wraps_a_call: bool = False) -> SeenCall | None:
     """The earlier report of the same call, if there is one. Otherwise this one is remembered."""
     recent: list[SeenCall] = span.trace.recent_calls
-    found = []
     if overlapping := _overlapping(recent, call):
         found = [each for each in overlapping if wraps_a_call and _wraps(span, call, each)]
-        found = found or [each for each in overlapping if _is_other_witness(call, each)]
-    if not found:
-        call.parent = span.parent
-        recent.append(call)
-        del recent[: -min(_REMEMBERED + len(overlapping), _REMEMBERED_IF_AT_ONCE)]
-        return None
-    earlier = min(found, key=lambda each: abs(each.started_ns - call.started_ns))
-    earlier.scopes, earlier.parent = (*earlier.scopes[-3:], *call.scopes), span.parent
-    return earlier
+        if found := found or [each for each in overlapping if _is_other_witness(call, each)]:
+            earlier = min(found, key=lambda each: abs(each.started_ns - call.started_ns))
+            earlier.scopes, earlier.parent = (*earlier.scopes[-3:], *call.scopes), span.parent
+            return earlier
+    call.parent = span.parent
+    recent.append(call)
+    del recent[: -min(_REMEMBERED + len(overlapping), _REMEMBERED_IF_AT_ONCE)]
+    return None
 
 
 def report_of_response(span: OpenSpan, call: SeenCall) -> SeenCall | None:
     """Another instrumentor's report of the same response, whatever its times and counts."""
-    recent: list[SeenCall] = span.trace.recent_calls[::-1] if call.response_id else []
+    recent: list[SeenCall] = span.trace.recent_calls[::-1]
     same = next((each for each in recent if each.response_id == call.response_id), None)
     if same is None or call.scopes[0] in same.scopes:
         return None
@@ -103,10 +103,6 @@ def pass_to_parent(span: OpenSpan) -> None:
         span.parent.contains |= span.contains & (PAST_A_BOUNDARY if is_agent else ~(ITERATION | SCORED | STATED_COST))
         if span.usage is not None:
             span.parent.add_usage(span.usage)
-
-
-def states_its_cost(span: OpenSpan) -> bool:
-    return bool(span.contains & STATED_COST)
 
 
 def are_alike(one: Usage, other: Usage) -> bool:
@@ -144,8 +140,8 @@ def _wraps(span: OpenSpan, outer: SeenCall, inner: SeenCall) -> bool:
     if outer.tool is None or inner.tool is None or not _holds(span, inner):
         return False
     # A toolset may prefix or change the name by which its server knows a tool.
-    is_renamed = outer.tool.name.endswith(inner.tool.name) or (outer.has_content and not inner.has_content)
-    return outer.tool.name == inner.tool.name or (is_renamed and outer.scopes[0] not in inner.scopes)
+    is_renamed = outer.tool.endswith(inner.tool) or (outer.has_content and not inner.has_content)
+    return outer.tool == inner.tool or (is_renamed and outer.scopes[0] not in inner.scopes)
 
 
 def _is_other_witness(call: SeenCall, earlier: SeenCall) -> bool:
@@ -153,7 +149,7 @@ def _is_other_witness(call: SeenCall, earlier: SeenCall) -> bool:
     if call.scopes[0] in earlier.scopes:
         return False
     if call.tool is not None or earlier.tool is not None:
-        return call.tool is not None and earlier.tool is not None and call.tool.name == earlier.tool.name
+        return call.tool == earlier.tool
     if call.usage and earlier.usage and not earlier.usage.estimated_tokens:
         return are_alike(call.usage, earlier.usage)
     overlap = min(call.ended_ns, earlier.ended_ns) - max(call.started_ns, earlier.started_ns)

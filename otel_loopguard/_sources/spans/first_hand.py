@@ -7,12 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import time_ns
 
-from opentelemetry.sdk.trace import ReadableSpan
-
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import Usage
 from . import duplicates
-from .membership import LoopResolver
+from .membership import place_of_work
 from .open_spans import OpenSpan, OpenTrace
 from .reading import Reading
 
@@ -41,9 +39,8 @@ class FirstHandCall:
             if len(_unplaced) > _REMEMBERED:
                 _unplaced.popitem(last=False)
 
-    def overlaps(self, span: ReadableSpan) -> bool:
-        is_over = self.ended_ns is not None and self.ended_ns < (span.start_time or 0)
-        return not is_over and self.started_ns <= (span.end_time or 0)
+    def overlaps(self, span: Reading) -> bool:
+        return self.started_ns <= span.ended_ns and (self.ended_ns is None or span.started_ns <= self.ended_ns)
 
 
 current_call: ContextVar[FirstHandCall | None] = ContextVar("loopguard_first_hand_call", default=None)
@@ -53,21 +50,22 @@ _unplaced: OrderedDict[int, FirstHandCall] = OrderedDict()
 """By their tokens: the calls made under no span. Some instrumentors never make their spans current."""
 
 
-def is_reported(span: OpenSpan, ended: ReadableSpan, reading: Reading, resolver: LoopResolver) -> bool:
+def is_reported(span: OpenSpan, reading: Reading) -> bool:
     """Whether a span's call has a first-hand report. If so, the spans around it do not count it either."""
     around = current_call.get()
     if not (span.trace.first_hand or around or _unplaced) or reading.kind not in ("model", "tool"):
         return False
-    loop = resolver.place_of_work(span, "question").loop
+    loop = place_of_work(span, "question").loop
     calls: list[FirstHandCall] = [call for call in span.trace.first_hand[::-1] if _are_nested(call.loop, loop)]
     if reading.model is None:
         if not any(reading.tools[0].name.endswith(name) for call in calls for name in call.tools):
             return False
         span.contains = (span.contains & duplicates.PAST_A_BOUNDARY) | duplicates.TOOL
         return True
-    scope, usage = ended.instrumentation_scope.name if ended.instrumentation_scope else "", reading.model.usage
+    scope, usage = reading.scope, reading.model.usage
     candidates = filter(None, (around, *calls, _unplaced.get(usage.tokens) if usage else None))
-    if (call := next((each for each in candidates if scope not in each.scopes and each.overlaps(ended)), None)) is None:
+    call = next((each for each in candidates if scope not in each.scopes and each.overlaps(reading)), None)
+    if call is None:
         return False
     if call.loop is None:
         call.place_in(span.trace, loop)

@@ -2,17 +2,48 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..._core.loops.answers import FindTree, find_loop
 from ..._core.loops.blind_spots import BlindSpot
-from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, IdentitySeen
+from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, HistoryInherited, IdentitySeen
 from ..._core.loops.identity import NOBODY, Account, Identity
+from ..._core.loops.reference import LoopRef
 from ..._core.quota import Quota
 from ..values import Attributes, to_label
-from .conversations import Conversations
 from .open_spans import OpenSpan
 from .reading import IDENTITY_KEYS, read_identity
+
+_MAX_CONVERSATIONS = 10_000
+
+
+class Conversations:
+    """Joins the traces of one turn, for the detectors alone. Each approval by a person may start a new trace.
+
+    It takes no lock: each change is one operation.
+    """
+
+    def __init__(self, find: FindTree) -> None:
+        self._find = find
+        self._latest: OrderedDict[tuple[str, str | None], LoopRef] = OrderedDict()
+
+    def history_for(self, loop: LoopRef, conversation_id: str, time_ns: int) -> HistoryInherited | None:
+        """Call it for each call. For a loop's first, it gives the history of the loop before, if that is kept."""
+        key = conversation_id, loop.name
+        latest = self._latest.get(key)
+        if loop.kind == "joined" or (latest is not None and latest.address == loop.address):
+            return None
+        self._latest.pop(key, None)
+        self._latest[key] = loop
+        if len(self._latest) > _MAX_CONVERSATIONS:
+            self._latest.popitem(last=False)
+        paused = find_loop(self._find, latest) if latest else None
+        if paused is None or paused.is_open or paused.assembler is None:
+            return None
+        past = paused.assembler.as_past_run(is_stopped=paused.state.verdict.is_stopped)
+        return HistoryInherited(loop, time_ns, past=past, recent_text=paused.recent_text.copy())
 
 
 def identity_of(span: OpenSpan) -> Identity:
@@ -25,7 +56,7 @@ def identity_of(span: OpenSpan) -> Identity:
         if each.report is not None and each.report.policy is not None:
             quotas = (*quotas, *each.report.policy.quotas)
     if span.baggage:
-        from_baggage = read_identity(dict(span.baggage))
+        from_baggage = read_identity(span.baggage)
         user, conversation = user or from_baggage[0], conversation or from_baggage[1]
     if not (user or conversation or quotas):
         return NOBODY
@@ -88,5 +119,5 @@ def _key(
     is_user, is_conversation = read_identity({quota.per: "set"})
     if not (is_user or is_conversation):
         return None
-    named = (read_identity(dict(values))[0 if is_user else 1] for values in attributes)
+    named = (read_identity(values)[0 if is_user else 1] for values in attributes)
     return (user if is_user else conversation) or next(filter(None, named), None)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from weakref import ref
 
 from msgspec import Struct
+from opentelemetry.baggage import get_all as get_baggage
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, get_current_span
@@ -17,8 +18,7 @@ from ..._core.loops.reference import Address, LoopRef
 from ..._core.loops.store import Recorder
 from ..._core.steps import Usage
 from ..values import Attributes
-from .marks import NO_MARKS, Marks, Report
-from .reading import IDENTITY_KEYS, attributes_of, read_identity, read_outline
+from .reading import IDENTITY_KEYS, NO_MARKS, Marks, Report, attributes_of, read_identity, read_outline
 
 
 class Owner(Protocol):
@@ -34,32 +34,22 @@ class Owner(Protocol):
     def abandon(self, span: OpenSpan) -> None: ...
 
 
-class OpenTrace:
+class OpenTrace(Struct, eq=False):
     """What the spans of one trace share, while any is open."""
 
-    __slots__ = (
-        "first_hand",
-        "has_identity",
-        "id",
-        "last_call_loop",
-        "last_tool_ns",
-        "recent_calls",
-        "requests",
-        "roots",
-    )
+    id: int
+    roots: dict[int, OpenSpan] = {}
+    """The open spans that have no parent in this process."""
+    recent_calls: list[Any] = []
+    replies: dict[Address, Any] = {}
+    """For each loop, its last model call."""
+    first_hand: tuple[Any, ...] = ()
+    """The latest calls that were reported with no span."""
+    last_call_loop: LoopRef | None = None
+    last_tool_ns: int = 0
+    has_identity: bool = False
 
-    def __init__(self, trace_id: int) -> None:
-        self.id = trace_id
-        self.roots: dict[int, OpenSpan] = {}
-        """The open spans that have no parent in this process."""
-        self.recent_calls: list[Any] = []
-        self.requests: dict[Address, Any] = {}
-        """For each loop, its last model call."""
-        self.first_hand: tuple[Any, ...] = ()
-        """The latest calls that were reported with no span."""
-        self.last_call_loop: LoopRef | None = None
-        self.last_tool_ns = 0
-        self.has_identity = False
+    __repr__ = object.__repr__
 
     @property
     def root(self) -> OpenSpan | None:
@@ -74,6 +64,8 @@ class OpenSpan(Struct, eq=False):
     trace: OpenTrace
     baggage: Any
     owner: Owner
+    task_began_ns: int = 0
+    """When the root span around it began, if that span's parent is in another process."""
     span: Callable[[], ReadableSpan | None] = lambda: None
     """A weak reference."""
     is_ended: bool = False
@@ -103,14 +95,13 @@ class OpenSpan(Struct, eq=False):
     def add_usage(self, usage: Usage) -> None:
         self.usage = usage if self.usage is None else self.usage.plus(usage)
 
-    @property
-    def task_began_ns(self) -> int:
-        """When the root span around it began, if that span's parent is in another process."""
-        top = self
-        while top.parent is not None:
-            top = top.parent
-        root = top.span()
-        return (root.start_time or 0) if root and root.parent and root.parent.is_remote else 0
+    def stop_watching(self, attributes: Attributes, *, has_overflowed: bool) -> Attributes:
+        """Returns the attributes, with those that did not fit on the span."""
+        self.if_lost = None
+        if self.written:
+            attributes = self.written | attributes if has_overflowed else attributes
+            self.written.clear()
+        return attributes
 
     def read_marks(self) -> Marks:
         """Read when a span inside needs them, not when this one starts: most frameworks set them later."""
@@ -143,11 +134,10 @@ class OpenSpan(Struct, eq=False):
             span = span.parent
 
     def forget(self, _: object) -> None:
-        table, key = self.table, self.key
-        if table.spans.get(key) is self:
-            table.spans.pop(key, None)
+        if self.table.spans.get(self.key) is self:
+            self.table.spans.pop(self.key, None)
         if not self.is_ended and (self.loop is not None or self.parent is None or self.if_lost):
-            table.lost.append(self)
+            self.table.lost.append(self)
 
 
 class SpanTable:
@@ -168,27 +158,24 @@ class SpanTable:
         return known.span() if known else None
 
     def add(
-        self,
-        span: ReadableSpan,
-        key: tuple[int, int],
-        ids: SpanContext | None,
-        context: Context,
-        baggage: Any,
-        owner: Owner,
+        self, span: ReadableSpan, key: tuple[int, int], context: Context, owner: Owner, *, is_new: bool = True
     ) -> OpenSpan:
-        """`ids` are those of the span's parent."""
-        parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, baggage, owner))
-        # Skipping what has ended keeps a chain of spans, each the child of the last, from growing.
-        quota_keys = None
-        while parent is not None and parent.is_ended and parent.parent is not None and not _begins_a_loop(parent):
-            quota_keys = (parent.quota_keys or {}) | (quota_keys or {})
-            parent = parent.parent
-        trace = parent.trace if parent else self.traces.get(key[0]) or OpenTrace(key[0])
-        added = self.spans[key] = OpenSpan(self, key, key[1], parent, trace, baggage, owner)
-        added.span, added.quota_keys = ref(span, added.forget), quota_keys
+        """`is_new` says that the span is just starting, in this context."""
+        ids = span.parent
+        # A context that holds only the parent has no baggage.
+        baggage = None if ids and len(context) == 1 else get_baggage(context) or None
+        parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, owner))
         if parent is None:
-            trace.roots[key[1]] = added
-            self.traces[key[0]] = trace
+            if is_new and ids is None and key[0] not in self.traces:
+                owner.recorder.store.forget(key[0])  # a seeded random generator gives a new trace the id of an old one
+            trace = self.traces.setdefault(key[0], OpenTrace(key[0]))
+            began_ns = (span.start_time or 0) if ids and ids.is_remote else 0
+            added = trace.roots[key[1]] = OpenSpan(self, key, key[1], None, trace, baggage, owner, began_ns)
+        else:
+            added = OpenSpan(self, key, key[1], parent, parent.trace, baggage, owner, parent.task_began_ns)
+            if parent.is_ended:
+                _skip_ended_parents(added)
+        added.span, self.spans[key] = ref(span, added.forget), added
         return added
 
     def close_root(self, root: OpenSpan) -> bool:
@@ -199,19 +186,23 @@ class SpanTable:
             self.traces.pop(trace.id, None)
         return not trace.roots
 
-    def _find_parent(self, ids: SpanContext, context: Context, baggage: Any, owner: Owner) -> OpenSpan | None:
+    def _find_parent(self, ids: SpanContext, context: Context, owner: Owner) -> OpenSpan | None:
         """A parent that started before the processor was added, or that the host has let go."""
         if ids.is_remote:
             return None
         span = get_current_span(context)
         if isinstance(span, ReadableSpan) and span.context.span_id == ids.span_id and span.end_time is None:
-            return self.add(span, ids[:2], span.parent, Context(), baggage, owner)
+            parent = self.add(span, ids[:2], Context(), owner, is_new=False)
+            parent.baggage = get_baggage(context) or None
+            return parent
         trace = self.traces.get(ids.trace_id)
         return trace.root if trace else None
 
 
-def _begins_a_loop(span: OpenSpan) -> bool:
-    return span.loop is not None or span.marks.loop_id is not None
+def _skip_ended_parents(span: OpenSpan) -> None:
+    """This keeps a chain of spans, each the child of the last, from growing."""
+    while (parent := span.parent) and parent.is_ended and parent.parent and not (parent.loop or parent.marks.loop_id):
+        span.parent, span.quota_keys = parent.parent, (parent.quota_keys or {}) | (span.quota_keys or {})
 
 
 process_spans = SpanTable()

@@ -20,7 +20,7 @@ from ..._core.loops.reference import Key
 from ..values import to_loop_id
 from . import blind_spots
 from .identity import identity_of
-from .membership import Purpose, trace_loop
+from .membership import Purpose, place_inside, trace_loop
 from .open_spans import OpenSpan, SpanTable
 from .tracker import Tracker
 
@@ -32,7 +32,7 @@ def located(tracker: Tracker, asked: Question, purpose: Purpose) -> Question:
     """A question that has only the caller's ids, with what the open spans add."""
     spans, key = tracker.spans, asked.key
     if asked.named == "loop":
-        if isinstance(key, str) and _TRACE_ID.fullmatch(key) and not tracker.recorder.store.get(key):
+        if isinstance(key, str) and _TRACE_ID.fullmatch(key) and not tracker.store.get(key):
             key = int(key, 16) if int(key, 16) in spans.traces else key
         root = None if asked.loop else open_root(spans, key)
         return asked._replace(key=key, loop=trace_loop(root)) if root else asked
@@ -40,20 +40,18 @@ def located(tracker: Tracker, asked: Question, purpose: Purpose) -> Question:
     if asked.named is None:
         key = span.trace.id if span else get_current_span().get_span_context().trace_id
     if span is not None and span.trace.id == key:
-        return question_inside(tracker, span, purpose, asked.named)
+        return question_inside(span, purpose, asked.named)
     if root := open_root(spans, key):
         return asked._replace(key=key, loop=trace_loop(root), accounts=_identity(root).accounts)
-    if asked.named is None and not tracker.recorder.store.get(key) and (loop_id := to_loop_id(get_baggage(names.ID))):
+    if asked.named is None and not tracker.store.get(key) and (loop_id := to_loop_id(get_baggage(names.ID))):
         return Question(loop_id, asked.now_ns)
     ids = get_current_span().get_span_context()
     remote_parent = ids.span_id if ids.is_remote and ids.trace_id == key else None
     return asked._replace(key=key, remote_parent=remote_parent, if_unknown=_why_unknown(key))
 
 
-def question_inside(
-    tracker: Tracker, span: OpenSpan, purpose: Purpose = "question", named: Literal["trace"] | None = None
-) -> Question:
-    place = tracker.resolver.place_inside(span, purpose)
+def question_inside(span: OpenSpan, purpose: Purpose = "question", named: Literal["trace"] | None = None) -> Question:
+    place = place_inside(span, purpose)
     identity = _identity(span)
     about = span.trace.id, time_ns(), place.loop
     return Question(*about, True, identity.accounts, span.id, place.turn, named, identity=identity)

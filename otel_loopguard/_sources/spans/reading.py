@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
@@ -9,13 +12,13 @@ from opentelemetry.trace import StatusCode
 from ..._core import names
 from ..._core.convergence import Score
 from ..._core.loops.blind_spots import BlindSpot
-from ..._core.loops.facts import Status
+from ..._core.loops.facts import Ending
+from ..._core.policy import Policy
 from ..._core.steps import Round, ToolCall
 from ..values import Attributes, first_value, to_content, to_label, to_loop_id, to_number
 from . import blind_spots
 from .calls import Dialect, Kind, ModelCall
 from .dialects import claude_code, genai, haystack, langfuse, llamaindex, openinference, openllmetry, vercel
-from .marks import NO_MARKS, Marks, Report
 
 # Where a span has the attributes of several, the first that knows its kind reads it.
 _DIALECTS: tuple[Dialect, ...] = (
@@ -58,17 +61,62 @@ _CONVERSATION_KEYS = (
 IDENTITY_KEYS = frozenset({*_USER_KEYS, *_CONVERSATION_KEYS})
 
 
+class Marks(Struct, frozen=True):
+    """What a span's attributes say about the loop that it is."""
+
+    name: str | None = None
+    loop_id: str | None = None
+    agent: str | None = None
+    target: float | None = None
+    turn: str | None = None
+
+
+NO_MARKS = Marks()
+
+
+class Report(Struct):
+    """What the code that opened a span tells the guard directly. None of it depends on the SDK keeping it."""
+
+    attributes: Attributes = {}
+    thought: str | None = None
+    calls: list[ToolCall] = []
+    policy: Policy | None = None
+    speaks_for_tools: bool = False
+    """Tool spans right under this span are ignored, because the code that opened it reports each call itself."""
+
+
 class Reading(Struct):
+    """Of a span that has ended."""
+
+    span: ReadableSpan
+    attributes: Attributes
+    scope: str
+    started_ns: int
+    ended_ns: int
+    has_failed: bool
     is_iteration: bool = False
     score: Score | None = None
     round: Round | None = None
     turn: str | None = None
     worker: str | None = None
     marks: Marks = NO_MARKS
-    model: ModelCall | None = None
     kind: Kind | None = None
+    """None unless it has a model call or tool calls."""
+    model: ModelCall | None = None
     tools: tuple[ToolCall, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
+    fault: Exception | None = None
+    """What kept the rest from being read."""
+    price_later: Callable[[], None] | None = None
+    """To be called when the catalogue has been loaded, and the span's facts recorded."""
+
+    @property
+    def is_work(self) -> bool:
+        return self.is_iteration or self.kind not in (None, "agent")
+
+    @property
+    def ending(self) -> Ending:
+        return "failed" if self.has_failed else "completed"
 
 
 def attributes_of(span: ReadableSpan) -> Attributes:
@@ -84,64 +132,58 @@ def read_outline(span_name: str, attributes: Attributes) -> tuple[Kind | None, M
     return kind, _marks(span_name, attributes, dialect if kind == "agent" else None)
 
 
-def read_identity(attributes: Attributes) -> tuple[str | None, str | None]:
+def read_identity(attributes: Mapping[str, Any]) -> tuple[str | None, str | None]:
     """The user and the conversation that a span names, in any dialect's spelling."""
     return to_label(first_value(attributes, *_USER_KEYS)), to_label(first_value(attributes, *_CONVERSATION_KEYS))
 
 
-def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None, reading: Reading) -> None:
-    """Fill in `reading`, the counts first, so that limits still hold if a later part fails."""
-    if not ITERATION_KEYS.isdisjoint(attributes):
-        reading.is_iteration = True
-        _read_score(attributes, reading)
-    dialect, kind = (None, None) if _DIALECT_KEYS.isdisjoint(attributes) else _classify(span.name, attributes)
-    if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
-        _read_own_attributes(span, attributes, dialect, kind, reading)
-    if dialect is not None and kind is not None and kind != "agent":
-        _read_call(dialect, kind, span, attributes, reading)
-    elif dialect is not None and kind == "agent" and (model := dialect.read_model(span, attributes)).usage:
-        reading.kind, reading.model = kind, model
+def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None) -> Reading:
+    """The counts are read first, so that limits still hold if a later part fails. `attributes` gains the report's."""
+    if report is not None:
+        attributes |= report.attributes
+    scope, ended_ns, has_failed = span.instrumentation_scope, span.end_time or 0, span.status.status_code is _ERROR
+    reading = Reading(span, attributes, scope.name if scope else "", span.start_time or ended_ns, ended_ns, has_failed)
+    try:
+        if not ITERATION_KEYS.isdisjoint(attributes):
+            reading.is_iteration = True
+            _read_score(attributes, reading)
+        dialect, kind = _classify(span.name, attributes)
+        if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
+            _read_own_attributes(attributes, dialect, kind, reading)
+        if dialect is not None and kind is not None:
+            _read_call(dialect, kind, reading)
+    except Exception as error:
+        reading.fault = error
     if report is not None and (report.thought is not None or report.calls or reading.model):
-        reading.model = reading.model or ModelCall()
-        reading.kind = "model"
+        reading.kind, reading.model, reading.tools = "model", reading.model or ModelCall(), tuple(report.calls)
         reading.model.thought, reading.model.has_content = report.thought, True
-        reading.tools = tuple(report.calls)
+    return reading
 
 
-def status_of(span: ReadableSpan, attributes: Attributes) -> Status:
-    status = span.status
-    if status.status_code is not _ERROR:
-        return "success"
-    cause = f"{attributes.get('error.type')} {(status.description or '')[:200]}".lower()
-    return "timeout" if "timeout" in cause or "timed out" in cause else "failed"
-
-
-def _read_own_attributes(
-    span: ReadableSpan, attributes: Attributes, dialect: Dialect | None, kind: Kind | None, reading: Reading
-) -> None:
+def _read_own_attributes(attributes: Attributes, dialect: Dialect | None, kind: Kind | None, reading: Reading) -> None:
     if names.TURN in attributes:
         reading.turn = to_label(attributes[names.TURN])
     if names.WORKER in attributes:
         reading.worker = to_label(attributes[names.WORKER])
     if kind == "agent" or not _LOOP_KEYS.isdisjoint(attributes):
-        reading.marks = _marks(span.name, attributes, dialect if kind == "agent" else None)
+        reading.marks = _marks(reading.span.name, attributes, dialect if kind == "agent" else None)
     if not _ROUND_KEYS.isdisjoint(attributes):
         reading.round = _read_round(attributes)
         reading.is_iteration |= kind not in ("model", "tool")
 
 
-def _read_call(dialect: Dialect, kind: Kind, span: ReadableSpan, attributes: Attributes, reading: Reading) -> None:
-    reading.kind = kind
+def _read_call(dialect: Dialect, kind: Kind, reading: Reading) -> None:
+    span, attributes, is_tool = reading.span, reading.attributes, kind in ("tool", "retrieval")
     try:
-        if kind in ("tool", "retrieval"):
-            reading.tools = (dialect.read_tool(span, attributes),)
-        else:
-            reading.model = dialect.read_model(span, attributes)
-            reading.model.has_failed = span.status.status_code is _ERROR or "error.type" in attributes
+        if is_tool:
+            reading.kind, reading.tools = kind, (dialect.read_tool(span, attributes),)
+        elif (model := dialect.read_model(span, attributes)).usage or kind != "agent":
+            model.has_failed = kind != "agent" and (reading.has_failed or "error.type" in attributes)
+            reading.kind, reading.model = kind, model
     except Exception:
-        # A call that cannot be read is still a step.
-        is_tool = kind in ("tool", "retrieval")
-        reading.tools, reading.model = ((ToolCall("tool"),), None) if is_tool else ((), ModelCall())
+        if kind != "agent":  # a call that cannot be read is still a step
+            reading.kind = kind
+            reading.tools, reading.model = ((ToolCall("tool"),), None) if is_tool else ((), ModelCall())
         raise
 
 
@@ -167,13 +209,7 @@ def _marks(span_name: str, attributes: Attributes, agent_dialect: Dialect | None
     if name is None and loop_id is None and target is None and turn is None and agent_dialect is None:
         return NO_MARKS
     agent = None if agent_dialect is None else to_label(agent_dialect.agent_name(span_name, attributes)) or "agent"
-    return Marks(
-        to_label(name),
-        to_loop_id(loop_id),
-        agent,
-        None if target is None else to_number(target),
-        to_label(turn),
-    )
+    return Marks(to_label(name), to_loop_id(loop_id), agent, to_number(target), to_label(turn))
 
 
 def _read_score(attributes: Attributes, reading: Reading) -> None:

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from ..._core.loops.open_step import MAX_CALLS_IN_A_STEP
+from ..._core.loops.reference import LoopRef
 from ..._core.steps import ToolCall
 from ..messages.parsing import Message, RequestedCall
 from ..messages.request_tail import results_of
+from .calls import ModelCall
 from .duplicates import has_content, merged
+from .open_spans import OpenTrace
+
+# A worker may run all its jobs in one trace, and a loop with a `loopguard.id` has no end that would free its reply.
+_MAX_REPLIES = 2000
 
 
-@dataclass(slots=True)
-class LastReply:
+class LastReply(Struct):
     """A loop's last model call, and what tool spans have said since."""
 
     requested: Sequence[RequestedCall]
@@ -22,13 +29,8 @@ class LastReply:
     tool_before_ns: int
     """When the trace's last tool span had ended, by then."""
     has_tool_spans: bool = False
-    incomplete: list[ToolCall] = field(default_factory=list)
+    incomplete: list[ToolCall] = []
     """Calls whose spans lacked their arguments or result."""
-
-    @property
-    def needs_next_request(self) -> bool:
-        """Requests are long, so one is read only if it can say something that no tool span has."""
-        return not self.has_tool_spans or bool(self.incomplete)
 
     def add_tool_span(self, call: ToolCall, *, is_first_report: bool) -> None:
         self.has_tool_spans = True
@@ -54,6 +56,14 @@ class LastReply:
     def _take_incomplete(self, name: str) -> ToolCall | None:
         index = next((index for index, call in enumerate(self.incomplete) if name.endswith(call.name)), None)
         return None if index is None else self.incomplete.pop(index)
+
+
+def keep_reply(trace: OpenTrace, loop: LoopRef, model: ModelCall, ended_ns: int) -> None:
+    replies, requested = trace.replies, model.requested[:MAX_CALLS_IN_A_STEP]
+    replies[loop.address] = LastReply(requested, model.wants_tools, ended_ns, trace.last_tool_ns)
+    if len(replies) > _MAX_REPLIES:
+        for address, _ in sorted(replies.copy().items(), key=lambda item: item[1].ended_ns)[: _MAX_REPLIES // 2]:
+            replies.pop(address, None)
 
 
 def quoted_calls(request: Sequence[Message], request_ns: int) -> list[ToolCall]:

@@ -21,23 +21,21 @@ class LengthLimit:
         self._configured = SpanLimits().max_span_attribute_length
         self._learnt: int | None = None
 
-    def forget_cut_text(self, attributes: Attributes, reading: Reading) -> None:
+    def forget_cut_text(self, reading: Reading) -> None:
         """Make cut text unknown, since different texts can be cut to the same one."""
-        if not reading.tools:
-            self._learn(attributes)
         for call in reading.tools:
             arguments, result = call.arguments or "", call.result or ""
             looks_cut = len(arguments) == len(result) or (arguments.startswith('{"') and not arguments.endswith("}"))
             # Unfinished arguments that the tool refused are the model's own doing.
             if self._learnt or (looks_cut and not call.is_error and "error" not in result[:_FIRST_LINE].lower()):
-                self._learn(attributes)
+                self.learn(reading.attributes)
             for limit in (self._configured, self._learnt):
                 if limit and limit in (len(arguments), len(result)):
                     call.arguments = None if len(arguments) == limit else call.arguments
                     call.result = None if len(result) == limit else call.result
                     reading.blind_spots += (blind_spots.CONTENT_CUT,)
 
-    def _learn(self, attributes: Attributes) -> None:
+    def learn(self, attributes: Attributes) -> None:
         longest = max([value for value in attributes.values() if type(value) is str], key=len, default="")
         if self._learnt is not None and len(longest) > self._learnt:
             self._learnt = None

@@ -73,14 +73,13 @@ def kind(span_name: str, attributes: Attributes) -> Kind | None:
         return None
     if operation is None:
         return "tool" if _TOOL_NAME in attributes else "model"
-    if knows_operation(attributes):
+    if isinstance(operation, str) and operation in _KINDS:
         return _KINDS[operation]
     return None if _USAGE_KEYS.isdisjoint(attributes) else "usage"
 
 
 def knows_operation(attributes: Attributes) -> bool:
-    operation = attributes.get(OPERATION)
-    return isinstance(operation, str) and operation in _KINDS
+    return to_label(attributes.get(OPERATION)) in _KINDS
 
 
 def agent_name(span_name: str, attributes: Attributes) -> object:

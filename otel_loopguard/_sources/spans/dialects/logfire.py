@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...values import Attributes, first_amount
+from ...usage import first_amount
+from ...values import Attributes
 
 REQUEST = "request_data"
 _SPAN_TYPE = "logfire.span_type"
