@@ -6,10 +6,11 @@ import json
 import sqlite3
 from collections import defaultdict
 
+from msgspec.structs import astuple
+
 from . import nesting
 from .format import LOOP_EVENTS, Record
 from .loop_summary import LoopSummary
-from .quotas import save_quota
 from .tables import ANY_OF, LoopRows
 
 
@@ -33,7 +34,8 @@ class Batch:
             row = record.time, record.tokens, record.cost_usd
             self._database.execute("INSERT INTO judge_calls VALUES (?, ?, ?)", row)
         elif record.quota:
-            save_quota(self._database, record.time, record.quota)
+            use = record.time, *astuple(record.quota)
+            self._database.execute("INSERT INTO quotas VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", use)
         if record.success is not None or record.right is not None:
             self._add_answers(record, offset)
 

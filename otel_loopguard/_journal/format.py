@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, get_args
 
@@ -33,6 +34,14 @@ Evidence = dict[str, bool | int | _Number | str]
 
 class JournalError(InputError):
     """The journal cannot be used. The message says why, and what to do."""
+
+
+@contextlib.contextmanager
+def needing_room(failure: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except failure as error:
+        raise JournalError(f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with room.") from None
 
 
 class QuotaUse(Struct):

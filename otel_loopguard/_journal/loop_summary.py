@@ -237,8 +237,7 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
     def _take_totals(self, count_id: str, record: Record) -> None:
         """Processes that share a count can write their lines out of order, so a line with less is an earlier one."""
         totals, counts = record.totals, self.counts
-        known = counts[count_id].usage if count_id in counts else NOTHING
-        if (totals.tokens, totals.steps, totals.iterations) >= (known.tokens, known.steps, known.iterations):
+        if count_id not in counts or _progress(totals) >= _progress(counts[count_id].usage):
             counts[count_id] = Spending(totals, totals - record.inner, record.after_stop, record.saved)
         if len(counts) > _MAX_COUNTS:
             oldest = next(each for each in counts if each)
@@ -352,3 +351,8 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
             return  # only one process has given up on it
         self.ending = "completed" if record.status in (None, "success") else record.status
         self.ended, self.ended_by, self.processes = record.time, record.process, []
+
+
+def _progress(totals: Amounts) -> tuple[int, int, int]:
+    """What only grows. An estimate falls when counts replace it."""
+    return totals.tokens - totals.estimated_tokens, totals.steps, totals.iterations

@@ -52,7 +52,7 @@ def overview(loop: LoopSummary, status: str, now: float) -> View:
         "countsSteps": work is not loop.iterations,
         "isAgent": loop.is_agent,
         "toolCalls": loop.tool_calls,
-        "failedSteps": loop.steps.failures + loop.steps.timeouts,
+        "failedSteps": loop.steps.unsuccessful,
         "refusals": loop.refusals,
         "observedRefusals": loop.observed_refusals,
         "lastTools": list(loop.last_tools),

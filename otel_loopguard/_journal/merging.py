@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sqlite3
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from .format import EVENTS, LOOP_EVENTS, JournalError
+from .format import EVENTS, LOOP_EVENTS, needing_room
 from .reader import Reader
 
 HEAD_BYTES = 1 << 16
@@ -39,7 +38,7 @@ class Merger:
 
     def add(self, name: str, file: BinaryIO) -> None:
         reader, first_row, first_time = Reader(), self._rows + 1, None
-        with _room_for_a_temporary_file():
+        with needing_room(sqlite3.OperationalError):
             for line, record in ((line.strip() + b"\n", record) for line, record in reader.lines(file) if record):
                 first_time = first_time or record.time
                 self._database.execute("INSERT INTO lines VALUES (?, ?)", (hash(line), line))
@@ -52,17 +51,9 @@ class Merger:
 
     def lines(self) -> Iterator[bytes]:
         """The file that starts earliest comes first."""
-        with _room_for_a_temporary_file():
+        with needing_room(sqlite3.OperationalError):
             for _, first, last in sorted(self._files):
                 yield from (line for (line,) in self._database.execute(_NEW_IN_FILE, (first, last, first)))
 
     def close(self) -> None:
         self._database.close()
-
-
-@contextlib.contextmanager
-def _room_for_a_temporary_file() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise JournalError(f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with room.") from None

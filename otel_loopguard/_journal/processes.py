@@ -8,33 +8,9 @@ import hashlib
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 HEARTBEAT_SECONDS = 60.0
-_SILENT_PROCESS_SECONDS = 5 * HEARTBEAT_SECONDS
-# For a loop whose lines name no process.
-_SILENT_LOOP_SECONDS = 3600.0
-
-
-class Liveness:
-    """Which of the loops that have no end are running at one moment. Each process is looked up once."""
-
-    def __init__(self, now: float, last_heard: Callable[[str], float]) -> None:
-        self.now, self._last_heard = now, last_heard
-        self._known: dict[str, bool] = {}
-
-    def status(self, processes: Sequence[str], updated: float) -> str:
-        is_running = any(map(self._lives, processes)) if processes else self.now - updated < _SILENT_LOOP_SECONDS
-        return "running" if is_running else "abandoned"
-
-    def _lives(self, process: str) -> bool:
-        if process not in self._known:
-            alive = is_alive(process)
-            if alive is None:
-                alive = self.now - self._last_heard(process) < _SILENT_PROCESS_SECONDS
-            self._known[process] = alive
-        return self._known[process]
 
 
 def this_process() -> str:

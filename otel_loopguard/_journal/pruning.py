@@ -1,19 +1,18 @@
 """Removes old loops from a journal that is being written to."""
 
-from __future__ import annotations
-
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from .appending import is_current
 from .format import LOOP_EVENTS, JournalError, Record, header, to_line
 from .journal import Journal
-from .locking import is_current
-from .reader import Reader, cannot_read
-from .replacing import Replacement
+from .reader import cannot_read, lines_between
+from .replacing import replace_journal
 from .snapshot import NOT_RUNNING, Snapshot
 
 # The latest heartbeats are what keeps the loops of other machines running.
@@ -40,7 +39,7 @@ def prune_journal(path: Path, cutoff: float, *, dry_run: bool = False) -> Pruned
             raise cannot_read(path, error) from None
         try:
             with file, Journal(path) as journal:
-                if pruned := _Pruning(journal, path.resolve(), file, cutoff).run(dry_run=dry_run):
+                if pruned := _Pruning(journal, file, cutoff).run(path.resolve(), dry_run=dry_run):
                     return pruned
         except OSError as error:
             raise JournalError(
@@ -50,34 +49,26 @@ def prune_journal(path: Path, cutoff: float, *, dry_run: bool = False) -> Pruned
 
 
 class _Pruning:
-    def __init__(self, journal: Journal, path: Path, file: BinaryIO, cutoff: float) -> None:
-        self._journal, self._path, self._file, self._cutoff = journal, path, file, cutoff
-        self._old: set[str] = set()
-        self._needs_feedback: set[str] = set()
-        self._loop_count = self._removed_events = 0
+    def __init__(self, journal: Journal, file: BinaryIO, cutoff: float) -> None:
+        self._journal, self._file, self._cutoff = journal, file, cutoff
+        self._removed_events = 0
 
-    @property
-    def _kept_loops(self) -> int:
-        return self._loop_count - len(self._old)
-
-    def run(self, *, dry_run: bool) -> Pruned | None:
+    def run(self, path: Path, *, dry_run: bool) -> Pruned | None:
         """None if another prune got there first."""
-        journal = self._journal
         if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
-            raise JournalError(f"Cannot prune {self._path}, which is not a regular file.")
-        journal.refresh()
-        journal.read(self._choose)
-        if not is_current(self._file.fileno(), self._path):
+            raise JournalError(f"Cannot prune {path}, which is not a regular file.")
+        self._journal.refresh()
+        self._journal.read(self._choose)
+        if not is_current(self._file.fileno(), path):
             return None
-        problems = journal.problems()
         if self._old and dry_run:
             for _ in self._kept_lines():  # counts the lines that would go
                 pass
         elif self._old:
-            if not self._rewrite():
+            if not replace_journal(path, self._file, ".pruning", self._kept_lines(), self._late_lines()):
                 return None
-            journal.refresh()  # so that the next reader finds the index ready
-        return Pruned(len(self._old), self._removed_events, self._kept_loops, problems)
+            self._journal.refresh()  # so that the next reader finds the index ready
+        return Pruned(len(self._old), self._removed_events, self._loop_count - len(self._old), self._problems)
 
     def _choose(self, snapshot: Snapshot) -> None:
         """The loops inside a loop that stays stay too."""
@@ -88,40 +79,29 @@ class _Pruning:
             old -= needed
         self._old, self._loop_count = old, snapshot.count("1")
         self._needs_feedback = {about for about, loop_id in snapshot.connection.execute(_JUDGED) if loop_id not in old}
-
-    def _rewrite(self) -> bool:
-        file, end = self._file, self._journal.revision
-        with Replacement(self._path, file, ".pruning") as replacement:
-            self._copy(replacement.copy)
-            with replacement.holding_writers() as is_ours:
-                if not is_ours:
-                    return False
-                late = Reader(offset=file.seek(end)).lines(file)
-                if resumed := {each.loop_id for _, each in late if each and each.event in LOOP_EVENTS} & self._old:
-                    self._old -= resumed
-                    self._needs_feedback |= resumed
-                    self._copy(replacement.copy)
-                replacement.finish(rest_from=end)
-        return True
-
-    def _copy(self, copy: BinaryIO) -> None:
-        copy.seek(0)
-        copy.truncate()
-        if not self._kept_loops and self._journal.problems():
-            copy.write(to_line(header("heartbeat", time.time_ns())))  # unreadable lines alone are not a journal
-        copy.writelines(self._kept_lines())
+        self._end, self._problems = self._journal.revision, self._journal.problems()
 
     def _kept_lines(self) -> Iterator[bytes]:
         """What has been indexed, less the old loops."""
-        reader, end, self._removed_events = Reader(offset=self._file.seek(0)), self._journal.revision, 0
-        for line, record in reader.lines(self._file):
-            if (beyond := reader.offset - end) > 0:
-                yield line[: max(0, len(line) - beyond)]
-                return
+        if self._problems and len(self._old) == self._loop_count:
+            yield to_line(header("heartbeat", time.time_ns()))  # unreadable lines alone are not a journal
+        for _, line, record in lines_between(self._file, 0, self._end):
             if record and self._is_old(record):
                 self._removed_events += record.event in LOOP_EVENTS
             else:
                 yield line
+
+    def _late_lines(self) -> Iterator[bytes]:
+        """What was appended meanwhile, after the past of each old loop that it takes up again."""
+        late = lines_between(self._file, self._end, sys.maxsize)
+        if resumed := {each.loop_id for _, _, each in late if each and each.event in LOOP_EVENTS} & self._old:
+            for _, line, record in lines_between(self._file, 0, self._end):
+                if record and record.loop_id in resumed and self._is_old(record):
+                    self._removed_events -= record.event in LOOP_EVENTS
+                    yield line
+            self._old -= resumed
+        self._file.seek(self._end)
+        yield from self._file
 
     def _is_old(self, record: Record) -> bool:
         if record.event in LOOP_EVENTS:

@@ -125,3 +125,11 @@ class Reader(msgspec.Struct):
         self.problem_count += 1
         if len(self.examples) < _MAX_EXAMPLES:
             self.examples.append(f"line {self.line_number}: {problem}")
+
+
+def lines_between(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, bytes, Record | None]]:
+    """Each line with its offset, and its record if it has one."""
+    reader, offset = Reader(), file.seek(start)
+    while offset < end and (line := file.readline(min(_MAX_LINE_BYTES, end - offset))):
+        yield offset, line, reader.parse(line)
+        offset += len(line)

@@ -14,7 +14,6 @@ from .snapshot import Snapshot
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FinishedRun:
     loop_id: str
-    trace_id: str | None
     name: str | None
     """The name that a policy knows it by."""
     is_agent: bool
@@ -49,7 +48,6 @@ def _run_of(snapshot: Snapshot, loop: LoopSummary) -> FinishedRun:
     stop_times = [each.enforced_stop_time for each in snapshot.loops.outwards(loop)]
     return FinishedRun(
         loop_id=loop.id,
-        trace_id=loop.trace_id,
         name=loop.policy_name,
         is_agent=loop.is_agent,
         started=loop.started,

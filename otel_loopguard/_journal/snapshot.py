@@ -13,15 +13,18 @@ from typing import BinaryIO
 from .format import Record
 from .loop_summary import LoopSummary
 from .loop_views import View, overview, point_view, refusal_views, verdict_view
-from .processes import Liveness
-from .reader import Reader
+from .processes import HEARTBEAT_SECONDS, is_alive
+from .reader import Reader, lines_between
 from .tables import LoopRows
 
 NOT_RUNNING = "coalesce(ending, open_status(processes, updated)) != 'running'"
-_NO_BOUND = 2**62
-_BLOCK_BYTES = 1 << 16
+NO_BOUND = 2**62
+_BLOCK_BYTES = 1 << 14
 _MAX_INNER_LOOPS = 50
 _SPARK_POINTS = 24
+_SILENT_PROCESS_SECONDS = 5 * HEARTBEAT_SECONDS
+# For a loop whose lines name no process.
+_SILENT_LOOP_SECONDS = 3600.0
 
 
 class Snapshot:
@@ -29,9 +32,10 @@ class Snapshot:
 
     def __init__(self, connection: sqlite3.Connection, file: BinaryIO) -> None:
         self.connection, self.loops, self._file = connection, LoopRows(connection), file
-        self._liveness = Liveness(time.time(), self._last_heard)
+        self._now = time.time()
+        self._is_alive: dict[str, bool] = {}
         names = functools.cache(json.loads)
-        connection.create_function("open_status", 2, lambda text, updated: self._liveness.status(names(text), updated))
+        connection.create_function("open_status", 2, lambda text, updated: self._open_status(names(text), updated))
 
     def column(self, query: str, *values: object) -> list[str]:
         return [row[0] for row in self.connection.execute(query, values)]
@@ -40,7 +44,7 @@ class Snapshot:
         return int(self.column(f"SELECT count(*) FROM {table} WHERE {condition}", *values)[0])
 
     def overview(self, loop: LoopSummary) -> View:
-        return overview(loop, loop.ending or self._liveness.status(loop.processes, loop.updated), self._liveness.now)
+        return overview(loop, loop.ending or self._open_status(loop.processes, loop.updated), self._now)
 
     def row(self, loop: LoopSummary) -> View:
         """For the dashboard's list."""
@@ -78,7 +82,7 @@ class Snapshot:
         }
 
     def points(
-        self, loop: LoopSummary, event: str, limit: int = _NO_BOUND, before: int = _NO_BOUND
+        self, loop: LoopSummary, event: str, limit: int = NO_BOUND, before: int = NO_BOUND
     ) -> list[tuple[int, Record]]:
         """A loop's latest iterations or steps with their numbers, oldest first."""
         query = (
@@ -87,16 +91,18 @@ class Snapshot:
         rows = self.connection.execute(query, (loop.id, event, before, limit)).fetchall()
         return [(number, record) for number, position in reversed(rows) if (record := self._record_at(position))]
 
-    def lines_backwards(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-        """The lines between two offsets, last first, each with the offset at which it ends."""
-        block_bytes = _BLOCK_BYTES
-        while end > start:
-            first = self._file.seek(max(start, end - block_bytes))
-            lines = self._file.read(end - first).splitlines(keepends=True)
-            for line in reversed(lines if first == start else lines[1:]):
-                yield end, line
-                end -= len(line)
-            block_bytes *= 2 if len(lines) == 1 else 1
+    def records_backwards(self, start: int, end: int) -> Iterator[tuple[int, bytes, Record]]:
+        """Those between two offsets, last first, each with the offset at which its line ends, and the line."""
+        for block_end in range(end, start, -_BLOCK_BYTES):
+            first = self._file.seek(max(start, block_end - _BLOCK_BYTES))
+            if first > start:  # the line that is cut here is left to the block before
+                if not self._file.readline(_BLOCK_BYTES).endswith(b"\n"):
+                    continue
+                first = self._file.tell()
+            for offset, line, record in reversed(list(lines_between(self._file, first, end))):
+                if record:
+                    yield offset + len(line), line, record
+            end = first
 
     def _can_go_on(self, loop: LoopSummary) -> bool:
         """Whether any work can still come to it. A trace whose span is not known ends at its stop, and waits."""
@@ -111,8 +117,17 @@ class Snapshot:
         self._file.seek(position)
         return Reader().parse(self._file.readline())
 
-    def _last_heard(self, process: str) -> float:
-        return float(self.column("SELECT total(heard) FROM processes WHERE name = ?", process)[0])
+    def _open_status(self, processes: list[str], updated: float) -> str:
+        is_running = any(map(self._lives, processes)) if processes else self._now - updated < _SILENT_LOOP_SECONDS
+        return "running" if is_running else "abandoned"
+
+    def _lives(self, process: str) -> bool:
+        if process not in self._is_alive:
+            if (alive := is_alive(process)) is None:
+                (heard,) = self.column("SELECT total(heard) FROM processes WHERE name = ?", process)
+                alive = self._now - float(heard) < _SILENT_PROCESS_SECONDS
+            self._is_alive[process] = alive
+        return self._is_alive[process]
 
 
 def _kind(loop: LoopSummary) -> str:

@@ -1,7 +1,5 @@
 """Where a journal's lines are: in a named file, or held by this process."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os
@@ -13,10 +11,11 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from .appending import append_lines
-from .format import JournalError
+from .format import JournalError, needing_room
 from .reader import cannot_read
 
 _BUFFER_BYTES = 1 << 16
+_MAX_WAITING_LINES = 100
 
 
 class Opened(NamedTuple):
@@ -27,58 +26,47 @@ class Opened(NamedTuple):
     status: os.stat_result | None = None
 
 
-class NamedFile:
-    has_forgotten = False
-
-    def __init__(self, path: Path, *, missing_ok: bool) -> None:
-        self.path: Path | None = path
-        self._path, self._missing_ok = path, missing_ok
+class NamedFile(NamedTuple):
+    path: Path
+    missing_ok: bool
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Opened]:
         try:
-            if self._missing_ok and not self._path.exists():
+            if self.missing_ok and not self.path.exists():
                 yield Opened(io.BytesIO(), 0, 0)
                 return
-            with self._path.open("rb", _BUFFER_BYTES) as file:
+            with self.path.open("rb", _BUFFER_BYTES) as file:
                 status = os.fstat(file.fileno())
                 yield Opened(file, status.st_ino, status.st_size, status)
         except OSError as error:
-            raise cannot_read(self._path, error) from None
+            raise cannot_read(self.path, error) from None
 
     def append(self, line: bytes) -> None:
-        if error := append_lines(self._path, [line])[1]:
-            raise JournalError(f"Cannot write the journal {self._path}: {error.strerror or error}.")
-
-    def close(self) -> None:
-        pass
+        if error := append_lines(self.path, [line])[1]:
+            raise JournalError(f"Cannot write the journal {self.path}: {error.strerror or error}.")
 
 
 class HeldLines:
     """With `max_bytes` they are in memory, and the older half goes at that size. Else they are in a temporary file."""
 
-    path: Path | None = None
-
     def __init__(self, max_bytes: int | None) -> None:
-        self.has_forgotten = False
+        self.times_halved = 0
         self._max_bytes = max_bytes
         self._file: BinaryIO = tempfile.TemporaryFile() if max_bytes is None else io.BytesIO()  # noqa: SIM115
-        self._identity = 0
         # Lines wait here, so that a writer never waits for a reader.
         self._waiting: deque[bytes] = deque()
-        self._waiting_bytes = 0
         self._file_lock = threading.Lock()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Opened]:
         with self._file_lock:
-            identity, size = self._take_waiting()
-            yield Opened(self._file, identity, size)
+            size = self._take_waiting()
+            yield Opened(self._file, self.times_halved, size)
 
     def append(self, line: bytes) -> None:
         self._waiting.append(line)
-        self._waiting_bytes += len(line)
-        if self._waiting_bytes > 1 << 16 and self._file_lock.acquire(blocking=False):
+        if len(self._waiting) > _MAX_WAITING_LINES and self._file_lock.acquire(blocking=False):
             try:
                 self._take_waiting()
             finally:
@@ -91,23 +79,16 @@ class HeldLines:
     def close(self) -> None:
         self._file.close()
 
-    def _take_waiting(self) -> tuple[int, int]:
-        """Returns the file's identity and size."""
-        file, self._waiting_bytes = self._file, 0
-        try:
-            file.seek(0, os.SEEK_END)
-            file.writelines(self._waiting.popleft() for _ in range(len(self._waiting)))
-            size = file.seek(0, os.SEEK_END)
-        except OSError as error:
-            raise JournalError(
-                f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a roomier folder."
-            ) from None
-        if self._max_bytes is not None and size > self._max_bytes:
-            file.seek(size - self._max_bytes // 2)
-            file.readline()
-            self._file = io.BytesIO(kept := file.read())
-            self._identity, self.has_forgotten, size = self._identity + 1, True, len(kept)
-        return self._identity, size
-
-
-Source = NamedFile | HeldLines
+    def _take_waiting(self) -> int:
+        """Returns the file's size."""
+        with needing_room(OSError):
+            self._file.seek(0, os.SEEK_END)
+            self._file.writelines(self._waiting.popleft() for _ in range(len(self._waiting)))
+            size = self._file.seek(0, os.SEEK_END)
+        if self._max_bytes is None or size <= self._max_bytes:
+            return size
+        self._file.seek(size - self._max_bytes // 2)
+        self._file.readline()
+        self._file = io.BytesIO(kept := self._file.read())
+        self.times_halved += 1
+        return len(kept)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterable
-from operator import attrgetter
+from collections.abc import Iterable
 
 import msgspec
 
 from .loop_summary import LoopSummary
 
-VERSION = 5
+VERSION = 6
 """Raise this when the tables change, or the same lines come to give other summaries. Indexes are then built again."""
 
 ANY_OF = "(SELECT value FROM json_each(?))"
@@ -32,33 +31,32 @@ def folded(text: str) -> str:
     return text.casefold().replace("_", " ")
 
 
-# Each column of `loops`, and how it is got from a summary. Amounts are floats, whose sums cannot overflow.
-_COLUMNS: dict[str, Callable[[LoopSummary], object]] = {
-    **{name: attrgetter(name) for name in ("id", "trace_id", "parent_id", "parent_span_id", "outer_id", "is_agent")},
-    **{name: attrgetter(name) for name in ("started", "updated", "ending", "refusals", "observed_refusals")},
-    **{name: attrgetter(name) for name in ("outcome", "reason", "stop_was_right", "success")},
-    "name": lambda loop: loop.title,
-    **{name: attrgetter(name) for name in ("agent", "parent_trace_id", "turned_away")},
-    "words": _words,
-    "has_excerpt": lambda loop: bool(loop.stop and loop.stop.excerpt),
-    "processes": lambda loop: json.dumps(loop.processes),
-    "blind_spots": lambda loop: json.dumps(loop.blind_spots),
-    "work": lambda loop: loop.work.total,
-    "unsuccessful": lambda loop: loop.work.failures + loop.work.timeouts,
-    "tokens": lambda loop: float(loop.spending.usage.tokens),
-    "cost_usd": lambda loop: loop.spending.usage.cost_usd,
-    "own_tokens": lambda loop: float(loop.spending.own.tokens),
-    "own_cost_usd": lambda loop: loop.spending.own.cost_usd,
-    "estimated_tokens": lambda loop: float(loop.spending.usage.estimated_tokens),
-    "estimated_cost_usd": lambda loop: loop.spending.usage.estimated_cost_usd,
-    "own_estimated_tokens": lambda loop: float(loop.spending.own.estimated_tokens),
-    "own_estimated_cost_usd": lambda loop: loop.spending.own.estimated_cost_usd,
-    "saved_iterations": lambda loop: float(loop.spending.saved.iterations),
-    "saved_steps": lambda loop: float(loop.spending.saved.steps),
-    "saved_tokens": lambda loop: float(loop.spending.saved.tokens),
-    "saved_cost_usd": lambda loop: loop.spending.saved.cost_usd,
-    "summary": msgspec.json.encode,
-}
+_ATTRIBUTES = (
+    *("id", "trace_id", "parent_id", "parent_span_id", "parent_trace_id", "outer_id", "agent", "is_agent", "started"),
+    *("updated", "ending", "refusals", "observed_refusals", "turned_away", "outcome", "reason", "stop_was_right"),
+)
+
+
+def _row(loop: LoopSummary) -> dict[str, object]:
+    """By column of `loops`."""
+    row = {name: getattr(loop, name) for name in _ATTRIBUTES}
+    for prefix, amounts in (("", loop.spending.usage), ("own_", loop.spending.own), ("saved_", loop.spending.saved)):
+        # Sums of floats cannot overflow.
+        row |= {prefix + name: each and float(each) for name, each in msgspec.structs.asdict(amounts).items()}
+    return row | {
+        "name": loop.title,
+        "success": loop.success,
+        "words": _words(loop),
+        "has_excerpt": bool(loop.stop and loop.stop.excerpt),
+        "processes": json.dumps(loop.processes),
+        "blind_spots": json.dumps(loop.blind_spots),
+        "work": loop.work.total,
+        "unsuccessful": loop.work.unsuccessful,
+        "summary": msgspec.json.encode(loop),
+    }
+
+
+_COLUMNS = list(_row(LoopSummary("", 0, 0)))
 _NAMES, _VALUES = ", ".join(_COLUMNS), ", ".join("?" * len(_COLUMNS))
 _SAVE_LOOP = f"REPLACE INTO loops (rowid, {_NAMES}) VALUES ((SELECT rowid FROM loops WHERE id = ?), {_VALUES})"
 
@@ -80,7 +78,7 @@ SCHEMA = f"""
     CREATE TABLE workers (loop_id, worker, is_agent, work, unsuccessful, tokens, cost_usd, UNIQUE (loop_id, worker));
     CREATE TABLE processes (name PRIMARY KEY, heard) WITHOUT ROWID;
     CREATE TABLE feedback (id, question, position, answer, PRIMARY KEY (id, question)) WITHOUT ROWID;
-    CREATE TABLE quotas (name, renews, key, is_for_many, period, time, used, most, unit, reached);
+    CREATE TABLE quotas (time, name, used, most, unit, per, key, period, renews, reached);
     CREATE TABLE judge_calls (time, tokens, cost_usd);
     PRAGMA user_version = {VERSION}"""
 
@@ -128,7 +126,7 @@ class LoopRows:
     def save(self, revision: int) -> None:
         for loop in self.changed.values():
             loop.revision = revision
-        rows = ([loop.id, *(value(loop) for value in _COLUMNS.values())] for loop in self.changed.values())
+        rows = ([loop.id, *_row(loop).values()] for loop in self.changed.values())
         self._connection.executemany(_SAVE_LOOP, rows)
         workers = (row for loop in self.changed.values() for row in _worker_rows(loop))
         self._connection.execute(f"DELETE FROM workers WHERE loop_id IN {ANY_OF}", [json.dumps(list(self.changed))])
@@ -141,4 +139,4 @@ class LoopRows:
 def _worker_rows(loop: LoopSummary) -> Iterable[tuple[object, ...]]:
     counts_steps = loop.named_workers is loop.steps
     for name, work in loop.named_workers.workers.items():
-        yield loop.id, name, counts_steps, work.count, work.failures + work.timeouts, float(work.tokens), work.cost_usd
+        yield loop.id, name, counts_steps, work.count, work.unsuccessful, float(work.tokens), work.cost_usd

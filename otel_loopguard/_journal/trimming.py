@@ -1,20 +1,17 @@
 """Keeps a journal under a size, by dropping its oldest loops."""
 
-from __future__ import annotations
-
+import contextlib
 import glob
 import itertools
 import os
-import shutil
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .format import Record
-from .locking import try_folder_lock
-from .reader import Reader
-from .replacing import Replacement
+from .appending import locked
+from .reader import lines_between
+from .replacing import replace_journal
 
 _SUFFIX = ".trimming"
 _MAX_CARRIED_STEPS = 50_000  # this runs in the host, and each takes memory
@@ -30,25 +27,28 @@ def trim_journal(path: Path, max_bytes: int) -> None:
     if path.stat().st_size <= max_bytes:
         return
     path = path.resolve()
-    # Every writer sees the journal fill up at the same moment, and one copy is enough.
-    with try_folder_lock(path.parent) as has_lock, path.open("rb") as journal:
-        size = os.fstat(journal.fileno()).st_size
-        if not has_lock or size <= max_bytes:
-            return
-        for left_by_a_killed_writer in path.parent.glob(f".{glob.escape(path.name)}.*{_SUFFIX}"):
-            left_by_a_killed_writer.unlink(missing_ok=True)
-        with Replacement(path, journal, _SUFFIX) as replacement:
-            journal.seek(size - max_bytes // 2 - 1)
-            journal.readline()
-            cut = journal.tell()
-            for start, length in _lines_to_carry(journal, cut, size, room=max_bytes // 4):
-                journal.seek(start)
-                replacement.copy.write(journal.read(length))
-            journal.seek(cut)
-            shutil.copyfileobj(journal, replacement.copy)
-            with replacement.holding_writers() as is_ours:
-                if is_ours:
-                    replacement.finish(rest_from=journal.tell())
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        # Every writer sees the journal fill up at the same moment, and one copy is enough.
+        with contextlib.suppress(BlockingIOError), locked(folder, waits=False), path.open("rb") as journal:
+            if (size := os.fstat(journal.fileno()).st_size) > max_bytes:
+                for left_by_a_killed_writer in path.parent.glob(f".{glob.escape(path.name)}.*{_SUFFIX}"):
+                    left_by_a_killed_writer.unlink(missing_ok=True)
+                replace_journal(path, journal, _SUFFIX, _kept_lines(journal, size, max_bytes), rest=journal)
+    finally:
+        os.close(folder)
+
+
+def _kept_lines(journal: BinaryIO, size: int, max_bytes: int) -> Iterator[bytes]:
+    journal.seek(size - max_bytes // 2 - 1)
+    journal.readline()
+    cut = journal.tell()
+    for start, length in _lines_to_carry(journal, cut, size, room=max_bytes // 4):
+        journal.seek(start)
+        yield journal.read(length)
+    journal.seek(cut)
+    while block := journal.read(1 << 16):
+        yield block
 
 
 def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_Place]:
@@ -57,16 +57,17 @@ def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_
     Where all do not fit, feedback comes first. Then come a loop's best iteration and its first and last line of each
     kind, which hold its totals and verdicts, and then the latest of the rest.
     """
-    kept = {each.lower() for _, line in _records(journal, cut, size) for each in (line.loop_id, line.trace_id) if each}
+    newest = (line for _, _, line in lines_between(journal, cut, size) if line)
+    kept = {each.lower() for line in newest for each in (line.loop_id, line.trace_id) if each}
     latest: deque[_Place] = deque(maxlen=_MAX_CARRIED_STEPS)
     feedback: set[_Place] = set()
     first: dict[object, _Place] = {}
     last: dict[object, _Place] = {}
     best: dict[str, tuple[float, _Place]] = {}
-    for place, line in _records(journal, 0, cut):
-        if line.loop_id.lower() not in kept:
+    for start, text, line in lines_between(journal, 0, cut):
+        if line is None or line.loop_id.lower() not in kept:
             continue
-        latest.append(place)
+        latest.append(place := (start, len(text)))
         kind = line.loop_id, line.event, line.count_id, line.action, line.reason
         first.setdefault(kind, place)
         last[kind] = place
@@ -79,12 +80,3 @@ def _lines_to_carry(journal: BinaryIO, cut: int, size: int, room: int) -> list[_
     places = sorted({*feedback, *outline, *latest}, key=lambda each: (each in feedback, each in outline, each))[::-1]
     sizes = itertools.accumulate(length for _, length in places)
     return sorted(place for place, total in zip(places, sizes, strict=True) if total <= room)
-
-
-def _records(journal: BinaryIO, start: int, end: int) -> Iterator[tuple[_Place, Record]]:
-    reader = Reader(offset=journal.seek(start))
-    for line, record in reader.lines(journal):
-        if reader.offset > end:
-            return
-        if record:
-            yield (reader.offset - len(line), len(line)), record

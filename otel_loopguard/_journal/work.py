@@ -18,6 +18,10 @@ class Counts(Struct, omit_defaults=True):
     tokens: int = 0
     cost_usd: float | None = None
 
+    @property
+    def unsuccessful(self) -> int:
+        return self.failures + self.timeouts
+
     def count_in(self, record: Record) -> None:
         self.count += 1
         self.successes += record.status in ("success", "completed")

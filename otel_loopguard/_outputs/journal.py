@@ -12,7 +12,7 @@ from pathlib import Path
 from .._core.checks import PolicyError, checked, number
 from .._core.loops.events import Event, LoopEnded, LoopStarted, ReportProblem
 from .._core.loops.reference import Address
-from .._journal.appending import OPEN_FLAGS, append_lines
+from .._journal.appending import append_lines
 from .._journal.format import JournalError, header, to_line
 from .._journal.processes import HEARTBEAT_SECONDS, this_process
 from .._journal.trimming import trim_journal
@@ -161,7 +161,7 @@ def writable_journal(path: str | os.PathLike[str]) -> Path:
     """The absolute path. The file is made if it is missing."""
     try:
         absolute = Path(path).expanduser().absolute()
-        os.close(os.open(absolute, OPEN_FLAGS, 0o666))
+        absolute.open("a+b", buffering=0).close()
     except (OSError, TypeError, ValueError, RuntimeError) as error:
         raise PolicyError(
             f"Cannot write the journal {path}: {getattr(error, 'strerror', None) or error}. "

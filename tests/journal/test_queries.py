@@ -18,6 +18,16 @@ def stopped(loop_id, ago, *, enforced, **fields):
     return line("loop_end", loop_id, ago, decision="stop", reason="tool_repeat", enforced=enforced, **fields)
 
 
+def test_history_reads_back_over_lines_of_any_length(journal):
+    ids = [f"loop-{number}" for number in range(60)]
+    journal.write_text("".join(line("loop_start", each, notes="x" * 17 * number**2) for number, each in enumerate(ids)))
+    with Journal(journal) as opened:
+        opened.refresh()
+        latest = opened.history(100)
+        assert [each.record.loop_id for each in latest] == ids
+        assert opened.history(100, after=latest[20].position) == latest[21:]
+
+
 def test_search_covers_the_whole_journal_in_pages(journal, opened):
     loops = [finished(f"l{n}", 1000 - n, orchestratorId=f"Ärger-{n}", traceId=f"trace{n}x") for n in range(600)]
     stops = [stopped(f"l{n}", 1000 - n, enforced=n % 20 == 0) for n in range(0, 600, 10)]

@@ -8,6 +8,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from otel_loopguard import Budget, Policy, Quota, feedback, loop
 from tests.journal.lines import line, metrics, objects, run
 from tests.support.rig import trace_id
+from tests.support.spending import CHAT, counts, sent
 
 DOLLAR = {"gen_ai.usage.cost": 1.0}
 TOPICS = ("tides", "bees", "glass", "moss", "salt", "owls", "silk", "clay")
@@ -154,6 +155,15 @@ def test_an_estimate_is_marked(make_rig, journal):
             attempt.report(error_signal=0, input_tokens=900, model="a-model-without-a-price")
     assert report(rig, journal)["estimated_cost_usd"] > 0
     assert "(estimate)" in run(journal, "metrics", "helper").stdout
+
+
+def test_counts_that_replace_an_estimate_lower_the_totals(make_rig, journal):
+    rig = make_rig(Policy(budget=Budget(max_tokens=100_000)), journal=journal)
+    with rig.named("outer"):
+        with rig.agent(), rig.span("chat", CHAT | counts(40)):
+            rig.provider.get_tracer("client").start_span("chat", attributes=CHAT | sent(5000)).end()
+        tokens = rig.guard.decision().totals.tokens
+    assert report(rig, journal)["tokens"] == metrics(journal, "outer")["totalTokens"] == tokens == 40
 
 
 def test_the_excerpt_is_shown_as_text(make_rig, journal):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,6 @@ from ..._core.policy import Policy
 from ..format import to_timestamp
 from ..journal import Journal
 from ..loop_views import View, rounded_cost
-from ..quotas import read_quotas
 from ..snapshot import Snapshot
 from ..words import excerpt_words
 from .drift import drift_of
@@ -47,6 +47,15 @@ _GROUP_LOOPS = f"""
         CAST(updated / 3600 AS INTEGER) AS hour, agent AS name, CASE WHEN {_IS_STOP} THEN reason END AS reason,
         blind_spots, {_OWN_SUMS}, {_SUMS}
     FROM loops WHERE updated >= ? GROUP BY 1, 2, 3, 4"""
+# In each quota's latest window. Where keys are kept out of the journal, the one that used most stands for all.
+_NEAREST_TO_THEIR_LIMITS = """
+    SELECT name, period, key, used, most, unit, stops, is_key_hidden, renews FROM (
+        SELECT *, row_number() OVER (PARTITION BY name ORDER BY used / most DESC) AS place FROM (
+            SELECT *, sum(reached) AS stops, per NOTNULL AND key ISNULL AS is_key_hidden,
+                max(CASE WHEN per NOTNULL AND key ISNULL THEN used / most ELSE rowid END) FROM quotas
+            WHERE (name, coalesce(renews, 0)) IN (SELECT name, max(coalesce(renews, 0)) FROM quotas GROUP BY name)
+            GROUP BY name, key HAVING sum(time >= ?)))
+    WHERE place <= 10 ORDER BY name, place"""
 
 
 def report_of(journal: Journal, since: float | None = None, policy: Policy | None = None) -> View:
@@ -85,9 +94,17 @@ class _Period:
             "repeated": self._repeated(),
             "stops_to_check": self._stops_to_check(),
             "blind_spots": self._blind_spots(),
-            "quotas": read_quotas(self._snapshot.connection, self._start),
+            "quotas": self._quotas(),
             "judge": self._judge(),
         }
+
+    def _quotas(self) -> list[View]:
+        names = ("quota", "window", "key", "used", "limit", "unit", "stops")
+        return [
+            dict(zip(names, row, strict=True), is_key_hidden=bool(is_hidden), renews=renews and to_timestamp(renews))
+            | {"has_renewed": renews is not None and renews <= time.time()}
+            for *row, is_hidden, renews in self._snapshot.connection.execute(_NEAREST_TO_THEIR_LIMITS, [self._start])
+        ]
 
     def _judge(self) -> View:
         query = "SELECT count(*), total(tokens), sum(cost_usd) FROM judge_calls WHERE time >= ?"

@@ -69,28 +69,17 @@ def drift_of(journal: Journal, policy: Policy, since: float | None = None) -> li
         if own.risk.baseline.get("runs", 0) >= 1:
             recent = finished_runs(journal, name=name, latest=_RECENT_RUNS)
             runs = [run for run in recent if run.name == name and run.started >= (since or 0) and _is_measured(run)]
-            changes = (*_changed_shares(runs, own.risk), *_too_many_false_stops(runs, own.risk))
-            rows += [
-                {"name": name, "message": f"{name or 'Agents without a name'}: {words}.", "measure": measure}
-                | {"then": then, "now": round(now, 3), "runs": count}
-                for measure, then, now, count, words in changes
-            ]
+            for change in (*_changed_shares(runs, own.risk), *_too_many_false_stops(runs, own.risk)):
+                message = f"{name or 'Agents without a name'}: {change['message']}."
+                rows.append({"name": name, **change, "message": message})
     return rows
-
-
-class _Change(NamedTuple):
-    measure: str
-    then: float
-    now: float
-    runs: int
-    words: str
 
 
 def _is_measured(run: FinishedRun) -> bool:
     return run.is_agent and run.is_whole and bool(run.steps) and all(step.features for step in run.steps)
 
 
-def _changed_shares(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[_Change]:
+def _changed_shares(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[View]:
     if len(runs) < _LEAST_RUNS:
         return
     baseline, shapes = risk.baseline, [shape_of(run) for run in runs]
@@ -113,7 +102,7 @@ def _changed_shares(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[_Change
         nearest = min(max(then, least), least + statistics.fmean(unknown))
         if _differs(then, baseline["runs"], nearest, len(runs)):
             words = f"{percent(least, 1)} of the last {len(runs)} runs {words}, against {percent(then, 1)} when tuned"
-            yield _Change(measure, then, least, len(runs), words)
+            yield {"message": words, "measure": measure, "then": then, "now": round(least, 3), "runs": len(runs)}
 
 
 def _differs(then: float, runs_then: float, now: float, runs_now: int) -> bool:
@@ -122,7 +111,7 @@ def _differs(then: float, runs_then: float, now: float, runs_now: int) -> bool:
     return abs(now - then) >= max(_LEAST_CHANGE, _STANDARD_ERRORS * error)
 
 
-def _too_many_false_stops(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[_Change]:
+def _too_many_false_stops(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[View]:
     """Counts false stops among the successful runs that nothing was enforced on."""
     rate = risk.baseline.get("false_stop_rate", 1)
     successes = [run for run in runs if run.success and not run.was_enforced]
@@ -135,4 +124,5 @@ def _too_many_false_stops(runs: Sequence[FinishedRun], risk: Risk) -> Iterator[_
             f"the tuned rule would stop {stopped} of the last {count} successful runs that were free to finish, "
             f"against a promise of {percent(rate, 1)}"
         )
-        yield _Change("false_stop_rate", rate, stopped / count, count, words)
+        now = round(stopped / count, 3)
+        yield {"message": words, "measure": "false_stop_rate", "then": rate, "now": now, "runs": count}

@@ -42,7 +42,7 @@ def _see_more(report: View) -> Iterator[str]:
         codes = listed([spot["code"] for spot in spots])
         yield f"Cure the blind spots first ({codes}). The guard logged the cure for each when it first met it."
     if report["tokens"] and report["cost_usd"] is None:
-        yield "No call had a price. Install the prices extra, or put prices in the policy, to see dollars."
+        yield "No call had a price. Put prices in the policy to see dollars."
     if report["drift"]:
         yield "Recent runs differ from those that the policy was tuned on. Run `loopguard tune` again."
 
@@ -69,7 +69,8 @@ def _learn_outcomes(report: View) -> Iterator[str]:
             f"Check the {counted(unchecked, 'stop')} that nobody has judged, starting with "
             f"{listed(report['stops_to_check'])}. Look with `loopguard metrics ID`, and answer with "
             "`loopguard feedback ID --right` or `--wrong`. "
-            "Set loopguard.success on each run's span, and wrong ones are found for you."
+            "If a program of yours knows how a run came out, it can call `feedback(id, success=...)`, "
+            "and wrong ones are then found for you."
         )
 
 

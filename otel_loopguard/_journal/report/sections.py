@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..._core.words import counted, dollars, percent
+from ..._core.words import counted, dollars, listed, percent
 from ..loop_views import View
 from ..words import judge_words, quota_words
 from .next_steps import saving_words
 
 _MAX_AGENTS = 40
-_MAX_AGENTS_OF_A_SPOT = 5
 _OUTCOMES = {"stopped": "stop", "would_stop": "would stop", "target_met": "target met", "warned": "warned"}
 
 
-@dataclass(frozen=True, slots=True)
-class Section:
+class Section(NamedTuple):
     title: str
     headings: list[str]
     """One that starts with > is that of a column of numbers."""
@@ -142,9 +140,5 @@ def _quotas(report: View) -> Section:
 
 
 def _blind_spots(report: View) -> Section:
-    def some(names: list[str]) -> str:
-        rest = len(names) - _MAX_AGENTS_OF_A_SPOT
-        return ", ".join(names[:_MAX_AGENTS_OF_A_SPOT]) + (f" and {rest:,} more" if rest > 0 else "")
-
-    rows = [[spot["code"], f"{spot['loops']:,}", some(spot["agents"])] for spot in report["blind_spots"]]
+    rows = [[spot["code"], f"{spot['loops']:,}", listed(spot["agents"], most=5)] for spot in report["blind_spots"]]
     return Section("Blind spots", ["What the guard could not see", ">Loops", "Agents"], rows)
