@@ -29,6 +29,11 @@ class Budget:
         for name in ("max_cost_usd", "max_seconds"):
             check_number(self, name, above=0, optional=True)
 
+    @property
+    def _has_default_steps(self) -> bool:
+        """By identity, which tells a limit that was left out from one that was set to the same number."""
+        return self.max_steps is DEFAULT_BUDGET.max_steps
+
 
 DEFAULT_BUDGET = Budget()
 

@@ -10,6 +10,10 @@ from .journal import Journal
 from .loop_summary import LoopSummary, RecordedVerdict
 from .snapshot import Snapshot
 
+# A stop that goes by way of an exporter or Redis can reach its loop this many steps or iterations late.
+_STOP_DELAY = 2
+_ROUNDING_SECONDS = 2e-6
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FinishedRun:
@@ -20,7 +24,9 @@ class FinishedRun:
     started: float
     seconds: float
     steps: list[Record]
-    """Its own. Those of the loops inside it are in their runs."""
+    """Its own, which are its iterations if it is no agent. Those of the loops inside it are in their runs."""
+    has_end: bool
+    """A loop that is joined by its id has no span, and so needs no end of its own."""
     is_whole: bool
     """False when steps are missing, or when the guard's count started again part of the way through."""
     tokens: int
@@ -33,8 +39,14 @@ class FinishedRun:
     """Made or only observed."""
     was_enforced: bool
     """False in observe mode, and for a run that was let go on unenforced."""
-    was_cut_short: bool
-    """By an enforced stop, its own or that of a loop around it."""
+    stop_times: list[float]
+    """Of the enforced stops that hold for it: its own, and those of the loops around it."""
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether such a stop ended it, as opposed to going unheeded or coming afterwards."""
+        earliest = self.steps[-1 - _STOP_DELAY].time if len(self.steps) > _STOP_DELAY else 0
+        return any(earliest <= time <= self.started + self.seconds + _ROUNDING_SECONDS for time in self.stop_times)
 
 
 def finished_runs(journal: Journal, *, name: str | None = None, latest: int | None = None) -> Iterator[FinishedRun]:
@@ -42,6 +54,12 @@ def finished_runs(journal: Journal, *, name: str | None = None, latest: int | No
     of_name, names = ("", []) if name is None else ("AND name = ?", [name])
     query = f"SELECT id, started FROM loops WHERE ending != 'abandoned' {of_name} ORDER BY started DESC LIMIT ?"
     return journal.each_loop(_run_of, f"SELECT id FROM ({query}) ORDER BY started", [*names, latest or -1])
+
+
+def scored_runs(journal: Journal) -> Iterator[FinishedRun]:
+    """The loops that have a score, with an end or without."""
+    runs = journal.each_loop(lambda snapshot, loop: loop.best and _run_of(snapshot, loop), "SELECT id FROM loops")
+    return filter(None, runs)
 
 
 def _run_of(snapshot: Snapshot, loop: LoopSummary) -> FinishedRun:
@@ -52,7 +70,8 @@ def _run_of(snapshot: Snapshot, loop: LoopSummary) -> FinishedRun:
         is_agent=loop.is_agent,
         started=loop.started,
         seconds=loop.updated - loop.started,
-        steps=[record for _, record in snapshot.points(loop, "step")],
+        steps=list(dict(snapshot.points(loop, "step" if loop.is_agent else "iteration")).values()),
+        has_end=loop.ending not in (None, "abandoned") or loop.pattern == "joined",
         is_whole=loop.pattern is not None and loop.steps.count == loop.steps.last_number and not loop.steps.restarts,
         tokens=loop.spending.usage.tokens,
         cost_usd=loop.spending.usage.cost_usd,
@@ -60,5 +79,5 @@ def _run_of(snapshot: Snapshot, loop: LoopSummary) -> FinishedRun:
         stop_was_right=loop.stop_was_right,
         first_stop=loop.stop,
         was_enforced=loop.is_enforced,
-        was_cut_short=any(time is not None and time <= loop.updated for time in stop_times),
+        stop_times=[time for time in stop_times if time is not None],
     )

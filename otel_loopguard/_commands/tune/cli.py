@@ -61,9 +61,9 @@ def tune(
         fail(f"{source} is a pipe, and --output needs to read the current policy again. Save it in a file.")
     current, text = (read_toml(Path(source)), read_text(Path(source))) if source else ({}, "")
     if false_stop_rate is None:
-        tuned = tune_scored(files, settings, current, miss_cost, as_json=as_json)
+        tuned = tune_scored(files, settings, current, miss_cost, as_json)
     else:
-        tuned = tune_agents(files, settings, current, false_stop_rate, as_json=as_json)
+        tuned = tune_agents(files, settings, current, false_stop_rate, as_json)
     if output is None:
         note("To write this as a policy, add --output loopguard.toml.")
         return

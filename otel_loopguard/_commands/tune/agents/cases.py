@@ -1,8 +1,8 @@
 """Turns recorded runs into what tuning needs of them, and picks those that it can learn from without bias."""
 
-from __future__ import annotations
-
+import math
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,48 +12,46 @@ from ...._core.decision import Reason
 from ...._core.policy import Policy
 from ...._core.risk import MEASURED, Averages
 from ...._journal.loop_summary import RecordedVerdict
-from ...._journal.report.drift import Shape, risk_steps, shape_of
+from ...._journal.report.drift import risk_steps, shape_of
 from ...._journal.runs import FinishedRun
-from ..live_verdicts import STOP_DELAY
 from . import loosening
 from .loosening import Thresholds
 
 _BUDGETS = (Reason.MAX_STEPS, Reason.MAX_TOKENS, Reason.MAX_COST_USD, Reason.MAX_SECONDS)
 
 
-@dataclass(slots=True, kw_only=True)
 class Case:
     """One run. Each `*_stop` is the number of steps that would have run, which is `steps` if it is not stopped."""
 
-    success: bool
-    steps: int
-    inputs: list[array[float]]
-    """After each step but the last, where a stop would neither save nor lose anything."""
-    tokens: int
-    cost_usd: float | None
-    shape: Shape
-    detector_stop: int
-    needs: Thresholds
-    """What the detectors would have to be loosened to, if they stop it."""
-    max_steps_stop: int
-    fixed_stop: int
-    """By what tuning leaves alone, such as a cost budget."""
-    fixed_reason: str | None
-    risk_stop: int
-    """By the rule of an earlier tuning."""
-    was_enforced: bool
-    is_in_doubt: bool
-    """It was cut short, and nobody has said that it would have failed."""
+    def __init__(self, run: FinishedRun, policy: Policy, *, success: bool, is_in_doubt: bool) -> None:
+        steps = len(run.steps)
+        self.steps, self.success, self.tokens, self.cost_usd = steps, success, run.tokens, run.cost_usd
+        self.shape, self.was_enforced = shape_of(run), run.was_enforced
+        self.is_in_doubt = is_in_doubt
+        """It was cut short, and nobody has said that it would have failed."""
+        self.inputs = list(_inputs(run))
+        self.detector_stop, self.needs = _detector_stop(run, policy, success=success)
+        self.max_steps_stop = _budget_stop(run, policy.budget.max_steps, steps, [1] * steps)
+        self.fixed_stop, self.fixed_reason = min(_fixed_stops(run, policy, is_in_doubt), default=(steps, None))
+        earlier_tunings_stop = risk_steps(run, policy.risk).stopped_at or steps
+        self.current_stop = min(self.detector_stop, self.max_steps_stop, self.fixed_stop, earlier_tunings_stop)
+        self.fold = 0
+        self.highest: list[float] = []
+        """After each step, the highest `stop_at` that would have stopped the run by then."""
 
     @property
-    def current_stop(self) -> int:
-        return min(self.detector_stop, self.max_steps_stop, self.fixed_stop, self.risk_stop)
+    def peak(self) -> float:
+        return self.highest[-1] if self.highest else -math.inf
+
+    def score_stop(self, stop_at: float) -> int:
+        return bisect_left(self.highest, stop_at) + 1 if self.peak >= stop_at else self.steps
 
 
 @dataclass(slots=True)
 class Sample:
     """The runs of one agent."""
 
+    name: str | None
     policy: Policy
     cases: list[Case] = field(default_factory=list)
     runs: int = 0
@@ -68,18 +66,16 @@ class Sample:
         stop, risk = run.first_stop, self.policy.risk
         if stop is not None and stop.reason == Reason.RISK and not (risk.weights or risk.stop_after):
             self.has_other_policy = True
-        was_ignored = stop is not None and stop.enforced and len(run.steps) > stop.step + STOP_DELAY
-        is_cut_short = run.was_cut_short and not was_ignored
-        self.cut_short += is_cut_short
+        self.cut_short += run.was_cut_short
         # A run that was cut short is usually labelled a failure, which says nothing of how it would have ended.
-        is_in_doubt = is_cut_short and not run.stop_was_right
-        success = run.success if run.stop_was_right is None else not run.stop_was_right or bool(run.success)
+        is_in_doubt = run.was_cut_short and not run.stop_was_right
+        success = is_in_doubt or run.stop_was_right is False or bool(run.success)
         if not run.is_whole or not all(step.features.get(name, -1) >= 0 for step in run.steps for name in MEASURED):
             self.left_out["incomplete"] += 1
-        elif success is None and not is_in_doubt:
+        elif run.success is None and run.stop_was_right is None and not is_in_doubt:
             self.left_out["no_outcome"] += 1
         else:
-            self.cases.append(_case(run, self.policy, success=is_in_doubt or bool(success), is_in_doubt=is_in_doubt))
+            self.cases.append(Case(run, self.policy, success=success, is_in_doubt=is_in_doubt))
 
     def remove_bias(self, rate: float) -> None:
         """A few runs in doubt count as false stops. With more, only runs that were free to finish are a fair sample.
@@ -95,36 +91,20 @@ class Sample:
         return sum(case.is_in_doubt for case in self.cases) > rate / 4 * sum(case.success for case in self.cases)
 
     def _keep(self, cases: list[Case], cause: str) -> None:
-        self.left_out[cause] += len(self.cases) - len(cases)
+        self.left_out += Counter({cause: len(self.cases) - len(cases)})
         self.cases = cases
 
 
-def _case(run: FinishedRun, policy: Policy, *, success: bool, is_in_doubt: bool) -> Case:
-    steps, averages, inputs = len(run.steps), Averages(), []
+def _inputs(run: FinishedRun) -> Iterator[Sequence[float]]:
+    """The score's, after each step but the last, where a stop would neither save nor lose anything."""
+    averages = Averages()
     for step in run.steps[:-1]:
         averages = averages.after(step.features)
-        inputs.append(array("f", averages.inputs()))
-    detector_stop, needs = _detector_stop(run, policy, success=success)
-    fixed_stop, fixed_reason = min(_fixed_stops(run, policy, is_in_doubt=is_in_doubt), default=(steps, None))
-    return Case(
-        success=success,
-        steps=steps,
-        inputs=inputs,
-        tokens=run.tokens,
-        cost_usd=run.cost_usd,
-        shape=shape_of(run),
-        detector_stop=detector_stop,
-        needs=needs,
-        max_steps_stop=_budget_stop(run, policy.budget.max_steps, steps, [1] * steps),
-        fixed_stop=fixed_stop,
-        fixed_reason=fixed_reason,
-        risk_stop=risk_steps(run, policy.risk).stopped_at or steps,
-        was_enforced=run.was_enforced,
-        is_in_doubt=is_in_doubt,
-    )
+        yield array("f", averages.inputs())
 
 
 def _detector_stop(run: FinishedRun, policy: Policy, *, success: bool) -> tuple[int, Thresholds]:
+    """Also what the detectors would have to be loosened to, if they stop it."""
     steps, stop = len(run.steps), run.first_stop
     # With no needs, the policy's detectors cannot stop it, even if stricter ones did when it was recorded.
     if stop is None or stop.step >= steps or not (needs := loosening.needed_thresholds(run.steps, policy)):
@@ -133,7 +113,8 @@ def _detector_stop(run: FinishedRun, policy: Policy, *, success: bool) -> tuple[
     return (stop.step, needs) if stop.reason in loosening.REASONS or success else (steps, {})
 
 
-def _fixed_stops(run: FinishedRun, policy: Policy, *, is_in_doubt: bool) -> Iterator[tuple[int, str]]:
+def _fixed_stops(run: FinishedRun, policy: Policy, is_in_doubt: bool) -> Iterator[tuple[int, str]]:
+    """By what tuning leaves alone, such as a cost budget."""
     steps, stop, budget = len(run.steps), run.first_stop, policy.budget
     costs = [step.cost_usd or 0.0 for step in run.steps]
     stops = {

@@ -1,7 +1,5 @@
 """Logistic regression with a ridge penalty, by Newton's method. It is small enough to need no numpy."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from operator import mul
@@ -35,52 +33,40 @@ class Model(NamedTuple):
 
 def fit(examples: Sequence[Example], start: Model | None = None) -> Model:
     """The score is the log-odds of failure. `start` only makes it quicker."""
-    weights = [each.weight for each in examples]
-    total = sum(weights)
-    raw = list(zip(*(each.inputs for each in examples), strict=True))
-    means = [_dot(column, weights) / total for column in raw]
-    centred = [[value - mean for value in column] for column, mean in zip(raw, means, strict=True)]
-    spreads = [math.sqrt(_dot(list(map(mul, column, column)), weights) / total) for column in centred]
-    problem = _Problem(
-        [[1.0] * len(examples), *centred],
-        [float(each.has_failed) for each in examples],
-        weights,
-        # The bias has a slight one too, or it would grow without end where all runs succeed.
-        [0.01, *(_PENALTY * (spread + _LEAST_SPREAD) ** 2 for spread in spreads)],
-    )
-    bias, *slopes = problem.minimise([start.score(means), *start.weights] if start else [0.0] * (len(means) + 1))
-    return Model(bias - _dot(slopes, means), slopes)
-
-
-def mean_of(models: Sequence[Model], digits: int) -> Model:
-    columns = zip(*([model.bias, *model.weights] for model in models), strict=True)
-    bias, *weights = (round(sum(column) / len(models), digits) for column in columns)
-    return Model(bias, weights)
+    problem = _Problem(examples)
+    point = [start.score(problem.means), *start.weights] if start else [0.0] * (len(problem.means) + 1)
+    loss, chances = problem.evaluate(point)
+    for iteration in range(_MAX_ITERATIONS):
+        if iteration % _ITERATIONS_FOR_EACH_CURVATURE == 0:  # it is most of the work, and changes slowly
+            curvature = problem.curvature(chances)
+        step = _solve(curvature, problem.gradient(point, chances))
+        for halvings in range(_MAX_HALVINGS):
+            moved = [value - change / 2**halvings for value, change in zip(point, step, strict=True)]
+            new_loss, chances = problem.evaluate(moved)
+            if new_loss <= loss:
+                break
+        point, gain, loss = moved, loss - new_loss, new_loss
+        if gain <= _TOLERANCE * loss:
+            break
+    bias, *slopes = point
+    return Model(bias - _dot(slopes, problem.means), slopes)
 
 
 class _Problem:
-    def __init__(self, columns: list[Vector], labels: Vector, weights: Vector, penalties: Vector) -> None:
-        self._columns, self._labels, self._weights, self._penalties = columns, labels, weights, penalties
-        self._rows = list(zip(*columns, strict=True))
+    """The inputs are centred on their means, after a column of ones for the bias."""
 
-    def minimise(self, point: Vector) -> Vector:
-        loss, chances = self._evaluate(point)
-        factor: list[Vector] = []
-        for iteration in range(_MAX_ITERATIONS):
-            if iteration % _ITERATIONS_FOR_EACH_CURVATURE == 0:  # it is most of the work, and changes slowly
-                factor = _cholesky(self._curvature(chances))
-            step = _solve(factor, self._gradient(point, chances))
-            for halvings in range(_MAX_HALVINGS):
-                moved = [value - change / 2**halvings for value, change in zip(point, step, strict=True)]
-                new_loss, chances = self._evaluate(moved)
-                if new_loss <= loss:
-                    break
-            point, gain, loss = moved, loss - new_loss, new_loss
-            if gain <= _TOLERANCE * loss:
-                break
-        return point
+    def __init__(self, examples: Sequence[Example]) -> None:
+        inputs, self._labels, self._weights = zip(*examples, strict=True)
+        total, raw = sum(self._weights), list(zip(*inputs, strict=True))
+        self.means = [_dot(column, self._weights) / total for column in raw]
+        centred = [[value - mean for value in column] for column, mean in zip(raw, self.means, strict=True)]
+        spreads = [math.sqrt(_dot(list(map(mul, column, column)), self._weights) / total) for column in centred]
+        # The bias has a slight one too, or it would grow without end where all runs succeed.
+        self._penalties = [0.01, *(_PENALTY * (spread + _LEAST_SPREAD) ** 2 for spread in spreads)]
+        self._columns = [[1.0] * len(examples), *centred]
+        self._rows = list(zip(*self._columns, strict=True))
 
-    def _evaluate(self, point: Vector) -> tuple[float, Vector]:
+    def evaluate(self, point: Vector) -> tuple[float, Vector]:
         """The loss, and each example's chance of failure."""
         scores = [_dot(row, point) for row in self._rows]
         losses = [
@@ -90,42 +76,30 @@ class _Problem:
         loss = _dot(losses, self._weights) + _dot(self._penalties, list(map(mul, point, point))) / 2
         return loss, [(1 + math.tanh(score / 2)) / 2 for score in scores]
 
-    def _gradient(self, point: Vector, chances: Vector) -> Vector:
+    def gradient(self, point: Vector, chances: Vector) -> Vector:
         errors = [w * (chance - label) for w, chance, label in zip(self._weights, chances, self._labels, strict=True)]
         terms = zip(self._columns, self._penalties, point, strict=True)
         return [_dot(column, errors) + penalty * value for column, penalty, value in terms]
 
-    def _curvature(self, chances: Vector) -> list[Vector]:
-        """The lower triangle of the Hessian."""
+    def curvature(self, chances: Vector) -> list[Vector]:
+        """The Hessian. It is symmetric, so each row begins with what the rows above have for it."""
         variances = [weight * chance * (1 - chance) for weight, chance in zip(self._weights, chances, strict=True)]
-        triangle = []
+        matrix: list[Vector] = []
         for index, column in enumerate(self._columns):
             weighted = list(map(mul, column, variances))
-            triangle.append([_dot(weighted, other) for other in self._columns[: index + 1]])
-            triangle[index][index] += self._penalties[index]
-        return triangle
+            matrix.append([row[index] for row in matrix] + [_dot(weighted, other) for other in self._columns[index:]])
+            matrix[index][index] += self._penalties[index]
+        return matrix
 
 
-def _cholesky(triangle: list[Vector]) -> list[Vector]:
-    factor: list[Vector] = []
-    for given in triangle:
-        row = _solve_lower(factor, given)
-        factor.append([*row, math.sqrt(given[-1] - _dot(row, row))])
-    return factor
-
-
-def _solve(factor: list[Vector], values: Vector) -> Vector:
-    # The transpose, with its rows and columns reversed, is again a lower triangle.
-    last = len(factor) - 1
-    mirrored = [[factor[last - column][last - row] for column in range(row + 1)] for row in range(last + 1)]
-    return _solve_lower(mirrored, _solve_lower(factor, values)[::-1])[::-1]
-
-
-def _solve_lower(triangle: list[Vector], values: Vector) -> Vector:
-    solution: Vector = []
-    for row, value in zip(triangle, values, strict=False):
-        solution.append((value - _dot(row, solution)) / row[-1])
-    return solution
+def _solve(matrix: list[Vector], values: Vector) -> Vector:
+    """By Gauss-Jordan elimination. The matrix is positive definite, so no rows need to be swapped."""
+    rows = [[*row, value] for row, value in zip(matrix, values, strict=True)]
+    for index in range(len(rows)):
+        pivot = [value / rows[index][index] for value in rows[index]]
+        rows = [[value - row[index] * each for value, each in zip(row, pivot, strict=True)] for row in rows]
+        rows[index] = pivot
+    return [row[-1] for row in rows]
 
 
 def _dot(first: Sequence[float], second: Sequence[float]) -> float:

@@ -1,17 +1,12 @@
 """Fits the risk score, and scores each run with weights that it had no part in."""
 
-from __future__ import annotations
-
 import math
 import random
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from . import regression
 from .cases import Case
-from .regression import Example, Model
+from .regression import Example, Model, fit
 
 FOLDS = 5
 _DIGITS = 4
@@ -21,56 +16,47 @@ _MAX_EXAMPLES = 10_000
 _MAX_EXAMPLES_OF_A_RUN = 16
 
 
-@dataclass(frozen=True, slots=True)
-class ScoredCase:
-    case: Case
-    fold: int
-    highest: list[float]
-    """After each step, the highest `stop_at` that would have stopped the run by then."""
+def score(cases: Sequence[Case], warned_share: float, on_fold: Callable[[int], None]) -> tuple[Model | None, float]:
+    """Gives each case its `fold` and `highest`. Returns the model, and the score that warns that share of successes.
 
-    @property
-    def peak(self) -> float:
-        return self.highest[-1] if self.highest else -math.inf
-
-    def stop_step(self, stop_at: float) -> int:
-        return bisect_left(self.highest, stop_at) + 1 if self.peak >= stop_at else self.case.steps
-
-
-@dataclass(frozen=True, slots=True)
-class Scoring:
-    cases: list[ScoredCase]
-    model: Model | None = None
-    """None with too few failures to learn from."""
-    warn_at: float = math.inf
-
-
-def score(cases: Sequence[Case], warned_share: float, on_fold: Callable[[], None]) -> Scoring:
-    """`warned_share` is the share of the successful runs that may be warned."""
+    With too few failures to learn from, there is no model, and no score warns.
+    """
     chance = random.Random(0)
     # Sorting by outcome gives each fold its share of both.
     cases = sorted(chance.sample(cases, len(cases)), key=lambda case: case.success)
-    outcomes = [case.success for case in cases if case.inputs]
-    if min(outcomes.count(False), outcomes.count(True)) < _LEAST_FAILURES:
-        return Scoring([ScoredCase(case, index % FOLDS, []) for index, case in enumerate(cases)])
-    cases.sort(key=lambda case: not case.inputs)
-    per_run = max(1, min(_MAX_EXAMPLES_OF_A_RUN, _MAX_EXAMPLES // len(outcomes)))
-    chosen = set(chance.sample(range(len(outcomes)), min(len(outcomes), _MAX_EXAMPLES)))
-    examples = [(index % FOLDS, each) for index in sorted(chosen) for each in _examples(cases[index], per_run, chance)]
-    models: list[Model] = []
-    for held_out in range(FOLDS):
-        training = [example for fold, example in examples if fold != held_out]
-        models.append(regression.fit(training, models[-1] if models else None))
-        on_fold()
-    scores = [list(map(models[index % FOLDS].score, case.inputs)) for index, case in enumerate(cases)]
-    peaks = sorted(max(each) for each, case in zip(scores, cases, strict=True) if case.success and each)
+    stoppable = [case for case in cases if case.inputs]
+    failures = sum(not case.success for case in stoppable)
+    can_learn = min(failures, len(stoppable) - failures) >= _LEAST_FAILURES
+    for index, case in enumerate(sorted(cases, key=lambda case: can_learn and not case.inputs)):
+        case.fold = index % FOLDS
+    if not can_learn:
+        return None, math.inf
+    models = _fit_without_each_fold(stoppable, chance, on_fold)
+    scores = [(case, list(map(models[case.fold].score, case.inputs))) for case in stoppable]
+    peaks = sorted(max(each) for case, each in scores if case.success)
     warn_at = just_above(peaks[-1 - int(warned_share * (len(peaks) - 1))])
-    scored = [ScoredCase(case, index % FOLDS, _highest(scores[index], warn_at)) for index, case in enumerate(cases)]
-    return Scoring(scored, regression.mean_of(models, _DIGITS), warn_at)
+    for case, each in scores:
+        case.highest = _highest(each, warn_at)
+    columns = zip(*([model.bias, *model.weights] for model in models), strict=True)
+    bias, *weights = (round(sum(column) / FOLDS, _DIGITS) for column in columns)
+    return Model(bias, weights), warn_at
 
 
 def just_above(value: float) -> float:
     """A short number, clear of what the rounding of weights and features can add."""
     return round(value + 0.015, 2)
+
+
+def _fit_without_each_fold(cases: list[Case], chance: random.Random, on_fold: Callable[[int], None]) -> list[Model]:
+    per_run = max(1, min(_MAX_EXAMPLES_OF_A_RUN, _MAX_EXAMPLES // len(cases)))
+    chosen = [cases[index] for index in sorted(chance.sample(range(len(cases)), min(len(cases), _MAX_EXAMPLES)))]
+    examples = [(case.fold, example) for case in chosen for example in _examples(case, per_run, chance)]
+    models: list[Model] = []
+    for held_out in range(FOLDS):
+        if len(examples) > _MAX_EXAMPLES // 2:
+            on_fold(held_out + 1)
+        models.append(fit([example for fold, example in examples if fold != held_out], models[-1] if models else None))
+    return models
 
 
 def _examples(case: Case, most: int, chance: random.Random) -> list[Example]:

@@ -1,15 +1,18 @@
 """`loopguard tune` for loops that have an error signal or a score."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...._core.policy import Policy
 from ...._core.words import counted
+from ...._journal.runs import scored_runs
 from ...output import fail, print_json, say, warn
 from ...replay.cli import showing_progress
 from ..policy_text import Table, TunedPolicy
-from .inputs import read_runs
+from ..runs import read_runs
+from .cases import gather
 from .search import FOLDS, Figures, total
-from .tuning import MIN_USABLE_RUNS, OTHER_MISS_COSTS, Tuning, tune, tuned_settings
+from .tuning import MIN_USABLE_RUNS, Tuning, tuned_settings
 
 _NO_RUNS = (
     "There is no loop with an error signal or a score in these files, so there is nothing to tune. "
@@ -21,19 +24,23 @@ _CUT_SHORT = (
 )
 
 
-def tune_scored(
-    files: Sequence[str], policy: Policy, current: Table, miss_cost: float, *, as_json: bool
-) -> TunedPolicy:
+def tune_scored(files: Sequence[str], policy: Policy, current: Table, miss_cost: float, as_json: bool) -> TunedPolicy:
+    # Only scores count here, so no judge is sent a recording's content.
+    loops = {name: replace(each, judge=None) for name, each in policy.loops.items()}
     with showing_progress() as progress:
-        runs, warnings = read_runs(files, policy, progress)
-        tunings = tune(runs, policy, miss_cost, progress)
-    for message in (*warnings, *([_CUT_SHORT] if any(each.cut_short for each in tunings) else [])):
-        warn(message)
+        runs = read_runs(files, replace(policy, judge=None, loops=loops), scored_runs, progress)
+        cases, incomplete = gather(runs, policy)
+        names = sorted(cases, key=lambda name: name or "")
+        tunings = [Tuning(name, cases[name], policy._for(name), miss_cost, progress) for name in names]
+    if incomplete:
+        warn(f"Runs that lack some of their iterations in the journal were left out: {incomplete}")
+    if any(each.cut_short for each in tunings):
+        warn(_CUT_SHORT)
     if not tunings:
         fail(_NO_RUNS)
     if as_json:
         for each in tunings:
-            print_json(each.to_dict(miss_cost))
+            print_json(each.to_dict())
     else:
         _show(tunings, miss_cost)
     method = f"counting an abandoned improvement as {miss_cost:g} iterations, and cross-validated in {FOLDS} folds"
@@ -52,7 +59,7 @@ def _show(tunings: Sequence[Tuning], miss_cost: float) -> None:
         rows = {"current policy": each.current, f"best fixed cap ({each.cap or 'none'})": each.fixed_cap}
         if each.outcome != "too_little_data":
             rows["tuned"] = each.tuned
-        show_table(f"{each.name or 'Loops without a name'}: {_describe_runs(each)}", rows)
+        show_table(_heading(each), rows)
         say(f"  {_describe_outcome(each)}", "green" if each.outcome == "tuned" else "")
         say()
     if any(each.outcome != "too_little_data" for each in tunings):
@@ -61,9 +68,8 @@ def _show(tunings: Sequence[Tuning], miss_cost: float) -> None:
             "best fixed cap of each": total(each.fixed_cap for each in tunings),
             "tuned": total(each.tuned for each in tunings),
         }
-        for index, factor in enumerate(OTHER_MISS_COSTS):
-            figures = total(each.at_other_miss_costs[index] for each in tunings)
-            rows[f"with --miss-cost {miss_cost * factor:.3g}"] = figures
+        for other in (miss_cost / 3, miss_cost * 3):
+            rows[f"with --miss-cost {other:.3g}"] = total(each.tuned_for(other) for each in tunings)
         show_table("All loops", rows)
         say()
     say(
@@ -72,9 +78,9 @@ def _show(tunings: Sequence[Tuning], miss_cost: float) -> None:
     )
 
 
-def _describe_runs(tuning: Tuning) -> str:
+def _heading(tuning: Tuning) -> str:
     cut = f", {tuning.cut_short:,} cut short" if tuning.cut_short else ""
-    return counted(tuning.runs, "run") + cut
+    return f"{tuning.title}: {counted(tuning.runs, 'run')}{cut}"
 
 
 def _describe_figures(figures: Figures) -> str:
@@ -94,7 +100,7 @@ def _describe_outcome(tuning: Tuning) -> str:
 
 
 def _file_notes(tuning: Tuning) -> list[str]:
-    notes = [f"{tuning.name or 'Loops without a name'}: {_describe_runs(tuning)}. {_describe_outcome(tuning)}"]
+    notes = [f"{_heading(tuning)}. {_describe_outcome(tuning)}"]
     if tuning.outcome == "tuned":
         notes.append(f"Before: {_describe_figures(tuning.current)}. Now: {_describe_figures(tuning.tuned)}.")
         if tuning.name is None:
