@@ -17,8 +17,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .._sources.recordings.compression import gunzip
 from .._sources.recordings.errors import RecordingError, TooLargeError
+from .._sources.recordings.files import gunzip
 from .._sources.recordings.otlp_json import spans_from_json
 from .._sources.recordings.otlp_logs import events_from_json, events_from_protobuf
 from .._sources.recordings.otlp_protobuf import spans_from_protobuf

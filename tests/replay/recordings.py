@@ -64,7 +64,7 @@ def jaeger(spans):
     traces = {}
     for span in spans:
         trace_id = f"{span.context.trace_id:x}"
-        extra = {"otel.scope.name": span.instrumentation_scope.name}
+        extra = {"otel.scope.name": span.instrumentation_scope.name, "span.kind": span.kind.name.lower()}
         if span.status.status_code is StatusCode.ERROR:
             extra |= {"error": True, "otel.status_description": span.status.description}
         parent = span.parent and {"refType": "CHILD_OF", "traceID": trace_id, "spanID": f"{span.parent.span_id:x}"}

@@ -5,11 +5,11 @@ import random
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from opentelemetry.sdk.trace import SpanLimits
-from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
+from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags, set_span_in_context
 
 from otel_loopguard._sources.recordings import errors, json_stream
-from otel_loopguard._sources.recordings.compression import gunzip
 from otel_loopguard._sources.recordings.errors import RecordingError, TooLargeError
+from otel_loopguard._sources.recordings.files import gunzip
 from otel_loopguard._sources.recordings.otlp_json import spans_from_json
 from otel_loopguard._sources.recordings.otlp_protobuf import spans_from_protobuf
 from tests.replay.recordings import (
@@ -31,7 +31,7 @@ from tests.replay.recordings import (
     spans_of,
     tempo,
 )
-from tests.support.rig import SHARED_DATA, needs_shared_data
+from tests.support.rig import AGENT, SHARED_DATA, needs_shared_data
 
 FORMATS = {
     "otlp json": lambda spans: as_json(otlp(spans)),
@@ -102,6 +102,17 @@ def test_a_body_keeps_all_that_the_guard_reads(make_rig, parse):
     assert [(event.name, event.attributes, event.timestamp) for event in read.events] == [("note", {"a": "b"}, 5)]
     assert (read.status.status_code, read.status.description) == (StatusCode.ERROR, "broken")
     assert read.instrumentation_scope.name == "tests"
+
+
+@pytest.mark.parametrize("name", ["otlp json", "protobuf", "jaeger", "tempo", "console"])
+def test_a_remote_agents_tokens_count_beside_a_local_model_call_as_they_do_live(rig, name):
+    used = {"gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 10}
+    with rig.agent():
+        remote = rig.tracer.start_span("remote", kind=SpanKind.CLIENT, attributes=AGENT | used)
+        rig.tracer.start_span("chat", attributes={"gen_ai.operation.name": "chat", **used}).end()
+        remote.end()
+        assert rig.guard.decision().totals.input_tokens == 200
+    assert replayed(FORMATS[name](finished(rig)))[0]["input_tokens"] == 200
 
 
 def test_grafana_writes_times_as_floats_and_maps_as_text():

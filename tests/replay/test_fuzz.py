@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 from otel_loopguard import Policy
 from otel_loopguard._commands.replay.player import Replay
 from otel_loopguard._commands.replay.printout import describe_loop
-from otel_loopguard._sources.recordings.compression import gunzip
 from otel_loopguard._sources.recordings.errors import RecordingError
-from otel_loopguard._sources.recordings.files import Input
+from otel_loopguard._sources.recordings.files import Input, gunzip
 from otel_loopguard._sources.recordings.otlp_json import spans_from_json
 from otel_loopguard._sources.recordings.otlp_protobuf import spans_from_protobuf
 from otel_loopguard._sources.recordings.recording import open_recording

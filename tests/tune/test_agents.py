@@ -115,6 +115,12 @@ def test_the_default_max_steps_is_raised_if_good_runs_reach_it(tuned):
     assert line["settings"]["budget"] == {"max_steps": 1002}
 
 
+def test_a_max_steps_of_the_users_is_kept_even_if_it_equals_the_default(tuned, tmp_path):
+    (current := tmp_path / "current.toml").write_text("budget.max_steps = 500")
+    runs = [run_of(True, 2, seed=seed) for seed in range(19)] + [run_of(True, 501)]
+    assert "budget" not in tuned(runs, "--policy", current)[0]["settings"]
+
+
 @pytest.mark.parametrize("limit", ["max_steps = 5", "max_tokens = 500"])
 def test_a_budget_of_the_users_that_breaks_the_promise_is_named_and_kept(tuned, tmp_path, limit):
     (current := tmp_path / "current.toml").write_text(f"[budget]\n{limit}")
@@ -157,6 +163,15 @@ def test_nor_are_they_in_a_recording(rig):
             span.set_attribute("loopguard.success", not rig.guard.should_stop())
     (line,) = json_of(command("tune", "-", "--false-stop-rate", 0.05, "--json", stdin=protobuf(finished(rig))))
     assert (line["outcome"], line["cut_short"], line["left_out"]) == ("too_little_data", 5, {"enforced": 25})
+
+
+def test_a_stop_that_a_recorded_agent_did_not_heed_cuts_nothing_short(rig):
+    with rig.agent() as span:
+        for _ in range(9):
+            rig.step("read")
+        span.set_attribute("loopguard.success", True)
+    (line,) = json_of(command("tune", "-", "--false-stop-rate", 0.05, "--json", stdin=protobuf(finished(rig))))
+    assert (line["cut_short"], line["successes"], line["current"]["false_stops"]) == (0, 1, 1)
 
 
 def test_the_unenforced_share_is_a_fair_sample(tuned):

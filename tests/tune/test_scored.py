@@ -162,6 +162,19 @@ def test_cut_runs_count_against_an_earlier_stop_and_never_for_it():
     assert tuned(recording(("work", [FLAT] * 20 + [[3, 3, 3] + [2] * 6] * 20)))["work"]["tuned"]["abandoned"] == 0
 
 
+@pytest.mark.parametrize(("mode", "cut_short"), [("observe", 0), ("enforce", 3)])
+def test_a_loop_that_was_reset_is_several_runs(make_rig, tmp_path, mode, cut_short):
+    rig = make_rig(Policy(mode=mode), journal=tmp_path / "journal")
+    for number in range(3):
+        if number:
+            rig.guard.reset(loop_id=f"tuned-job-{mode}")
+        for _ in range(6):
+            rig.iteration(3, id=f"tuned-job-{mode}")
+    assert rig.guard.force_flush()
+    (line,) = json_of(command("tune", "--json", tmp_path / "journal"))
+    assert (line["runs"], line["cut_short"], line["current"]["iterations"]) == (3, cut_short, 18)
+
+
 def test_journals_can_be_split_packed_torn_and_given_with_the_same_runs_as_spans(make_rig, tmp_path):
     rig = make_rig(Policy(mode="observe"), journal=tmp_path / "journal")
     for _ in range(3):

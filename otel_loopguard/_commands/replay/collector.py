@@ -58,11 +58,10 @@ class Collector:
         elif isinstance(event, BlindSpotFound):
             replayed.warnings.append(event.message)
         elif isinstance(event, LoopStarted):
-            replayed.ending, replayed.ended_ns = "open", None
+            replayed.ending = "open"
         elif isinstance(event, LoopEnded):
             replayed.ending = "unknown" if event.ending == "abandoned" else event.ending
-            replayed.ended_ns, stretch.decision = event.time_ns, event.decision
-            replayed.decision = event.decision
+            replayed.decision = stretch.decision = event.decision
             if event.was_only_work:
                 self.trace.stretches.remove(stretch)
                 del self._loops[event.loop.key][event.loop.id]

@@ -7,7 +7,6 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count
 
 from ..._core.loops.events import Decided, Event, FaultContained, JudgeCalled, Listener, LoopEnded
@@ -17,7 +16,7 @@ from ..._core.policy import Policy
 from ..._core.steps import Usage
 from ..._guard.core import GuardCore
 from ..._guard.judge.asker import Asking
-from ..._sources.recordings.nodes import Position, SpanNode
+from ..._sources.recordings.nodes import Position
 from ..._sources.recordings.ordering import RecordedTrace
 from ..._sources.recordings.player import Player
 from ..._sources.recordings.recording import PROGRESS_EVERY, Recording
@@ -33,13 +32,8 @@ from .results import ReplayedTrace
 
 _MAX_PAUSED = 1000
 
-
-@dataclass(slots=True)
-class _OpenTrace:
-    result: ReplayedTrace
-    runs: list[tuple[Player, list[SpanNode]]]
-    """What is left to play, the next last."""
-    loop_ids: set[str]
+_Waiting = list[tuple[Position, int, ReplayedTrace, Iterator[Position]]]
+"""A heap of the open traces, by the position of each one's next span."""
 
 
 class Replay:
@@ -68,16 +62,16 @@ class Replay:
 
     def __iter__(self) -> Iterator[ReplayedTrace]:
         """Raises `TooLargeError` for spans that are nested too deeply."""
-        waiting: list[tuple[Position, int, _OpenTrace]] = []
+        waiting: _Waiting = []
         played = 0
         for spans in self._recording.traces():
             yield from self._play_until(waiting, min(span.start_ns for span in spans))
-            trace = _open(spans, next(self._numbers), self._tracker)
-            heapq.heappush(waiting, (_next_position(trace), trace.result.number, trace))
+            trace = ReplayedTrace(spans[0].trace_id, next(self._numbers), spans)
+            heapq.heappush(waiting, ((0,), trace.number, trace, self._play(spans)))
             before, played = played, played + len(spans)
             if played // PROGRESS_EVERY > before // PROGRESS_EVERY:
                 self._recording.progress(f"Replaying: {played:,} of {self._recording.span_count:,} spans")
-        yield from self._play_until(waiting, float("inf"))
+        yield from self._play_until(waiting, math.inf)
         yield from map(self.play_turn, self._recording.transcripts)
 
     def play_turn(self, turn: Turn) -> ReplayedTrace:
@@ -88,25 +82,28 @@ class Replay:
         self._finish(loop.key)
         return trace
 
-    def _play_until(self, waiting: list[tuple[Position, int, _OpenTrace]], time_ns: float) -> Iterator[ReplayedTrace]:
+    def _play_until(self, waiting: _Waiting, time_ns: float) -> Iterator[ReplayedTrace]:
         while waiting and waiting[0][0][0] < time_ns:
-            _, number, trace = heapq.heappop(waiting)
-            self._collector.trace = trace.result
-            run, nodes = trace.runs[-1]
-            if nodes:
-                run.play(nodes.pop())
-            if not nodes:
-                run.abandon()
-                self._finish(run.trace.id, may_pause=len(trace.runs) == 1)
-                trace.runs.pop()
-            if trace.runs:
-                heapq.heappush(waiting, (_next_position(trace), number, trace))
+            _, number, trace, playing = heapq.heappop(waiting)
+            self._collector.trace = trace
+            if position := next(playing, None):
+                heapq.heappush(waiting, (position, number, trace, playing))
             else:
-                self._leave_joined_loops(trace)
-                yield trace.result
+                yield trace
 
-    def _leave_joined_loops(self, trace: _OpenTrace) -> None:
-        for loop_id in sorted(trace.loop_ids):
+    def _play(self, spans: list[RecordedSpan]) -> Iterator[Position]:
+        """Plays one trace. It gives each span's position first, so that other traces can catch up."""
+        # A trace of decisions alone is played as it is, which gives no loop.
+        runs, loop_ids = _split_runs([span for span in spans if not span.is_decision] or spans), set()
+        for run in runs:
+            player = Player(self._tracker, RecordedTrace(run, self._guard.policy))
+            for node in player.trace.in_order():
+                yield node.position
+                player.play(node)
+                loop_ids.add(node.marks.loop_id)
+            player.abandon()
+            self._finish(player.trace.id, may_pause=run is runs[-1])
+        for loop_id in sorted(filter(None, loop_ids)):
             left = (self._traces_left.pop(loop_id, None) or self._recording.count_traces_in(loop_id)) - 1
             if left > 0:
                 self._traces_left[loop_id] = left
@@ -140,20 +137,8 @@ class Replay:
             charge_quotas(self._quotas, self._guard, event)
 
 
-def _open(spans: list[RecordedSpan], number: int, tracker: Tracker) -> _OpenTrace:
-    runs = []
-    # A trace of decisions alone is played as it is, which gives no loop.
-    for run_spans in _split_runs([span for span in spans if not span.is_decision] or spans):
-        run = RecordedTrace(run_spans, tracker.recorder.policy)
-        runs.append((Player(tracker, run), run.in_order()[::-1]))
-    loop_ids = {node.marks.loop_id for _, nodes in runs for node in nodes if node.marks.loop_id}
-    return _OpenTrace(ReplayedTrace(spans[0].trace_id, number, spans), runs[::-1], loop_ids)
-
-
 def _split_runs(spans: list[RecordedSpan]) -> list[list[RecordedSpan]]:
     """A seeded random generator gives each run of a program the same ids."""
-    if len({span.span_id for span in spans}) == len(spans):
-        return [spans]
     runs: list[list[RecordedSpan]] = [[]]
     known: dict[int, RecordedSpan] = {}
     for span in sorted(spans, key=lambda span: span.start_ns):
@@ -162,8 +147,3 @@ def _split_runs(spans: list[RecordedSpan]) -> list[list[RecordedSpan]]:
             known = {span.span_id: span}
         runs[-1].append(span)
     return runs
-
-
-def _next_position(trace: _OpenTrace) -> Position:
-    nodes = trace.runs[-1][1]
-    return nodes[-1].position if nodes else (0,)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ TimelineEvent = IterationEnded | StepEnded | Decided
 
 # These say how a live guard acted, and a replay enforces nothing.
 _LIVE_ONLY = ("observed", "enforced", "should_stop", "trace_id")
+_VERDICT_KEYS = ("action", "reason", "message", "evidence")
 
 
 @dataclass(slots=True)
@@ -71,7 +71,6 @@ class ReplayedLoop:
     stop: Decided | None = None
     ending: str = "open"
     """Or "completed", "failed", or "unknown" when the loop's own span is not in the recording."""
-    ended_ns: int | None = None
     timeline: list[TimelineEvent] = field(default_factory=list)
     after_stop: Counts = field(default_factory=Counts)
     """After its own stop, or that of a loop around it."""
@@ -95,14 +94,18 @@ class ReplayedTrace:
     finished: list[ReplayedLoop] = field(default_factory=list)
     """The loops that no later trace has a part in."""
 
-    def gravest(self) -> Decision:
+    def _gravest(self) -> Decision:
         """Of all verdicts in the trace, warnings that cleared included. Of equals, the first."""
         given = [event for each in self.stretches for event in each.timeline if isinstance(event, Decided)]
         given.sort(key=lambda event: event.time_ns)
-        return _gravest([*(event.decision for event in given), *(each.decision for each in self.stretches)])
+        return max(
+            [*(event.decision for event in given), *(each.decision for each in self.stretches)],
+            key=lambda each: (is_cut_off(each), each.action is Action.STOP, each.action is Action.WARN),
+            default=Decision(),
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        verdict = self.gravest()
+        verdict = self._gravest()
         return {
             "trace_id": f"{self.trace_id:032x}",
             "action": str(verdict.action),
@@ -117,26 +120,11 @@ def is_cut_off(decision: Decision) -> bool:
     return decision.action is Action.STOP and decision.reason != Reason.TARGET_MET
 
 
-def _gravest(decisions: Iterable[Decision]) -> Decision:
-    return max(
-        decisions,
-        key=lambda each: (is_cut_off(each), each.action is Action.STOP, each.action is Action.WARN),
-        default=Decision(),
-    )
-
-
 def _event_to_dict(event: TimelineEvent, started_ns: int) -> dict[str, Any]:
     seconds = round((event.time_ns - started_ns) / 1e9, 6)
     if isinstance(event, Decided):
-        decision = event.decision
-        return {
-            "event": "decision",
-            "seconds": seconds,
-            "action": str(decision.action),
-            "reason": decision.reason and str(decision.reason),
-            "message": decision.message,
-            "evidence": dict(decision.evidence),
-        }
+        verdict = event.decision.to_dict()
+        return {"event": "decision", "seconds": seconds, **{key: verdict[key] for key in _VERDICT_KEYS}}
     common = {"seconds": seconds, "number": event.number, "status": event.status, "tokens": event.tokens}
     if isinstance(event, StepEnded):
         return {"event": "step", **common, "tools": list(event.tools)}

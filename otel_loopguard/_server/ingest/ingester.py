@@ -13,13 +13,12 @@ from ..._core.loops.arrivals import Arrivals
 from ..._core.loops.identity import Account
 from ..._core.loops.reference import Key
 from ..._guard.core import GuardCore
-from ..._sources.recordings.conversations import join_by_conversation
 from ..._sources.recordings.errors import TooLargeError
 from ..._sources.recordings.nodes import SpanNode
 from ..._sources.recordings.ordering import RecordedTrace, with_times
 from ..._sources.recordings.otlp_logs import LogEvent
 from ..._sources.recordings.player import Player
-from ..._sources.recordings.span import RecordedSpan
+from ..._sources.recordings.span import RecordedSpan, join_by_conversation
 from ..._sources.spans.outcomes import EVALUATION_EVENT
 from ..._sources.spans.reading import IDENTITY_KEYS
 from ..._sources.spans.tracker import Tracker
@@ -145,7 +144,7 @@ class SpanIngester:
         if _has_messages(span):
             parent_id = span.parent_id if span.parent_id in memory.placeholders else next(iter(memory.placeholders))
             ids = trace_id, span_id ^ _SECOND_REPORT_BITS, parent_id
-            report = RecordedSpan(span.name, *ids, span.start_ns, span.end_ns, span.values, scope=("log events", ""))
+            report = RecordedSpan(span.name, *ids, span.start_ns, span.end_ns, span.values, scope="log events")
             self._take_trace(trace_id, [report])
 
     def _keep_root(self, root: RecordedSpan) -> None:

@@ -4,22 +4,16 @@ import re
 from typing import Any
 
 from opentelemetry.sdk.trace import Event
-from opentelemetry.trace import StatusCode
 
 from .json_fields import Object, id_in, object_in, objects_in, text_in, time_in
-from .span import RecordedSpan, make_status
+from .span import RecordedSpan
 
 SPAN_START = re.compile(r'\{\s*"name": "(?:[^"\\\n]|\\.){0,2000}",\s*"context": \{\s*"trace_id": "0x')
 """The program prints to the same stream, so spans are looked for among its other output."""
 
 
-def is_console_span(document: Object) -> bool:
-    return "context" in document and "start_time" in document
-
-
 def read_console_span(span: Object) -> RecordedSpan:
     context, status = object_in(span, "context"), object_in(span, "status")
-    is_error = status.get("status_code") == "ERROR"
     return RecordedSpan(
         text_in(span, "name"),
         id_in(context, "trace_id", 16),
@@ -32,8 +26,8 @@ def read_console_span(span: Object) -> RecordedSpan:
             Event(text_in(event, "name"), _attributes(event), time_in(event, "timestamp"))
             for event in objects_in(span, "events")
         ),
-        status=make_status(StatusCode.ERROR.value if is_error else 0, text_in(status, "description")),
-        has_remote_parent=span.get("kind") in ("SpanKind.SERVER", "SpanKind.CONSUMER"),
+        error=text_in(status, "description") if status.get("status_code") == "ERROR" else None,
+        kind=text_in(span, "kind").removeprefix("SpanKind."),
     )
 
 

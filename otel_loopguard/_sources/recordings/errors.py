@@ -10,6 +10,9 @@ FORMATS = (
 )
 MAX_PART_BYTES = 256 << 20
 """Of one JSON document or protobuf message, which is parsed whole. A file can have any number."""
+# Protobuf's parser gives up at 100 nested messages, and one level of a value takes up to three.
+MAX_VALUE_DEPTH = 30
+TOO_DEEP = f"it is nested too deeply: the limit for an attribute's value is {MAX_VALUE_DEPTH} levels"
 
 
 class RecordingError(InputError, ValueError):

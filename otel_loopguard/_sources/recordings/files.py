@@ -4,25 +4,25 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .compression import GZIP_MAGIC, gzip_problem
-from .console import is_console_span, read_console_span
-from .errors import FORMATS, RecordingError
+from .console import read_console_span
+from .errors import FORMATS, TOO_DEEP, RecordingError, TooLargeError
 from .jaeger import iterate_jaeger_trace
 from .json_fields import Object, read_each
 from .json_stream import iterate_documents
-from .langfuse import is_langfuse, iterate_langfuse_trace, read_observation
-from .otlp_json import GROUP_KEYS, read_otlp
+from .langfuse import iterate_langfuse_trace, read_observation
+from .otlp_json import read_otlp
 from .protobuf_stream import is_protobuf, iterate_protobuf_file
 from .span import RecordedSpan
 
 STANDARD_INPUT = "-"
 HEAD_BYTES = 1 << 20
 
+_GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", _ZSTD_MAGIC: "zstd"}
 _WRAPPERS = ("trace", "result")  # Tempo's API from v2, and Jaeger's from v3
@@ -56,11 +56,32 @@ def open_input(path: str) -> Iterator[Input]:
     try:
         with ExitStack() as stack:
             stream = Input(sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(Path(path).open("rb")))
-            yield Input(gzip.GzipFile(fileobj=stream)) if stream.head.startswith(GZIP_MAGIC) else stream
+            yield Input(gzip.GzipFile(fileobj=stream)) if stream.head.startswith(_GZIP_MAGIC) else stream
     except RecordingError as error:
         raise error.at(name_of(path)) from None
+    except IsADirectoryError:
+        raise RecordingError(f"{path}: it is a directory. Name the files in it, as in {Path(path) / '*'}") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise RecordingError(_cause(error, path)).at(name_of(path)) from None
+        raise _unreadable(error).at(name_of(path)) from None
+
+
+def gunzip(data: bytes, max_bytes: int) -> bytes:
+    """Every member of a gzip stream. No more than `max_bytes` are unpacked before `TooLargeError` is raised."""
+    try:
+        unpacked = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise _unreadable(error) from None
+    if len(unpacked) > max_bytes:
+        raise TooLargeError(f"it unpacks to more than the limit of {max_bytes / 2**20:g} MiB")
+    return unpacked
+
+
+def _unreadable(error: Exception) -> RecordingError:
+    if isinstance(error, EOFError):
+        return RecordingError("the gzip data is cut short")
+    if isinstance(error, gzip.BadGzipFile | zlib.error):
+        return RecordingError(f"the gzip data is damaged ({error})")
+    return RecordingError(f"cannot read the file ({getattr(error, 'strerror', error)})")
 
 
 def name_of(path: str) -> str:
@@ -80,47 +101,31 @@ def iterate_spans(stream: Input, warn: Callable[[str], None]) -> Iterator[Record
         return
     for line, document in iterate_documents(stream, head, warn):
         try:
-            if type(document) is list:
-                yield from read_each({"": document}, "", _iterate_document)
-            else:
-                yield from _iterate_document(document)
+            yield from read_each({"": document}, "", _spans_in) if type(document) is list else _spans_in(document)
         except RecordingError as error:
             raise error.at(f"line {line}") from None
+        except RecursionError:
+            raise RecordingError(f"line {line}: {TOO_DEEP}") from None
 
 
-def _cause(error: Exception, path: str) -> str:
-    if isinstance(error, IsADirectoryError):
-        return f"it is a directory. Name the files in it, as in {Path(path) / '*'}"
-    if isinstance(error, EOFError | gzip.BadGzipFile | zlib.error):
-        return gzip_problem(error)
-    return f"cannot read the file ({getattr(error, 'strerror', error)})"
-
-
-def _iterate_document(document: Any) -> Iterator[RecordedSpan]:
-    if type(document) is not dict:
-        raise RecordingError(f"a JSON object was expected. {FORMATS}")
-    if is_langfuse(document):
+def _spans_in(document: Object) -> Iterable[RecordedSpan]:
+    if type(document.get("observations")) is list:
         return iterate_langfuse_trace(document)
-    if is_console_span(document):
-        return iter([read_console_span(document)])
-    document = next((document[key] for key in _WRAPPERS if type(document.get(key)) is dict), document)
-    if any(key in document for key in (*GROUP_KEYS, "resource_spans")):
-        return iter(read_otlp(document))
+    if document.keys() >= {"traceId", "startTime", "type"}:
+        return [read_observation(document, {})]
+    if document.keys() >= {"context", "start_time"}:
+        return [read_console_span(document)]
+    if document.keys() >= {"traceID", "spans"}:
+        return iterate_jaeger_trace(document)
+    if wrapper := next((key for key in _WRAPPERS if type(document.get(key)) is dict), None):
+        return _spans_in(document[wrapper])
+    if document.keys() & {"resourceSpans", "resource_spans", "batches"}:
+        return read_otlp(document)
     if "data" in document:
-        return read_each(document, "data", _iterate_item)
+        return read_each(document, "data", _spans_in)
     if document.keys() <= _OTHER_SIGNALS:
-        return iter(())  # one file exporter can serve several pipelines
-    return _iterate_item(document)
-
-
-def _iterate_item(trace: Object) -> Iterator[RecordedSpan]:
-    if is_langfuse(trace):
-        return iterate_langfuse_trace(trace)
-    if "traceId" in trace and "startTime" in trace and "type" in trace:
-        return iter([read_observation(trace, {})])
-    if "traceID" in trace and "spans" in trace:
-        return iterate_jaeger_trace(trace)
-    if "event" in trace and "timestamp" in trace:
+        return ()  # one file exporter can serve several pipelines
+    if document.keys() >= {"event", "timestamp"}:
         raise RecordingError("this is a journal, which holds no spans. `loopguard tune` reads journals")
-    keys = ", ".join(repr(key[:30]) for key in list(trace)[:4])
+    keys = ", ".join(repr(key[:30]) for key in list(document)[:4])
     raise RecordingError(f"this JSON (with the keys {keys}) is in no format that is known. {FORMATS}")

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from opentelemetry.sdk.trace import Event
-from opentelemetry.trace import Status, StatusCode
 
 from ..._core import names
 from ..values import parse_json, to_text
 from .json_fields import Object, id_in, integer_in, objects_in, read_each, text_in
-from .span import RecordedSpan, make_status
+from .span import RecordedSpan
 
 _MICROSECOND = 1000
 # Jaeger has no lists, and keeps them as JSON text. The guard reads these as lists.
@@ -35,10 +34,10 @@ def _read_span(span: Object) -> RecordedSpan:
         start_ns and start_ns + integer_in(span, "duration") * _MICROSECOND,
         attributes=tags,
         events=tuple(_event(log) for log in objects_in(span, "logs")),
-        status=_status(tags),
-        scope=(to_text(tags.get("otel.scope.name") or tags.get("otel.library.name")) or "", ""),
+        error=_error(tags),
+        scope=to_text(tags.get("otel.scope.name") or tags.get("otel.library.name")) or "",
         dropped_attributes=integer_in(tags, "otel.dropped_attributes_count"),
-        has_remote_parent=tags.get("span.kind") in ("server", "consumer"),
+        kind=str(tags.get("span.kind")).upper(),
     )
 
 
@@ -51,11 +50,8 @@ def _parent_id(span: Object, trace_id: int) -> int:
 
 
 def _tags(parent: Object, key: str) -> dict[str, Any]:
-    return {text_in(tag, "key"): _value(tag.get("value")) for tag in objects_in(parent, key)}
-
-
-def _value(value: object) -> object:
-    return to_text(value) if isinstance(value, list | dict) else value
+    tags = {text_in(tag, "key"): tag.get("value") for tag in objects_in(parent, key)}
+    return {name: to_text(value) if isinstance(value, list | dict) else value for name, value in tags.items()}
 
 
 def _event(log: Object) -> Event:
@@ -63,9 +59,9 @@ def _event(log: Object) -> Event:
     return Event(to_text(fields.pop("event", None)) or "", fields, integer_in(log, "timestamp") * _MICROSECOND)
 
 
-def _status(tags: dict[str, Any]) -> Status:
+def _error(tags: dict[str, Any]) -> str | None:
+    message, mark = to_text(tags.get("otel.status_description")), tags.get("error")
+    if mark is True or mark == "true":
+        return message or ""
     # A span that came by way of Zipkin has its message in place of `true`.
-    error = tags.get("error")
-    is_error = tags.get("otel.status_code") == "ERROR" or error is True or error == "true"
-    message = tags.get("otel.status_description") or (None if error is True or error == "true" else error)
-    return make_status((StatusCode.ERROR if is_error else StatusCode.UNSET).value, to_text(message) or "")
+    return (message or to_text(mark) or "") if tags.get("otel.status_code") == "ERROR" else None

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..._system.encodings import decode
-from .errors import RecordingError
-from .span import TOO_DEEP
+from .errors import TOO_DEEP, RecordingError
 
 Object = dict[str, Any]
 T = TypeVar("T")

@@ -8,11 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from opentelemetry.trace import StatusCode
-
 from ..values import parse_json, to_text
 from .json_fields import Object, object_in, read_each, text_in, time_in
-from .span import RecordedSpan, make_status
+from .span import RecordedSpan
 
 _PREFIX = "langfuse.observation."
 _AS_TEXT = {
@@ -23,11 +21,7 @@ _AS_TEXT = {
     "statusMessage": "status_message",
 }
 _IDENTITY = {"userId": "langfuse.user.id", "sessionId": "langfuse.session.id"}
-_HEX = re.compile(r"[0-9a-fA-F]+")
-
-
-def is_langfuse(document: Object) -> bool:
-    return type(document.get("observations")) is list
+_HEX = re.compile(r"[0-9a-fA-F]*")
 
 
 def iterate_langfuse_trace(download: Object) -> Iterator[RecordedSpan]:
@@ -44,7 +38,6 @@ def read_observation(observation: Object, trace: Object) -> RecordedSpan:
     if not observation.get("parentObservationId"):
         named = {name: trace.get(key) or observation.get(key) for key, name in _IDENTITY.items()}
         attributes |= {name: value for name, value in named.items() if value and isinstance(value, str)}
-    is_error = observation.get("level") == "ERROR"
     return RecordedSpan(
         text_in(observation, "name"),
         _id(text_in(observation, "traceId") or text_in(trace, "id"), 16),
@@ -53,8 +46,8 @@ def read_observation(observation: Object, trace: Object) -> RecordedSpan:
         time_in(observation, "startTime"),
         time_in(observation, "endTime"),
         attributes=attributes,
-        status=make_status(StatusCode.ERROR.value if is_error else 0, text_in(observation, "statusMessage")),
-        scope=(to_text(_section(metadata, "scope").get("name")) or "langfuse-download", ""),
+        error=text_in(observation, "statusMessage") if observation.get("level") == "ERROR" else None,
+        scope=to_text(_section(metadata, "scope").get("name")) or "langfuse-download",
     )
 
 
@@ -97,8 +90,7 @@ def _value(value: object) -> object:
 
 def _id(text: str, size: int) -> int:
     """SDKs before version 3 have UUIDs, or any text."""
-    if not text or (len(text) <= 2 * size and _HEX.fullmatch(text)):
-        return int(text or "0", 16)
-    if len(digits := text.replace("-", "")) == 2 * size and _HEX.fullmatch(digits):
-        return int(digits, 16)
+    digits = text.replace("-", "") if len(text) > 2 * size else text
+    if len(digits) <= 2 * size and _HEX.fullmatch(digits):
+        return int(digits or "0", 16)
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=size).digest(), "big")

@@ -9,7 +9,7 @@ from operator import attrgetter
 from ..._core.policy import Policy
 from .errors import TooLargeError
 from .nodes import SpanNode
-from .orphans import PLACEHOLDER_NAME, Home, Orphans, PlaceholderSpan, find_homes
+from .orphans import PLACEHOLDER_NAME, Home, PlaceholderSpan, find_homes
 from .span import RecordedSpan
 
 MAX_SPAN_DEPTH = 2000
@@ -24,28 +24,23 @@ class RecordedTrace:
         _check_depth(spans)
         self.id = spans[0].trace_id
         self.nodes: dict[int, SpanNode] = {}
-        self.roots: list[SpanNode] = []
-        self._orphans: dict[int, Orphans] = {}
-        """By the id of the missing parent. Under 0 are the roots."""
         fullest: dict[int, RecordedSpan] = {}
         for span in spans:
             if span.span_id not in fullest or len(span.values) > len(fullest[span.span_id].values):
                 fullest[span.span_id] = span
         nodes = [SpanNode(span, policy, n, span.span_id in also_play) for n, span in enumerate(fullest.values())]
         for node in sorted(nodes, key=attrgetter("span.start_ns")):
-            self._add(node)
-        if (root := self.root) and root.holds_a_loop:
-            for parent_id, orphans in self._orphans.items():
-                if parent_id:
-                    root.wait_for(orphans.last)
-
-    @property
-    def root(self) -> SpanNode | None:
+            self._skip_ended_parents(node)
+            self.nodes[node.span.span_id] = node
+        self.roots = [node for node in self.nodes.values() if not node.span.parent_id]
+        self.root = self.roots[0] if len(self.roots) == 1 else None
         """Several spans without a parent are taken as siblings."""
-        return self.roots[0] if len(self.roots) == 1 else None
+        self._played = [node for node in self.nodes.values() if node.is_played]
+        for node in self._played:
+            self._hold_open_around(node)
 
     def in_order(self) -> list[SpanNode]:
-        return sorted((node for node in self.nodes.values() if node.is_played), key=attrgetter("position"))
+        return sorted(self._played, key=attrgetter("position"))
 
     def outwards(self, node: SpanNode) -> list[SpanNode]:
         """The span, and those above it as far as they are here."""
@@ -57,7 +52,7 @@ class RecordedTrace:
     def around(self, node: SpanNode) -> Iterator[RecordedSpan]:
         """The spans that are open when this one ends, innermost first, with placeholders for missing ones."""
         top, parent_id = node, node.parent_id
-        while parent_id in self.nodes or parent_id in self._homes:
+        while parent_id in self.nodes or (parent_id and parent_id in self._homes):
             if parent := self.nodes.get(parent_id):
                 top, parent_id = parent, parent.parent_id
                 if parent.is_open_around(node):
@@ -77,27 +72,15 @@ class RecordedTrace:
 
     @cached_property
     def _homes(self) -> dict[int, Home]:
-        return find_homes(self._orphans, self.nodes if self.root else None)
+        return find_homes(map(self.outwards, self._played), self.nodes if self.root else None)
 
-    def _add(self, node: SpanNode) -> None:
-        span = node.span
-        inside = self._orphans.pop(span.span_id, None)
-        if not span.parent_id:
-            self.roots.append(node)
-        if inside is not None:
-            node.wait_for(inside.last)
-        work = inside and inside.under(node)
-        if node.is_played:
-            work = Orphans.of(node).joined_by(work)
-        self._skip_ended_parents(node)
-        parent_id = node.parent_id
-        while work is not None and (parent := self.nodes.get(parent_id)):
-            if parent.wait_for(work.last):
-                work = work._replace(last=parent.position)
-            work, parent_id = work.under(parent), parent.parent_id
-        self.nodes[span.span_id] = node
-        if work is not None:
-            self._orphans[parent_id] = work.joined_by(self._orphans.get(parent_id))
+    def _hold_open_around(self, node: SpanNode) -> None:
+        path, last = self.outwards(node), node.position
+        if path[-1].parent_id and self.root and self.root.holds_a_loop:
+            path.append(self.root)
+        for outer in path[1:]:
+            if outer.wait_for(last):
+                last = outer.position
 
     def _skip_ended_parents(self, node: SpanNode) -> None:
         """This keeps a chain of spans, each the child of the last, short. It also cuts a ring of spans."""
@@ -105,10 +88,7 @@ class RecordedTrace:
             if parent.is_played and not parent.ended_before(node):
                 break
             node.parent_id = parent.parent_id
-        top_id = node.parent_id
-        while parent := self.nodes.get(top_id):
-            top_id = parent.parent_id
-        if top_id == node.span.span_id:
+        if self.outwards(node)[-1].parent_id == node.span.span_id:
             node.parent_id = 0
 
 

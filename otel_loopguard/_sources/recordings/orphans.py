@@ -6,7 +6,10 @@ trace. There their work joins the loop, unless it shows that its missing parent 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._core import names
@@ -22,39 +25,25 @@ class PlaceholderSpan(RecordedSpan):
     """Takes the place of a parent that is missing."""
 
 
-class Orphans(NamedTuple):
+@dataclass(slots=True)
+class _Orphans:
     """The spans under one missing parent. The counts are of the work that no loop among them has taken."""
 
-    last: Position
-    started_ns: int
+    last: Position = ()
+    started_ns: float = math.inf
     calls: int = 0
     iterations: int = 0
     name: str = ""
     """The `loopguard.name` on the iterations."""
 
-    @classmethod
-    def of(cls, node: SpanNode) -> Orphans:
-        is_loose = node.marks.loop_id is None and not node.span.has_remote_parent
-        is_call, is_iteration = is_loose and node.is_call, is_loose and node.is_iteration
-        name = (is_iteration and node.marks.name) or ""
-        return cls(node.position, node.span.start_ns, is_call, is_iteration, name)
-
-    def under(self, node: SpanNode) -> Orphans:
-        """What is left of them as seen from outside a span that they are in."""
-        if node.marks.name or node.marks.loop_id or node.span.has_remote_parent:
-            return Orphans(self.last, self.started_ns)
-        return self._replace(calls=0) if node.marks.agent else self
-
-    def joined_by(self, other: Orphans | None) -> Orphans:
-        if other is None:
-            return self
-        return Orphans(
-            max(self.last, other.last),
-            min(self.started_ns, other.started_ns),
-            self.calls + other.calls,
-            self.iterations + other.iterations,
-            max(self.name, other.name),
-        )
+    def add(self, node: SpanNode, *above: SpanNode) -> None:
+        self.last, self.started_ns = max(self.last, node.position), min(self.started_ns, node.span.start_ns)
+        is_apart = any(each.marks.loop_id or each.span.has_remote_parent for each in (node, *above))
+        if is_apart or any(each.marks.name for each in above):
+            return
+        self.calls += node.is_call and not any(each.marks.agent for each in above)
+        if node.is_iteration:
+            self.iterations, self.name = self.iterations + 1, max(self.name, node.marks.name or "")
 
 
 class Home(NamedTuple):
@@ -65,17 +54,23 @@ class Home(NamedTuple):
     """The attributes for a span in between, if the missing parent must be a loop."""
 
 
-def find_homes(by_parent: Mapping[int, Orphans], ended_trace: Mapping[int, SpanNode] | None) -> dict[int, Home]:
-    """By missing parent. While a trace runs, a span that held them in time may only be their parent's sibling."""
+def find_homes(paths: Iterable[list[SpanNode]], ended_trace: Mapping[int, SpanNode] | None) -> dict[int, Home]:
+    """By missing parent. Each path is a span that is played, and those above it.
+
+    While a trace runs, a span that held them in time may only be their parent's sibling.
+    """
+    by_parent: dict[int, _Orphans] = defaultdict(_Orphans)
+    for path in paths:
+        by_parent[path[-1].parent_id].add(*path)
     adopters = _find_adopters(by_parent, ended_trace) if ended_trace and len(by_parent) > 1 else {}
-    by_adopter: dict[int, dict[int, Orphans]] = {}
+    by_adopter: dict[int, dict[int, _Orphans]] = {}
     for parent_id, orphans in by_parent.items():
         by_adopter.setdefault(adopters.get(parent_id, 0), {})[parent_id] = orphans
     loops = {key: each for siblings in by_adopter.values() for key, each in _find_loops(siblings).items()}
     return {key: Home(adopters.get(key, 0), loops.get(key)) for key in adopters.keys() | loops.keys()}
 
 
-def _find_adopters(by_parent: Mapping[int, Orphans], nodes: Mapping[int, SpanNode]) -> dict[int, int]:
+def _find_adopters(by_parent: Mapping[int, _Orphans], nodes: Mapping[int, SpanNode]) -> dict[int, int]:
     """Go inwards through the spans that held them in time, and stop where two ran side by side."""
     waiting = [node for node in nodes.values() if node.is_played and node.parent_id and not node.is_call]
     waiting.sort(key=lambda node: -node.span.start_ns)
@@ -97,7 +92,7 @@ def _find_adopters(by_parent: Mapping[int, Orphans], nodes: Mapping[int, SpanNod
     return adopters
 
 
-def _find_loops(by_parent: Mapping[int, Orphans]) -> dict[int, dict[str, str]]:
+def _find_loops(by_parent: Mapping[int, _Orphans]) -> dict[int, dict[str, str]]:
     """The missing parents that must be loops, each with the attributes for its placeholder.
 
     Calls are an agent's when there are several, and they ran at the same time as work under another parent.
@@ -128,7 +123,7 @@ def _title(parent_id: int) -> str:
     return f"{PLACEHOLDER_NAME} {parent_id:016x}"
 
 
-def _overlapping(ordered: Mapping[int, Orphans]) -> set[int]:
+def _overlapping(ordered: Mapping[int, _Orphans]) -> set[int]:
     found: set[int] = set()
     latest_id, latest_ns = 0, 0.0
     for parent_id, each in ordered.items():

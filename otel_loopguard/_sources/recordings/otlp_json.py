@@ -12,12 +12,10 @@ from google.protobuf.message import Message
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from ..values import to_text
-from .errors import RecordingError
+from .errors import TOO_DEEP, RecordingError
 from .json_fields import Object, decode_object, id_in
 from .otlp_protobuf import iterate_message
-from .span import TOO_DEEP, RecordedSpan
-
-GROUP_KEYS = ("resourceSpans", "batches")
+from .span import RecordedSpan
 
 _TEMPO_NAMES = {
     "batches": "resourceSpans",

@@ -5,14 +5,14 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 from opentelemetry.sdk.trace import Event
 
-from .errors import RecordingError
-from .span import MAX_VALUE_DEPTH, TOO_DEEP, RecordedSpan, make_status
+from .errors import MAX_VALUE_DEPTH, TOO_DEEP, RecordingError
+from .span import RecordedSpan
 
 _KNOWS_IF_REMOTE, _IS_REMOTE = 0x100, 0x200  # in a span's flags, of its parent
-_ENTRY_KINDS = (Span.SPAN_KIND_SERVER, Span.SPAN_KIND_CONSUMER)
+_KINDS = {number: name.removeprefix("SPAN_KIND_") for name, number in Span.SpanKind.items()}
 
 
 def spans_from_protobuf(body: bytes) -> list[RecordedSpan]:
@@ -29,15 +29,14 @@ def spans_from_protobuf(body: bytes) -> list[RecordedSpan]:
 def iterate_message(message: TracesData) -> Iterator[RecordedSpan]:
     for group_index, group in enumerate(message.resource_spans):
         for scope_index, scoped in enumerate(group.scope_spans):
-            scope = scoped.scope.name, scoped.scope.version
             for index, span in enumerate(scoped.spans):
                 try:
-                    yield _read_span(span, scope)
+                    yield _read_span(span, scoped.scope.name)
                 except RecordingError as error:
                     raise error.at(f"resource_spans[{group_index}].scope_spans[{scope_index}].spans[{index}]") from None
 
 
-def _read_span(span: Span, scope: tuple[str, str]) -> RecordedSpan:
+def _read_span(span: Span, scope: str) -> RecordedSpan:
     return RecordedSpan(
         span.name,
         read_id(span.trace_id, 16, "trace_id"),
@@ -47,10 +46,11 @@ def _read_span(span: Span, scope: tuple[str, str]) -> RecordedSpan:
         span.end_time_unix_nano,
         attributes=read_attributes(span.attributes),
         events=tuple(Event(each.name, read_attributes(each.attributes), each.time_unix_nano) for each in span.events),
-        status=make_status(span.status.code, span.status.message),
+        error=span.status.message if span.status.code == Status.STATUS_CODE_ERROR else None,
+        kind=_KINDS.get(span.kind, ""),
         scope=scope,
         dropped_attributes=span.dropped_attributes_count,
-        has_remote_parent=bool(span.flags & _IS_REMOTE) if span.flags & _KNOWS_IF_REMOTE else span.kind in _ENTRY_KINDS,
+        has_remote_parent=bool(span.flags & _IS_REMOTE) if span.flags & _KNOWS_IF_REMOTE else None,
     )
 
 

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from ..._core import names
 from ..transcripts.places import agent_of
 from ..values import to_loop_id
-from .conversations import join_by_conversation
 from .errors import RecordingError
 from .files import Input, iterate_spans, name_of, open_input
 from .ordering import with_times
-from .span import RecordedSpan
+from .span import RecordedSpan, join_by_conversation
 from .transcripts import Transcripts
 
 PROGRESS_EVERY = 5000

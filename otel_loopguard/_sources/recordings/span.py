@@ -9,26 +9,31 @@ from typing import Any
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from ..._core import names
+from ..spans.dialects import genai
 from .errors import RecordingError
 
-# Protobuf's parser gives up at 100 nested messages, and one level of a value takes up to three.
-MAX_VALUE_DEPTH = 30
-TOO_DEEP = f"it is nested too deeply: the limit for an attribute's value is {MAX_VALUE_DEPTH} levels"
-ROUNDING_NS = 2000
-"""Jaeger keeps a start and a duration, each in microseconds."""
-
+_ROUNDING_NS = 2000  # Jaeger keeps a start and a duration, each in microseconds
 _NO_TIME = 1  # to the tracker, 0 would mean now
 _NO_RESOURCE = Resource.get_empty()
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_STATUSES = {code.value: Status(code) for code in StatusCode}
 _UNSET = Status()
+_KINDS = {kind.name: kind for kind in SpanKind}
+_scope_named = lru_cache(maxsize=256)(InstrumentationScope)
+
+_CONVERSATION_ID = "gen_ai.conversation.id"
+# Gemini CLI's. Another program's conversation is many runs, which must not share one budget.
+_MODEL_CALL, _TOOL_CALLS = "llm_call", "schedule_tool_calls"
 
 
 class RecordedSpan(ReadableSpan):
-    """Always has valid ids, and times with `0 < start_ns <= end_ns`. Give 0 for a time that is not known."""
+    """Always has valid ids, and times with `0 < start_ns <= end_ns`. Give 0 for a time that is not known.
+
+    `error` is the message of a span that failed, and `kind` is a name such as SERVER. Where a format does not say
+    whether the parent is remote, the kind does.
+    """
 
     def __init__(
         self,
@@ -40,34 +45,37 @@ class RecordedSpan(ReadableSpan):
         end_ns: int,
         attributes: dict[str, Any] | None = None,
         events: Sequence[Event] = (),
-        status: Status = _UNSET,
-        scope: tuple[str, str] = ("", ""),
+        error: str | None = None,
+        scope: str = "",
+        kind: str = "",
         dropped_attributes: int = 0,
-        has_remote_parent: bool = False,
+        has_remote_parent: bool | None = None,
     ) -> None:
         if not trace_id or not span_id:
             raise RecordingError(f"the span has no {'span' if trace_id else 'trace'} id")
         self.trace_id, self.span_id = trace_id, span_id
         self.parent_id = parent_id = 0 if parent_id == span_id else parent_id
         """0 for a root."""
-        self.has_remote_parent = has_remote_parent and parent_id != 0
+        is_remote = kind in ("SERVER", "CONSUMER") if has_remote_parent is None else has_remote_parent
+        self.has_remote_parent = is_remote and parent_id != 0
         self.has_start, self.has_end = start_ns != 0, bool(start_ns or end_ns)
         self.start_ns = start_ns or end_ns or _NO_TIME
         self.end_ns = max(end_ns, self.start_ns)
         self.values = attributes or {}
         """The attributes themselves, where `attributes` makes a view of them."""
-        self._rest = events, status, scope, dropped_attributes
+        self._rest = events, error, scope, kind, dropped_attributes
         super().__init__(
             name,
             SpanContext(trace_id, span_id, False, _SAMPLED),
-            SpanContext(trace_id, parent_id, has_remote_parent, _SAMPLED) if parent_id else None,
+            SpanContext(trace_id, parent_id, is_remote, _SAMPLED) if parent_id else None,
             _NO_RESOURCE,
             self.values,
             events,
-            status=status,
+            kind=_KINDS.get(kind, SpanKind.INTERNAL),
+            status=_UNSET if error is None else Status(StatusCode.ERROR, error or None),
             start_time=self.start_ns,
             end_time=self.end_ns,
-            instrumentation_scope=_scope(*scope),
+            instrumentation_scope=_scope_named(scope),
         )
 
     @property
@@ -81,15 +89,10 @@ class RecordedSpan(ReadableSpan):
 
     def is_rerun_of(self, same_id: RecordedSpan) -> bool:
         """A seeded random generator gives a new run the ids of an old one."""
-        return self.has_start and same_id.has_start and self.start_ns > same_id.start_ns + ROUNDING_NS
+        return self.has_start and same_id.has_start and self.start_ns > same_id.start_ns + _ROUNDING_NS
 
     def copy(
-        self,
-        *,
-        parent_id: int | None = None,
-        start_ns: int = 0,
-        end_ns: int = 0,
-        attributes: dict[str, Any] | None = None,
+        self, parent_id: int | None = None, start_ns: int = 0, end_ns: int = 0, attributes: dict[str, Any] | None = None
     ) -> RecordedSpan:
         """A copy with another parent, or other attributes. The times are for those that it lacks."""
         return type(self)(
@@ -110,13 +113,11 @@ class RecordedSpan(ReadableSpan):
         return type(self), (self.name, *ids, *times, self.values, *self._rest, self.has_remote_parent)
 
 
-@lru_cache(maxsize=256)
-def _scope(name: str, version: str) -> InstrumentationScope:
-    return InstrumentationScope(name, version or None)
-
-
-def make_status(code: int, message: str) -> Status:
-    """From OTLP's status code, whose numbers are those of the API."""
-    if code == StatusCode.ERROR.value and message:
-        return Status(StatusCode.ERROR, message)
-    return _STATUSES.get(code, _UNSET)
+def join_by_conversation(span: RecordedSpan) -> None:
+    """Where each model call, and each round of tool calls, is a trace, the conversation's id becomes `loopguard.id`."""
+    values = span.values
+    operation = values.get(genai.OPERATION)
+    if not span.parent_id and operation in (_MODEL_CALL, _TOOL_CALLS) and _CONVERSATION_ID in values:
+        values.setdefault(names.ID, values[_CONVERSATION_ID])
+        if operation == _MODEL_CALL and "gen_ai.agent.name" in values:
+            values.setdefault(names.NAME, values["gen_ai.agent.name"])

@@ -32,7 +32,7 @@ class Case:
         self.inputs = list(_inputs(run))
         self.detector_stop, self.needs = _detector_stop(run, policy, success=success)
         self.max_steps_stop = _budget_stop(run, policy.budget.max_steps, steps, [1] * steps)
-        self.fixed_stop, self.fixed_reason = min(_fixed_stops(run, policy, is_in_doubt), default=(steps, None))
+        self.fixed_stop, self.fixed_reason = min(_fixed_stops(run, policy, is_in_doubt), default=(steps, ""))
         earlier_tunings_stop = risk_steps(run, policy.risk).stopped_at or steps
         self.current_stop = min(self.detector_stop, self.max_steps_stop, self.fixed_stop, earlier_tunings_stop)
         self.fold = 0
