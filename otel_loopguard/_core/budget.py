@@ -24,10 +24,8 @@ class Budget:
     max_seconds: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_iterations", "max_steps", "max_tokens"):
-            check_count(self, name, optional=True)
-        for name in ("max_cost_usd", "max_seconds"):
-            check_number(self, name, above=0, optional=True)
+        check_count(self, "max_iterations", "max_steps", "max_tokens", optional=True)
+        check_number(self, "max_cost_usd", "max_seconds", above=0, optional=True)
 
     @property
     def _has_default_steps(self) -> bool:
@@ -50,10 +48,8 @@ class Grant:
 
     def __post_init__(self) -> None:
         extras = SimpleNamespace(**{f"extra_{name}": value for name, value in asdict(self).items()})
-        for name in ("extra_iterations", "extra_steps", "extra_tokens"):
-            check_count(extras, name, least=0)
-        for name in ("extra_cost_usd", "extra_seconds"):
-            check_number(extras, name, least=0)
+        check_count(extras, "extra_iterations", "extra_steps", "extra_tokens", least=0)
+        check_number(extras, "extra_cost_usd", "extra_seconds", least=0)
 
     @classmethod
     def of_extras(cls, extras: Mapping[str, Any]) -> Grant:

@@ -1,18 +1,10 @@
-"""Checks on values from outside: settings in code, policy files and journal lines.
+"""Checks on settings, from code or from a file. Each raises a `PolicyError` that says what the setting takes."""
 
-A check takes a value and returns it, or raises `WrongValueError`. The caller knows the value's name, and adds it.
-"""
-
-import functools
 import math
-import sys
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
-Check = Callable[[Any], _T]
+from collections.abc import Collection
 
 _LARGEST_SETTING = 1e300
+_WANTED: dict[type, str] = {bool: "true or false", str: "text"}
 
 
 class InputError(Exception):
@@ -23,86 +15,45 @@ class PolicyError(InputError, ValueError):
     """A setting is wrong. The message names it and says what it takes."""
 
 
-class WrongValueError(ValueError):
-    """The message says what was wanted, such as "true or false"."""
+def require(is_right: object, name: str, wanted: str, value: object) -> None:
+    if not is_right:
+        raise PolicyError(f"{name} must be {wanted}, not {value!r}")
 
 
-def number(wanted: str, *, least: float = -sys.float_info.max, most: float = sys.float_info.max) -> Check[float]:
-    def check(value: object) -> float:
-        if isinstance(value, (float, int)) and type(value) is not bool and least <= value <= most:
-            return float(value)
-        raise WrongValueError(wanted)
-
-    return check
+def is_number(value: object, least: float, most: float) -> bool:
+    return isinstance(value, float | int) and not isinstance(value, bool) and least <= value <= most
 
 
-def whole_number(wanted: str, *, least: int) -> Check[int]:
-    def check(value: Any) -> int:
-        if isinstance(value, int) and type(value) is not bool and value >= least:
-            return int(value)
-        raise WrongValueError(wanted)
-
-    return check
+def is_list_of(values: object, kind: type) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)
 
 
-def instance_of(kind: type[_T], wanted: str) -> Check[_T]:
-    def check(value: object) -> _T:
-        if isinstance(value, kind):
-            return value
-        raise WrongValueError(wanted)
-
-    return check
-
-
-def one_of(*words: str, wanted: str = "") -> Check[str]:
-    def check(value: object) -> str:
-        if value in words:
-            return words[words.index(value)]
-        raise WrongValueError(wanted or f"one of {', '.join(words)}")
-
-    return check
-
-
-def table(name: str) -> Check[Mapping[str, Any]]:
-    return instance_of(dict, f"a table, written [{name}]")
-
-
-flag = instance_of(bool, "true or false")
-
-
-def closest(word: str, known: Collection[str], *, cutoff: float = 0.6) -> str | None:
-    """What a misspelt key may have meant."""
-    import difflib  # only for an error, so no call of the hook waits for it
-
-    return next(iter(difflib.get_close_matches(word[:100], sorted(known), n=1, cutoff=cutoff)), None)
-
-
-def checked(name: str, value: object, check: Check[_T]) -> _T:
-    """The value of a setting. Raises `PolicyError` if it is wrong."""
-    try:
-        return check(value)
-    except WrongValueError as wanted:
-        raise PolicyError(f"{name} must be {wanted}, not {value!r}") from None
-
-
-def check_count(settings: object, name: str, *, least: int = 1, optional: bool = False) -> None:
-    _check_field(settings, name, whole_number(f"a whole number of at least {least}", least=least), optional)
+def check_count(settings: object, *names: str, least: int = 1, optional: bool = False) -> None:
+    for name, value in _values(settings, names, optional):
+        is_right = isinstance(value, int) and is_number(value, least, math.inf)
+        require(is_right, name, f"a whole number of at least {least}", value)
 
 
 def check_number(
     settings: object,
-    name: str,
-    *,
+    *names: str,
     above: float = -math.inf,
     least: float = -math.inf,
     most: float = math.inf,
     optional: bool = False,
 ) -> None:
-    _check_field(settings, name, _number_within(above, least, most), optional)
+    lowest = max(least, math.nextafter(above, math.inf), -_LARGEST_SETTING)
+    for name, value in _values(settings, names, optional):
+        if not is_number(value, lowest, min(most, _LARGEST_SETTING)):
+            bounds = {"above": above, "at least": least, "at most": most}
+            within = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+            require(False, name, f"a finite number {within}".strip(), value)
 
 
-def check_type(settings: object, name: str, kind: type) -> None:
-    _check_field(settings, name, instance_of(kind, f"a {kind.__name__}"), optional=False)
+def check_type(settings: object, name: str, kind: type, *, optional: bool = False) -> None:
+    value = getattr(settings, name)
+    is_right = isinstance(value, kind) or (optional and value is None)
+    require(is_right, name, _WANTED.get(kind) or f"a {kind.__name__}", value)
 
 
 def check_escalation(settings: object, warn: str = "warn_after", stop: str = "stop_after", *, least: int = 1) -> None:
@@ -115,15 +66,12 @@ def check_escalation(settings: object, warn: str = "warn_after", stop: str = "st
         )
 
 
-@functools.cache
-def _number_within(above: float, least: float, most: float) -> Check[float]:
-    bounds = {"above": above, "at least": least, "at most": most}
-    within = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
-    lowest = max(math.nextafter(above, math.inf), least, -_LARGEST_SETTING)
-    return number(f"a finite number {within}".strip(), least=lowest, most=min(most, _LARGEST_SETTING))
+def closest(word: str, known: Collection[str], *, cutoff: float = 0.6) -> str | None:
+    """What a misspelt key may have meant."""
+    import difflib  # only for an error, so no call of the hook waits for it
+
+    return next(iter(difflib.get_close_matches(word[:100], sorted(known), n=1, cutoff=cutoff)), None)
 
 
-def _check_field(settings: object, name: str, check: Check[object], optional: bool) -> None:
-    value = getattr(settings, name)
-    if value is not None or not optional:
-        checked(name, value, check)
+def _values(settings: object, names: Collection[str], optional: bool) -> list[tuple[str, object]]:
+    return [(name, value) for name in names if (value := getattr(settings, name)) is not None or not optional]

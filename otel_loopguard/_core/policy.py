@@ -7,7 +7,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from .budget import DEFAULT_BUDGET, Budget
-from .checks import PolicyError, check_count, check_number, check_type, checked, flag, one_of
+from .checks import PolicyError, check_count, check_number, check_type, is_list_of, require
 from .convergence import DEFAULT_CONVERGENCE, Convergence
 from .detectors.defaults import DEFAULT_DETECTORS, LENIENT_DETECTORS, STRICT_DETECTORS
 from .detectors.protocol import Detector
@@ -21,7 +21,6 @@ from .webhook import Webhook
 Mode = Literal["enforce", "observe"]
 Source = tuple[Literal["default", "file", "run"], str | None]
 """Where a policy came from, with the path of its file."""
-check_mode = one_of("enforce", "observe", wanted='"enforce" or "observe"')
 PRESETS = {"default": DEFAULT_DETECTORS, "strict": STRICT_DETECTORS, "lenient": LENIENT_DETECTORS}
 TOP_LEVEL_ONLY = ("quotas", "success_evaluation", "success_threshold", "journal_identity", "webhook")
 
@@ -40,8 +39,8 @@ class Price:
     """For a write that is kept for an hour. Defaults to `cache_write`."""
 
     def __post_init__(self) -> None:
-        for name in ("input", "output", "cached_input", "cache_write", "cache_write_1h"):
-            check_number(self, name, least=0, optional=name.startswith("cache"))
+        check_number(self, "input", "output", least=0)
+        check_number(self, "cached_input", "cache_write", "cache_write_1h", least=0, optional=True)
 
     def _cost_usd(self, usage: Usage) -> float:
         plain_input = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
@@ -137,36 +136,30 @@ class Policy:
         return cls(detectors=PRESETS["lenient"], **settings)
 
     def __post_init__(self) -> None:
-        checked("mode", self.mode, check_mode)
-        check_type(self, "budget", Budget)
-        check_type(self, "convergence", Convergence)
-        check_type(self, "risk", Risk)
+        check_mode("mode", self.mode)
+        for name, kind in (("budget", Budget), ("convergence", Convergence), ("risk", Risk)):
+            check_type(self, name, kind)
+        for name in ("refuse_warned_calls", "record_excerpts", "journal_identity"):
+            if getattr(self, name) is not _LEFT_OUT.get(name, MISSING):
+                check_type(self, name, bool)
         check_number(self, "long_wait_seconds", above=0)
         check_count(self, "max_refusals", optional=True)
         check_number(self, "unenforced_share", least=0, most=1)
-        for name in ("refuse_warned_calls", "record_excerpts"):
-            if getattr(self, name) is not _LEFT_OUT[name]:
-                checked(name, getattr(self, name), flag)
         check_number(self, "success_threshold", optional=True)
-        checked("journal_identity", self.journal_identity, flag)
-        for name, kind in (("success_evaluation", str), ("webhook", Webhook), ("judge", Judge)):
-            if getattr(self, name) is not None:
-                check_type(self, name, kind)
+        check_type(self, "success_evaluation", str, optional=True)
+        check_type(self, "judge", Judge, optional=True)
+        if not isinstance(self.webhook, Webhook | None):  # the value is not shown, since an address may be a secret
+            raise PolicyError("webhook must be a Webhook, such as Webhook(url=...)")
         object.__setattr__(self, "quotas", _checked_quotas(self.quotas))
-        if not isinstance(self.detectors, list | tuple):
-            raise PolicyError(f"detectors must be a list, not {self.detectors!r}")
-        for detector in self.detectors:
-            if isinstance(detector, type) or not callable(detector):
-                raise PolicyError(f"detectors takes instances or functions, such as ToolRepeat(), not {detector!r}")
-        object.__setattr__(self, "detectors", tuple(self.detectors))
+        object.__setattr__(self, "detectors", _checked_detectors(self.detectors))
         for name, row in (("tools", ToolPolicy), ("prices", Price), ("loops", Policy)):
             object.__setattr__(self, name, _checked_table(name, getattr(self, name), row))
-        if any(override.loops for override in self.loops.values()):
-            raise PolicyError("an override in loops cannot have loops of its own: list every name at the top")
-        for name in TOP_LEVEL_ONLY:
-            if any(getattr(override, name) for override in self.loops.values()):
+        for override in self.loops.values():
+            if override.loops:
+                raise PolicyError("an override in loops cannot have loops of its own: list every name at the top")
+            if key := next((key for key in TOP_LEVEL_ONLY if getattr(override, key)), None):
                 raise PolicyError(
-                    f"an override in loops cannot have {name}, which applies to all loops: set it at the top"
+                    f"an override in loops cannot have {key}, which applies to all loops: set it at the top"
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -199,13 +192,24 @@ def _rebuild(kind: type[Policy], settings: Mapping[str, Any]) -> Policy:
     return kind(**settings)
 
 
-def _checked_quotas(quotas: object) -> tuple[Quota, ...]:
-    if not isinstance(quotas, list | tuple) or not all(isinstance(each, Quota) for each in quotas):
-        raise PolicyError(f"quotas must be a list of Quota objects, not {quotas!r}")
+def check_mode(name: str, mode: object) -> None:
+    require(mode in ("enforce", "observe"), name, '"enforce" or "observe"', mode)
+
+
+def _checked_quotas(quotas: Sequence[Quota]) -> tuple[Quota, ...]:
+    require(is_list_of(quotas, Quota), "quotas", "a list of Quota objects", quotas)
     labels = [each.label for each in quotas]
     if repeated := next((label for label in labels if labels.count(label) > 1), None):
         raise PolicyError(f"two quotas are called {repeated}: put their limits in one, or give each a name")
     return tuple(quotas)
+
+
+def _checked_detectors(detectors: Sequence[Detector]) -> tuple[Detector, ...]:
+    require(isinstance(detectors, list | tuple), "detectors", "a list", detectors)
+    for detector in detectors:
+        if isinstance(detector, type) or not callable(detector):
+            raise PolicyError(f"detectors takes instances or functions, such as ToolRepeat(), not {detector!r}")
+    return tuple(detectors)
 
 
 def _checked_table(name: str, table: object, kind: type) -> Mapping[str, Any]:

@@ -7,11 +7,11 @@ from datetime import datetime, timedelta, timezone, tzinfo
 from functools import cache
 from typing import Literal, NamedTuple
 
-from .checks import PolicyError, check_count, check_number, checked, instance_of, one_of
+from .checks import PolicyError, check_count, check_number, check_type, require
 from .decision import Finding, Reason, plain_number
 
 _SECONDS = {"minute": 60, "hour": 3600}
-_check_window = one_of("minute", "hour", "day", "month")
+_WINDOWS = ("minute", "hour", "day", "month")
 
 
 class Use(NamedTuple):
@@ -86,14 +86,12 @@ class Quota:
     """What was used is counted under this name. Defaults to `per` and `window`, as in "user.id/day"."""
 
     def __post_init__(self) -> None:
-        for name in ("per", "timezone", "name"):
-            if name != "per" or self.per is not None:
-                checked(name, getattr(self, name), instance_of(str, "text"))
-        if self.window is not None:
-            checked("window", self.window, _check_window)
+        check_type(self, "per", str, optional=True)
+        check_type(self, "timezone", str)
+        check_type(self, "name", str)
+        require(self.window in (None, *_WINDOWS), "window", f"one of {', '.join(_WINDOWS)}", self.window)
         check_number(self, "max_cost_usd", above=0, optional=True)
-        check_count(self, "max_tokens", optional=True)
-        check_count(self, "max_steps", optional=True)
+        check_count(self, "max_tokens", "max_steps", optional=True)
         check_number(self, "warn_at", above=0, most=1)
         if not (self.max_cost_usd or self.max_tokens or self.max_steps):
             raise PolicyError("a quota needs a limit: give max_cost_usd, max_tokens or max_steps")

@@ -9,7 +9,7 @@ from operator import mul
 
 from msgspec import Struct
 
-from .checks import PolicyError, check_count, check_number, checked, closest, number
+from .checks import PolicyError, check_count, check_number, closest, is_number, require
 from .decision import Finding, Reason
 
 _SHARES = (
@@ -29,7 +29,6 @@ INPUTS = ("steps", *(f"{name}_{kind}" for kind in ("fast", "slow", "total") for 
 # The weight of the newest step in each moving average.
 _FAST, _SLOW = 0.5, 0.15
 _NAMED_FEATURES = 3
-_check_weight = number("a finite number", least=-1e100, most=1e100)
 _ADVICE = (
     "Runs that have gone like this one seldom succeed. Check that your approach can work, then change it or give "
     "your best answer."
@@ -51,8 +50,7 @@ class Risk:
     """Figures of the runs that this was learnt from. `loopguard report` compares recent runs with them."""
 
     def __post_init__(self) -> None:
-        for name in ("warn_at", "stop_at"):
-            check_number(self, name, optional=True)
+        check_number(self, "warn_at", "stop_at", optional=True)
         check_number(self, "bias")
         check_count(self, "stop_after", least=2, optional=True)
         for name in ("weights", "baseline"):
@@ -74,7 +72,9 @@ class Risk:
 def _checked_numbers(name: str, table: object) -> dict[str, float]:
     if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
         raise PolicyError(f"{name} must map names to numbers, not {table!r}")
-    return {key: checked(f"{name}.{key}", value, _check_weight) for key, value in table.items()}
+    for key, value in table.items():
+        require(is_number(value, -1e100, 1e100), f"{name}.{key}", "a finite number", value)
+    return {key: float(value) for key, value in table.items()}
 
 
 class Averages(Struct, frozen=True, array_like=True):

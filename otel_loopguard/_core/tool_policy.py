@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .checks import PolicyError, check_count, check_escalation, check_type
+from .checks import PolicyError, check_count, check_escalation, check_type, is_list_of, require
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,8 +32,7 @@ class ToolPolicy:
         check_type(self, "exempt", bool)
         check_count(self, "max_identical_calls", optional=True)
         names = self.ignore_arguments
-        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise PolicyError(f'ignore_arguments must be a list of names, such as ["note"], not {names!r}')
+        require(is_list_of(names, str), "ignore_arguments", 'a list of names, such as ["note"]', names)
         object.__setattr__(self, "ignore_arguments", tuple(names))
         check_count(self, "warn_after", least=2, optional=True)
         check_count(self, "stop_after", least=3, optional=True)
@@ -44,8 +43,7 @@ class ToolPolicy:
             check_escalation(self, least=2)
         if self.normalize is not None and not callable(self.normalize):
             raise PolicyError(f"normalize must be a function from text to text, not {self.normalize!r}")
-        if not isinstance(self.ignore, list | tuple):
-            raise PolicyError(f"ignore must be a list of regular expressions, not {self.ignore!r}")
+        require(isinstance(self.ignore, list | tuple), "ignore", "a list of regular expressions", self.ignore)
         object.__setattr__(self, "ignore", tuple(self.ignore))
         for pattern in self.ignore:
             try:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import base64
-import binascii
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from .checks import PolicyError, check_count, check_type
+from .checks import PolicyError, check_count, require
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,12 +23,9 @@ class Webhook:
     def __post_init__(self) -> None:
         if not is_http(self.url):
             raise PolicyError("url must be an address that starts with http:// or https://")
-        if self.trace_url is not None:
-            check_type(self, "trace_url", str)
-            if not is_http(self.trace_url) or "{trace_id}" not in self.trace_url:
-                raise PolicyError(
-                    f"trace_url must be an http(s) address with {{trace_id}} in it, not {self.trace_url!r}"
-                )
+        if (link := self.trace_url) is not None:
+            is_link = is_http(link) and "{trace_id}" in link
+            require(is_link, "trace_url", "an http(s) address with {trace_id} in it", link)
         check_count(self, "max_per_minute", optional=True)
         self._key()
 
@@ -39,7 +35,7 @@ class Webhook:
         try:
             if key := base64.b64decode(self.secret.removeprefix("whsec_"), validate=True):
                 return key
-        except (AttributeError, binascii.Error, TypeError, ValueError):
+        except (AttributeError, TypeError, ValueError):
             pass
         raise PolicyError('secret must be "whsec_" and then base64, such as the output of: openssl rand -base64 32')
 

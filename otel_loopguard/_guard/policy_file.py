@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from .._core import checks
-from .._core.checks import InputError, PolicyError, checked
+from .._core.budget import Budget
+from .._core.checks import InputError, PolicyError, closest, is_list_of, require
+from .._core.convergence import Convergence
 from .._core.detectors.defaults import DETECTORS_BY_NAME
 from .._core.detectors.protocol import Detector
 from .._core.judge.settings import KEY_VARIABLE, Judge
@@ -25,10 +26,9 @@ from .._system.toml import read_toml
 FORMAT_VERSION = 1
 
 _VALUES = ("mode", "long_wait_seconds", "refuse_warned_calls", "record_excerpts", "max_refusals", "unenforced_share")
-_SECTIONS = ("budget", "convergence")
-_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "risk", "judge", "detectors", "tools", "prices")
+_SECTIONS = {"budget": Budget, "convergence": Convergence, "risk": Risk, "judge": Judge}
+_LOOP_KEYS = (*_VALUES, *_SECTIONS, "preset", "detectors", "tools", "prices")
 _CODE_ONLY = ("normalize", "embedder", "ask")
-_check_version = checks.whole_number(f"the number {FORMAT_VERSION}", least=0)
 _EMPTY = "the file has no settings. If you want the defaults, write version = 1 in it"
 _problems = Problems()
 
@@ -52,15 +52,15 @@ def _load(path: str | os.PathLike[str], *, may_be_empty: bool) -> Policy:
         raise PolicyError(f"{os.fspath(path)}: {error}") from None
 
 
-def policy_of(table: Mapping[str, Any]) -> Policy:
+def policy_of(values: Mapping[str, Any]) -> Policy:
     """From what a file holds."""
-    version = checked("version", table.get("version", FORMAT_VERSION), _check_version)
+    version = values.get("version", FORMAT_VERSION)
+    require(type(version) is int and version >= 0, "version", f"the number {FORMAT_VERSION}", version)
     if version != FORMAT_VERSION:
         raise PolicyError(f"version {version!r} is unknown. This release reads version {FORMAT_VERSION}: upgrade it")
-    _check_keys(table, (*_LOOP_KEYS, *TOP_LEVEL_ONLY, "loops", "version"), "")
-    base = _policy(table, Policy(), "")
-    loops = _table(table, "loops", "")
-    overrides = {name: _override(_table(loops, name, "loops."), base, f"loops.{name}.") for name in loops}
+    table = _Table(values).only((*_LOOP_KEYS, *TOP_LEVEL_ONLY, "loops", "version"))
+    base = _policy(table, Policy())
+    overrides = {name: _policy(each.only(_LOOP_KEYS), base) for name, each in table["loops"].tables()}
     return replace(base, loops=overrides, **_top_level(table))
 
 
@@ -99,7 +99,7 @@ def _with_mode_variable(policy: Policy, *, is_from_code: bool) -> Policy:
     mode: Any = os.environ.get("LOOPGUARD_MODE", "").strip().lower()
     if not mode:
         return policy
-    checked("LOOPGUARD_MODE", mode, check_mode)
+    check_mode("LOOPGUARD_MODE", mode)
     if is_from_code:
         return policy if "mode" in policy._given() else replace(policy, mode=mode)
     # "observe" is a safety switch, so it reaches every loop. "enforce" leaves those that the file only observes.
@@ -125,107 +125,98 @@ def _with_webhook_variables(policy: Policy) -> Policy:
         raise PolicyError(f"LOOPGUARD_WEBHOOK_URL, LOOPGUARD_WEBHOOK_SECRET or LOOPGUARD_TRACE_URL: {error}") from None
 
 
-def _top_level(table: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {key: table[key] for key in TOP_LEVEL_ONLY if key in table}
-    quotas = table.get("quotas", [])
-    if not isinstance(quotas, list) or not all(isinstance(each, Mapping) for each in quotas):
-        raise PolicyError(f"quotas must be a list of tables, each written [[quotas]], not {quotas!r}")
-    settings["quotas"] = [_built(Quota, each, f"quotas[{number}].") for number, each in enumerate(quotas, 1)]
-    if "webhook" in table:
-        settings["webhook"] = _built(Webhook, {"url": None, **_table(table, "webhook", "")}, "webhook.")
+class _Table:
+    """A table of the file. It knows its own name, which every error begins with."""
+
+    def __init__(self, values: Mapping[str, Any], where: str = "") -> None:
+        self.values, self.where = dict(values), where
+
+    def __getitem__(self, key: str) -> _Table:
+        """One that is left out is empty."""
+        name, values = self.where + key, self.values.get(key, {})
+        if not isinstance(values, dict):  # the value is not shown, since it may be a webhook's address
+            raise PolicyError(f"{name} must be a table, written [{name}]")
+        return _Table(values, f"{name}.")
+
+    def tables(self) -> Iterator[tuple[str, _Table]]:
+        return ((key, self[key]) for key in self.values)
+
+    def only(self, known: Collection[str]) -> _Table:
+        for key, value in self.values.items():
+            if key not in known:
+                close = closest(key, known)
+                hint = f"Did you mean {close!r}?" if close else f"The keys here are {', '.join(known)}."
+                if self.where.count(".") > 1 and isinstance(value, dict) and not close:
+                    hint += ' A name with a dot needs quotes, as in [prices."gpt-4.1"].'
+                raise PolicyError(f"unknown key {self.where}{key}. {hint}")
+        return self
+
+    def build(self, kind: Any, base: Any = None) -> Any:
+        """Each key that is left out comes from `base`, or else has its default."""
+        self.only([each.name for each in fields(kind) if each.init and each.name not in _CODE_ONLY])
+        # TOML has no null, so a limit is turned off with false.
+        limits = [key for key in self.values if key.startswith(("max_", "patience"))]
+        settings = self.values | {key: None for key in limits if self.values[key] is False}
+        try:
+            return kind(**settings) if base is None else replace(base, **settings)
+        except PolicyError as error:
+            raise PolicyError(f"{self.where}{error}") from None
+
+
+def _top_level(table: _Table) -> dict[str, Any]:
+    settings = {key: value for key, value in table.values.items() if key in TOP_LEVEL_ONLY}
+    quotas = settings.get("quotas", [])
+    require(is_list_of(quotas, dict), "quotas", "a list of tables, each written [[quotas]]", quotas)
+    settings["quotas"] = [_Table(each, f"quotas[{number}].").build(Quota) for number, each in enumerate(quotas, 1)]
+    if "webhook" in settings:
+        webhook = table["webhook"]
+        webhook.values.setdefault("url", os.environ.get("LOOPGUARD_WEBHOOK_URL"))
+        settings["webhook"] = webhook.build(Webhook)
     return settings
 
 
-def _override(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
-    _check_keys(table, _LOOP_KEYS, where)
-    return _policy(table, base, where)
-
-
-def _policy(table: Mapping[str, Any], base: Policy, where: str) -> Policy:
+def _policy(table: _Table, base: Policy) -> Policy:
     """A policy of only what the table sets. Inside a section, each key that is left out comes from `base`."""
-    settings = _with_nulls({key: table[key] for key in _VALUES if key in table})
-    for key in _SECTIONS:
-        if key in table:
-            settings[key] = _section(getattr(base, key), _table(table, key, where), f"{where}{key}.")
-    if "risk" in table:
-        settings["risk"] = _built(Risk, _table(table, "risk", where), f"{where}risk.")
-    if "judge" in table:
-        if "api_key" in (judge := _table(table, "judge", where)):
-            raise PolicyError(f"{where}judge.api_key does not belong in a file. Put the key in {KEY_VARIABLE}")
-        settings["judge"] = _built(Judge, judge, f"{where}judge.", base.judge)
-    if "preset" in table:
-        settings["detectors"] = PRESETS[checked(f"{where}preset", table["preset"], checks.one_of(*PRESETS))]
-    if "detectors" in table:
-        inherited = settings.get("detectors", base.detectors)
-        settings["detectors"] = _detectors(_table(table, "detectors", where), inherited, f"{where}detectors.")
-    tools, prices = _table(table, "tools", where), _table(table, "prices", where)
-    settings["tools"] = {
-        name: _section(_inherited_tool(base, name), _table(tools, name, f"{where}tools."), f"{where}tools.{name}.")
-        for name in tools
-    }
-    settings["prices"] = {name: _price(prices, name, f"{where}prices.") for name in prices}
-    try:
-        return Policy(**settings)
-    except PolicyError as error:
-        raise PolicyError(f"{where}{error}") from None
+    given = table.values
+    settings = {key: given[key] for key in _VALUES if key in given}
+    if "api_key" in table["judge"].values:
+        raise PolicyError(f"{table.where}judge.api_key does not belong in a file. Put the key in {KEY_VARIABLE}")
+    for key, kind in _SECTIONS.items():
+        if key in given:
+            # A model of risk is fitted as a whole, so it inherits nothing.
+            settings[key] = table[key].build(kind, None if kind is Risk else getattr(base, key))
+    if (preset := given.get("preset")) is not None:
+        require(preset in tuple(PRESETS), f"{table.where}preset", f"one of {', '.join(PRESETS)}", preset)
+        settings["detectors"] = PRESETS[preset]
+    if "detectors" in given:
+        settings["detectors"] = _detectors(table["detectors"], settings.get("detectors", base.detectors))
+    settings["tools"] = {name: _tool(each, base.tools.get(name)) for name, each in table["tools"].tables()}
+    settings["prices"] = {name: _price(each) for name, each in table["prices"].tables()}
+    policy: Policy = _Table(settings, table.where).build(Policy)
+    return policy
 
 
-def _detectors(table: Mapping[str, Any], base: Sequence[Detector], where: str) -> list[Detector]:
-    _check_keys(table, DETECTORS_BY_NAME, where)
+def _detectors(table: _Table, base: Sequence[Detector]) -> list[Detector]:
+    table.only(DETECTORS_BY_NAME)
     chosen = []
     for name, default in DETECTORS_BY_NAME.items():
-        inherited = next((each for each in base if type(each) is type(default)), None)
-        settings = dict(_table(table, name, where))
-        enabled = settings.pop("enabled", name in table or inherited is not None)
-        checked(f"{where}{name}.enabled", enabled, checks.flag)
-        detector = _section(inherited or default, settings, f"{where}{name}.")
+        own, inherited = table[name], next((each for each in base if type(each) is type(default)), None)
+        enabled = own.values.pop("enabled", name in table.values or inherited is not None)
+        require(isinstance(enabled, bool), f"{own.where}enabled", "true or false", enabled)
+        detector = own.build(type(default), inherited or default)
         if enabled:
             chosen.append(detector)
     return chosen
 
 
-def _inherited_tool(base: Policy, name: str) -> ToolPolicy:
+def _tool(table: _Table, base: ToolPolicy | None) -> Any:
     """An override replaces a tool's settings for the detectors, but must not drop its guard against a side effect."""
-    tool = base.tools.get(name, ToolPolicy())
-    return ToolPolicy(max_identical_calls=tool.max_identical_calls, ignore_arguments=tool.ignore_arguments)
+    kept = base and ToolPolicy(max_identical_calls=base.max_identical_calls, ignore_arguments=base.ignore_arguments)
+    return table.build(ToolPolicy, kept)
 
 
-def _price(prices: Mapping[str, Any], name: str, where: str) -> Price:
-    table = _table(prices, name, where)
-    price: Price = _section(Price(input=0, output=0), table, f"{where}{name}.")
-    if "input" not in table or "output" not in table:
-        raise PolicyError(f"{where}{name} needs both input and output, in US dollars per million tokens")
+def _price(table: _Table) -> Any:
+    price = table.build(Price, Price(input=0, output=0))
+    if "input" not in table.values or "output" not in table.values:
+        raise PolicyError(f"{table.where[:-1]} needs both input and output, in US dollars per million tokens")
     return price
-
-
-def _section(base: Any, table: Mapping[str, Any], where: str) -> Any:
-    return _built(type(base), table, where, base)
-
-
-def _built(kind: Any, table: Mapping[str, Any], where: str, base: Any = None) -> Any:
-    _check_keys(table, [each.name for each in fields(kind) if each.init and each.name not in _CODE_ONLY], where)
-    try:
-        return kind(**_with_nulls(table)) if base is None else replace(base, **_with_nulls(table))
-    except PolicyError as error:
-        raise PolicyError(f"{where}{error}") from None
-
-
-def _with_nulls(table: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML has no null, so a limit is turned off with false."""
-    return {
-        key: None if value is False and key.startswith(("max_", "patience")) else value for key, value in table.items()
-    }
-
-
-def _table(parent: Mapping[str, Any], key: str, where: str) -> Mapping[str, Any]:
-    return checked(where + key, parent.get(key, {}), checks.table(where + key))
-
-
-def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
-    for key, value in table.items():
-        if key not in known:
-            close = checks.closest(key, known)
-            hint = f"Did you mean {close!r}?" if close else f"The keys here are {', '.join(known)}."
-            if where.count(".") > 1 and isinstance(value, Mapping) and not close:
-                hint += ' A name with a dot needs quotes, as in [prices."gpt-4.1"].'
-            raise PolicyError(f"unknown key {where}{key}. {hint}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pathlib import Path
 from .._core.checks import PolicyError
 from .._core.policy import Policy
 from .._system.faults import Problems
+from .._system.forks import tell_of_forks
 from .policy_file import PolicySource, policy_path, resolve_policy
 
 _POLL_SECONDS = 0.5
@@ -26,6 +26,7 @@ class PolicyWatcher:
         self._seen: bytes | None = None
         self._read: bytes | None = None
         self._closed = threading.Event()
+        tell_of_forks(self)
 
     def follow(self, source: PolicySource, policy: Policy) -> None:
         """Use `policy`, which is what `source` holds now, and watch `source` if it is a file."""
@@ -35,12 +36,14 @@ class PolicyWatcher:
         if (path := policy_path(source)) and not Path(path).is_fifo():
             self._path, self._is_from_environment = Path(path).absolute(), source is None
             self._seen = self._read = None  # it may have changed since `policy` was read
-            _watchers.add(self)
             self._start()
 
     def close(self) -> None:
         self._closed.set()
-        _watchers.discard(self)
+
+    def after_fork(self) -> None:
+        if self._path and not self._closed.is_set():
+            self._start()
 
     def _start(self) -> None:
         self._closed = threading.Event()
@@ -74,13 +77,3 @@ def _watch(reference: weakref.ref[PolicyWatcher], closed: threading.Event) -> No
         except Exception as error:
             watcher._problems.fault("policy watcher", error)
         del watcher
-
-
-def _restart_after_fork() -> None:
-    for watcher in list(_watchers):
-        watcher._start()
-
-
-_watchers: weakref.WeakSet[PolicyWatcher] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_after_fork)

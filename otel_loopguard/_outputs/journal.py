@@ -8,8 +8,9 @@ import re
 import time
 import weakref
 from pathlib import Path
+from typing import Any
 
-from .._core.checks import PolicyError, checked, number
+from .._core.checks import PolicyError, is_number, require
 from .._core.loops.events import Event, LoopEnded, LoopStarted, ReportProblem
 from .._core.loops.reference import Address
 from .._journal.appending import append_lines
@@ -27,7 +28,6 @@ _BATCH = 2_000
 _CLOSE_SECONDS = 5.0
 _TRIM_RETRY_SECONDS = 60.0
 _MAX_MB_VARIABLE = "LOOPGUARD_JOURNAL_MAX_MB"
-_check_max_mb = number("a number of megabytes, of at least 0.01", least=0.01, most=1e12)
 
 
 class JournalWriter(QueuedOutput[Fields]):
@@ -146,7 +146,7 @@ def _caller() -> Fields:
     return {"parentTraceId": ids[1], "parentSpanId": ids[2]} if ids else {}
 
 
-def _max_bytes(max_mb: object) -> int | None:
+def _max_bytes(max_mb: Any) -> int | None:
     name = "journal_max_mb"
     if max_mb is None:
         if not (text := os.environ.get(_MAX_MB_VARIABLE, "").strip()):
@@ -154,7 +154,8 @@ def _max_bytes(max_mb: object) -> int | None:
         name, max_mb = _MAX_MB_VARIABLE, text
         with contextlib.suppress(ValueError):
             max_mb = float(text)
-    return int(checked(name, max_mb, _check_max_mb) * 1e6)
+    require(is_number(max_mb, 0.01, 1e12), name, "a number of megabytes, of at least 0.01", max_mb)
+    return int(max_mb * 1e6)
 
 
 def writable_journal(path: str | os.PathLike[str]) -> Path:

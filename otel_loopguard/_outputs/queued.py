@@ -1,16 +1,15 @@
 """What the outputs that do I/O share: a hook queues an item, and a thread of their own works the queue off."""
 
 import contextlib
-import os
 import threading
 import time
-import weakref
 from abc import ABC, abstractmethod
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from .._core.loops.events import ReportProblem
 from .._system.at_exit import finish_at_exit
+from .._system.forks import tell_of_forks
 
 _Item = TypeVar("_Item")
 _PAUSE_SECONDS = 0.01
@@ -24,7 +23,7 @@ class QueuedOutput(ABC, Generic[_Item]):
         self._name, self._report_problem = name, report_problem
         self._batch_size, self._idle_seconds = batch_size, idle_seconds
         self._start_afresh()
-        _outputs.add(self)
+        tell_of_forks(self)
 
     @abstractmethod
     def finish(self) -> None:
@@ -34,8 +33,11 @@ class QueuedOutput(ABC, Generic[_Item]):
     def _work(self, items: list[_Item]) -> None:
         """Called on the output's own thread."""
 
+    def after_fork(self) -> None:
+        """What is queued is the parent's to deal with."""
+        self._start_afresh()
+
     def _start_afresh(self) -> None:
-        """Also in a forked child, where what is queued is the parent's to deal with."""
         self._queue: SimpleQueue[_Item | threading.Event | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._first_start = threading.Lock()
@@ -87,15 +89,3 @@ class QueuedOutput(ABC, Generic[_Item]):
             while len(taken) < self._batch_size:
                 taken.append(self._queue.get_nowait())
         return taken
-
-
-_outputs: weakref.WeakSet[QueuedOutput[Any]] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for output in list(_outputs):
-        output._start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

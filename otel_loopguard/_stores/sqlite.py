@@ -16,7 +16,7 @@ from .._core.loops.identity import Account
 from .._core.loops.reference import Key, LoopRef
 from .._core.loops.tree import LoopTree
 from .._core.policy import Policy
-from .._core.quota import Balance, Use
+from .._core.quota import Balance, Use, Window
 
 MAX_ROWS = 1000
 _WAIT_SECONDS = 5
@@ -91,10 +91,7 @@ class SqliteQuotas:
         self._table = table
 
     def balance(self, account: Account, now_ns: int) -> Balance:
-        if (data := self._table.get(repr((account.quota.label, account.key)))) is None:
-            return Balance()
-        window_end, balance = msgpack.decode(data, type=tuple[int | None, Balance])
-        return balance if window_end == account.quota._window(now_ns).end else Balance()
+        return self._read(account, now_ns)[1]
 
     def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
         then(self._add(account, time_ns, Balance(used=use)))
@@ -107,9 +104,15 @@ class SqliteQuotas:
         return iter(())
 
     def _add(self, account: Account, time_ns: int, added: Balance) -> Balance:
-        balance, quota = self.balance(account, time_ns).plus(added), account.quota
-        self._table.put(repr((quota.label, account.key)), msgpack.encode((quota._window(time_ns).end, balance)))
+        window, before = self._read(account, time_ns)
+        self._table.put(repr(account.balance_key), msgpack.encode((window, balance := before.plus(added))))
         return balance
+
+    def _read(self, account: Account, time_ns: int) -> tuple[Window, Balance]:
+        """A window runs to its end, though the time zone changes meanwhile."""
+        data = self._table.get(repr(account.balance_key))
+        saved = msgpack.decode(data, type=tuple[Window, Balance]) if data else None
+        return saved if saved and saved[0].covers(time_ns) else (account.quota._window(time_ns), Balance())
 
 
 @contextmanager

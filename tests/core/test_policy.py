@@ -169,3 +169,16 @@ def test_an_override_in_a_file_keeps_a_tools_guard_against_a_side_effect(policy_
     policy = load_policy(policy_file("tools.refund.max_identical_calls = 1\nloops.fix.tools.refund.stop_after = 9"))
     tool = policy.loops["fix"].tools["refund"]
     assert (tool.max_identical_calls, tool.stop_after) == (1, 9)
+
+
+def test_the_variable_gives_the_address_that_a_files_webhook_leaves_out(policy_file, monkeypatch):
+    monkeypatch.setenv("LOOPGUARD_WEBHOOK_URL", "http://127.0.0.1:9/alerts")
+    webhook = load_policy(policy_file("webhook.max_per_minute = 3")).webhook
+    assert (webhook.url, webhook.max_per_minute) == ("http://127.0.0.1:9/alerts", 3)
+
+
+@pytest.mark.parametrize("text", [None, 'webhook = "https://a/hunter2"', '[[webhook]]\nurl = "https://a/hunter2"'])
+def test_an_error_does_not_show_a_misplaced_webhooks_address(policy_file, text):
+    with pytest.raises(PolicyError, match="webhook must be") as raised:
+        load_policy(policy_file(text)) if text else Policy(webhook="https://a/hunter2")
+    assert "hunter2" not in str(raised.value)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ..checks import PolicyError, check_count, check_number, check_type, checked, flag
+from ..checks import PolicyError, check_count, check_number, check_type
 from ..webhook import is_http
 
 KEY_VARIABLE = "LOOPGUARD_JUDGE_API_KEY"
@@ -42,12 +42,11 @@ class Judge:
                 raise PolicyError(f"base_url must hold no password and no query. Put the key in {KEY_VARIABLE}")
         elif not callable(self.ask) or self.base_url is not None:
             raise PolicyError("ask must be a function from the prompt to the reply's text, and replaces base_url")
-        if self.ask is None or self.model is not None:
-            check_type(self, "model", str)
+        check_type(self, "model", str, optional=self.ask is not None)
         check_number(self, "wait_seconds", least=0, most=_A_DAY)
         check_number(self, "timeout_seconds", above=0, most=_A_DAY)
         check_count(self, "max_calls_per_loop", least=0, optional=True)
         check_count(self, "max_calls_per_minute", optional=True)
         check_count(self, "prompt_characters", least=3000)
         check_count(self, "put_off_steps", least=0)
-        checked("record_words", self.record_words, flag)
+        check_type(self, "record_words", bool)

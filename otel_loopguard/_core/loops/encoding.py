@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec import Raw, Struct, msgpack
 
@@ -28,6 +29,11 @@ class _SavedRef(Struct, omit_defaults=True):
     shares_budget: bool = False
     remote_parent: tuple[int, int] | None = None
     is_provisional: bool = False
+
+
+_PLAIN_FIELDS = _SavedRef.__struct_fields__[2:]
+"""Those that are saved as they are."""
+_plain_values = attrgetter(*_PLAIN_FIELDS)
 
 
 class _Saved(Struct):
@@ -75,7 +81,7 @@ def save_tree(tree: LoopTree) -> bytes:
         if ref not in places:
             outer = None if ref.outer is None else place_of(ref.outer)
             places[ref] = len(refs)
-            refs.append(_SavedRef(ref.trace_id.to_bytes(16, "big"), outer, **_plain_fields(ref)))
+            refs.append(_SavedRef(ref.trace_id.to_bytes(16, "big"), outer, *_plain_values(ref)))
         return places[ref]
 
     def number_for(value: LoopRef | RecentText) -> int:
@@ -91,8 +97,8 @@ def load_tree(data: bytes, policy: Policy) -> LoopTree:
     for each in saved.refs:
         outer = None if each.outer is None else refs[each.outer]
         own = policy._for(each.name, outer.policy if outer and each.kind == "agent" else None)
-        trace_id = int.from_bytes(each.trace_id, "big")
-        refs.append(LoopRef(trace_id=trace_id, policy=own, outer=outer, **_plain_fields(each)))
+        plain = {name: getattr(each, name) for name in _PLAIN_FIELDS}
+        refs.append(LoopRef(trace_id=int.from_bytes(each.trace_id, "big"), policy=own, outer=outer, **plain))
         refs[-1].is_loaded = True
 
     def value_for(kind: type, number: int) -> LoopRef | RecentText:
@@ -101,8 +107,3 @@ def load_tree(data: bytes, policy: Policy) -> LoopTree:
     tree = msgpack.decode(saved.tree, type=LoopTree, dec_hook=value_for)
     tree.is_loaded = True
     return tree
-
-
-def _plain_fields(ref: LoopRef | _SavedRef) -> dict[str, Any]:
-    """Those that are saved as they are."""
-    return {name: getattr(ref, name) for name in _SavedRef.__struct_fields__[2:]}

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
-import weakref
 from collections.abc import Collection, Generator, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,6 +12,7 @@ from typing import Any, Protocol
 
 from ..._core.loops.events import ReportProblem
 from ..._system.at_exit import finish_at_exit
+from ..._system.forks import tell_of_forks
 from ..._system.locks import is_in_finaliser
 from .connection import Call, Connection
 
@@ -50,7 +49,8 @@ class Work(Protocol):
 @dataclass(slots=True, eq=False)
 class _Request:
     keys: Collection[Hashable]
-    has_succeeded: bool | None = None
+    is_served: bool = False
+    has_succeeded: bool = False
 
 
 class Syncer:
@@ -63,7 +63,7 @@ class Syncer:
         self.connection, self._report = connection, report_problem
         self.is_closed = False
         self._start_afresh()
-        _syncers.add(self)
+        tell_of_forks(self)
 
     def wake(self, *, is_urgent: bool = False) -> None:
         """There is something to send. A span hook may call this."""
@@ -122,35 +122,31 @@ class Syncer:
         self._requests.append(request := _Request(keys))
         try:
             # No time-out bounds a name lookup, so connecting is left to the thread.
-            if self.connection.is_open or not self._signal(is_urgent=True):
+            if self.connection.is_open or not self._signal(is_urgent=True) or self._connects(request, connect_seconds):
                 self._take_turn(request)
-            else:
-                self._wait_for_thread(request, connect_seconds)
         finally:
             self._requests.remove(request)
-        return bool(request.has_succeeded)
+        return request.has_succeeded
 
-    def _wait_for_thread(self, request: _Request, seconds: float) -> None:
+    def _connects(self, request: _Request, seconds: float) -> bool:
         with self._turns:
-            self._turns.wait_for(lambda: request.has_succeeded is not None or self.connection.is_open, seconds)
-        if request.has_succeeded is not None:
-            return
-        if self.connection.is_open:
-            self._take_turn(request)
-        elif not self.failure and seconds >= self.connection.connect_seconds:
+            is_ready = self._turns.wait_for(lambda: request.is_served or self.connection.is_open, seconds)
+        if not is_ready and not self.failure and seconds >= self.connection.connect_seconds:
             self._go_on_alone(ConnectionError(f"not connected after {seconds:g} s"))
+        return is_ready
 
     def _take_turn(self, request: _Request) -> None:
         with self._turns:
-            self._turns.wait_for(lambda: self._talker is None or request.has_succeeded is not None, MAX_WAIT_SECONDS)
-            if self._talker is not None or request.has_succeeded is not None:
+            self._turns.wait_for(lambda: self._talker is None or request.is_served, MAX_WAIT_SECONDS)
+            if self._talker is not None or request.is_served:
                 return
             self._talker = threading.get_ident()
         try:
-            served = [each for each in self._requests if each.has_succeeded is None]
+            served = [each for each in self._requests if not each.is_served]
             has_succeeded = self._talk({key for each in served for key in each.keys})
-            for each in served if has_succeeded else list(self._requests):
-                each.has_succeeded = has_succeeded
+            # In a failure, those that have come meanwhile are spared a wait of their own.
+            for each in served if has_succeeded else [each for each in self._requests if not each.is_served]:
+                each.has_succeeded, each.is_served = has_succeeded, True
         finally:
             with self._turns:
                 self._talker = None
@@ -243,15 +239,3 @@ def _next_call(exchange: Exchange, reply: Any) -> Call | None:
         return exchange.send(reply)
     except StopIteration:
         return None
-
-
-_syncers: weakref.WeakSet[Syncer] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for syncer in list(_syncers):
-        syncer.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
