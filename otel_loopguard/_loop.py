@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from contextvars import ContextVar
 from time import time_ns
-from types import TracebackType
 from typing import Any, cast
 
 from opentelemetry import context as otel_context
@@ -26,8 +24,6 @@ from ._sources.pricing import load_prices_for
 from ._sources.spans.open_spans import process_spans
 from ._sources.spans.questions import current_span, question_inside
 from ._sources.values import to_number
-
-_attached: ContextVar[bool] = ContextVar("loopguard-attached")
 
 
 def loop(
@@ -68,9 +64,8 @@ class Run:
     ) -> None:
         self._attributes, self._policy, self._tracer_provider = attributes, policy, tracer_provider
         self._span: OwnSpan | None = None
-        self._attachment: _Attachment | None = None
+        self._is_running = False
         self._attempt: Attempt | None = None
-        self._attempt_attachment: _Attachment | None = None
         self._left_at_ns: int | None = None
         self._decision = Decision()
         self._best_output: Any = None
@@ -96,7 +91,7 @@ class Run:
 
     def report(self, *, success: bool) -> None:
         """Say whether the work came out well, for `loopguard report` and `tune`. Call it inside the `with` block."""
-        if self._span is None or self._attachment is None:
+        if self._span is None or not self._is_running:
             raise RuntimeError("call report() inside the block: `with loop(name) as run:`. Later, use feedback()")
         self._span.set_attributes({names.SUCCESS: bool(success)})
 
@@ -121,28 +116,23 @@ class Run:
         span.set_attributes(self._attributes)
         span.report.policy = self._policy
         span.known.owner.open_loop(span.known)
-        self._attachment = _Attachment(span.context)
+        self._guard, self._is_running = cast(GuardCore, span.known.owner.recorder), True
+        span.attach()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         assert self._span is not None
-        assert self._attachment is not None
         try:
             self._end_attempt(error)
         finally:
-            self._attachment.detach()
-            self._attachment = None
+            self._is_running = False
             self._span.end(error)
             self._read_decision(refreshes=False)
 
     async def __aenter__(self) -> Run:
         return self.__enter__()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
 
     def __iter__(self) -> Iterator[Attempt]:
@@ -150,11 +140,6 @@ class Run:
 
     def __aiter__(self) -> AsyncIterator[Attempt]:
         return _Attempts(self)
-
-    @property
-    def _guard(self) -> GuardCore:
-        assert self._span is not None
-        return cast(GuardCore, self._span.known.owner.recorder)
 
     @property
     def _loop(self) -> LoopRef:
@@ -173,7 +158,7 @@ class Run:
 
     def _next_attempt(self) -> Attempt | None:
         span = self._span
-        if span is None or self._attachment is None:
+        if span is None or not self._is_running:
             raise RuntimeError("iterate inside the block: `with loop(name) as run:`, then `for attempt in run:`")
         self._end_attempt()
         decision = self._read_decision()
@@ -184,8 +169,8 @@ class Run:
         if number is None:
             return None
         own = OwnSpan("attempt", span.tracer_provider, self._context_of_attempt(span))
-        self._best_before = decision.best_iteration
-        self._attempt, self._attempt_attachment = Attempt(number, own), _Attachment(own.context)
+        own.attach()
+        self._attempt, self._best_before = Attempt(number, own), decision.best_iteration
         return self._attempt
 
     def _count_attempt(self, decision: Decision) -> int | None:
@@ -211,22 +196,19 @@ class Run:
 
     def _leave_attempt(self) -> None:
         """After `break` or an exception. The span stays open until it is known which of the two it was."""
-        attempt, attachment = self._attempt, self._attempt_attachment
-        if attempt and attachment and otel_context.get_current() is attempt._span.context:
-            attachment.detach()
-            self._attempt_attachment, self._left_at_ns = None, time_ns()
+        if self._attempt and otel_context.get_current() is self._attempt._span.context:
+            self._attempt._span.detach()
+            self._left_at_ns = time_ns()
 
     def _end_attempt_if_left(self) -> None:
         if self._left_at_ns is not None:
             self._end_attempt()
 
     def _end_attempt(self, error: BaseException | None = None) -> None:
-        attempt, self._attempt = self._attempt, None
+        attempt, ended_ns = self._attempt, self._left_at_ns
         if attempt is None:
             return
-        if self._attempt_attachment is not None:
-            self._attempt_attachment.detach()
-        ended_ns, self._attempt_attachment, self._left_at_ns = self._left_at_ns, None, None
+        self._attempt = self._left_at_ns = None
         attempt._span.end(error, ended_ns)
         decision = self._read_decision(refreshes=False)
         best = decision.best_iteration
@@ -236,31 +218,11 @@ class Run:
         attempt._output = None
 
 
-class _Attachment:
-    """Makes a context current, until `detach`."""
-
-    def __init__(self, context: Context) -> None:
-        self._marker, self._token = _attached.set(True), otel_context.attach(context)
-
-    def detach(self) -> None:
-        try:
-            _attached.reset(self._marker)
-        except ValueError:
-            return  # a generator was resumed in another task or thread, where nothing of ours is attached
-        otel_context.detach(self._token)
-
-
-class _Attempts:
+class _Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
     """Not a generator: an async one is closed later and in another task, where the context cannot be restored."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-
-    def __iter__(self) -> _Attempts:
-        return self
-
-    def __aiter__(self) -> _Attempts:
-        return self
 
     def __next__(self) -> Attempt:
         if (attempt := self._run._next_attempt()) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
+from contextvars import ContextVar, Token
 from time import time_ns
 from typing import Any
 
@@ -27,6 +28,7 @@ _NO_PROVIDER = (
 )
 _SCOPE = InstrumentationScope(names.SCOPE)
 _NO_RESOURCE = Resource.get_empty()
+_attached: ContextVar[bool] = ContextVar("loopguard-attached")
 
 
 class _UnsampledSpan(ReadableSpan):
@@ -47,7 +49,7 @@ class _UnsampledSpan(ReadableSpan):
 
 
 class OwnSpan:
-    """Starts when it is made, under the current span or `parent`. Attach `context` to make it current."""
+    """Starts when it is made, under the current span or `parent`. `attach` makes it current."""
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class OwnSpan:
         # With no SDK behind the provider, the current span stays: the host's own spans must not lose their parent.
         self._is_own = ids not in (trace_api.INVALID_SPAN_CONTEXT, outer_ids)
         self._unsampled: _UnsampledSpan | None = None
+        self._tokens: tuple[Token[bool], Any] | None = None
         known = process_spans.find(ids) if self._is_own else None
         seen = known.span() if known else None
         # Logfire and Phoenix hand out a wrapper of the span that the processor saw, and ids can repeat.
@@ -81,6 +84,18 @@ class OwnSpan:
     def trace_id(self) -> int:
         return self.known.trace.id
 
+    def attach(self) -> None:
+        self._tokens = _attached.set(True), otel_context.attach(self.context)
+
+    def detach(self) -> None:
+        tokens, self._tokens = self._tokens, None
+        if tokens is not None:
+            try:
+                _attached.reset(tokens[0])
+            except ValueError:
+                return  # a generator was resumed in another task or thread, where nothing of ours is attached
+            otel_context.detach(tokens[1])
+
     def set_in(self, context: Context) -> Context:
         context = trace_api.set_span_in_context(self.span, context) if self._is_own else context
         return context if self._unsampled is None else with_unsampled_span(self._unsampled, context)
@@ -92,6 +107,7 @@ class OwnSpan:
         self.span.set_attributes(given)
 
     def end(self, error: BaseException | None = None, ended_ns: int | None = None) -> None:
+        self.detach()
         status = Status()
         if isinstance(error, Exception):
             status = Status(StatusCode.ERROR, type(error).__name__)

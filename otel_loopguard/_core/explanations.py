@@ -59,8 +59,15 @@ _TREND_LABELS = {
     "best_iteration": "Best iteration",
     "iterations_without_progress": "Iterations since the best",
 }
-_WAIT_LONGER = "Wait longer for a new best. `loopguard tune` can learn how long from your own loops."
-_PATIENCE = Loosening("convergence", ("patience",), "iterations_without_progress", 10)
+
+
+def _setback(meaning: str) -> Explanation:
+    return Explanation(
+        meaning=meaning,
+        if_wrong="Wait longer for a new best. `loopguard tune` can learn how long from your own loops.",
+        loosening=Loosening("convergence", ("patience",), "iterations_without_progress", 10),
+        labels=_TREND_LABELS,
+    )
 
 
 def _budget(key: str, unit: str) -> Explanation:
@@ -156,18 +163,8 @@ EXPLANATIONS: Mapping[str, Explanation] = {
         if_wrong="Set `loopguard.target` to the value that you need.",
         labels={"value": "Value reached"},
     ),
-    "stalled": Explanation(
-        meaning="Several iterations in a row brought no new best.",
-        if_wrong=_WAIT_LONGER,
-        loosening=_PATIENCE,
-        labels=_TREND_LABELS,
-    ),
-    "oscillating": Explanation(
-        meaning="The value swung up and down, and reached no new best.",
-        if_wrong=_WAIT_LONGER,
-        loosening=_PATIENCE,
-        labels=_TREND_LABELS,
-    ),
+    "stalled": _setback("Several iterations in a row brought no new best."),
+    "oscillating": _setback("The value swung up and down, and reached no new best."),
     "diverging": Explanation(
         meaning="The value is far worse than its best, and is not coming back.",
         if_wrong="Wait longer for it to come back. The smaller of `patience` and `divergence_patience` applies.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
 
 
 GO_ON = Verdict()
+_COUNTS = [each.name for each in fields(Totals) if each.name != "seconds"]
 _TARGET_MET = State.TARGET_MET  # Python 3.11 is slow to look a member up
 
 
@@ -195,19 +196,8 @@ class LoopState(Struct, omit_defaults=True):
 
     def decision(self, verdict: Verdict | None = None, **about_the_loop: Any) -> Decision:
         trend, (action, finding, is_stopped) = self.trend, verdict or self.verdict
-        totals = Totals(
-            iterations=self.iterations,
-            steps=self.steps,
-            tool_calls=self.tool_calls,
-            input_tokens=self.input_tokens,
-            output_tokens=self.output_tokens,
-            cached_tokens=self.cached_tokens,
-            cost_usd=self.cost_usd,
-            seconds=(self.latest_ns - self.started_ns) / 1e9,
-            refused_calls=self.refused_calls,
-            estimated_tokens=self.estimated_tokens,
-            estimated_cost_usd=round(self.estimated_cost_usd, 10),
-        )
+        totals = {name: getattr(self, name) for name in _COUNTS}
+        totals["estimated_cost_usd"] = round(self.estimated_cost_usd, 10)
         return Decision(
             action=action,
             state=self.state,
@@ -217,7 +207,7 @@ class LoopState(Struct, omit_defaults=True):
             message=finding.message if finding else "",
             advice=ADVICE_PREFIX + finding.advice if finding and finding.advice else "",
             evidence=dict(finding.evidence) if finding else {},
-            totals=totals,
+            totals=Totals(**totals, seconds=(self.latest_ns - self.started_ns) / 1e9),
             trend=trend.trend() if trend else Trend(),
             best_iteration=trend.best_iteration if trend else None,
             best_value=trend.best_value if trend else None,

@@ -276,15 +276,14 @@ class Loop(Struct, omit_defaults=True, eq=False):
         self.state.warn(None)
 
     def _weigh_findings(self) -> None:
-        warning = self._refusal_warning
-        detection, risk = (self.assembler.detection, self.assembler.risk) if self.assembler else (None, None)
-        review = detection.review if detection else None
-        for watcher in (detection, review, self.delegation, risk):
-            if watcher is not None and watcher.finding is not None:
+        warning, assembler = self._refusal_warning, self.assembler
+        review = assembler and assembler.detection.review
+        for watcher in (assembler and assembler.detection, review, self.delegation, assembler and assembler.risk):
+            if watcher and (finding := watcher.finding):
                 if watcher.is_final:
-                    self.state.stop(watcher.finding)
-                is_better = warning is None or (watcher is review and warning.is_doubtful)
-                warning = watcher.finding if is_better else warning
+                    self.state.stop(finding)
+                if warning is None or (watcher is review and warning.is_doubtful):
+                    warning = finding
         self.state.warn(warning)
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Literal, NamedTuple
 
 from ..._core.judge.prompt import read_opinion, write_prompt
@@ -39,6 +39,7 @@ _MAX_CALLS_LEFT_RUNNING = 32
 _FEWEST_STEPS = 3
 _NO_TEXT = "it needs three steps that one process saw. Where each step has its own process, set no judge"
 _TOO_MANY = "it cannot keep up. Use a faster model, or lower timeout_seconds"
+_TOO_SLOW = "it took more than {:g} s. Use a faster model, or raise timeout_seconds"
 _UNREADABLE = 'its reply was not JSON with "stuck" from 0 to 1. Use a more capable model'
 
 
@@ -124,8 +125,6 @@ class Asker:
 
 def consult(judge: Judge, prompt: str) -> Answer:
     """Returns within the judge's time-out. A function cannot be interrupted, so the call has a thread of its own."""
-    from concurrent.futures import Future, wait
-
     from .client import JudgeError, call_judge
 
     def call() -> None:
@@ -133,19 +132,18 @@ def consult(judge: Judge, prompt: str) -> Answer:
         try:
             reply, usage = call_judge(judge, prompt)
             opinion = read_opinion(reply)
-            answer.set_result(Answer(opinion, usage, None if opinion else _UNREADABLE))
+            answers.put(Answer(opinion, usage, None if opinion else _UNREADABLE))
         except JudgeError as error:
-            answer.set_result(Answer(failure=str(error)))
+            answers.put(Answer(failure=str(error)))
 
     if sum(thread.name == "loopguard-judge-call" for thread in threading.enumerate()) >= _MAX_CALLS_LEFT_RUNNING:
         return Answer(failure=_TOO_MANY)
-    answer: Future[Answer] = Future()
+    answers: SimpleQueue[Answer] = SimpleQueue()
     threading.Thread(target=call, name="loopguard-judge-call", daemon=True).start()
-    if wait([answer], judge.timeout_seconds).done:
-        return answer.result()
-    return Answer(
-        failure=f"it took more than {judge.timeout_seconds:g} s. Use a faster model, or raise timeout_seconds"
-    )
+    try:
+        return answers.get(timeout=judge.timeout_seconds)
+    except Empty:
+        return Answer(failure=_TOO_SLOW.format(judge.timeout_seconds))
 
 
 def _is_awaited(job: _Job) -> bool:
