@@ -101,10 +101,9 @@ class LoopState(Struct, omit_defaults=True):
                 self._judge(trend)
         self.check_budget(now_ns)
 
-    def add_usage(self, usage: Usage | None, steps: int, tool_calls: int, is_inner: bool, is_saved: bool) -> None:
+    def add_usage(self, usage: Usage | None, steps: int, is_inner: bool, is_saved: bool) -> None:
         """`is_saved` means that the would-be stop of another loop has claimed it."""
         self.steps += steps
-        self.tool_calls += tool_calls
         if usage is not None:
             self.input_tokens += usage.input_tokens
             self.output_tokens += usage.output_tokens
@@ -113,7 +112,7 @@ class LoopState(Struct, omit_defaults=True):
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
             self.estimated_tokens += usage.estimated_tokens
             self.estimated_cost_usd += usage.estimated_cost_usd
-        if (is_inner or is_saved) and (usage or steps):
+        if is_inner or is_saved:
             used = (usage.tokens, usage.cost_usd, usage.estimated_tokens, usage.estimated_cost_usd) if usage else ()
             amounts = Amounts(0, steps, *used)
             if is_inner:

@@ -74,7 +74,8 @@ def adopt(change: Change, fact: LoopAdopted) -> None:
     tree, child, adopter = change.tree, fact.child, change.enter(fact.loop, has_work=True)
     for loop in filter(None, map(tree.own, fact.loop.outwards())):
         if loop.ref.address not in fact.have_counted:
-            loop.state.add_usage(child.usage, child.steps, child.tool_calls, is_inner=True, is_saved=False)
+            loop.state.tool_calls += child.tool_calls
+            loop.state.add_usage(child.usage, child.steps, is_inner=True, is_saved=False)
             loop.state.check_budget(loop.state.latest_ns)
             change.changed.append(loop)
             _tell_outputs(change, loop)

@@ -134,27 +134,29 @@ class Change(Struct):
         self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int, is_saved: bool = False
     ) -> None:
         """Add usage to a loop and to those around it."""
-        loops, time_ns, own_steps, accounts = self.tree.loops, self.fact.time_ns, steps, NOBODY.accounts
+        key, fact, accounts = self.key, self.fact, NOBODY.accounts
         ref: LoopRef | None = innermost
+        counted_steps = steps
         while ref is not None:
-            if ref.key == self.key and (loop := loops.get(ref.id)):
-                state, is_inner = loop.state, ref is not innermost
-                state.add_usage(usage, steps, tool_calls, is_inner, is_saved)
-                is_saved = is_saved or state.at_stop is not None
-                accounts = accounts if is_inner else loop.identity.accounts
-                if loop.is_started and (usage or steps) and (is_inner or not loop.is_open):
-                    self.events.append(TotalsChanged(loop.ref, time_ns, loop.tally()))
+            if ref.key == key and (loop := self.tree.loops.get(ref.id)):
+                state = loop.state
+                state.tool_calls += tool_calls
+                if usage or counted_steps:
+                    state.add_usage(usage, counted_steps, ref is not innermost, is_saved)
+                    is_saved = is_saved or state.at_stop is not None
+                    if ref is innermost:
+                        accounts = loop.identity.accounts
+                    if loop.is_started and not (ref is innermost and loop.is_open):
+                        self.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally()))
                 if loop.limits_apply:
-                    state.check_budget(time_ns)
+                    state.check_budget(fact.time_ns)
                     self.changed.append(loop)
             if not ref.shares_budget and ref.outer is not None and ref.outer.kind == "trace":
-                steps = 0  # it has a step limit of its own, which the trace's must not undercut
+                counted_steps = 0  # it has a step limit of its own, which the trace's must not undercut
             ref = ref.outer
-        if innermost.key == self.key:
-            span_id = self.fact.span_id
-            self.events.append(
-                UsageAdded(innermost, time_ns, span_id, usage, own_steps, tool_calls, accounts, is_saved)
-            )
+        if innermost.key == key:
+            added = UsageAdded(innermost, fact.time_ns, fact.span_id, usage, steps, tool_calls, accounts, is_saved)
+            self.events.append(added)
 
     def announce_changes(self) -> None:
         tree, changed, self.changed = self.tree, self.changed, []

@@ -164,9 +164,13 @@ class Loop(Struct, omit_defaults=True, eq=False):
         tokens, cost = state.input_tokens + state.output_tokens, state.cost_usd
         new_tokens, new_cost = tokens - self._tokens_at_iteration, cost and cost - self._cost_at_iteration
         self._tokens_at_iteration, self._cost_at_iteration = tokens, cost or 0.0
-        about = self.ref, fact.time_ns, fact.started_ns, state.iterations, fact.status, fact.worker
         return IterationEnded(
-            *about,
+            self.ref,
+            fact.time_ns,
+            fact.started_ns,
+            state.iterations,
+            fact.status,
+            fact.worker,
             new_tokens,
             new_cost,
             state.tally(self.own_steps),
