@@ -106,7 +106,7 @@ class Run:
             raise RuntimeError("this loop has not begun: call stop() inside `with loop(name) as run:`")
         if not isinstance(reason, str) or not reason:
             raise ValueError(f'a stop needs a reason, such as "needs_human", not {reason!r}')
-        finding = Finding(reason=reason, message=message or f"The loop was stopped: {reason}.")
+        finding = Finding(reason=reason, message=str(message or f"The loop was stopped: {reason}."))
         self._guard.stop_loop(self._loop, finding, time_ns())
 
     def __enter__(self) -> Run:

@@ -215,3 +215,9 @@ def test_misuse_gets_a_clear_error(rig):
         pass
     with loop("work") as run, pytest.raises(TypeError, match="tool="):
         next(iter(run)).report(result="orphan")
+
+
+def test_a_stop_that_is_given_an_exception_as_its_message_has_its_text():
+    with loop("work") as run:
+        run.stop("failed", ValueError("no disk"))
+    assert run.decision.message == "no disk"

@@ -139,13 +139,13 @@ class Change(Struct):
         counted_steps = steps
         while ref is not None:
             if ref.key == key and (loop := self.tree.loops.get(ref.id)):
+                if ref is innermost:
+                    accounts = loop.identity.accounts
                 state = loop.state
                 state.tool_calls += tool_calls
                 if usage or counted_steps:
                     state.add_usage(usage, counted_steps, ref is not innermost, is_saved)
                     is_saved = is_saved or state.at_stop is not None
-                    if ref is innermost:
-                        accounts = loop.identity.accounts
                     if loop.is_started and not (ref is innermost and loop.is_open):
                         self.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally()))
                 if loop.limits_apply:
