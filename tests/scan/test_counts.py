@@ -6,8 +6,9 @@ from itertools import count, pairwise
 import msgspec
 import pytest
 
+from otel_loopguard._sources.transcripts.codex import without_noise
 from otel_loopguard._sources.transcripts.entries import Reply
-from otel_loopguard._sources.transcripts.lines import Position, read_on, without_noise
+from otel_loopguard._sources.transcripts.lines import Position, read_on
 from tests.replay.recordings import command, json_of
 from tests.scan.test_scan import RUNS
 
@@ -172,7 +173,7 @@ def test_the_bare_items_of_early_codex(counts):
     ],
 )
 def test_the_noise_of_codex_is_taken_out(output):
-    first, second = (without_noise("codex", output.replace("N", number)) for number in "12")
+    first, second = (without_noise(output.replace("N", number)) for number in "12")
     assert (first == second, "no" in first) == (True, True)
 
 

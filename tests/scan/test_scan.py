@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from otel_loopguard._core.detectors.defaults import DETECTORS_BY_NAME
 from tests.judge.agents import STUCK, WORDS, completion, endpoint
 from tests.replay.recordings import command, json_of
 
@@ -18,7 +19,7 @@ each_agent = pytest.mark.parametrize("agent", FOLDERS)
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME"):
+    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.delenv(name, raising=False)
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -110,6 +111,35 @@ def test_a_policy_is_used_only_when_it_is_given(home, monkeypatch):
     assert scanned(RUNS / "codex-healthy.jsonl")["loops"] == []
     (loop,) = scanned(RUNS / "codex-healthy.jsonl", "--policy", policy)["loops"]
     assert (loop["reason"], loop["step"]) == ("max_cost_usd", 3)
+
+
+@pytest.mark.parametrize(
+    ("policy", "step"),
+    [
+        ("budget.max_cost_usd = 99", 2000),
+        ("loops.codex.budget.max_cost_usd = 99", 2000),
+        ("budget.max_steps = 500", 500),
+    ],
+)
+def test_a_turn_has_the_hooks_step_limit_unless_the_policy_sets_one(home, policy, step):
+    def reply(number):
+        used = {"total_token_usage": {"input_tokens": number}, "last_token_usage": {"input_tokens": 1}}
+        return json.dumps({"type": "event_msg", "payload": {"type": "token_count", "info": used}}) + "\n"
+
+    (home / "run.jsonl").write_text("".join(map(reply, range(1, 2002))))
+    off = "".join(f"\ndetectors.{name}.enabled = false" for name in DETECTORS_BY_NAME)
+    (home / "policy.toml").write_text(policy + off)
+    (loop,) = scanned(home, "--policy", home / "policy.toml")["loops"]
+    assert (loop["reason"], loop["step"]) == ("max_steps", step)
+
+
+def test_it_suggests_the_hook_only_for_an_agent_that_lacks_it(home, monkeypatch):
+    monkeypatch.chdir(home)
+    stuck = RUNS / "claude-code-stuck.jsonl", RUNS / "codex-stuck.jsonl"
+    command("install", "claude-code")
+    assert command("scan", *stuck).stdout.endswith("loopguard install codex\n")
+    command("install", "codex")
+    assert "loopguard install" not in command("scan", *stuck).stdout
 
 
 def test_content_stays_text(home):

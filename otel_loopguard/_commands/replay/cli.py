@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _FILES_HELP = "OTLP, Jaeger, Tempo, Langfuse, console spans, or a coding agent's transcript. - is standard input."
+_FAIL_HELP = "Exit with 1 if a loop is stopped short of its target, and 2 if none is found."
 _EXIT_STOPPED = 1
 _SECONDS_BETWEEN_LINES = 3.0
 _NO_LOOPS = (
@@ -32,19 +33,10 @@ _NO_LOOPS = (
 
 @commands.command()
 def replay(
-    files: Annotated[
-        list[str],
-        typer.Argument(metavar="FILE", help=_FILES_HELP),
-    ],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help=_FILES_HELP)],
     policy: PolicyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each trace.")] = False,
-    fail_on_stop: Annotated[
-        bool,
-        typer.Option(
-            "--fail-on-stop",
-            help="Exit with 1 if a loop is stopped short of its target, and 2 if none is found.",
-        ),
-    ] = False,
+    fail_on_stop: Annotated[bool, typer.Option("--fail-on-stop", help=_FAIL_HELP)] = False,
 ) -> None:
     """Show what the guard would have done with recorded traces."""
     from ..._journal.words import judge_words

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +44,7 @@ def scan(
     if html:
         write_page(page_of(found), html)
     if as_json:
-        print_json(found.to_dict())
+        print_json(asdict(found))
         return
     for loop in () if html else found.loops:
         for number, line in enumerate(lines_of(loop)):

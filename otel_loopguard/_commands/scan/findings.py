@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from ..._core.decision import Action, Excerpt
 from ..._core.loops.facts import LoopOpened
@@ -47,15 +46,12 @@ class Findings:
     loops: list[FoundLoop] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 def find_loops(places: Sequence[Path], policy: Policy, since: float | None, progress: Progress) -> Findings:
     found = Findings([str(place) for place in places])
     with open_recording(progress) as recording:
         for place in filter(Path.exists, places):
-            for path in files_in(place) if place.is_dir() else [str(place)]:
+            for path in files_in(place, recording.warnings.append) if place.is_dir() else [str(place)]:
                 recording.transcripts.add(path, since or 0)
         replay, policies = Replay(recording, replace(policy, record_excerpts=True)), policies_by_agent(policy)
         for turn in recording.transcripts:

@@ -6,6 +6,8 @@ from html import escape
 
 from ..._core.words import counted
 from ..._journal.report.page import document
+from ...integrations._coding_agents.agents import AGENTS
+from ..hook.cli import has_hook, settings_file
 from ..output import printable
 from ..replay.printout import describe_amounts
 from .findings import Findings, FoundLoop
@@ -33,11 +35,13 @@ def summary(found: Findings) -> list[str]:
     read = f"Read {files}: {counted(found.turns, 'turn')}, {counted(found.steps, 'step')}, {tokens}."
     if not found.loops:
         return [read, "Found no loops."]
-    return [
-        read,
-        f"Found {counted(len(found.loops), 'loop')}. Spent after the stops: {describe_amounts(found.after_stop)}.",
-        f"To stop the next one, run: loopguard install {found.loops[0].agent}",
-    ]
+    spent = f"Found {counted(len(found.loops), 'loop')}. Spent after the stops: {describe_amounts(found.after_stop)}."
+    unguarded = [agent for agent in dict.fromkeys(loop.agent for loop in found.loops) if not _is_guarded(agent)]
+    return [read, spent, *(f"To stop the next one, run: loopguard install {agent}" for agent in unguarded[:1])]
+
+
+def _is_guarded(agent: str) -> bool:
+    return any(has_hook(settings_file(AGENTS[agent], is_projects)) for is_projects in (False, True))
 
 
 def page_of(found: Findings) -> str:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from .console import read_console_span
 from .errors import FORMATS, TOO_DEEP, RecordingError, TooLargeError
@@ -30,24 +30,14 @@ _OTHER_SIGNALS = frozenset({"resourceMetrics", "resourceLogs", "resourceProfiles
 
 
 class Input(io.BufferedReader):
-    """A stream whose first bytes can be looked at, even if it is a pipe."""
+    """A stream whose first bytes can be looked at, even if it is a pipe. `stream` must fill each read."""
 
     def __init__(self, stream: BinaryIO | gzip.GzipFile) -> None:
-        self.head = stream.read(HEAD_BYTES)
-        super().__init__(_Rejoined(self.head, stream), HEAD_BYTES)
+        super().__init__(stream, HEAD_BYTES)  # type: ignore[arg-type]
+        self.head = self.peek()
 
-
-class _Rejoined(io.RawIOBase):
-    def __init__(self, head: bytes, rest: BinaryIO | gzip.GzipFile) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+    def close(self) -> None:
+        """That is for whoever opened the stream."""
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def _reply(line: Line, thread: str) -> Reply:
         if block["type"] == "text":
             reply.text += block["text"]
         elif block["type"] == "tool_use":
-            reply.calls.append(Call(str(block["id"]), str(block["name"]), block.get("input")))
+            reply.calls[str(block["id"])] = Call(str(block["name"]), block.get("input"))
     return reply
 
 

@@ -82,10 +82,10 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
             self._begin_reply()
             yield Prompt(time_of(line), self.thread, text.startswith(NOT_TYPED), text)
         elif kind in _CALLS:
-            call = Call(str(payload["call_id"]), str(payload.get("name", "shell")), payload[_CALLS[kind]])
-            yield self._item(line, "", [call])
+            call = Call(str(payload.get("name", "shell")), payload[_CALLS[kind]])
+            yield self._item(line, "", {str(payload["call_id"]): call})
         elif kind == "message" and payload["role"] == "assistant":
-            yield self._item(line, text_of(payload["content"]), [])
+            yield self._item(line, text_of(payload["content"]), {})
         elif kind in ("function_call_output", "custom_tool_call_output"):
             self.is_answered, output = True, payload["output"]
             text, code = _read_output(text_of(output.get("content", output) if type(output) is dict else output))
@@ -119,7 +119,7 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
             key = f"{self.first_session_id} {self.turn_id} {self.total}"
             yield Reply(time_of(line), self.thread, str(self.replies), key, self.model, usage)
 
-    def _item(self, line: Line, text: str, calls: list[Call]) -> Reply:
+    def _item(self, line: Line, text: str, calls: dict[str, Call]) -> Reply:
         if self.is_answered and not self.usage_came_first:
             self._begin_reply()
         self.has_items = True

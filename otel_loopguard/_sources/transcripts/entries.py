@@ -23,14 +23,13 @@ class Prompt(Struct):
 
 
 class Call(Struct):
-    id: str
     name: str
     arguments: Any
     """JSON's values, or text."""
 
 
 class Reply(Struct):
-    """A part of one model call. Later parts with its id add text and calls, and restate its usage."""
+    """One model call, or a part of it. Later parts with its id add text and calls, and restate its usage."""
 
     time_ns: int
     thread: str
@@ -40,7 +39,20 @@ class Reply(Struct):
     model: str | None = None
     usage: Usage | None = None
     text: str = ""
-    calls: list[Call] = []
+    calls: dict[str, Call] = {}
+    """By id."""
+    started_ns: int = 0
+    """When the model had all its input. A turn sets it."""
+
+    def add(self, part: Reply) -> None:
+        self.key, self.model = self.key or part.key, part.model or self.model
+        if part.usage is not None and (self.usage is None or part.usage.tokens >= self.usage.tokens):
+            self.usage = part.usage
+        if part.text not in self.text:
+            self.text += part.text
+        if part.calls and not self.calls:
+            self.time_ns = part.time_ns
+        self.calls |= part.calls
 
 
 class Result(Struct):

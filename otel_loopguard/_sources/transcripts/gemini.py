@@ -50,7 +50,7 @@ class GeminiReader(Struct, tag="gemini", omit_defaults=True):
         content = message.get("content")
         parts = [part for part in content if "text" in part] if isinstance(content, list) else content
         reply.text = text_of(parts)
-        reply.calls = [Call(str(call["id"]), str(call["name"]), call.get("args")) for call in calls]
+        reply.calls = {str(call["id"]): Call(str(call["name"]), call.get("args")) for call in calls}
         if tokens := message.get("tokens"):
             used, output, thoughts, cached = counts_of(tokens, "input", "output", "thoughts", "cached")
             reply.usage = Usage(used, output + thoughts, cached)

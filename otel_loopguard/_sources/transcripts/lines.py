@@ -21,13 +21,7 @@ READERS: dict[str, Callable[[], Reader]] = {
     "codex": codex.CodexReader,
     "gemini": gemini.GeminiReader,
 }
-_NOISE = {"claude-code": claude_code.without_noise, "codex": codex.without_noise, "gemini": gemini.without_noise}
 _REMEMBERED_REPLIES = 8
-
-
-def without_noise(agent: str, result: str) -> str:
-    """A tool's result without what the agent adds to it and changes on every call."""
-    return _NOISE[agent](result)
 
 
 def parse(text: bytes) -> list[Line]:

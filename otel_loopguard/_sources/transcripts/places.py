@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -27,9 +27,11 @@ def usual_folders() -> list[Path]:
     return [claude / "projects", codex / "sessions", codex / "archived_sessions", gemini / "tmp"]
 
 
-def files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path, warn: Callable[[str], None]) -> Iterator[str]:
     """Those that are named as transcripts are."""
-    for parent, _, names in os.walk(folder):
+    for parent, _, names in os.walk(
+        folder, onerror=lambda error: warn(f"{error.filename}: {error.strerror}. It was skipped")
+    ):
         for name in names:
             if name.endswith((".jsonl", ".jsonl.gz")) or (name.startswith("session-") and name.endswith(".json")):
                 yield os.path.join(parent, name)  # noqa: PTH118 - a Path interns its parts, and so keeps them

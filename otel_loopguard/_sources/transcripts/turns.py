@@ -6,30 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from ..._core.steps import Usage
-from .entries import Call, Entry, Prompt, Reply, Result
-
-
-class Step(Struct):
-    """One whole reply."""
-
-    key: str
-    started_ns: int
-    """When the model had all its input."""
-    ended_ns: int
-    model: str | None = None
-    usage: Usage | None = None
-    text: str = ""
-    calls: dict[str, Call] = {}
-
-    def add(self, part: Reply) -> None:
-        self.key, self.model = self.key or part.key, part.model or self.model
-        if part.usage is not None and (self.usage is None or part.usage.tokens >= self.usage.tokens):
-            self.usage = part.usage
-        if part.text not in self.text:
-            self.text += part.text
-        for call in part.calls:
-            self.calls[call.id] = call
+from .entries import Entry, Prompt, Reply, Result
 
 
 class Turn(Struct):
@@ -37,19 +14,17 @@ class Turn(Struct):
 
     prompt: Prompt
     latest_ns: int
-    steps: dict[str, Step] = {}
+    steps: dict[str, Reply] = {}
     results: dict[str, Result] = {}
     agent: str = ""
     project: str = ""
     file: str = ""
 
     def add(self, entry: Entry) -> None:
-        if type(entry) is Reply:
-            if (step := self.steps.get(entry.id)) is None:
-                step = self.steps[entry.id] = Step("", min(self.latest_ns, entry.time_ns), entry.time_ns)
-            if entry.calls and not step.calls:
-                step.ended_ns = entry.time_ns
-            step.add(entry)
+        if type(entry) is Reply and entry.id in self.steps:
+            self.steps[entry.id].add(entry)
+        elif type(entry) is Reply:
+            self.steps[entry.id], entry.started_ns = entry, min(self.latest_ns, entry.time_ns)
         elif type(entry) is Result:
             self.results[entry.call_id] = entry
         self.latest_ns = entry.time_ns
