@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import Annotated
 
 import typer
 
-from ..output import fail, note, print_json, stdout, warn
+from ..._server.dashboard import running_dashboard
+from ..journal_option import JournalOption
+from ..output import JsonOption, fail, note, warn
 
 commands = typer.Typer()
 
@@ -19,14 +20,10 @@ _DASHBOARD_PAUSE_SECONDS = 0.8
 
 @commands.command()
 def demo(
-    dashboard: Annotated[
-        bool, typer.Option("--dashboard", help="Run the loops slowly, and watch them in a browser.")
-    ] = False,
+    dashboard: Annotated[bool, typer.Option("--dashboard", help="Run them slowly, and watch in a browser.")] = False,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The dashboard's port; 0 takes a free one.")] = 8765,
-    journal: Annotated[
-        Path | None, typer.Option(envvar="LOOPGUARD_JOURNAL", metavar="FILE", help="Append the loops' events here.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each loop.")] = False,
+    journal: JournalOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Watch the guard judge four agents and four solvers. It needs no key and no network.
 
@@ -37,8 +34,6 @@ def demo(
     if not dashboard:
         _run_loops(journal, as_json)
         return
-    from ..._server.dashboard import running_dashboard
-
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         if journal is None:
             journal = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loopguard-demo-")), "demo.jsonl")
@@ -55,16 +50,5 @@ def _run_loops(journal: Path | None, as_json: bool, pause_seconds: float = 0.0) 
     from ..telemetry import guarded_provider
     from . import scenarios, view
 
-    results = []
     with guarded_provider("loopguard-demo", scenarios.POLICY, journal, note, warn) as provider:
-        if not as_json:
-            stdout.print(view.INTRODUCTION)
-        for result in scenarios.run_scenarios(provider, pause_seconds):
-            results.append(result)
-            if as_json:
-                print_json(view.as_json(result))
-                sys.stdout.flush()
-            else:
-                stdout.print(view.card(result, ascii_only=stdout.options.ascii_only))
-        if not as_json:
-            stdout.print(view.total(results))
+        (view.show_as_json if as_json else view.show)(scenarios.run_scenarios(provider, pause_seconds))

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Tracer
 
-from ... import Action, Budget, Decision, Policy, decision, loop, should_stop
+from ... import Budget, Decision, Policy, decision, loop, should_stop
 from . import agents, solvers
 
 CAP = 24
@@ -15,8 +16,7 @@ CAP = 24
 POLICY = Policy(budget=Budget(max_iterations=CAP, max_steps=CAP))
 
 
-@dataclass(frozen=True, slots=True)
-class ScenarioResult:
+class ScenarioResult(NamedTuple):
     name: str
     summary: str
     history: list[Decision]
@@ -36,13 +36,13 @@ class ScenarioResult:
 def run_scenarios(provider: TracerProvider, pause_seconds: float = 0.0) -> Iterator[ScenarioResult]:
     """One trace each, on a provider that has a guard with `POLICY`."""
     tracer = provider.get_tracer("loopguard-demo")
-    for name, summary, agent in (
+    for name, summary, script in (
         ("stuck-agent", "repeats a search that finds nothing", agents.stuck_agent()),
         ("blocked-agent", "tries new flags on the same refusal", agents.blocked_agent()),
         ("polling-agent", "repeats a status check that moves on", agents.polling_agent()),
         ("mailing-agent", 'is answered "sent" for eight different mails', agents.mailing_agent()),
     ):
-        yield ScenarioResult(name, summary, *_run_agent(name, agent, tracer, pause_seconds))
+        yield ScenarioResult(name, summary, *_run_agent(name, script, tracer, pause_seconds))
     for name, summary, errors, target in (
         ("solve-system", "Gauss-Seidel on three equations", solvers.gauss_seidel(), 1e-6),
         ("cluster-points", "k-means, which can never reach zero", solvers.k_means(), None),
@@ -53,16 +53,16 @@ def run_scenarios(provider: TracerProvider, pause_seconds: float = 0.0) -> Itera
         yield ScenarioResult(name, summary, history, history[-1])
 
 
-def _run_agent(name: str, agent: agents.Agent, tracer: Tracer, pause_seconds: float) -> tuple[list[Decision], Decision]:
-    history, is_working = list[Decision](), True
+def _run_agent(name: str, script: agents.Script, tracer: Tracer, pause: float) -> tuple[list[Decision], Decision]:
+    history, conversation = list[Decision](), list[str]()
     attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
     with tracer.start_as_current_span(f"invoke_agent {name}", attributes=attributes) as span:
-        while is_working and len(history) < CAP and not should_stop():
-            time.sleep(pause_seconds)
-            is_working = agent.step(tracer)
+        for text, call in islice(script, CAP):
+            time.sleep(pause)
+            agents.trace_step(tracer, conversation, text, call)
             history.append(decision())
-            if history[-1].action is Action.WARN:
-                agent.messages.append(history[-1].advice)
+            if should_stop():
+                break
     return history, decision(span.get_span_context().trace_id)
 
 

@@ -1,28 +1,46 @@
 """How the demo looks, in 80 columns."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Iterable, Sequence
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
 from ... import Action, Decision, Reason
 from ..._core.words import dollars
+from ..output import print_json, say, stdout
 from .scenarios import CAP, ScenarioResult
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _WIDTH = 79
-INTRODUCTION = Text.from_markup(
+_INTRODUCTION = Text.from_markup(
     f"[bold]Four agents and four solvers, each with a cap of {CAP} steps or iterations.[/]\n"
     "[dim]A square is a step. A bar is an error, on a log scale. Marks: [/]"
     "[yellow]![/][dim] warning, [/][red]x[/][dim] stop.[/]\n"
 )
 
 
-def card(result: ScenarioResult, *, ascii_only: bool) -> RenderableType:
+def show(results: Iterable[ScenarioResult]) -> None:
+    stdout.print(_INTRODUCTION)
+    saved = stopped = 0
+    for result in results:
+        stdout.print(_card(result, ascii_only=stdout.options.ascii_only), width=_WIDTH)
+        saved += result.saved
+        stopped += result.decision.should_stop
+    say(f"The guard stopped {stopped} loops, and saved {saved} of their {stopped * CAP} steps or iterations.", "bold")
+
+
+def show_as_json(results: Iterable[ScenarioResult]) -> None:
+    for each in results:
+        counts = {"used": len(each.history), "cap": CAP, "saved": each.saved}
+        print_json({"name": each.name, "errors": each.errors, **counts, "decision": each.decision.to_dict()})
+        sys.stdout.flush()
+
+
+def _card(result: ScenarioResult, *, ascii_only: bool) -> Group:
     decision, errors = result.decision, result.errors
     if errors:
         cells = [bar * 2 for bar in _bars(errors, _ASCII_BARS if ascii_only else _BARS)]
@@ -45,27 +63,7 @@ def card(result: ScenarioResult, *, ascii_only: bool) -> RenderableType:
     title = Table.grid(Column(), Column(justify="right"), expand=True)
     name = Text.assemble((result.name, "bold"), "  ", (result.summary, "dim"))
     title.add_row(name, Text(_verdict(decision), f"bold {_colour(decision)}"))
-    frame = Table.grid(Column(width=_WIDTH))
-    frame.add_row(Group(title, Padding(Group(body, Text(message, "dim")), (0, 0, 1, 2))))
-    return frame
-
-
-def total(results: Sequence[ScenarioResult]) -> RenderableType:
-    saved = sum(result.saved for result in results)
-    stopped = sum(result.decision.should_stop for result in results)
-    text = f"The guard stopped {stopped} loops, and saved {saved} of their {stopped * CAP} steps or iterations."
-    return Text(text, "bold")
-
-
-def as_json(result: ScenarioResult) -> dict[str, Any]:
-    return {
-        "name": result.name,
-        "errors": result.errors,
-        "used": len(result.history),
-        "cap": CAP,
-        "saved": result.saved,
-        "decision": result.decision.to_dict(),
-    }
+    return Group(title, Padding(Group(body, Text(message, "dim")), (0, 0, 1, 2)))
 
 
 def _bars(errors: Sequence[float], bars: str) -> list[str]:

@@ -1,21 +1,17 @@
 """`loopguard doctor`."""
 
-from __future__ import annotations
-
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
 from ..._guard.policy_file import resolve_policy
-from ..output import fail, plain, print_json, stdout, warn
+from ..output import JsonOption, fail, plain, print_json, stdout, warn
 from ..policy_option import PolicyOption
-
-if TYPE_CHECKING:
-    from .diagnosis import Diagnosis
 
 commands = typer.Typer()
 
@@ -35,24 +31,20 @@ def doctor(
         ),
     ] = None,
     policy: PolicyOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
     fail_on_blind_spot: Annotated[
         bool, typer.Option("--fail-on-blind-spot", help="Exit with 1 unless every check is ok.")
     ] = False,
 ) -> None:
     """Say what the guard sees of a program or a recording, what it cannot see, and the cure."""
-    from .command import survey_command
     from .diagnosis import diagnose
-    from .hook import diagnose_hook
-    from .judge import diagnose_judge
-    from .recordings import survey_recordings
+    from .installation import check_hook, check_judge
     from .survey import Survey
+    from .targets import survey_command, survey_recordings
 
-    if not target:
-        _report(diagnose_hook(), [], as_json, fail_on_blind_spot)
-        return
-    settings, survey = resolve_policy(policy), Survey()
-    try:
+    survey, warnings = Survey(), list[str]()
+    if target:
+        settings = resolve_policy(policy)
         if _is_a_command(target[0]):
             os.environ.update({"LOOPGUARD_POLICY": str(policy.resolve())} if policy else {})
             warnings = survey_command(target, settings, survey, keeps_stdout=not as_json)
@@ -60,26 +52,19 @@ def doctor(
             warnings = survey_recordings(target, settings, survey)
             if not survey.counts["spans"]:
                 fail(f"There are no spans in {', '.join(target)}. Give a recording of traces.")
-    except OSError as error:
-        fail(f"{target[0]} could not be run: {error.strerror}.")
-    diagnosis = diagnose(survey)
-    if settings.judge is not None:
-        of_judge = diagnose_judge(settings.judge)
-        diagnosis.checks.extend(of_judge.checks)
-        diagnosis.cures.extend(of_judge.cures)
-    _report(diagnosis, warnings, as_json, fail_on_blind_spot)
-
-
-def _report(diagnosis: Diagnosis, warnings: list[str], as_json: bool, fail_on_blind_spot: bool) -> None:
-    if as_json:
-        checks = {check.subject: {"ok": check.is_ok, "detail": check.detail} for check in diagnosis.checks}
-        print_json({"checks": checks, "cures": diagnosis.cures})
+        checks = [*diagnose(survey), *([check_judge(settings.judge)] if settings.judge else [])]
     else:
-        _show(diagnosis)
+        checks = check_hook()
+    failed = [check for check in checks if not check.is_ok]
+    cures = list(dict.fromkeys([*(check.cure for check in failed if check.cure), *survey.notices]))
+    if as_json:
+        by_subject = {check.subject: {"ok": check.is_ok, "detail": check.detail} for check in checks}
+        print_json({"checks": by_subject, "cures": cures})
+    else:
+        _show(checks, cures)
     for message in warnings:
         warn(message)
-    if fail_on_blind_spot and not all(check.is_ok for check in diagnosis.checks):
-        raise typer.Exit(_EXIT_BLIND)
+    raise typer.Exit(_EXIT_BLIND if failed and fail_on_blind_spot else 0)
 
 
 def _is_a_command(word: str) -> bool:
@@ -95,9 +80,9 @@ def _is_a_command(word: str) -> bool:
     return False
 
 
-def _show(diagnosis: Diagnosis) -> None:
-    for check in diagnosis.checks:
-        mark = Text("ok ", "green") if check.is_ok else Text("NO ", "red")
-        stdout.print(Text.assemble(mark, f" {check.subject:<11}", plain(check.detail)), soft_wrap=True)
-    for cure in diagnosis.cures:
+def _show(checks: Sequence[tuple[str, bool, str, str]], cures: list[str]) -> None:
+    for subject, is_ok, detail, _ in checks:
+        mark = Text("ok ", "green") if is_ok else Text("NO ", "red")
+        stdout.print(Text.assemble(mark, f" {subject:<11}", plain(detail)), soft_wrap=True)
+    for cure in cures:
         stdout.print(Text.assemble("\n", ("To do: ", "bold"), plain(cure)), soft_wrap=True)

@@ -1,19 +1,14 @@
 """From a survey to a few lines: what the guard sees, what it does not, and the cures."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._core.words import counted, dollars
+from ..._core.words import counted, dollars, listed
 from ..._sources.pricing import no_price
 from ..._sources.spans import blind_spots, cures
-from .frameworks import HOW_TO_INSTRUMENT
 from .survey import Survey
 
-_NAMED = 3
-_CONTENT_CODES = ("no_content", "content_cut")
 _NO_PROVIDER = "The program made no tracer provider. Call trace.set_tracer_provider(TracerProvider()) as it starts."
 _NO_EXPORT = (
     "No spans arrived. A program that is not in Python must export OTLP over HTTP, to the address in "
@@ -24,74 +19,84 @@ _NO_WORK = (
     "loopguard.error_signal on each attempt's span."
 )
 _NO_GUARD = "The program has no guard of its own. Call LoopGuardInstrumentor().instrument()."
+_OPENINFERENCE = "install openinference-instrumentation-{}, and call {}Instrumentor().instrument()"
+_ITS_OWN = "it makes spans by itself, on the global provider: call trace.set_tracer_provider(provider) first"
+
+# What makes each framework emit spans, by its module. Model clients come last: a framework imports them too.
+HOW_TO_INSTRUMENT = {
+    "pydantic_ai": "call Agent.instrument_all()",
+    "crewai": _OPENINFERENCE.format("crewai", "CrewAI") + ", and likewise for the model's client",
+    "langchain_core": _OPENINFERENCE.format("langchain", "LangChain"),
+    "agents.run": _OPENINFERENCE.format("openai-agents", "OpenAIAgents"),
+    "smolagents": _OPENINFERENCE.format("smolagents", "Smolagents"),
+    "llama_index.core": _OPENINFERENCE.format("llama-index", "LlamaIndex"),
+    "haystack": _OPENINFERENCE.format("haystack", "Haystack") + " after importing your components",
+    "agno": _OPENINFERENCE.format("agno", "Agno"),
+    "dspy": _OPENINFERENCE.format("dspy", "DSPy"),
+    "strands": _ITS_OWN,
+    "google.adk": _ITS_OWN,
+    "agent_framework": _ITS_OWN,
+    "autogen_core": _ITS_OWN,
+    "openai": _OPENINFERENCE.format("openai", "OpenAI"),
+    "anthropic": _OPENINFERENCE.format("anthropic", "Anthropic"),
+}
 
 
 class Check(NamedTuple):
     subject: str
     is_ok: bool
     detail: str
+    cure: str = ""
+    """Shown if it is not ok. Empty where the guard's own notice gives it."""
 
 
-class Diagnosis(NamedTuple):
-    checks: list[Check]
-    cures: list[str]
-
-
-def diagnose(survey: Survey) -> Diagnosis:
+def diagnose(survey: Survey) -> Iterator[Check]:
     counts = survey.counts
-    found = [*_checks_of_work(survey), *(_checks_of_calls(survey) if counts["steps"] else ())]
+    if counts["steps"] or counts["iterations"]:
+        stops = f"; stops: {_most_common(survey.stops)}" if survey.stops else ""
+        loops = f"{survey.loops.total():,}: {_most_common(survey.loops)}" if survey.loops else "none has ended yet"
+        yield Check("loops", "no_enclosing_span" not in survey.blind_spots, loops + stops)
+    else:
+        yield Check("loops", False, f"none, in {counted(counts['spans'], 'span')}", _cure_for_no_loops(survey))
+    if counts["iterations"]:
+        detail = f"{counts['iterations']:,}, of which {counts['scored_iterations']:,} have a score"
+        yield Check("iterations", "bad_value" not in survey.blind_spots, detail)
+    if counts["steps"]:
+        yield from _checks_of_calls(survey)
     if counts["providers"]:
         mode = "observes, and stops nothing" if counts["observing_guards"] else "can stop a loop that asks it"
         detail = f"the program's own {mode}" if counts["guards"] else "only the doctor's, for this run"
-        found.append((Check("guard", bool(counts["guards"]), detail), None if counts["guards"] else _NO_GUARD))
-    advice = [*(cure for _, cure in found if cure), *survey.notices]
-    return Diagnosis([check for check, _ in found], list(dict.fromkeys(advice)))
+        yield Check("guard", bool(counts["guards"]), detail, _NO_GUARD)
 
 
-def _checks_of_work(survey: Survey) -> Iterator[tuple[Check, str | None]]:
-    counts = survey.counts
-    if not counts["steps"] and not counts["iterations"]:
-        yield Check("loops", False, f"none, in {counted(counts['spans'], 'span')}"), _cure_for_no_loops(survey)
-        return
-    stops = f"; stops: {_most_common(survey.stops)}" if survey.stops else ""
-    loops = f"{survey.loops.total():,}: {_most_common(survey.loops)}" if survey.loops else "none has ended yet"
-    yield Check("loops", "no_enclosing_span" not in survey.blind_spots, loops + stops), None
-    if counts["iterations"]:
-        detail = f"{counts['iterations']:,}, of which {counts['scored_iterations']:,} have a score"
-        yield Check("iterations", "bad_value" not in survey.blind_spots, detail), None
-
-
-def _checks_of_calls(survey: Survey) -> Iterator[tuple[Check, str | None]]:
+def _checks_of_calls(survey: Survey) -> Iterator[Check]:
     counts = survey.counts
     scope = survey.scopes.most_common(1)[0][0] if survey.scopes else ""
     calls = f"{counts['steps']:,}, with {counted(counts['tool_calls'], 'tool call')}"
-    yield Check("steps", True, f"{calls}, from {_most_common(survey.scopes, has_counts=False)}"), None
+    yield Check("steps", True, f"{calls}, from {_most_common(survey.scopes, has_counts=False)}")
 
-    is_noticed = not survey.blind_spots.keys().isdisjoint(_CONTENT_CODES)
+    is_noticed = not survey.blind_spots.keys().isdisjoint(("no_content", "content_cut"))
     if not counts["with_content"]:
-        cure = None if is_noticed else blind_spots.no_content(scope).message
-        yield Check("content", False, "none, so repeats go unseen"), cure
+        cure = "" if is_noticed else blind_spots.no_content(scope).message
+        yield Check("content", False, "none, so repeats go unseen", cure)
     else:
-        yield Check("content", not is_noticed, "missing from some calls" if is_noticed else "seen"), None
+        yield Check("content", not is_noticed, "missing from some calls" if is_noticed else "seen")
 
     if not counts["input_tokens"] and not counts["output_tokens"]:
-        cure = None if "no_usage" in survey.blind_spots else f"No step has token counts. {cures.for_usage(scope)}"
-        yield Check("tokens", False, "none, so max_tokens and max_cost_usd cannot hold"), cure
+        cure = "" if "no_usage" in survey.blind_spots else f"No step has token counts. {cures.for_usage(scope)}"
+        yield Check("tokens", False, "none, so max_tokens and max_cost_usd cannot hold", cure)
         return
     are_whole = survey.blind_spots.keys().isdisjoint(("no_usage", "attributes_dropped"))
     tokens = f"{counts['input_tokens']:,} in, {counts['output_tokens']:,} out"
-    yield Check("tokens", are_whole, tokens if are_whole else f"{tokens}, but some calls have none"), None
+    yield Check("tokens", are_whole, tokens if are_whole else f"{tokens}, but some calls have none")
 
     cost = dollars(counts["nano_usd"] / 1e9)
-    if not survey.unpriced_models:
-        yield Check("prices", True, cost), None
-        return
-    names = Counter({name or "a model with no name": count for name, count in survey.unpriced_models.items()})
-    detail = f"none for {_most_common(names, has_counts=False)}" + (f"; {cost} for the rest" * bool(counts["nano_usd"]))
-    yield (
-        Check("prices", False, detail),
-        no_price(survey.unpriced_models.most_common(1)[0][0] or None).message,
-    )
+    if unpriced := [name for name, _ in survey.unpriced_models.most_common()]:
+        names = listed([name or "a model with no name" for name in unpriced])
+        rest = f"; {cost} for the rest" if counts["nano_usd"] else ""
+        yield Check("prices", False, f"none for {names}{rest}", no_price(unpriced[0] or None).message)
+    else:
+        yield Check("prices", True, cost)
 
 
 def _cure_for_no_loops(survey: Survey) -> str:
@@ -108,5 +113,4 @@ def _cure_for_no_loops(survey: Survey) -> str:
 
 
 def _most_common(counter: Counter[str], *, has_counts: bool = True) -> str:
-    named = [f"{name} ({n:,})" if has_counts and n > 1 else name for name, n in counter.most_common(_NAMED)]
-    return ", ".join(named) + (f" and {len(counter) - _NAMED:,} more" if len(counter) > _NAMED else "")
+    return listed([f"{name} ({n:,})" if has_counts and n > 1 else name for name, n in counter.most_common()])

@@ -1,7 +1,5 @@
 """Runs inside the user's Python program: puts a guard on each tracer provider, and surveys what it sees."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import json
@@ -22,7 +20,7 @@ from ..._processor import LoopGuardProcessor
 from ..._sources.spans.open_spans import process_spans
 from ..._sources.spans.reading import attributes_of
 from ..._system.faults import logger
-from .frameworks import HOW_TO_INSTRUMENT
+from .diagnosis import HOW_TO_INSTRUMENT
 from .survey import Survey
 
 FOLDER = "LOOPGUARD_DOCTOR_FOLDER"

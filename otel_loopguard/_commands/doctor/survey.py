@@ -1,7 +1,5 @@
 """A tally of what the guard saw. It holds no content, and those of several processes add up."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
 """The judge's client against llama.cpp. The model's opinions are printed, and not judged."""
 
 from otel_loopguard import Judge, Policy
-from otel_loopguard._commands.doctor.judge import diagnose_judge
+from otel_loopguard._commands.doctor.installation import check_judge
 from tests.judge.agents import guess, run
 
 
@@ -19,6 +19,6 @@ def test_a_loop_is_stopped_whatever_the_model_says(base_url, make_rig):
 
 
 def test_the_doctor_reaches_it(base_url):
-    diagnosis = diagnose_judge(judge_at(base_url))
-    print(f"\n{diagnosis}")
-    assert not any("base_url" in cure for cure in diagnosis.cures)
+    check = check_judge(judge_at(base_url))
+    print(f"\n{check}")
+    assert "base_url" not in check.cure

@@ -1,6 +1,4 @@
-"""Surveys a command. Its Python processes run a probe; any other sends its spans to a receiver on loopback."""
-
-from __future__ import annotations
+"""Surveys recordings, or a command: its Python processes run a probe, and any other exports to loopback."""
 
 import json
 import os
@@ -15,14 +13,28 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
+from ..._core.checks import InputError
 from ..._core.policy import Policy
+from ..._sources.recordings.recording import open_recording
+from ..replay.player import Replay
 from .probe import FOLDER, OWN_SETTINGS
-from .recordings import survey_recordings
 from .survey import Survey
 
 
+def survey_recordings(paths: Sequence[str], policy: Policy, survey: Survey) -> list[str]:
+    """Returns warnings about the files, and raises `RecordingError`."""
+    with open_recording() as recording:
+        for path in paths:
+            recording.add(path)
+        for trace in Replay(recording, policy, survey.listen, asking="never"):
+            for span in trace.spans:
+                with suppress(Exception):  # the replay has reported it
+                    survey.add_span(span, span.values, None, policy.prices)
+        return list(recording.warnings)
+
+
 def survey_command(command: Sequence[str], policy: Policy, survey: Survey, *, keeps_stdout: bool) -> list[str]:
-    """Returns warnings. Raises `OSError` if the command cannot be started, and `RecordingError` for bad spans."""
+    """Returns warnings. Raises `InputError` if the command cannot be started, or its spans are bad."""
     with tempfile.TemporaryDirectory(prefix="loopguard-doctor-") as name:
         folder = Path(name)
         with _receiving(folder) as url:
@@ -30,10 +42,9 @@ def survey_command(command: Sequence[str], policy: Policy, survey: Survey, *, ke
         for path in folder.glob("*.survey"):
             survey.add_json(path.read_text())
         warnings = survey_recordings([str(path) for path in folder.glob("*.spans")], policy, survey)
-    return [
-        *warnings,
-        *([f"The command exited with {status}, so it may not have done all its work."] if status else []),
-    ]
+    if status:
+        warnings.append(f"The command exited with {status}, so it may not have done all its work.")
+    return warnings
 
 
 def _environment(folder: Path, url: str) -> dict[str, str]:
@@ -49,7 +60,11 @@ def _environment(folder: Path, url: str) -> dict[str, str]:
 
 
 def _run(command: Sequence[str], environment: dict[str, str], *, keeps_stdout: bool) -> int:
-    with subprocess.Popen(command, env=environment, stdout=None if keeps_stdout else sys.__stderr__) as process:
+    try:
+        process = subprocess.Popen(command, env=environment, stdout=None if keeps_stdout else sys.__stderr__)
+    except OSError as error:
+        raise InputError(f"{command[0]} could not be run: {error.strerror}.") from None
+    with process:
         # Ctrl-C reaches the command too, and is how a server is ended. A second one ends the doctor.
         with suppress(KeyboardInterrupt):
             return process.wait()
