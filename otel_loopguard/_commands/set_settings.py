@@ -10,7 +10,7 @@ from .._core.checks import InputError
 from .._guard.policy_file import load_policy
 from .._system.encodings import decode
 from .._system.toml import merged, read_toml
-from .output import fail, say
+from .output import fail, say, warn
 from .runner.loop_file import read_only_loop
 from .tune.policy_text import with_settings, write_policy
 
@@ -38,4 +38,6 @@ def set_settings(
     except (InputError, OSError) as error:
         cause = getattr(error, "strerror", None) or str(error).partition(".tmp: ")[2] or error
         fail(f"{file} was not changed: {cause}")
+    for warning in read_only_loop(file).warnings if "act" in table else ():
+        warn(warning)
     say(f"Changed {file}.")

@@ -79,3 +79,10 @@ def test_the_reports_of_a_glob_add_up(project):
     verify = f"mkdir -p a/b; echo '{suite(FAIL)}' | tee a/$I.xml a/b/$I.xml; exit 1"
     project.loop(verify=verify, iterations=1, check={"junit_file": "**/*.xml"})
     assert signals(project) == [2]
+
+
+@pytest.mark.parametrize(("other", "count"), [("echo words > out/b.txt", 1), ("true > out/b.xml", None)])
+def test_other_files_of_a_glob_are_left_out_unless_they_may_be_a_report(project, other, count):
+    verify = f"rm -rf out; mkdir out; echo '{suite(FAIL)}' > out/$I.xml; {other}; exit 1"
+    project.loop(verify=verify, iterations=1, check={"junit_file": "out/*"})
+    assert signals(project) == [count]

@@ -221,3 +221,15 @@ def test_init_overwrites_nothing(project):
     assert (result.exit_code, project.read("job/memory/ledger.md")) == (2, "mine")
     assert not (project.folder / "job/loop.toml").exists()
     assert project.cli("init", "job/memory/ledger.md").exit_code == 2
+
+
+@pytest.mark.parametrize("name", [".", "job", "loops/nightly/job"])
+def test_a_new_loop_works_in_the_folder_where_it_was_made(project, name):
+    project.cli("init", name)
+    plan = json.loads(project.cli("run", name, "--dry-run", "--json").stdout)
+    assert plan["folder"] == f"{project.folder}, in a new worktree"
+
+
+def test_setting_a_misspelt_key_gets_a_warning(project):
+    project.loop()
+    assert "Did you mean budget.max_seconds?" in project.cli("set", "loop.toml", "budget.max_second=5").stderr

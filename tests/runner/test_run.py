@@ -211,3 +211,16 @@ def test_a_command_that_cannot_start_is_on_record_and_notified(project):
     assert "cannot start ./gone.sh" in project.stderr
     assert project.rows() == [["1", "worked", "not checked", "error"]]
     assert "reason=error" in project.read("told")
+
+
+def test_the_agent_does_not_run_on_once_its_task_is_gone(project):
+    project.write("task.md", "Tidy up.")
+    project.loop("rm task.md; echo $I >> ran", agent={"prompt_file": "task.md"})
+    assert (project.run()["exit_code"], project.read("ran")) == (2, "1\n")
+    assert "cannot read" in project.stderr
+
+
+def test_a_temporary_folder_that_is_gone_is_an_error_on_record(project, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(project.write("scratch/file", "").parent))
+    project.loop("echo worked", "rm -r scratch; false")
+    assert (project.run()["exit_code"], project.rows()[-1][-1]) == (2, "error")

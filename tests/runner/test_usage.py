@@ -104,3 +104,11 @@ def test_a_run_that_ends_in_an_error_still_gives_its_usage(project):
     project.loop(printing(project, PLAIN), agent=REPORTS, check={"command": "./gone.sh"})
     outcome = project.run()
     assert (outcome["reason"], outcome["tokens"], outcome["cost_usd"]) == ("error", 120, 0.5)
+
+
+def test_a_subagents_running_total_is_not_added_up(project):
+    progress = {"type": "system", "subtype": "task_progress", "usage": {"total_tokens": 9000, "tool_uses": 2}}
+    events = [{"type": "system", "subtype": "init", "model": "claude-sonnet-4-5"}, progress, progress, *CLAUDE]
+    project.loop(printing(project, events), iterations=1, agent=REPORTS)
+    outcome = project.run()
+    assert (outcome["tokens"], outcome["cost_usd"]) == (120, 0.5)

@@ -68,14 +68,16 @@ class AgentOutput:
     def _count(self, event: dict[str, Any]) -> None:
         if isinstance(event.get("model"), str):
             self._model = event["model"][:200]
+        if not self._loop or event.get("type") == "system":  # Claude Code repeats a subagent's running total in these
+            return
         counts = event.get("usage")
         if not isinstance(counts, dict):
             # Outside a usage object, input and output are a tool call's, and not counts.
             counts = {key: value for key, value in event.items() if key not in ("input", "output")}
         usage = provider_usage(counts, first_amount({**counts, **event}, "cost_usd", "total_cost_usd"))
-        if self._loop and self._model:
+        if self._model:
             usage, _ = price_call(self._loop, self._model, usage)
-        if self._loop and usage:
+        if usage:
             self._total = self._total.plus(usage)
 
 

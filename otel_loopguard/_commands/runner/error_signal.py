@@ -114,10 +114,9 @@ class JUnitReports:
 
 
 def _is_report(path: Path) -> bool:
-    """By its first tag, so a report that is broken further on is one too."""
+    """By its first tag, so a report that was cut off is one too, as is one that never got a byte."""
     with contextlib.suppress(OSError, *_XML_ERRORS), path.open("rb") as file:
-        _, root = next(ElementTree.iterparse(file, ["start"]))
-        return _tag(root) in _SUITE_TAGS
+        return not file.peek() or _tag(next(ElementTree.iterparse(file, ["start"]))[1]) in _SUITE_TAGS
     return False
 
 

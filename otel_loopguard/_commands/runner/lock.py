@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..._journal.appending import is_current
 from .loop_file import LoopError, LoopFile
 
 # Not TMPDIR, on which cron, a shell and another user would disagree.
@@ -66,11 +67,9 @@ def _acquire(path: Path, *, wait: bool = False) -> int:
             descriptor = _open(path)
             on_failure.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            # The last holder may have removed this file in between.
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(descriptor), path.stat()):
-                    on_failure.pop_all()
-                    return descriptor
+            if is_current(descriptor, path):  # the last holder may have removed this file in between
+                on_failure.pop_all()
+                return descriptor
 
 
 def _open(path: Path) -> int:

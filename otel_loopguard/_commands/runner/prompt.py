@@ -38,7 +38,7 @@ def waits_for_agent(loop: LoopFile) -> bool:
 
 
 def _read(loop: LoopFile, name: str, *, is_ledger: bool = False) -> str:
-    if not name or loop.missing(name):
+    if not name or (name != loop.prompt_file and loop.missing(name)):  # no agent is paid to run without its task
         return ""
     path = loop.folder / name
     try:

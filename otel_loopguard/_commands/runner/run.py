@@ -66,7 +66,7 @@ class Runner:
                 with self._run as run:
                     result.trace_id = run.trace_id
                     self._iterate(Stages(loop, commands, self._worktree, run, self._signals))
-            except LoopError as error:
+            except (LoopError, OSError) as error:
                 result.message = str(error)
             finally:
                 context.detach(token)
@@ -117,7 +117,7 @@ class Runner:
                 self._run.stop(*handback.args)
             except CutShort:
                 attempt.span.set_status(StatusCode.ERROR, "interrupted" if self._signals else "timeout")
-            except LoopError:
+            except (LoopError, OSError):
                 iteration.outcome = "error"
                 self._record(iteration)
                 raise
@@ -197,7 +197,7 @@ class Runner:
 
         try:
             finished = commands.run(loop.notify, loop.work_folder, environment, must_end, line, is_trusted=True)
-        except LoopError as error:
+        except (LoopError, OSError) as error:
             warn(f"handback.notify failed: {error}")
             return
         if not finished.succeeded:

@@ -17,7 +17,7 @@ commands = typer.Typer()
 _LOOP = """\
 name = {name}
 goal = "Make the tests pass."
-workdir = ".."  # where the commands run. Other paths start at this file's folder
+workdir = {workdir}  # where the commands run. Other paths start at this file's folder
 
 [trigger]
 type = "schedule"   # `loopguard schedule install` puts it in cron; `loopguard run` runs it now
@@ -73,13 +73,15 @@ If you cannot go on without a person, print NEEDS-HUMAN and the reason.
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The loop's name, and its new folder.")]) -> None:
     """Write a complete loop around an agent's command. It overwrites nothing."""
-    name = Path(os.path.realpath(folder)).name
+    place = Path(os.path.realpath(folder))
+    name = place.name
+    workdir = os.path.relpath(Path.cwd(), place) if place.is_relative_to(Path.cwd()) else ".."
     if not name.strip() or not name.isprintable():
         raise LoopError(f"{str(folder)!r} cannot name a loop. Use a plain name, such as fix-tests")
     user = os.environ.get("USER", "").strip()
     owner = user if user and user.isprintable() else "maintainers"
     files = {
-        folder / "loop.toml": _LOOP.format(name=_quoted(name), owner=_quoted(owner)),
+        folder / "loop.toml": _LOOP.format(name=_quoted(name), owner=_quoted(owner), workdir=_quoted(workdir)),
         folder / "skills" / "project.md": _SKILL,
         folder / "prompts" / "act.md": _PROMPT,
         folder / "memory" / "ledger.md": LEDGER_HEADING,
