@@ -26,8 +26,8 @@ class Batch:
         self._answered: set[str] = set()
 
     def add(self, record: Record, offset: int) -> None:
-        if record.process:
-            self._heard[record.process] = max(self._heard[record.process], record.time)
+        if record.process and (time := record.time) > self._heard[record.process]:
+            self._heard[record.process] = time
         if record.event in LOOP_EVENTS:
             self._add_to_its_loop(record, offset)
         elif record.event == "judge":

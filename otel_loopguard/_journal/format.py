@@ -21,7 +21,7 @@ OtherEvent = Literal["feedback", "outcome", "quota", "judge", "heartbeat", "drop
 LOOP_EVENTS = frozenset(get_args(LoopEvent))
 EVENTS = LOOP_EVENTS.union(get_args(OtherEvent))
 
-LATEST_TIME = datetime(9999, 1, 1, tzinfo=timezone.utc).timestamp()
+EARLIEST, LATEST = (datetime(year, 1, 1, tzinfo=timezone.utc) for year in (1970, 9999))
 _EPOCH = datetime(1970, 1, 1)
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
@@ -52,7 +52,7 @@ class QuotaUse(Struct):
     per: str | None = None
     key: str | None = None
     window: str | None = None
-    renews: Annotated[float, Meta(ge=0, le=LATEST_TIME)] | None = None
+    renews: Annotated[float, Meta(ge=0, le=LATEST.timestamp())] | None = None
     reached: bool = False
 
 

@@ -47,12 +47,17 @@ class RecordedVerdict(Struct):
 class Spending(Struct, frozen=True, omit_defaults=True):
     usage: Amounts = NOTHING
     """With the loops inside it."""
-    own: Amounts = NOTHING
-    """Without them, so that it can be added up over loops."""
+    inner: Amounts = NOTHING
+    """The part that they used."""
     after_stop: Amounts = NOTHING
     """After its would-be stop."""
     saved: Amounts = NOTHING
     """The same, less what the would-be stops of the loops inside it saved."""
+
+    @property
+    def own(self) -> Amounts:
+        """Can be added up over loops."""
+        return self.usage - self.inner
 
     def __add__(self, other: Spending) -> Spending:
         return Spending(*map(operator.add, astuple(self), astuple(other)))
@@ -238,7 +243,7 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
         """Processes that share a count can write their lines out of order, so a line with less is an earlier one."""
         totals, counts = record.totals, self.counts
         if count_id not in counts or _progress(totals) >= _progress(counts[count_id].usage):
-            counts[count_id] = Spending(totals, totals - record.inner, record.after_stop, record.saved)
+            counts[count_id] = Spending(totals, record.inner, record.after_stop, record.saved)
         if len(counts) > _MAX_COUNTS:
             oldest = next(each for each in counts if each)
             counts[""] = counts.get("", Spending()) + counts.pop(oldest)

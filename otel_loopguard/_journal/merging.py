@@ -11,8 +11,6 @@ from .format import EVENTS, LOOP_EVENTS, needing_room
 from .reader import Reader
 
 HEAD_BYTES = 1 << 16
-"""How much of a file to give `looks_like_a_journal`."""
-
 _EVENT = re.compile(rb'^\s*\{"v":|"event"\s*:\s*"(?:%b)"' % "|".join(EVENTS).encode())
 _NEW_IN_FILE = """
     SELECT line FROM lines AS this WHERE rowid BETWEEN ? AND ?
@@ -20,6 +18,7 @@ _NEW_IN_FILE = """
 
 
 def looks_like_a_journal(head: bytes) -> bool:
+    head = head[:HEAD_BYTES]
     return not head.strip() or _EVENT.search(head.replace(b"\0", b"")) is not None
 
 

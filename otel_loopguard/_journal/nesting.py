@@ -101,15 +101,15 @@ def _add_up(loop: LoopSummary, inner: list[LoopSummary]) -> None:
         if loop.stop and not each.counts and each.updated > loop.stop.time:
             saved_inside += each.spending.after_stop
     total = sum(loop.counts.values(), Spending())
-    counted_elsewhere = total.usage - total.own - local
+    counted_elsewhere = total.inner - local
     uncounted += elsewhere - counted_elsewhere
     if guessed := loop.guessed or (not loop.counts and GuessedTotals()):
         inside = guessed_inner + uncounted
         usage = guessed.usage(inside)
-        total += Spending(usage, usage - inside, guessed.after_stop, guessed.after_stop - saved_inside)
+        total += Spending(usage, inside, guessed.after_stop, guessed.after_stop - saved_inside)
     else:
-        total += Spending(uncounted)
+        total += Spending(uncounted, uncounted)
     # An iteration that reports its usage reports that of the process which it called, so that part is there twice.
     twice = loop.self_reported - (loop.self_reported - called)
-    loop.spending = Spending(total.usage - twice, total.own - twice, total.after_stop, total.saved)
+    loop.spending = Spending(total.usage - twice, total.inner, total.after_stop, total.saved)
     loop.uncounted = uncounted - twice

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from .format import EVENTS, LATEST_TIME, VERSION, JournalError, Record, storable
+from .format import EARLIEST, EVENTS, LATEST, VERSION, JournalError, Record, storable
 
 _MAX_LINE_BYTES = 1 << 20
 _MAX_EXAMPLES = 3
@@ -59,7 +59,7 @@ class Reader(msgspec.Struct):
                 if not line.strip():
                     return None
                 record = self._without_wrong_fields(json.loads(line))
-            if not 0 <= record.time <= LATEST_TIME:
+            if not EARLIEST <= record.timestamp <= LATEST:
                 raise ValueError("its timestamp must be from 1970 to 9998")
             if not record.loop_id and record.event not in _ABOUT_NO_LOOP:
                 raise ValueError("it has no loopId")

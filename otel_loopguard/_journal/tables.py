@@ -10,7 +10,7 @@ import msgspec
 
 from .loop_summary import LoopSummary
 
-VERSION = 6
+VERSION = 7
 """Raise this when the tables change, or the same lines come to give other summaries. Indexes are then built again."""
 
 ANY_OF = "(SELECT value FROM json_each(?))"

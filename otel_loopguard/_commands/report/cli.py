@@ -6,17 +6,19 @@ import re
 import time
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ..._guard.policy_file import resolve_policy
+from ..._journal.loop_views import View
+from ..._journal.report.data import report_of
+from ..._journal.report.page import page_of
+from ..._journal.report.sections import sections, summary
 from ..journal_option import JournalOption, journal_to_read
 from ..output import fail, note, plain, plain_table, print_json, stdout, warn
 from ..replay.cli import showing_progress
-
-if TYPE_CHECKING:
-    from ..._journal.loop_views import View
+from .inputs import open_inputs
 
 commands = typer.Typer()
 
@@ -51,10 +53,6 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Total up the stops, made or only observed, what was spent after them, and what to do next."""
-    from ..._journal.report.data import report_of
-    from ..._journal.report.page import page_of
-    from .inputs import open_inputs
-
     start = None if since is None else moment(since)
     source = context.get_parameter_source("journal")
     if not files or (source is not None and source.name == "COMMANDLINE"):
@@ -104,8 +102,6 @@ def _is_page_or_empty(path: Path) -> bool:
 
 
 def _print(found: View) -> None:
-    from ..._journal.report.sections import sections, summary
-
     for line in summary(found):
         stdout.print(plain(line))
     for section in sections(found):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..._core.loops.events import Event
 from ..._core.policy import Policy
 from ..._core.words import counted
 from ..._journal.format import to_line
-from ..._journal.merging import HEAD_BYTES, Merger, looks_like_a_journal
+from ..._journal.merging import Merger, looks_like_a_journal
 from ..._journal.sources import HeldLines
 from ..._outputs.journal_lines import fields_of
 from ..._sources.recordings.files import name_of, open_input
@@ -23,29 +23,19 @@ from ..replay.results import ReplayedTrace
 OnTrace = Callable[[ReplayedTrace], None]
 
 
-@contextlib.contextmanager
-def open_by_kind(paths: Sequence[str], progress: Progress) -> Iterator[tuple[Merger, Recording]]:
-    """The journals among the files, and the spans of the others."""
-    with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
-        for path in paths:
-            with open_input(path) as stream:
-                head = stream.head
-                is_journal = looks_like_a_journal(head[:HEAD_BYTES]) and not (is_protobuf(head) or agent_of(head))
-                if is_journal or not head.strip():
-                    journals.add(name_of(path), stream)
-                else:
-                    recording.add_stream(path, stream)
-        yield journals, recording
-
-
 def combine(
     paths: Sequence[str], policy: Policy, lines: HeldLines, progress: Progress, on_trace: OnTrace
 ) -> tuple[list[str], bool]:
     """Returns warnings, and whether there were any spans."""
-    with open_by_kind(paths, progress) as (journals, recording):
-        warnings = []
-        if not recording.is_empty:
-            warnings = _replay_into(lines, recording, policy, on_trace, journals.traces)
+    with contextlib.closing(Merger()) as journals, open_recording(progress) as recording:
+        for path in paths:
+            with open_input(path) as stream:
+                head = stream.head
+                if not head.strip() or (looks_like_a_journal(head) and not (is_protobuf(head) or agent_of(head))):
+                    journals.add(name_of(path), stream)
+                else:
+                    recording.add_stream(path, stream)
+        warnings = [] if recording.is_empty else _replay_into(lines, recording, policy, on_trace, journals.traces)
         lines.extend(journals.lines())
         return [*journals.warnings, *recording.warnings, *warnings], not recording.is_empty
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..._core.policy import Policy
 from ..._journal.journal import Journal
@@ -21,8 +19,7 @@ if TYPE_CHECKING:
 _START = re.compile(rb'\s*(?:\{ *"|$)')
 
 
-@dataclass(frozen=True, slots=True)
-class Inputs:
+class Inputs(NamedTuple):
     journal: Journal
     """Read to its end. Close it afterwards."""
     warnings: list[str]
@@ -48,9 +45,8 @@ def open_inputs(
 
 def _can_keep_an_index(path: str) -> bool:
     """A journal that is a plain file, and is not packed."""
-    if path == "-" or not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for some paths
-        return False
-    with contextlib.suppress(OSError), Path(path).open("rb") as file:
-        head = file.read(HEAD_BYTES)
-        return _START.match(head) is not None and looks_like_a_journal(head)
+    with contextlib.suppress(OSError, ValueError):
+        if path != "-" and Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return _START.match(head := file.read(HEAD_BYTES)) is not None and looks_like_a_journal(head)
     return False
