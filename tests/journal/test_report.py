@@ -224,3 +224,9 @@ def test_the_wrong_stops_that_tuning_allowed_are_no_cause_to_loosen(journal):
     journal.write_text(line("loop_end", decision="stop", reason="risk", success=True))
     found = report(journal)
     assert (found["wrong_stops"], found["next_steps"]) == (1, ["Nothing needs changing."])
+
+
+def test_the_advice_suits_a_program_without_spans(journal):
+    journal.write_text(line("step", tokensUsed=5) + line("decision", decision="stop", reason="tool_repeat"))
+    advice = " ".join(report(journal)["next_steps"])
+    assert ("feedback(id, success=...)" in advice, "span" in advice, "extra" in advice) == (True, False, False)

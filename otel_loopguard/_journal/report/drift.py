@@ -34,7 +34,7 @@ class RiskSteps(NamedTuple):
 
 
 def shape_of(run: FinishedRun) -> Shape:
-    return Shape(len(run.steps), run.steps[0].features["characters_written"])
+    return Shape(len(run.steps), run.steps[0].features.get("characters_written", 0.0))
 
 
 def risk_steps(run: FinishedRun, risk: Risk) -> RiskSteps:
