@@ -20,6 +20,7 @@ from .recent_text import RecentText, reads_text
 from .steps import Round
 
 _FEWEST_ROUNDS = 16
+_CARRIED_FUTILE_COUNT = 4
 _NOTABLE_GROWTH = 1.2
 
 
@@ -60,11 +61,16 @@ class Detection(Struct, array_like=True):
     def for_unseen_turn(self) -> Detection:
         """What a turn starts with when nothing shows who began it, as with an automatic continuation.
 
-        A person may well ask for the same calls again. But turns of talk alone carry on the count of futile steps.
+        A person may well ask for the same calls again. But the counts go on after talk alone, or after futile steps.
         """
         meter = self.meter
-        if not meter.steps or any(step.tools for step in meter.steps):
+        if not meter.steps:
             return Detection()
+        if any(step.tools for step in meter.steps):
+            if self.is_final or max(step.futile_count for step in meter.steps[-2:]) < _CARRIED_FUTILE_COUNT:
+                return Detection()
+            meter.memory.excuse_repeats()
+            return Detection(Meter(memory=meter.memory, before=meter.steps[-1]))
         memory = Memory(keys=meter.memory.keys, thoughts=meter.memory.thoughts)
         carried = Meter(memory=memory, before=meter.steps[-1], numbers=meter.numbers)
         return Detection(

@@ -13,7 +13,16 @@ from msgspec import Struct
 from .arguments import read_arguments
 from .decision import ADVICE_PREFIX, REFUSAL_PREFIX
 from .excerpts import running_tests
-from .hints import ToolKind, asks_to_go_on, named_file, outcome_of, says_still_running, shows_progress, tool_kind
+from .hints import (
+    ToolKind,
+    asks_to_go_on,
+    named_file,
+    names_a_click,
+    outcome_of,
+    progress_figures,
+    says_still_running,
+    tool_kind,
+)
 from .policy import Policy
 from .recent_text import kept_length, reads_steps, reads_text
 from .steps import Outcome, Round, ToolCall
@@ -39,6 +48,8 @@ _MAX_NORMALIZED = 16 * MAX_EXAMINED
 _MAX_ADVICE = 2000
 _REFUSAL_WITHIN = 200
 _SHORT_TEXT = 400
+_SHORT_REQUEST = 60
+_LINES_FOR_A_FIELD = 4
 _MOST_REQUEST_MARKS = 64
 _MOST_MARKS = 48
 _EXAMINED_REQUEST = 600
@@ -73,6 +84,9 @@ class ContentPrint(Struct, array_like=True, gc=False):
     """Also whatever its digits. If it is short, also whatever its order and the words that it echoes of the request."""
     file_key: int
     """Of the file that it writes whole, or 0."""
+    place: int | None
+    """For a click or the like, the sum of its coordinates or of its element's numbers."""
+    request_length: int
     request_marks: str
     is_query: bool
     """It searches for several words."""
@@ -90,7 +104,8 @@ class ContentPrint(Struct, array_like=True, gc=False):
     is_prose: bool
     is_wait: bool
     is_status: bool
-    shows_progress: bool
+    progress_key: int
+    """Of the figures of progress in a short result, or 0."""
 
     @property
     def is_write(self) -> bool:
@@ -190,27 +205,30 @@ def fingerprint_call(call: ToolCall, policy: Policy, *, for_journal: bool = Fals
     is_prose = bool(_PROSE.search(f" {start} ") or (not start.isascii() and re.search(f"[{UNSPACED}]{{6}}", start)))
     is_search = kind is ToolKind.SEARCHES or (is_prose and outcome is Outcome.NOTHING)
     is_query = is_search and 2 <= sum(not has_digit(word) for word in asked) <= _MOST_MARKS
+    amount = sum(_numbers(short)) if short else 0
     found.content = ContentPrint(
         request_key=crc32(encoded(request.spelling), name_key),
         result_key=result_key,
         frame_key=frame_key,
         file_key=crc32(encoded(file[0])) if file else 0,
+        place=_place(request.values, kind),
+        request_length=len(arguments),
         request_marks=_request_marks(request.values, [b"%d" % name_key, *asked]),
         is_query=is_query,
         request_words=len(asked),
         result_marks=result_marks,
-        amount=sum(_numbers(short)) if short else 0,
+        amount=amount,
         outcome=outcome,
         has_failed=call.is_error or outcome is Outcome.FAILED,
         kind=kind,
         size=len(steady),
-        is_document=len(steady) > _SHORT_TEXT and not steady.startswith((b"{", b"[")),
+        is_document=len(steady) > _SHORT_TEXT and not _is_record(steady),
         is_prose=is_prose,
         is_wait=kind in (ToolKind.PAUSES, ToolKind.POLLS)
         or takes_its_time
         or _is_wait(call, outcome, request.values, short),
         is_status=kind is ToolKind.POLLS or says_still_running(short) is not None,
-        shows_progress=shows_progress(short) is not None,
+        progress_key=crc32(encoded(" ".join(progress_figures(short)))) if amount else 0,
     )
     return found
 
@@ -289,8 +307,9 @@ def _read_result(result: str, asked: list[bytes], name: str) -> tuple[int, int, 
         frame = filterfalse(has_digit, filterfalse(echoes.__contains__, found))
         pieces, frame_key = _pairs(found), crc32(b" ".join(sorted(frame)))
     else:
-        # Each field of a record counts as a line.
-        lines = text.translate(None, b" \t\r[]{}").replace(b',"', b'\n"')
+        # Each field of a record counts as a line. A text of several lines in a field is parted from its key.
+        lines = text.translate(None, b" \t\r[]{}")
+        lines = (lines.replace(b'":"', b"\n") if b"\n" in lines else lines).replace(b',"', b"\n").replace(b'"', b"")
         pieces, frame_key = [*lines.split(b"\n"), b"%d" % middle_key], crc32(lines.translate(None, _DIGITS), middle_key)
     return crc32(steady, middle_key), frame_key, marks(pieces, _MOST_MARKS), steady
 
@@ -314,6 +333,18 @@ def _normalized(result: str, tool: ToolPolicy) -> str:
     for pattern in tool.ignore:
         pieces[::2] = [re.sub(pattern, "", piece) for piece in pieces[::2]]
     return "".join(pieces)
+
+
+def _is_record(result: bytes) -> bool:
+    """JSON, unless it only wraps a text of many lines."""
+    return result.startswith((b"{", b"[")) and result.count(b"\n") <= _LINES_FOR_A_FIELD * result.count(b'":')
+
+
+def _place(request: str, kind: ToolKind) -> int | None:
+    """One tool may serve every action on a screen, and then the request names the action."""
+    if len(request) > _SHORT_REQUEST or not (kind is ToolKind.NAVIGATES or names_a_click(request.lower())):
+        return None
+    return sum(numbers) if (numbers := _numbers(request)) else None
 
 
 def _is_wait(call: ToolCall, outcome: Outcome, request: str, short_result: str) -> bool:

@@ -16,11 +16,12 @@ INCIDENTAL_ARGUMENTS = frozenset(
 """Arguments that do not change what a call asks for, unless it is a call that writes."""
 
 says_still_running = re.compile(r"\bstill\b|running|pending|in.progress|queued|not ready|keep waiting").search
-shows_progress = re.compile(
-    r"\d ?(?:%|bytes|rows|records|files)|\d(?: ?/ ?| [^\W\d]{2,3} |[^\x00-\x7f]{1,4})\d"
-    r"|(?<![a-z])(?:total|percent|progress|bytes|rows|done|processed)\w{0,12}\W{1,4}\d"
-).search
+progress_figures = re.compile(
+    r"\d[\d.,]{0,15}(?: ?(?:%|bytes|rows|records|files)|(?: ?/ ?| [^\W\d]{2,3} |[^\x00-\x7f]{1,4})\d+)"
+    r"|(?<![a-z])(?:total|percent|progress|bytes|rows|done|processed)\w{0,12}\W{1,4}\d[\d.,]*"
+).findall
 asks_to_go_on = re.compile(r"continu|go on|keep going|proceed|resume|继续|続け", re.IGNORECASE).search
+names_a_click = re.compile(r"^(?:\w+_)?(?:click|tap|scroll|swipe)$", re.MULTILINE).search
 named_file = re.compile(r'"(?:file_?)?(?:path|name)": "[^"]+"', re.IGNORECASE).search
 
 
@@ -60,7 +61,7 @@ def tool_kind(name: str) -> ToolKind:
 
 _LOOKS_FAILED = re.compile(
     r"""\W{0,3}(?:\w{0,30}(?:error|exception)["']?\ ?:(?!\ ?(?:null|false|""|none|0\b))
-    |error\b(?!["'])|traceback\ \(|fatal\b|failed\b|(?:ok|success)["']:\ ?false)""",
+    |error\b(?!["'])|traceback\ \(|fatal\b|failed\b|(?:ok|success)["']:\ ?false|status["']:\ ?["'](?:error|fail))""",
     re.VERBOSE,
 )
 _TRANSIENT = re.compile(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct, field
 
-from .fingerprints import CallPrint, ThoughtPrint
+from .fingerprints import CallPrint, ContentPrint, ThoughtPrint
+from .grades import PASSAGE_SIZE, grade_call, is_poll
 from .hints import ToolKind
 from .history import LONGEST_CYCLE, STALE_WEIGHT, Grade, StepRecord
-from .memory import Compared, Memory
+from .memory import Memory, Seen
 from .steps import Asked, Learnt, Novelty, Outcome
 
 FEATURES = (
@@ -36,7 +37,7 @@ _FRESH_WORDS = 12
 _RESTATED_SHARE = 0.6
 _COMPACTED_SHARE = 0.7
 _LONGEST_PLAN = 100
-_UNKNOWN = Compared(Grade.NEW, Novelty(), 0.0, 0, False)
+_CALLS_FOR_A_SEARCH = 3
 _NO_STEP = StepRecord(0)
 
 
@@ -75,6 +76,8 @@ class Meter(Struct, array_like=True):
     numbers: tuple[int, ...] = ()
     """Of the last thought that had any."""
     has_news_since_compaction: bool = False
+    futile_searches: int = 0
+    """Rewritten queries that brought old passages, and the short calls between them, which may do the rewriting."""
 
     def begin_step(self, step: StepRecord) -> None:
         if self.steps:
@@ -101,9 +104,6 @@ class Meter(Struct, array_like=True):
         step, sums, content = self.steps[-1], self.open, call.content
         if is_waiting:
             self.memory.excuse_repeats()
-        grade, novelty, stale_result, failures, step.is_poll = (
-            self.memory.add_call(call, content) if content else _UNKNOWN
-        )
         if call.name not in step.tools and len(step.tools) < _NAMED_CALLS:
             step.tools += (call.name,)
         if call.call_key is not None and len(step.call_keys) < _NAMED_CALLS:
@@ -114,7 +114,11 @@ class Meter(Struct, array_like=True):
         if content is None:
             sums.unknown_calls += 1
             sums.errors += call.is_error
+            step.is_poll = False
             return None
+        seen = self.memory.add_call(call.name, content)
+        novelty, grade, step.is_poll = seen.novelty, grade_call(content, seen), is_poll(content, seen)
+        self._count_search(content, seen, grade)
         has_failed = content.has_failed or content.outcome is Outcome.TRANSIENT
         sums.errors += has_failed
         sums.changes += content.is_write and not has_failed and grade is Grade.NEW
@@ -122,7 +126,7 @@ class Meter(Struct, array_like=True):
         sums.repeated_results += novelty.learnt is Learnt.SAME or (novelty.learnt is Learnt.VARIED and bool(grade))
         sums.times_seen = max(sums.times_seen, novelty.times)
         sums.stale_arguments += novelty.overlap
-        sums.stale_result += stale_result
+        sums.stale_result += seen.known if novelty.learnt is Learnt.NEW else 1.0
         sums.lowest_grade = min(sums.lowest_grade, grade)
         step.is_circling |= novelty.repeats >= _CIRCLING_REPEATS and not content.is_status
         sums.only_pauses &= content.kind is ToolKind.PAUSES
@@ -130,8 +134,8 @@ class Meter(Struct, array_like=True):
         sums.keys.add(content.request_key * 31 + content.result_key)
         step.has_failed = sums.errors == sums.calls
         step.may_pass |= content.outcome is Outcome.TRANSIENT
-        if failures > novelty.repeats + 1:
-            step.failures = max(step.failures, failures)
+        if seen.failures > novelty.repeats + 1:
+            step.failures = max(step.failures, seen.failures)
         return novelty
 
     def withdraw_unknown_call(self) -> None:
@@ -150,6 +154,13 @@ class Meter(Struct, array_like=True):
         step.matches = self._matches(step) if step.grade else ()
         step.futile_count, step.stale_count = self._counts(step.grade)
 
+    def _count_search(self, call: ContentPrint, seen: Seen, grade: Grade) -> None:
+        if call.is_query and grade is Grade.FUTILE:
+            if seen.last is not seen.same:
+                self.futile_searches += min(_CALLS_FOR_A_SEARCH, seen.calls_since_last)
+        elif grade is Grade.NEW and (call.kind is not ToolKind.UNKNOWN or call.size > PASSAGE_SIZE):
+            self.futile_searches = 0
+
     def _counts(self, grade: Grade) -> tuple[float, float]:
         sums, futile, stale = self.open, self.before.futile_count, self.before.stale_count
         if grade <= Grade.ALIKE:
@@ -157,7 +168,7 @@ class Meter(Struct, array_like=True):
             kept = 1 if sums.only_thinks and grade else _KEPT_AFTER[grade]
             return kept * futile, kept * stale
         if grade is Grade.FUTILE:
-            futile = max(futile + 1, self.memory.futile_searches)
+            futile = max(futile + 1, self.futile_searches)
         return 0 if sums.is_waiting else futile, stale + (1 if grade is Grade.PATIENT else STALE_WEIGHT)
 
     def features(self) -> dict[str, float]:
@@ -213,7 +224,8 @@ class Meter(Struct, array_like=True):
             self.memory.calls_since_news, self.has_news_since_compaction = self.open.calls, True
         if self.open.is_waiting or self._is_planned():
             self.memory.excuse_repeats()
-            self.memory.forget_counts()
+            self.memory.forget_failures()
+            self.futile_searches = 0
         if next_tokens and next_tokens < _COMPACTED_SHARE * (step.tokens or 0) and self.has_news_since_compaction:
             self.memory.excuse_repeats()
             self.has_news_since_compaction = False

@@ -41,7 +41,9 @@ _NOISE = re.compile(
     re.VERBOSE,
 )
 _LABELLED_NOISE = re.compile(
-    rb"""(?:pid|[_\ ]id|took|elapsed|duration|latency|uptime|_ms|_at|timestamp|nonce)["']?[:=\ ]+["']?[\w.-]+"""
+    rb"""\[ref[=_]\w+
+      | (?:pid|_id|\ id|took|elapsed|duration|latency|uptime|_ms|_at|timestamp|nonce)["']?[:=\ ]+["']?[\w.-]+""",
+    re.VERBOSE,
 )
 _MAX_SEARCHED_FOR_LABELS = 1000
 _LETTERS = bytes(byte for byte in range(128) if chr(byte).isalpha())

@@ -165,6 +165,7 @@ def test_a_long_loop_holds_little_memory(first_letter):
     sizes = ((rng.choice([30, 2000]), rng.choice([100, 900, 13_000])) for _ in range(100))
     assembler, _ = play([step("bash", text(asked), text(read), thought=text(5000)) for asked, read in sizes])
     saved = msgpack.encode(assembler)
+    msgpack.decode(saved, type=StepAssembler)  # The first decoding of a type caches its description.
     tracemalloc.start()
     try:
         loaded = msgpack.decode(saved, type=StepAssembler)

@@ -93,7 +93,24 @@ LOOPS = {
         ]
     ),
     "taps between two known screens": long_run(
-        lambda i, rng: step("tap", {"x": rng.randrange(9999), "y": 900}, PAGE.format(i % 2, 2))
+        lambda i, rng: step("tap", {"x": rng.randrange(9999), "y": 900}, f"{NAMES[i % 2]} {PAGE.format(i, i + 1)}")
+    ),
+    "taps about on one screen": long_run(
+        lambda i, rng: step("computer", {"action": "left_click", "at": [rng.randrange(300, 320), 90]}, PAGE)
+    ),
+    "a file read again, with a tally": long_run(
+        lambda i, rng: step("lies", "a.rs", f"{FILE[0]}\n12/12 Zeilen, zum {i + 1}. Mal gelesen")
+    ),
+    "windows on a file, in JSON": long_run(
+        lambda i, rng: step(
+            "lies", {"ab": (n := i % 5), "nr": i}, json.dumps({"text": "\n".join(FILE[n : 20 + i % 7])})
+        )
+    ),
+    "a list saved again in other combinations": long_run(
+        lambda i, rng: step("aufgaben", {name: rng.choice(NAMES[:3]) for name in "abc"}, "gespeichert")
+    ),
+    "a failure whose numbers drift": long_run(
+        lambda i, rng: step("start", "{}", f"Versuch {i}, Port {40_000 + i}: Passwort falsch", is_error=True)
     ),
     "one failure despite changes": long_run(
         lambda i, rng: [step("edit", prose(rng), "ok"), step("test", "{}", "rot", is_error=True)]
@@ -208,6 +225,16 @@ HEALTHY = {
         for who, what, where in itertools.product(NAMES[:4], NAMES[4:8], MORE_NAMES[8:])
     ],
     "look-ups that all give one long text": each_time(lambda i, rng: step("find_licence", prose(rng, 1), PAGE), 60),
+    "look-ups of ids in any order that all give one long text": each_time(
+        lambda i, rng: step("pruefe", {"nr": 1000 + i * 67 % 151}, PAGE), 150
+    ),
+    "clicks down a list on a page that stays": each_time(lambda i, rng: step("click", {"row": i}, PAGE), 150),
+    "a debugger that walks a loop": each_time(
+        lambda i, rng: step("gdb", "next", f"{40 + i % 4} {FILE[i % 4]}\noff = {8 * (i // 4)}"), 150
+    ),
+    "data from commands that all exit with an error": each_time(
+        lambda i, rng: step("bash", f"grep gap {prose(rng, 1)} | head", f"gap {rng.randrange(999)} eV", is_error=True)
+    ),
     "a search that shows a changing board": each_time(lambda i, rng: step("search", "open tasks", tasks(i)), 23),
     "long records that differ only in their categories": each_time(
         lambda i, rng: step("kunde", f"{i}", json.dumps({name: rng.choice(HITS) for name in NAMES[:8]})), 100
@@ -300,6 +327,16 @@ def test_new_requests_that_succeed_are_work_whatever_the_tool_is_called(rig, too
 def test_known_calls_in_any_order_are_stopped_at_a_futile_count_of_8(rig):
     verdict, count = run(rig, [step("read", name, name * 9) for name in "abcacbbacabcbcaacb"])
     assert (verdict.reason, count) == ("dead_end", 11)
+
+
+@pytest.mark.parametrize(("calls_in_a_turn", "stops"), [(12, True), (2, False)])
+def test_futile_steps_count_on_into_a_turn_that_nobody_is_seen_to_begin(rig, calls_in_a_turn, stops):
+    with rig.agent():
+        for turn in range(8):
+            for index in range(calls_in_a_turn):
+                rig.chat(**{"loopguard.turn": turn})
+                rig.tool("fetch", f"flag {turn} {index}", "403: key revoked", is_error=True)
+        assert any(each.action == "stop" for each in rig.decisions) == stops
 
 
 def test_even_patient_polling_ends(rig):

@@ -1,0 +1,91 @@
+"""How little a call brought, given how it compares with the turn so far. docs/detectors.md has these rules in words."""
+
+from .fingerprints import ContentPrint
+from .hints import ToolKind
+from .history import Grade
+from .memory import Seen
+from .steps import Asked, Learnt, Outcome
+
+PASSAGE_SIZE = 100
+"""A shorter result may be a mere receipt."""
+_HALF, _MOSTLY, _NEARLY_ALL = 0.5, 0.6, 0.9
+
+
+def grade_call(call: ContentPrint, seen: Seen) -> Grade:
+    if seen.is_repeat:
+        grade = Grade.FUTILE if seen.novelty.times else Grade.PATIENT
+    elif seen.novelty.asked is Asked.SAME and _has_progressed(call, seen):
+        grade = Grade.NEW
+    elif call.has_failed:
+        grade = _grade_failure(call, seen)
+    elif seen.novelty.asked is Asked.SAME:
+        grade = _grade_change(call, seen)
+    else:
+        grade = _grade_new_request(call, seen)
+    may_be_waiting = call.kind is ToolKind.PAUSES or call.outcome is Outcome.TRANSIENT
+    return min(grade, Grade.STALE) if may_be_waiting else grade
+
+
+def is_poll(call: ContentPrint, seen: Seen) -> bool:
+    """Whether it reads as the status of one of several jobs."""
+    if call.has_failed or call.outcome is not Outcome.OK:
+        return False
+    return call.is_status or (seen.last is not None and seen.last.frame_key == call.frame_key and call.size > 0)
+
+
+def _has_progressed(call: ContentPrint, seen: Seen) -> bool:
+    if seen.same is None:
+        return call.progress_key != 0 and seen.novelty.learnt is not Learnt.SAME
+    return call.amount < seen.same.lowest_amount or call.progress_key not in (0, seen.same.progress_key)
+
+
+def _grade_failure(call: ContentPrint, seen: Seen) -> Grade:
+    asked, learnt = seen.novelty[:2]
+    if learnt is Learnt.NEW:
+        return Grade.STALE if seen.known >= _MOSTLY else Grade.NEW
+    has_other_numbers = learnt is not Learnt.SAME and seen.last is not None and seen.last.amount != call.amount
+    may_be_an_answer = asked is Asked.NEW and (call.outcome is Outcome.NOTHING or has_other_numbers)
+    return Grade.STALE if may_be_an_answer else Grade.FUTILE
+
+
+def _grade_change(call: ContentPrint, seen: Seen) -> Grade:
+    """For an earlier request that has brought another result."""
+    learnt, same = seen.novelty.learnt, seen.same
+    if learnt is Learnt.SAME:
+        return Grade.FUTILE
+    is_renumbered = same.frame_key == call.frame_key and same.amount != call.amount if same else learnt is Learnt.VARIED
+    if is_renumbered and (call.size < PASSAGE_SIZE or seen.known >= _HALF):
+        return Grade.STALE
+    if seen.known < _MOSTLY:
+        return Grade.NEW
+    return Grade.STALE if call.is_query or call.is_prose else Grade.ALIKE
+
+
+def _grade_new_request(call: ContentPrint, seen: Seen) -> Grade:
+    """It is work, unless it only rewords an earlier one, or clicks about on a known page."""
+    novelty, known = seen.novelty, seen.known
+    if seen.overwritten_length:
+        is_rewritten = call.request_length <= seen.overwritten_length and novelty.overlap >= _MOSTLY
+        return Grade.FUTILE if is_rewritten else Grade.NEW
+    is_alike, is_empty = novelty.learnt is not Learnt.NEW, call.outcome is Outcome.NOTHING
+    is_answer = call.size >= PASSAGE_SIZE and not call.is_write
+    is_search = is_answer and call.is_query and not is_empty
+    if is_answer and known == 1 and (is_search or _reads_again(call, seen)):
+        return Grade.FUTILE
+    is_reworded = novelty.asked is Asked.REWORDED or (is_search and novelty.overlap >= _HALF)
+    if is_reworded and (seen.follows_a_repeat or not seen.fills_in_a_form):
+        if is_alike and call.is_prose and not seen.fills_in_a_form and (known == 1 or call.is_write or is_empty):
+            return Grade.FUTILE
+        if is_alike or (known >= _MOSTLY and (call.is_prose or is_search)):
+            return Grade.STALE
+    if is_answer and known == 1 and seen.is_in_range:
+        return Grade.STALE
+    looks_alike = (is_alike and is_empty) or (is_answer and known >= (_MOSTLY if is_alike else _NEARLY_ALL))
+    return Grade.ALIKE if looks_alike else Grade.NEW
+
+
+def _reads_again(call: ContentPrint, seen: Seen) -> bool:
+    """Whether an old result is a page or passage read before, as opposed to a receipt or a record like the last."""
+    if call.kind is ToolKind.NAVIGATES:
+        return seen.novelty.learnt is Learnt.SAME and seen.last is not None and seen.last.result_key != call.result_key
+    return call.is_document and seen.novelty.learnt is Learnt.OLD
