@@ -8,7 +8,7 @@ from .steps import Asked, Learnt, Outcome
 
 PASSAGE_SIZE = 100
 """A shorter result may be a mere receipt."""
-_HALF, _MOSTLY, _NEARLY_ALL = 0.5, 0.6, 0.9
+_HALF, _MOSTLY, _ALL_BUT_AN_ID, _NEARLY_ALL = 0.5, 0.6, 0.75, 0.9
 
 
 def grade_call(call: ContentPrint, seen: Seen) -> Grade:
@@ -43,8 +43,8 @@ def _grade_failure(call: ContentPrint, seen: Seen) -> Grade:
     asked, learnt = seen.novelty[:2]
     if learnt is Learnt.NEW:
         return Grade.STALE if seen.known >= _MOSTLY else Grade.NEW
-    has_other_numbers = learnt is not Learnt.SAME and seen.last is not None and seen.last.amount != call.amount
-    may_be_an_answer = asked is Asked.NEW and (call.outcome is Outcome.NOTHING or has_other_numbers)
+    is_data = seen.known < _ALL_BUT_AN_ID and seen.last is not None and seen.last.amount != call.amount
+    may_be_an_answer = asked is Asked.NEW and (call.outcome is Outcome.NOTHING or is_data)
     return Grade.STALE if may_be_an_answer else Grade.FUTILE
 
 
