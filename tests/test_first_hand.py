@@ -1,5 +1,7 @@
 """A call that is reported first-hand counts once, whatever spans it also has."""
 
+import time
+
 import pytest
 
 from otel_loopguard._core.steps import ToolCall, Usage
@@ -11,6 +13,11 @@ TOOL = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "search"}
 REPLY = Reply("Next.", [RequestedCall("call_1", "search", "{}")], Usage(100, 10))
 
 
+def add_result(reporter, result):
+    call = reporter.fingerprint(ToolCall("search", "{}", result))
+    reporter.record([reporter.results_fact([call], time.time_ns(), 0)])
+
+
 @pytest.mark.parametrize("has_own_loop", [False, True])
 @pytest.mark.parametrize("span_is", ["inside", "around"])
 def test_spans_of_reported_calls_are_passed_over_and_others_count(rig, span_is, has_own_loop):
@@ -19,7 +26,8 @@ def test_spans_of_reported_calls_are_passed_over_and_others_count(rig, span_is, 
         reporter = Reporter(caller.core, caller.joined_loop() if has_own_loop else caller.loop)
         for number in range(3):
             if span_is == "inside":
-                with caller.model_call() as call, rig.span("chat", MODEL):
+                call = caller.begin_call()
+                with rig.span("chat", MODEL):
                     pass
                 reporter.add_reply(REPLY, call)
             else:
@@ -27,7 +35,7 @@ def test_spans_of_reported_calls_are_passed_over_and_others_count(rig, span_is, 
                     reporter.add_reply(REPLY, Caller(caller.core).begin_call())
             with rig.span("search", TOOL):
                 pass
-            reporter.add_results([ToolCall("search", "{}", f"page {number}")])
+            add_result(reporter, f"page {number}")
         with rig.span("chat", MODEL):
             pass
         totals = rig.guard.decision().totals
@@ -39,6 +47,6 @@ def test_a_stuck_loop_is_stopped_with_no_span(rig):
     reporter = Reporter(caller.core, caller.joined_loop())
     for _ in range(8):
         reporter.add_reply(REPLY, caller.begin_call())
-        reporter.add_results([ToolCall("search", "{}", "nothing")])
+        add_result(reporter, "nothing")
     assert reporter.decision().should_stop
     assert [decision.action for decision in rig.decisions] == ["warn", "stop"]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import time_ns
 
@@ -23,7 +22,7 @@ from .._core.steps import ToolCall, Usage
 from .._sources.messages.parsing import RequestedCall
 from .._sources.pricing import price_call
 from .._sources.spans.claim_notes import note_claims
-from .._sources.spans.first_hand import FirstHandCall, current_call
+from .._sources.spans.first_hand import FirstHandCall
 from .._sources.spans.identity import accounts_for, identity_of
 from .._sources.spans.membership import place_inside
 from .._sources.spans.open_spans import process_spans
@@ -98,17 +97,6 @@ class Caller:
             call.place_in(self.span.trace, self.loop)
         return call
 
-    @contextmanager
-    def model_call(self) -> Iterator[FirstHandCall]:
-        """The same, for a hook that has the call inside it. A wrapped client in the block stands back."""
-        call = self.begin_call()
-        token = current_call.set(call)
-        try:
-            yield call
-        finally:
-            current_call.reset(token)
-            call.end(tools=call.tools)
-
 
 class Reporter:
     """Of one loop: that of `caller.loop`, or one from `caller.joined_loop`. It keeps nothing, so make one as needed.
@@ -119,17 +107,13 @@ class Reporter:
     def __init__(self, core: GuardCore, loop: LoopRef, identity: Identity = NOBODY) -> None:
         self.core, self.loop, self.identity = core, loop, identity
 
-    def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, key: int = 0, is_step: bool = True) -> None:
-        """`call` is from `begin_call` or `model_call`, and ends here. Of a reply that is no step, the usage counts."""
+    def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, is_step: bool = True) -> None:
+        """`call` is from `begin_call`, and ends here. Of a reply that is no step, the usage counts."""
         now_ns = time_ns()
         if call is not None:
             call.end(reply.usage, tuple(each.name for each in reply.calls))
-        calls, *spots = self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, key)
+        calls, *spots = self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, 0)
         self.record([calls if is_step else replace(calls, model=None), *spots])
-
-    def add_results(self, calls: Sequence[ToolCall], *, key: int = 0) -> None:
-        """The calls that have run, with their times. A refused one has the refusal as its result."""
-        self.record([self.results_fact([self.fingerprint(call) for call in calls], time_ns(), key)], calls)
 
     def decision(self, *, asks_for_news: bool = True) -> Decision:
         question = self._question()

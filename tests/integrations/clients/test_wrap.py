@@ -15,7 +15,8 @@ import pytest
 from openinference.instrumentation.openai import OpenAIInstrumentor
 
 from otel_loopguard import Budget, Guard, LoopStopped, Policy, Quota, ToolPolicy, stop_decision, wrap
-from otel_loopguard._guard.reporter import Caller
+from otel_loopguard._guard.reporter import Reply
+from otel_loopguard.integrations._run import Run
 from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
 from tests.integrations.clients.provider import ANSWER, LAST_CALL
 from tests.journal.lines import objects
@@ -274,7 +275,7 @@ def test_turns_are_listed_under_their_model(provider, tmp_path):
 
 def test_it_stands_back_under_a_hook(provider):
     guard = Guard()
-    with Caller(guard._core).model_call():
+    with Run(guard, "agent", None).model_call(Reply()):
         assert stop_decision(Chat(provider.url, partial(wrap, guard=guard)).run("stuck")) is None
 
 
