@@ -39,8 +39,8 @@ class RecentText:
 
     def copy(self) -> RecentText:
         copied = RecentText(self.clearings)
-        copied.steps, copied.rounds = [replace(step) for step in self.steps], list(self.rounds)
-        copied.requests = self.requests
+        copied.steps = [*self.steps[:-1], *map(replace, self.steps[-1:])]  # only the newest still changes
+        copied.rounds, copied.requests = list(self.rounds), self.requests
         return copied
 
     def clear(self) -> None:

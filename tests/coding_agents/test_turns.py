@@ -189,6 +189,8 @@ def test_a_quota_spans_sessions_and_renews(agent, home):
     home.write(USERS_POLICY, '[[quotas]]\nwindow = "day"\nmax_steps = 3')
     agent.now_ns -= agent.now_ns % (86_400 * 10**9)
     assert ["stopReason" in agent.call(session_id=session) for session in "abcd"] == [False, False, True, True]
+    home.write(USERS_POLICY, '[[quotas]]\nwindow = "day"\nmax_steps = 3\ntimezone = "Asia/Tokyo"')
+    assert "stopReason" in agent.call(session_id="in another time zone")
     assert agent.call(session_id="e", thinks=86_400) == {}
 
 

@@ -4,7 +4,7 @@
 # Returns what happened, the milliseconds that the key has left, and any version and tree that the caller lacks.
 EXCHANGE = """
 local key, old_key, known, new = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
-local WRITER, VERSION, REMEMBERED_WRITERS = 12, 24, 256
+local WRITER, VERSION, REMEMBERED_WRITERS, TURN_MILLISECONDS = 12, 24, 256, 250
 local head = redis.call('HMGET', key, 'writes', 'turn')
 local writes = head[1] or ''
 local version = string.sub(writes, 1, VERSION)
@@ -25,8 +25,8 @@ if new then
     if old_last then redis.call('EXPIRE', old_key, 0) end
     return {'saved', ARGV[4] * 1000}
   elseif has_turn and writes ~= '' then
-    -- The loser is next, or else a busy writer could keep it out for ever.
-    redis.call('HSET', key, 'turn', string.format('%s %d', writer, now + ARGV[5]))
+    -- The loser is next, or else a busy writer could keep it out for ever. Its turn ends, since it may have died.
+    redis.call('HSET', key, 'turn', string.format('%s %d', writer, now + TURN_MILLISECONDS))
   end
 end
 

@@ -23,8 +23,6 @@ from .syncer import MAX_WAIT_SECONDS, Exchange, Syncer, Work
 from .tree_copy import NOT_STORED, Announcements, TreeCopy, Write
 
 MAX_BACKLOG = 20_000
-_TURN_MILLISECONDS = 250
-"""How long other processes wait so that one whose save lost a race can try again. It may have died meanwhile."""
 _TURN_PAUSE_SECONDS = 0.001
 _BACKLOG_IS_FULL = (
     "Over {:,} updates are waiting for Redis. Later ones count in this process, but may never reach the others."
@@ -204,7 +202,7 @@ class RedisStore(Work):
 
 def _call(key: Key, version: bytes, write: Write | None) -> Call:
     name = f"trace:{key:032x}" if isinstance(key, int) else f"id:{quote(key, safe='')}"
-    written = (write.version, write.value, write.seconds_to_keep, _TURN_MILLISECONDS) if write else ()
+    written = (write.version, write.value, write.seconds_to_keep) if write else ()
     return Call(EXCHANGE, name, (version, *written), formats=(2, 1))
 
 

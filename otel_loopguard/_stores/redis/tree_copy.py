@@ -82,7 +82,9 @@ class TreeCopy:
         is_from_outside = is_command(facts) and entry.publish is None and not self._is_replica
         if not is_from_outside:
             entry.publish = publish
-            self._announce_commands()
+            if entry.tree.unannounced:  # a process that works in a tree announces what an operator has done to it
+                self._waiting.append(commands := _Batch((), publish))
+                self._apply(entry.tree, commands)
         if is_root(trace) and not (self._is_replica or entry.tree.is_loaded):
             self._root_ns = self._root_ns or trace.started_ns
         self.is_private &= bool(self._root_ns) and trace.remote_parent is None
@@ -161,24 +163,14 @@ class TreeCopy:
         self.version, self.write, self.is_private = version, None, False
         self._text.add_to(tree)
         self._text = TreeText(tree)
-        self._announce_commands(tree)
+        if tree.unannounced and self.entry.publish is not None:
+            self._waiting.insert(0, _Batch((), self.entry.publish))
         announced = [event for batch in self._waiting for event in batch.announced or ()]
         for batch in self._waiting:
             self._apply(tree, batch)
             if batch.announced is not None:
                 batch.events = [event for event in batch.events if _is_new_verdict(event, announced)]
         self.entry.tree, self._is_changed = tree, bool(self._waiting)
-
-    def _announce_commands(self, stored: LoopTree | None = None) -> None:
-        """A process that has worked in the tree announces what an operator has done to it."""
-        if self.entry.publish is None or not (stored or self.entry.tree).unannounced:
-            return
-        batch = _Batch((), self.entry.publish)
-        if stored is not None:
-            self._waiting.insert(0, batch)
-        else:
-            self._waiting.append(batch)
-            self._apply(self.entry.tree, batch)
 
     @staticmethod
     def _apply(tree: LoopTree, batch: _Batch) -> None:

@@ -1,12 +1,11 @@
 """What is in the server: keys, expiry, repeats, and a cluster."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from otel_loopguard import Budget, Policy, Quota, loop
 from otel_loopguard._guard.redis_commands import read_quotas, send_command
-from tests.support.redis_server import RedisServer, free_port, wait_until
+from tests.integrations.redis.tasks import store_of
+from tests.support.redis_server import redis_cluster, wait_until
 from tests.support.rig import trace_id
 
 HOUR = 3600
@@ -130,16 +129,7 @@ def test_a_trace_with_very_many_agents_keeps_its_budget(make_process):
 
 
 def test_a_cluster_is_found_from_one_of_its_nodes(make_process, tmp_path, caplog):
-    with ExitStack() as stack:
-        nodes, bus_ports = [], [free_port() for _ in range(3)]
-        for bus_port in bus_ports:
-            options = ["--cluster-config-file", f"{bus_port}.conf", "--cluster-port", str(bus_port)]
-            nodes.append(stack.enter_context(RedisServer(tmp_path, "--cluster-enabled", "yes", *options)))
-        for node, slots in zip(nodes, [(0, 5000), (5001, 10000), (10001, 16383)], strict=True):
-            node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
-            node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, bus_ports[0])
-        wait_until(lambda: all("cluster_state:ok" in _cluster_info(node) for node in nodes))
-
+    with redis_cluster(tmp_path) as nodes:
         policy = Policy(quotas=[Quota(per="user.id", max_steps=9)])
         workers = [make_process(policy, url=node.url) for node in nodes]
         for number, worker in enumerate(workers * 4):
@@ -161,6 +151,24 @@ def test_a_cluster_is_found_from_one_of_its_nodes(make_process, tmp_path, caplog
         assert "Redis" not in caplog.text
 
 
-def _cluster_info(node):
-    info = node.client.execute_command("CLUSTER", "INFO")
-    return info.decode() if isinstance(info, bytes) else str(info)
+def test_a_span_that_ends_while_its_loop_is_first_read_counts_once(make_process, monkeypatch):
+    writer, rig = make_process(), make_process()
+    writer.iteration(9, id="job")
+    assert writer.guard.force_flush()
+    memory = store_of(rig)._memory
+    entry_of = memory.entry
+
+    def make_entry_and_work(key, new_tree):
+        vars(memory)["entry"] = entry_of
+        entry = entry_of(key, new_tree)
+        rig.iteration(5, id="job")
+        return entry
+
+    monkeypatch.setitem(vars(memory), "entry", make_entry_and_work)
+    assert rig.guard.decision(loop_id="job").totals.iterations == 2
+
+
+def test_an_expiry_that_stands_for_never_is_no_outage(make_process, caplog):
+    rig = make_process(expiry_seconds=1e30)
+    rig.iteration(5, id="job")
+    assert (rig.guard.force_flush(), "Redis" in caplog.text) == (True, False)
