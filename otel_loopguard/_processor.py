@@ -75,7 +75,9 @@ class LoopGuardProcessor(Guard, SpanProcessor):
 
     def _on_ending(self, span: Span) -> None:
         # The SDK calls this from 1.40, but keeps what is written here only from 1.46.1.
-        if self._ends_early or span.is_recording():
+        if self._ends_early:
+            self._tracker.end(span)
+        elif span.is_recording():
             self._ends_early = True
             self._tracker.end(span)
 

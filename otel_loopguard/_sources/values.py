@@ -101,8 +101,9 @@ def to_text(value: object) -> str | None:
 def to_content(value: object) -> str | None:
     """Captured text, or None where it is missing or was redacted."""
     text = value if type(value) is str else to_text(value)
-    is_suspect = text and len(text) <= _MAX_REDACTION and text[0] in REDACTION_STARTS
-    return None if is_suspect and _REDACTION.fullmatch(text or "") else text
+    if text and len(text) <= _MAX_REDACTION and text[0] in REDACTION_STARTS and _REDACTION.fullmatch(text):
+        return None
+    return text
 
 
 def to_arguments(value: object) -> str | None:

@@ -107,7 +107,7 @@ class PartPlayer(Player):
         if top_id not in self._placed:
             key = self.trace.id, top_id or MISSING_ROOT_ID
             span = memory.placeholders.get(top_id) or OpenSpan(
-                table, key, key[1], None, memory.calls, None, self.tracker
+                table, key, key[1], None, memory.calls, self.tracker
             )
             known = self._parents.edit(top_id)
             span.contains, span.usage = known.contains, known.usage

@@ -24,6 +24,7 @@ USAGE = MODEL_USAGE | ANY_USAGE
 WORK_OF_ITS_OWN = MODEL | TOOL | SCORED
 # Calls inside a tool or an agent are their own, and not the ones that an outer span repeats.
 PAST_A_BOUNDARY = ANY_USAGE | LOOP
+_PAST_A_SPAN = ~(ITERATION | SCORED | STATED_COST)
 
 _REMEMBERED, _REMEMBERED_IF_AT_ONCE = 20, 64
 # Some instrumentors add the few tokens that open a stream to its final count.
@@ -98,11 +99,10 @@ def last_model_inside(span: OpenSpan) -> SeenCall | None:
 
 
 def pass_to_parent(span: OpenSpan) -> None:
-    if span.parent is not None:
-        is_agent = span.loop is not None and span.loop.kind == "agent"
-        span.parent.contains |= span.contains & (PAST_A_BOUNDARY if is_agent else ~(ITERATION | SCORED | STATED_COST))
+    if parent := span.parent:
+        parent.contains |= span.contains & (PAST_A_BOUNDARY if span.loop and span.loop.kind == "agent" else _PAST_A_SPAN)
         if span.usage is not None:
-            span.parent.add_usage(span.usage)
+            parent.add_usage(span.usage)
 
 
 def are_alike(one: Usage, other: Usage) -> bool:

@@ -62,12 +62,12 @@ class OpenSpan(Struct, eq=False):
     id: int
     parent: OpenSpan | None
     trace: OpenTrace
-    baggage: Any
     owner: Owner
     task_began_ns: int = 0
     """When the root span around it began, if that span's parent is in another process."""
     span: Callable[[], ReadableSpan | None] = lambda: None
     """A weak reference."""
+    baggage: Any = None
     is_ended: bool = False
     contains: int = 0
     """What has ended inside it, as the bits in `duplicates`."""
@@ -162,20 +162,21 @@ class SpanTable:
     ) -> OpenSpan:
         """`is_new` says that the span is just starting, in this context."""
         ids = span.parent
-        # A context that holds only the parent has no baggage.
-        baggage = None if ids and len(context) == 1 else get_baggage(context) or None
         parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, owner))
-        if parent is None:
+        if parent:
+            added = OpenSpan(self, key, key[1], parent, parent.trace, owner, parent.task_began_ns)
+            if parent.is_ended:
+                _skip_ended_parents(added)
+        else:
             if is_new and ids is None and key[0] not in self.traces:
                 owner.recorder.store.forget(key[0])  # a seeded random generator gives a new trace the id of an old one
             trace = self.traces.setdefault(key[0], OpenTrace(key[0]))
             began_ns = (span.start_time or 0) if ids and ids.is_remote else 0
-            added = trace.roots[key[1]] = OpenSpan(self, key, key[1], None, trace, baggage, owner, began_ns)
-        else:
-            added = OpenSpan(self, key, key[1], parent, parent.trace, baggage, owner, parent.task_began_ns)
-            if parent.is_ended:
-                _skip_ended_parents(added)
-        added.span, self.spans[key] = ref(span, added.forget), added
+            added = trace.roots[key[1]] = OpenSpan(self, key, key[1], None, trace, owner, began_ns)
+        if len(context) > (1 if ids else 0):  # it holds more than the parent
+            added.baggage = get_baggage(context) or None
+        added.span = ref(span, added.forget)
+        self.spans[key] = added
         return added
 
     def close_root(self, root: OpenSpan) -> bool:

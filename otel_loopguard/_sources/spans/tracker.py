@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from time import time_ns
+from typing import Any
 
 from opentelemetry.context import Context, get_current
 from opentelemetry.sdk.trace import ReadableSpan
@@ -43,10 +44,14 @@ class Tracker:
         """Of two trackers on one provider, one with settings of its own wins over one with the defaults."""
         self.conversations = Conversations(self.store.get)
         self._length_limit = LengthLimit()
+        self._plain_scope: object = None
+        """The latest instrumentation scope, unless its spans may overflow."""
         if spans is None:  # recorded spans, which come through no host's hook
             catalogue.load()
 
-    def start(self, span: ReadableSpan, context: Context | None = None) -> None:
+    # These two run for every span of the host, so for one that says nothing they call as little as they can.
+
+    def start(self, span: Any, context: Context | None = None) -> None:
         try:
             table, key = self.spans, span.context[:2]  # the ids of the trace and the span
             if key in table.spans and table.spans[key].span() is span:
@@ -55,27 +60,26 @@ class Tracker:
             if table.lost:
                 self._abandon_lost_spans()
             opened = table.add(span, key, get_current() if context is None else context, self)
-            attributes, scope = attributes_of(span), span.instrumentation_scope
-            may_overflow = scope is not None and scope.name.startswith(OVERFLOWING_SCOPES)
-            if may_overflow or not _KEYS_AT_START.isdisjoint(attributes):
-                self._watch(opened, span, attributes, may_overflow=may_overflow)
+            attributes = span.attributes.copy()
+            if span.instrumentation_scope is not self._plain_scope or not _KEYS_AT_START.isdisjoint(attributes):
+                self._watch(opened, span, attributes)
         except Exception as error:
             self.recorder.publish([FaultContained("span hook", error)])
 
-    def end(self, span: ReadableSpan) -> None:
+    def end(self, span: Any) -> None:
         try:
-            attributes = attributes_of(span)
+            attributes = span.attributes.copy()
             opened = self.spans.spans.get(span.context[:2]) or self._add_unseen(span, attributes)
             if opened is None or opened.is_ended:
                 return
             opened.is_ended = True
-            if opened.if_lost is not None:
+            if opened.if_lost:
                 attributes = opened.stop_watching(attributes, has_overflowed=span.dropped_attributes > 0)
             policy = opened.owner.recorder.policy
             if policy.quotas:
                 keep_quota_keys(opened, attributes)
-            is_relevant = policy.success_evaluation or not _KEYS_AT_END.isdisjoint(attributes)
-            if is_relevant or opened.report or opened.loop or opened.parent is None:
+            is_known_to_matter = opened.report or opened.loop or not opened.parent or policy.success_evaluation
+            if is_known_to_matter or not _KEYS_AT_END.isdisjoint(attributes):
                 opened.owner.judge(opened, span, attributes)
             if opened.contains:
                 duplicates.pass_to_parent(opened)
@@ -152,7 +156,10 @@ class Tracker:
             if was_a_loop:
                 self.open_loop(span, overrules=True)
 
-    def _watch(self, opened: OpenSpan, span: ReadableSpan, attributes: Attributes, *, may_overflow: bool) -> None:
+    def _watch(self, opened: OpenSpan, span: ReadableSpan, attributes: Attributes) -> None:
+        scope = span.instrumentation_scope
+        may_overflow = scope is not None and scope.name.startswith(OVERFLOWING_SCOPES)
+        self._plain_scope = None if may_overflow else scope
         if may_overflow or not OVERFLOWING_KEYS.isdisjoint(attributes):
             opened.written = copy_writes(span, attributes)
         if opened.written is not None or genai.MODEL in attributes:
