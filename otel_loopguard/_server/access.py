@@ -5,19 +5,19 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import re
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
-from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from .bodies import CHALLENGE, refusal
 from .hosting import ServerError
 from .page_files import PAGE_HEADERS, page_text
-from .receiver_http import RefusalError, failure, media_type_of
 
 # A probe has no token, and the form that asks for one needs its own files.
 _OPEN_PATHS = frozenset({"/healthz", "/page/style.css", "/page/icon.svg", "/page/sign-in.js"})
-_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 def check_settings(host: str, token: str | None) -> None:
@@ -49,15 +49,15 @@ class Gate:
 
     def _turn_away(self, request: HTTPConnection) -> Response | None:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        if not self._token and not _is_loopback(_name_in(host)):
-            return _refusal(request, 403, "Without a token, this server answers only to localhost and 127.0.0.1.")
+        if not self._token and not _names_loopback(host):
+            return refusal(request, 403, "Without a token, this server answers only to localhost and 127.0.0.1.")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            return _refusal(request, 403, "This server does not answer pages from other origins.")
+            return refusal(request, 403, "This server does not answer pages from other origins.")
         path = request.scope["path"]
         if not self._token or path in _OPEN_PATHS or self._is_known(request):
             return None
         if path != "/":
-            return _refusal(request, 401, "Send the server's token as 'Authorization: Bearer TOKEN'.")
+            return refusal(request, 401, "Send the server's token as 'Authorization: Bearer TOKEN'.")
         return self._sign_in(request)
 
     def _is_known(self, request: HTTPConnection) -> bool:
@@ -72,29 +72,22 @@ class Gate:
         # A token has no spaces, so each is a plus sign that was pasted into the address.
         if given is None or not _is_same(given.strip().replace(" ", "+"), self._token):
             form = page_text("sign-in.html")
-            return HTMLResponse(
-                form if given is None else form.replace(" hidden>", ">"), 401, PAGE_HEADERS | _CHALLENGE
-            )
+            return HTMLResponse(form if given is None else form.replace(" hidden>", ">"), 401, PAGE_HEADERS | CHALLENGE)
         response = RedirectResponse("./", 303, PAGE_HEADERS)
         response.set_cookie(self._cookie_name, self._cookie, httponly=True, secure=request.scope["scheme"] == "https")
         return response
-
-
-def _refusal(request: HTTPConnection, status: int, message: str) -> Response:
-    if request.scope["path"].startswith("/v1/"):
-        return failure(media_type_of(request), RefusalError(status, message))
-    return PlainTextResponse(f"{message}\n", status, _CHALLENGE if status == 401 else None)
 
 
 def _is_same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
-def _name_in(host_header: str) -> str:
+@lru_cache(maxsize=16)
+def _names_loopback(host_header: str) -> bool:
     try:
-        return "" if "@" in host_header else urlsplit(f"//{host_header}").hostname or ""
+        return "@" not in host_header and _is_loopback(urlsplit(f"//{host_header}").hostname or "")
     except ValueError:
-        return ""
+        return False
 
 
 def _is_loopback(host: str) -> bool:

@@ -7,19 +7,22 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Lifespan
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from .._journal.journal import Journal
 from .access import Gate, check_settings
 from .actions import Actions, Control
-from .feeds import Feed
+from .bodies import refusal
 from .hosting import ServerError
 from .page_files import page_file
 from .panels import Address, Panels
@@ -29,7 +32,7 @@ _TICK_SECONDS = 0.2
 
 
 def create_app(
-    feed: Feed,
+    journal: Journal,
     *,
     host: str,
     token: str | None = None,
@@ -50,8 +53,8 @@ def create_app(
     if trace_url and not re.match(r"https?://[^/{]+/.*\{trace_id\}", trace_url):
         raise ServerError("--trace-url must be like http://localhost:16686/trace/{trace_id}, with {trace_id} in it.")
 
-    actions = Actions(feed.journal, control, is_allowed=allow_writes or bool(token))
-    panels = Panels(feed, actions, trace_url)
+    actions = Actions(journal, control, is_allowed=allow_writes or bool(token))
+    panels = Panels(journal, actions, trace_url, takes_spans=bool(routes))
 
     async def live(socket: WebSocket) -> None:
         await socket.accept()
@@ -61,7 +64,7 @@ def create_app(
 
     @contextlib.asynccontextmanager
     async def whole_life(app: Starlette) -> AsyncIterator[None]:
-        with feed.journal:
+        with journal:
             async with lifespan(app) if lifespan else contextlib.nullcontext():
                 yield
 
@@ -72,7 +75,12 @@ def create_app(
         Route("/actions/{action}", actions.answer, methods=["POST"]),
         WebSocketRoute("/ws", live),
     ]
-    return Starlette(routes=[*routes, *own], middleware=[Middleware(Gate, token=token)], lifespan=whole_life)
+    gate, handlers = Middleware(Gate, token=token), {HTTPException: _refuse}
+    return Starlette(routes=[*routes, *own], middleware=[gate], exception_handlers=handlers, lifespan=whole_life)
+
+
+async def _refuse(request: Request, error: Any) -> Response:
+    return refusal(request, error.status_code, error.detail, error.headers)
 
 
 async def _health(_: Request) -> JSONResponse:

@@ -6,9 +6,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .feeds import Feed
+from .._core.budget import Grant
+from .._guard.core import Verb
+from .._journal.journal import Journal
 from .hosting import bind, require_extra, serving
 
 if TYPE_CHECKING:
@@ -29,11 +31,10 @@ def dashboard_app(
 ) -> Starlette:
     require_extra()
     from .app import create_app
-    from .redis_control import RedisControl
 
-    control = RedisControl(redis_url) if redis_url else control
-    feed = Feed(journal, takes_spans=False)
-    return create_app(feed, host=host, token=token, trace_url=trace_url, control=control, allow_writes=allow_writes)
+    control = _control_through(redis_url) if redis_url else control
+    followed = Journal(journal, missing_ok=True)
+    return create_app(followed, host=host, token=token, trace_url=trace_url, control=control, allow_writes=allow_writes)
 
 
 @contextlib.contextmanager
@@ -47,3 +48,17 @@ def running_dashboard(journal: Path, *, host: str, port: int) -> Iterator[str]:
     app = dashboard_app(journal, host=host, token=token, trace_url=trace_url)
     with serving(app, bind(host, port)) as url:
         yield url
+
+
+def _control_through(redis_url: str) -> Control:
+    """Raises `PolicyError` if the URL is wrong. The server itself is not needed until the first command."""
+    from .._guard.redis_commands import send_command
+    from .._stores.redis.connection import Connection
+
+    def control(verb: Verb, loop_id: str, trace_id: str | None, grant: Grant) -> dict[str, Any] | None:
+        trace = int(trace_id, 16) if trace_id else None
+        outcome = send_command(redis_url, verb, trace_id=trace, loop_id=loop_id, grant=grant)
+        return outcome.decision.to_dict() if outcome.is_known else None
+
+    Connection(redis_url).disconnect()
+    return control

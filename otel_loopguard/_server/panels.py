@@ -11,10 +11,10 @@ from collections import deque
 from typing import NamedTuple
 
 from .._core.explanations import evidence_in_words, explanation_of, steps_in
+from .._journal.journal import Journal
 from .._journal.loop_views import View
 from .._journal.report.data import report_of
 from .actions import Actions
-from .feeds import Feed
 
 _PAGE_SIZE = 50
 _MAX_GRAPH_NODES = 200
@@ -54,16 +54,15 @@ class Address(NamedTuple):
 
 
 class Panels:
-    def __init__(self, feed: Feed, actions: Actions, trace_url: str | None) -> None:
-        self.journal = feed.journal
-        self._feed, self._actions, self._trace_url = feed, actions, trace_url
+    def __init__(self, journal: Journal, actions: Actions, trace_url: str | None, *, takes_spans: bool) -> None:
+        self.journal, self._actions, self._trace_url, self._takes_spans = journal, actions, trace_url, takes_spans
 
     def source(self, progress: float, problem: str | None) -> View:
         path = self.journal.path
         return {
             "journal": path and path.name,
             "journalForShell": path and shlex.quote(str(path.absolute())),
-            "takesSpans": self._feed.takes_spans,
+            "takesSpans": self._takes_spans,
             "traceUrl": self._trace_url,
             "writes": self._actions.offer(),
             "progress": progress,

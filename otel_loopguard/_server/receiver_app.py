@@ -10,26 +10,29 @@ from typing import NamedTuple
 
 from starlette.applications import Starlette
 
-from .._core.loops.events import Decided, Resumed, UsageAdded
+from .._core.loops.events import Decided, Event, Resumed, UsageAdded
 from .._core.loops.quotas import QuotaLedger, charge_quotas
 from .._core.loops.store import Store
 from .._core.policy import Policy
 from .._guard.core import GuardCore
 from .._guard.policy_file import PolicySource, resolve_policy
 from .._guard.policy_watcher import PolicyWatcher
+from .._journal.journal import Journal
+from .._journal.processes import this_process
 from .._outputs.journal import JournalWriter
+from .._outputs.journal_lines import fields_of
 from .._outputs.publisher import Publisher
 from .._outputs.webhook import WebhookSender
 from .._stores.memory import DEFAULT_EXPIRY_SECONDS, DEFAULT_MAX_LOOPS, MemoryStore
 from .._stores.memory_quotas import QUOTAS_ARE_LOCAL, MemoryQuotas
 from .._system.faults import Problems
 from .app import create_app
-from .feeds import Feed
+from .bodies import BodyReader
+from .control import ControlRoutes
 from .ingest.ingester import SpanIngester
-from .ingest.operations import Operations
 from .receiver import Receiver
-from .receiver_control import ControlRoutes
-from .receiver_http import BodyReader
+
+_MAX_HELD_MB = 32
 
 
 class Bounds(NamedTuple):
@@ -51,9 +54,8 @@ def receiver_app(
     redis_url: str | None = None,
 ) -> Starlette:
     """Raises `ServerError` or `PolicyError` for a setting that is wrong."""
-    policy, feed, problems = resolve_policy(policy_source), Feed(journal), Problems()
+    policy, problems = resolve_policy(policy_source), Problems()
     publisher, webhook = Publisher(problems), WebhookSender(problems.report)
-    publisher.add_listener("dashboard", feed.listen)
     publisher.add_output("webhook", webhook, Decided, Resumed)
     memory = MemoryStore(bounds.max_loops, bounds.expiry_seconds)
     store: Store = memory
@@ -83,18 +85,31 @@ def receiver_app(
             watcher.follow(policy_source, policy)
             yield
 
-    bodies, operations = BodyReader(max_body_bytes), Operations(guard, quotas, redis_url)
-    routes = [*Receiver(ingester, bodies).routes, *ControlRoutes(operations, bodies).routes]
+    limit = f"The body, unpacked, is over the limit of {max_body_bytes / 2**20:g} MiB."
+    bodies = BodyReader(max_body_bytes, f"{limit} Send smaller batches, or raise --max-body-mb.")
+    control = ControlRoutes(guard, quotas, redis_url, bodies)
     app = create_app(
-        feed,
+        Journal(journal, missing_ok=True) if journal else held_journal(publisher),
         host=host,
         token=token,
         trace_url=trace_url,
-        control=operations.control,
+        control=control.control,
         allow_writes=allow_writes,
-        routes=routes,
+        routes=[*Receiver(ingester, bodies).routes, *control.routes],
         lifespan=lifespan,
     )
     if journal:  # last, so that a wrong setting leaves no file behind
         publisher.add_output("journal", JournalWriter(journal, problems.report))
     return app
+
+
+def held_journal(publisher: Publisher) -> Journal:
+    """The latest events in memory, for a dashboard that has no file to follow."""
+    journal, process = Journal.temporary(_MAX_HELD_MB), this_process()
+
+    def append(event: Event) -> None:
+        if fields := fields_of(event):
+            journal.append(fields | {"process": process})
+
+    publisher.add_listener("dashboard", append)
+    return journal

@@ -5,8 +5,8 @@ from starlette.routing import Route
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from otel_loopguard._journal.journal import Journal
 from otel_loopguard._server.app import create_app
-from otel_loopguard._server.feeds import Feed
 from otel_loopguard._server.hosting import ServerError, bind, serving
 
 TOKEN = "s3cret+/="
@@ -15,7 +15,9 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
 def _serve(token):
     added = Route("/added", lambda _: PlainTextResponse("done"), methods=["GET", "POST"])
-    return serving(create_app(Feed(), host="127.0.0.1", token=token, routes=[added]), bind("127.0.0.1", 0))
+    return serving(
+        create_app(Journal.temporary(1), host="127.0.0.1", token=token, routes=[added]), bind("127.0.0.1", 0)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +95,7 @@ def test_a_browser_trades_the_token_for_a_cookie_that_only_reads(guarded):
 @pytest.mark.parametrize("token", [None, ""])
 def test_beyond_loopback_needs_a_token(host, token):
     with pytest.raises(ServerError, match="needs a token"):
-        create_app(Feed(), host=host, token=token)
+        create_app(Journal.temporary(1), host=host, token=token)
 
 
 def test_only_the_pages_own_files_are_served_or_loaded(plain):

@@ -5,8 +5,8 @@ import contextlib
 import httpx
 import pytest
 
+from otel_loopguard._journal.journal import Journal
 from otel_loopguard._server.app import create_app
-from otel_loopguard._server.feeds import Feed
 from otel_loopguard._server.hosting import bind, serving
 from tests.journal.lines import line, metrics, objects
 
@@ -25,7 +25,7 @@ def client_of(journal):
     with contextlib.ExitStack() as stack:
 
         def start(**options):
-            app = create_app(Feed(journal), host="127.0.0.1", **options)
+            app = create_app(Journal(journal), host="127.0.0.1", **options)
             url = stack.enter_context(serving(app, bind("127.0.0.1", 0)))
             return stack.enter_context(httpx.Client(base_url=url, trust_env=False))
 
@@ -62,7 +62,7 @@ def test_wrong_requests_are_told_why_and_change_nothing(client_of, journal):
         ("stop", {"json": LOOP}, 409, "--redis-url"),
         ("resume", {"json": LOOP | {"extra": {"extra_luck": 1}}}, 400, "extra takes"),
         ("resume", {"json": LOOP | {"extra": {"extra_steps": 1.5}}}, 400, "whole number"),
-        ("resume", {"json": LOOP | {"extra": {"extra_cost_usd": -1}}}, 400, "from 0 up"),
+        ("resume", {"json": LOOP | {"extra": {"extra_cost_usd": -1}}}, 400, "at least 0"),
     ]:
         response = client.post(f"/actions/{action}", **request)
         assert (response.status_code, cause in response.text) == (status, True), response.text
@@ -80,3 +80,11 @@ def test_a_mark_lands_on_the_one_stop_that_it_names(client_of, journal):
         assert [each["markedRight"] for each in metrics(journal, trace)["verdicts"]] == marks
     assert objects(journal, "report")[0]["wrong_stops"] == 1
     assert client.post("/actions/wrong", json={"loopId": trace, "stop": "another"}).status_code == 404
+
+
+def test_a_trace_id_that_is_none_does_not_reach_the_control(client_of, journal):
+    journal.write_text(line("decision", decision="warn", reason="tool_repeat", traceId="any text"))
+    asked = []
+    client = client_of(allow_writes=True, control=lambda *command: asked.append(command[:3]))
+    assert client.post("/actions/stop", json=LOOP).status_code == 409
+    assert asked == [("stop", "a", None)]

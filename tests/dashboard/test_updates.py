@@ -9,11 +9,12 @@ from websockets.sync.client import connect
 
 from otel_loopguard._core.explanations import EXPLANATIONS
 from otel_loopguard._journal import processes
+from otel_loopguard._journal.journal import Journal
 from otel_loopguard._server import updates
 from otel_loopguard._server.actions import Actions
 from otel_loopguard._server.dashboard import running_dashboard
-from otel_loopguard._server.feeds import Feed
 from otel_loopguard._server.panels import Address, Panels
+from otel_loopguard._server.receiver_app import held_journal
 from otel_loopguard._server.updates import Updates
 from tests.journal.lines import DAY, finished, fresh, line, objects
 
@@ -27,11 +28,11 @@ def journal(tmp_path):
 def page(journal, monkeypatch):
     monkeypatch.setattr(updates, "_RECHECK_SECONDS", 0)
     monkeypatch.setattr(updates, "_REST_FOR_WORK", 0)
-    return updates_of(Feed(journal))
+    return updates_of(Journal(journal, missing_ok=True))
 
 
-def updates_of(feed):
-    return Updates(Panels(feed, Actions(feed.journal, None, is_allowed=False), None))
+def updates_of(journal):
+    return Updates(Panels(journal, Actions(journal, None, is_allowed=False), None, takes_spans=False))
 
 
 def append(journal, text):
@@ -114,14 +115,14 @@ def test_any_text_in_any_part_of_the_address_is_answered(journal, page, text):
 
 
 def test_events_in_memory_give_what_the_journal_gives(journal, page, make_rig):
-    rig, feed = make_rig(journal=journal), Feed()
-    rig.guard._publisher.add_listener("dashboard", feed.listen)
+    rig = make_rig(journal=journal)
+    held = held_journal(rig.guard._publisher)
     with rig.named("outer"):
         with rig.agent():
             rig.step("search", tokens=990)
         rig.iteration(0)
     rig.guard.force_flush()
-    from_memory, from_file = updates_of(feed).next(), page.next()
+    from_memory, from_file = updates_of(held).next(), page.next()
     assert (from_memory["totals"]["loops"], from_memory["totals"]["tokens"]) == (2, 1000)
     for part in ("order", "graph", "totals"):
         assert from_memory[part] == from_file[part]
@@ -134,10 +135,9 @@ _KEYS = st.sampled_from(["step_numbers", "first_step", "tools", "used", "pattern
 @settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from([*EXPLANATIONS, "mine"]), st.dictionaries(_KEYS, _ODD), _ODD)
 def test_any_evidence_can_be_explained(reason, evidence, name):
-    feed = Feed()
-    with feed.journal as held:
+    with Journal.temporary(32) as held:
         held.append(json.loads(line("decision", decision="stop", reason=reason, evidence=evidence, loopName=name)))
-        page = updates_of(feed)
+        page = updates_of(held)
         page.address = Address(view="overview", loop="a")
         [verdict] = json.loads(json.dumps(page.next(), allow_nan=False))["detail"]["verdicts"]
     assert verdict["explanation"]["ifWrong"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_loopguard import Decision
-from otel_loopguard._server import hosting, receiver_http
+from otel_loopguard._server import bodies, hosting
 from otel_loopguard._sources.recordings import ordering
 from tests.replay.recordings import as_json, command, otlp, protobuf, raw_span, request_of
 from tests.serve.scenes import JSON, PROTOBUF, STALL, Scene, Server
@@ -100,14 +100,14 @@ def test_a_bad_request_is_refused_whole_with_its_cause(client, headers, body, st
 
 
 def test_a_sender_is_asked_to_retry_when_there_is_no_room(client, monkeypatch):
-    monkeypatch.setattr(receiver_http, "_WAITING_BODIES", 0)
+    monkeypatch.setattr(bodies, "_WAITING_BODIES", 0)
     reply = client.post("/v1/traces", content=b"{}", headers=JSON)
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
 
 
 @pytest.mark.parametrize("limit", ["_SILENCE_SECONDS", "_BODY_SECONDS"])
 def test_senders_that_stall_in_mid_upload_give_back_their_room(client, monkeypatch, limit):
-    monkeypatch.setattr(receiver_http, limit, 0.3)
+    monkeypatch.setattr(bodies, limit, 0.3)
     head = f"POST /v1/traces HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {2**20}"
     with hosting.serving(client.app, hosting.bind("127.0.0.1", 0)) as url, contextlib.ExitStack() as stack:
         address = "127.0.0.1", int(url.rpartition(":")[2])

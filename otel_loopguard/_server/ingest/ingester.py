@@ -75,6 +75,7 @@ class SpanIngester:
         if evaluations:
             self._guard.store.catch_up({event.trace_id for event in evaluations})
         with self._writing:
+            self._recorder.policy, self._recorder.facts = self._guard.policy, []
             for event in events:
                 if event.name != EVALUATION_EVENT:
                     self._log_content.add(event)
@@ -118,8 +119,7 @@ class SpanIngester:
     def _play_whole(self, trace: RecordedTrace, nodes: list[SpanNode]) -> None:
         player = Player(self._tracker, trace)
         for node in nodes:
-            with self._recorder.playing(node.span):
-                player.play(node)
+            self._recorder.play(player, node)
         player.abandon()
 
     def _play_part(self, trace: RecordedTrace, nodes: list[SpanNode], arrivals: Arrivals) -> None:

@@ -52,8 +52,7 @@ class PartPlayer(Player):
             self._loops.adopt(loop, [other], nodes[-1].span.end_ns, self._memory.latest_facts)
         try:
             for node in nodes:
-                with self._recorder.playing(node.span):
-                    self.play(node)
+                self._recorder.play(self, node)
         finally:
             self._finish(nodes[-1].span)
 
@@ -106,9 +105,7 @@ class PartPlayer(Player):
         top_id, table, memory = self._top_id, self.tracker.spans, self._memory
         if top_id not in self._placed:
             key = self.trace.id, top_id or MISSING_ROOT_ID
-            span = memory.placeholders.get(top_id) or OpenSpan(
-                table, key, key[1], None, memory.calls, self.tracker
-            )
+            span = memory.placeholders.get(top_id) or OpenSpan(table, key, key[1], None, memory.calls, self.tracker)
             known = self._parents.edit(top_id)
             span.contains, span.usage = known.contains, known.usage
             if memory.root_attributes:

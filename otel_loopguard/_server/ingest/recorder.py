@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from ..._core.loops.adoption import SpanReceived
 from ..._core.loops.arrivals import FINGERPRINT_BYTES
@@ -11,6 +10,8 @@ from ..._core.loops.events import Event, UsageAdded
 from ..._core.loops.facts import Fact
 from ..._core.loops.reference import LoopRef
 from ..._guard.core import GuardCore
+from ..._sources.recordings.nodes import SpanNode
+from ..._sources.recordings.player import Player
 from ..._sources.recordings.span import RecordedSpan
 
 _ODD_MULTIPLIER = 0x9E3779B97F4A7C15
@@ -24,17 +25,16 @@ class SpanRecorder:
         self.policy, self.store, self.publish = guard.policy, guard.store, guard.publish
         self.has_journal = True
         self.facts: list[Fact] = []
-        """Those of the span that was played last; likewise the usage."""
+        """Those of the span that is being played; likewise the usage, if there are quotas."""
         self.usage: list[UsageAdded] = []
         self._unmarked: RecordedSpan | None = None
 
-    @contextmanager
-    def playing(self, span: RecordedSpan) -> Iterator[None]:
-        self.facts, self.usage, self._unmarked = [], [], span
-        yield
+    def play(self, player: Player, node: SpanNode) -> None:
+        self.facts, self.usage, self._unmarked = [], [], node.span
+        player.play(node)
         # A span that only repeats its children makes no fact. Mark it anyway, or it would count if resent alone.
-        if self._unmarked is not None and (tree := self.store.get(span.trace_id)):
-            self.guard.record([_received(span, tree.root.ref)])
+        if self._unmarked is not None and (tree := self.store.get(node.span.trace_id)):
+            self.guard.record([_received(node.span, tree.root.ref)])
         self._unmarked = None
 
     def record(self, facts: Sequence[Fact]) -> None:
@@ -42,7 +42,7 @@ class SpanRecorder:
         if span is not None and facts[0].span_id == span.span_id and facts[0].time_ns == span.end_ns:
             self._unmarked, facts = None, [_received(span, facts[0].loop), *facts]
         self.facts += facts
-        self.guard.record(facts, self._note_usage)
+        self.guard.record(facts, self._note_usage if self.policy.quotas else None)
 
     def _note_usage(self, events: Sequence[Event]) -> None:
         self.usage += [event for event in events if type(event) is UsageAdded]

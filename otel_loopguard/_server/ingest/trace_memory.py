@@ -18,11 +18,7 @@ _SHARED_CALLS = 4
 class TraceMemory:
     def __init__(self, trace_id: int, arrivals: Arrivals) -> None:
         """It begins with what the tree knows, since another replica may have had the spans so far."""
-        self.calls = OpenTrace(trace_id)
-        self.calls.recent_calls = [
-            SeenCall(scopes, started_ns, ended_ns, tool, usage, has_content)
-            for scopes, started_ns, ended_ns, tool, usage, has_content in arrivals.last_calls
-        ]
+        self.calls = OpenTrace(trace_id, recent_calls=[SeenCall(*each) for each in arrivals.last_calls])
         self.placeholders: dict[int, OpenSpan] = {}
         """For the parents that have not come, by their ids."""
         self.root_attributes: Attributes = {}

@@ -100,7 +100,9 @@ def last_model_inside(span: OpenSpan) -> SeenCall | None:
 
 def pass_to_parent(span: OpenSpan) -> None:
     if parent := span.parent:
-        parent.contains |= span.contains & (PAST_A_BOUNDARY if span.loop and span.loop.kind == "agent" else _PAST_A_SPAN)
+        parent.contains |= span.contains & (
+            PAST_A_BOUNDARY if span.loop and span.loop.kind == "agent" else _PAST_A_SPAN
+        )
         if span.usage is not None:
             parent.add_usage(span.usage)
 
