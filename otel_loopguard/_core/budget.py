@@ -12,8 +12,13 @@ from .decision import Finding, Reason, plain_number
 from .quota import Use
 
 
+class _Loaded:
+    # No field, so that it is neither compared nor saved.
+    __slots__ = ("_file_sets_steps",)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Budget:
+class Budget(_Loaded):
     """A loop stops when it reaches any of these. None turns a limit off."""
 
     max_iterations: int | None = 50
@@ -29,8 +34,8 @@ class Budget:
 
     @property
     def _has_default_steps(self) -> bool:
-        """By identity, which tells a limit that was left out from one that was set to the same number."""
-        return self.max_steps is DEFAULT_BUDGET.max_steps
+        """False where a policy file sets the limit, even to the same number."""
+        return self.max_steps == DEFAULT_BUDGET.max_steps and not hasattr(self, "_file_sets_steps")
 
 
 DEFAULT_BUDGET = Budget()

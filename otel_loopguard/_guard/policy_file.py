@@ -185,6 +185,8 @@ def _policy(table: _Table, base: Policy) -> Policy:
         if key in given:
             # A model of risk is fitted as a whole, so it inherits nothing.
             settings[key] = table[key].build(kind, None if kind is Risk else getattr(base, key))
+    if "budget" in given and ("max_steps" in given["budget"] or not base.budget._has_default_steps):
+        object.__setattr__(settings["budget"], "_file_sets_steps", True)
     if (preset := given.get("preset")) is not None:
         require(preset in tuple(PRESETS), f"{table.where}preset", f"one of {', '.join(PRESETS)}", preset)
         settings["detectors"] = PRESETS[preset]
