@@ -20,21 +20,14 @@ if TYPE_CHECKING:
 
 
 def dashboard_app(
-    journal: Path,
-    *,
-    host: str,
-    token: str | None,
-    trace_url: str | None,
-    allow_writes: bool = False,
-    redis_url: str | None = None,
-    control: Control | None = None,
+    journal: Path, *, redis_url: str | None = None, control: Control | None = None, **options: Any
 ) -> Starlette:
+    """`options` are those of `create_app`."""
     require_extra()
     from .app import create_app
 
     control = _control_through(redis_url) if redis_url else control
-    followed = Journal(journal, missing_ok=True)
-    return create_app(followed, host=host, token=token, trace_url=trace_url, control=control, allow_writes=allow_writes)
+    return create_app(Journal(journal, missing_ok=True), control=control, **options)
 
 
 @contextlib.contextmanager

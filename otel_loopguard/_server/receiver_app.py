@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
 
@@ -46,14 +46,11 @@ def receiver_app(
     bounds: Bounds,
     *,
     max_body_bytes: int,
-    host: str,
-    token: str | None = None,
-    trace_url: str | None = None,
-    allow_writes: bool = False,
     journal: Path | None = None,
     redis_url: str | None = None,
+    **options: Any,
 ) -> Starlette:
-    """Raises `ServerError` or `PolicyError` for a setting that is wrong."""
+    """`options` are those of `create_app`. Raises `ServerError` or `PolicyError` for a setting that is wrong."""
     policy, problems = resolve_policy(policy_source), Problems()
     publisher, webhook = Publisher(problems), WebhookSender(problems.report)
     publisher.add_output("webhook", webhook, Decided, Resumed)
@@ -88,16 +85,9 @@ def receiver_app(
     limit = f"The body, unpacked, is over the limit of {max_body_bytes / 2**20:g} MiB."
     bodies = BodyReader(max_body_bytes, f"{limit} Send smaller batches, or raise --max-body-mb.")
     control = ControlRoutes(guard, quotas, redis_url, bodies)
-    app = create_app(
-        Journal(journal, missing_ok=True) if journal else held_journal(publisher),
-        host=host,
-        token=token,
-        trace_url=trace_url,
-        control=control.control,
-        allow_writes=allow_writes,
-        routes=[*Receiver(ingester, bodies).routes, *control.routes],
-        lifespan=lifespan,
-    )
+    shown = Journal(journal, missing_ok=True) if journal else held_journal(publisher)
+    routes = [*Receiver(ingester, bodies).routes, *control.routes]
+    app = create_app(shown, control=control.control, routes=routes, lifespan=lifespan, **options)
     if journal:  # last, so that a wrong setting leaves no file behind
         publisher.add_output("journal", JournalWriter(journal, problems.report))
     return app

@@ -24,7 +24,7 @@ _REDACTION = re.compile(
     r"[\W_]*(?:redacted|[\[<](?:masked|filtered|omitted|hidden)|scrubbed due to.*|fully masked.*)[\W_]*|\"?\*{3,}\"?",
     re.IGNORECASE,
 )
-REDACTION_STARTS = '[<_*"Rr'
+_REDACTION_STARTS = '[<_*"Rr'
 _MAX_REDACTION = 64
 
 
@@ -101,7 +101,7 @@ def to_text(value: object) -> str | None:
 def to_content(value: object) -> str | None:
     """Captured text, or None where it is missing or was redacted."""
     text = value if type(value) is str else to_text(value)
-    if text and len(text) <= _MAX_REDACTION and text[0] in REDACTION_STARTS and _REDACTION.fullmatch(text):
+    if text and len(text) <= _MAX_REDACTION and text[0] in _REDACTION_STARTS and _REDACTION.fullmatch(text):
         return None
     return text
 

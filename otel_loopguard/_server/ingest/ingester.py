@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from ..._core import names
 from ..._core.loops.arrivals import Arrivals
+from ..._core.loops.events import FaultContained
 from ..._core.loops.identity import Account
 from ..._core.loops.reference import Key
 from ..._guard.core import GuardCore
@@ -64,6 +65,8 @@ class SpanIngester:
                     self._take_trace(trace_id, with_times(each, time_ns()))
                 except TooLargeError as error:
                     rejected, cause = rejected + len(each), str(error)
+                except Exception as error:  # the request's other traces are still judged
+                    self._guard.publish([FaultContained("receiver", error)])
         if changed := [trace_id for trace_id in traces if self._guard.store.get(trace_id)]:
             self._guard.store.catch_up(changed)
             if self._guard.policy.quotas:
@@ -114,6 +117,7 @@ class SpanIngester:
             return arrivals
         self._guard.store.forget(trace_id)
         self._memories.pop(trace_id, None)
+        self._roots.pop(trace_id, None)
         return _NOTHING_YET
 
     def _play_whole(self, trace: RecordedTrace, nodes: list[SpanNode]) -> None:

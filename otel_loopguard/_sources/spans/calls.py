@@ -11,9 +11,9 @@ from opentelemetry.sdk.trace import ReadableSpan
 from ..._core.steps import ToolCall, Usage
 from ..messages.parsing import Message, RequestedCall, block_text
 from ..messages.request_tail import results_of
-from ..values import REDACTION_STARTS, Attributes, first_value, parse_json, to_arguments, to_content, to_label, to_text
+from ..values import Attributes, first_value, parse_json, to_arguments, to_content, to_label, to_text
 
-_MAY_BE_WRAPPED = "{" + REDACTION_STARTS
+_WRAPPED_RESULTS = ('{"output": ', '{"type": "tool"', '{"lc": ', '{"content": ', '[{"text": ')
 
 Kind = Literal["agent", "model", "usage", "tool", "retrieval"]
 """A span of the kind `usage` uses tokens but is no step: an embedding, or an operation that we do not know."""
@@ -72,6 +72,22 @@ class ModelCall(Struct):
         return self
 
 
+class ToolReport(Struct):
+    """A tool call or a retrieval, with its values as the span has them."""
+
+    name: object
+    arguments: object
+    result: object
+    is_error: bool = False
+
+    def as_call(self, span: ReadableSpan, started_ns: int, ended_ns: int, *, has_failed: bool) -> ToolCall:
+        is_error, result = self.is_error or has_failed, _unwrap_result(self.result)
+        if is_error and not result:
+            result = _failure_text(span)
+        name = to_label(self.name or span.name) or "tool"
+        return ToolCall(name, _unwrap_arguments(self.arguments), result, is_error, started_ns, ended_ns)
+
+
 class Dialect(Protocol):
     """Each module of `dialects` is one."""
 
@@ -84,19 +100,7 @@ class Dialect(Protocol):
 
     def read_model(self, span: ReadableSpan, attributes: Attributes) -> ModelCall: ...
 
-    def read_tool(self, span: ReadableSpan, attributes: Attributes) -> ToolCall:
-        """For a tool call or a retrieval."""
-
-
-def make_tool_call(
-    span: ReadableSpan, name: object, arguments: object, result: object, *, is_error: bool = False
-) -> ToolCall:
-    text = result if type(result) is str and result[:1] not in _MAY_BE_WRAPPED else _unwrap_result(result)
-    is_error = is_error or not span.status.is_ok
-    if is_error and not text:
-        text = _failure_text(span)
-    label = to_label(name or span.name) or "tool"
-    return ToolCall(label, _unwrap_arguments(arguments), text, is_error, span.start_time or 0, span.end_time or 0)
+    def read_tool(self, span: ReadableSpan, attributes: Attributes) -> ToolReport: ...
 
 
 def _failure_text(span: ReadableSpan) -> str:
@@ -116,18 +120,14 @@ def _unwrap_arguments(value: object) -> str | None:
 
 def _unwrap_result(value: object) -> str | None:
     """The result without the serialised LangChain message around it, whose ids change on every call."""
-    if not isinstance(value, str):
+    if not (isinstance(value, str) and value.startswith(_WRAPPED_RESULTS)):
         return to_content(value)
-    if value.startswith(('{"output": ', '{"type": "tool"', '{"lc": ', '{"content": ', '[{"text": ')):
-        parsed: Any = parse_json(value)
-        if isinstance(parsed, list):
-            return block_text(parsed)
-        if isinstance(parsed, dict):
-            is_envelope = parsed.keys() == {"output", "kwargs"}
-            inner = parsed["output"] if is_envelope else parsed
-            message = (first_value(inner, "kwargs", "data") or inner) if isinstance(inner, dict) else None
-            if isinstance(message, dict) and "tool_call_id" in message:
-                return block_text(message.get("content"))
-            if is_envelope:
-                return to_text(inner)
-    return to_content(value)
+    parsed: Any = parse_json(value)
+    if not isinstance(parsed, dict):
+        return block_text(parsed or value)
+    is_envelope = parsed.keys() == {"output", "kwargs"}
+    inner = parsed["output"] if is_envelope else parsed
+    message = (first_value(inner, "kwargs", "data") or inner) if isinstance(inner, dict) else None
+    if isinstance(message, dict) and "tool_call_id" in message:
+        return block_text(message.get("content"))
+    return to_text(inner) if is_envelope else value

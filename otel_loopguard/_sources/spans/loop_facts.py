@@ -22,7 +22,8 @@ def iteration_facts(span: OpenSpan, reading: Reading) -> list[Fact]:
         around = around.parent
     if around is not None:
         around.contains |= duplicates.SCORED
-    about, status = (loop, reading.ended_ns, span.id), _status_of(reading)
+    about = loop, reading.ended_ns, span.id
+    status: Status = _failure_of(reading) if reading.has_failed else "success"
     facts: list[Fact] = [IterationMade(*about, reading.started_ns, score, status, turn, reading.worker, place.agents)]
     if reading.round is not None:
         facts.append(RoundMade(*about, round=fingerprint_round(reading.round, loop.policy)))
@@ -60,8 +61,6 @@ def closing_of_request(span: OpenSpan, reading: Reading, loop: LoopRef) -> list[
     return [LoopClosed(loop, reading.ended_ns, span.id, ending=reading.ending, may_resume=True)]
 
 
-def _status_of(reading: Reading) -> Status:
-    if not reading.has_failed:
-        return "success"
+def _failure_of(reading: Reading) -> Status:
     cause = f"{reading.attributes.get('error.type')} {(reading.span.status.description or '')[:200]}".lower()
     return "timeout" if "timeout" in cause or "timed out" in cause else "failed"

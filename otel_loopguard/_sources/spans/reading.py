@@ -147,7 +147,7 @@ def read_span(span: ReadableSpan, attributes: Attributes, report: Report | None)
         if not ITERATION_KEYS.isdisjoint(attributes):
             reading.is_iteration = True
             _read_score(attributes, reading)
-        dialect, kind = _classify(span.name, attributes)
+        dialect, kind = (None, None) if _DIALECT_KEYS.isdisjoint(attributes) else _classify(span.name, attributes)
         if kind == "agent" or not _OWN_KEYS.isdisjoint(attributes):
             _read_own_attributes(attributes, dialect, kind, reading)
         if dialect is not None and kind is not None:
@@ -176,7 +176,9 @@ def _read_call(dialect: Dialect, kind: Kind, reading: Reading) -> None:
     span, attributes, is_tool = reading.span, reading.attributes, kind in ("tool", "retrieval")
     try:
         if is_tool:
-            reading.kind, reading.tools = kind, (dialect.read_tool(span, attributes),)
+            tool = dialect.read_tool(span, attributes)
+            reading.tools = (tool.as_call(span, reading.started_ns, reading.ended_ns, has_failed=reading.has_failed),)
+            reading.kind = kind
         elif (model := dialect.read_model(span, attributes)).usage or kind != "agent":
             model.has_failed = kind != "agent" and (reading.has_failed or "error.type" in attributes)
             reading.kind, reading.model = kind, model

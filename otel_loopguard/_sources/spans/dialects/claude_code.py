@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...usage import first_amount, make_usage
 from ...values import Attributes, first_value
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 from . import genai
 
 # Other libraries use "span.type" too. Each of these is on one kind of span.
@@ -43,13 +42,13 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     name = first_value(attributes, "gen_ai.tool.name", "tool_name")
     if span.name == _EXECUTION:
-        return make_tool_call(span, name, None, attributes.get("error"), is_error=True)
+        return ToolReport(name, None, attributes.get("error"), is_error=True)
     output = next((event.attributes or {} for event in span.events if event.name == "tool.output"), {})
     arguments = first_value(attributes, "gen_ai.tool.call.arguments", "tool_input", "full_command", "file_path")
     result = first_value(output, "output", "content", "diff")
     if name in ("Edit", "Write") and arguments is not None and result is not None:
         arguments = {"file_path": arguments, "change": result}  # its "output" is what it was asked to write
-    return make_tool_call(span, name, arguments, result)
+    return ToolReport(name, arguments, result)

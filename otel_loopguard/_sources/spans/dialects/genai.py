@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall, Usage
+from ...._core.steps import Usage
 from ...messages.parsing import Message, read_messages
 from ...messages.request_tail import read_request
 from ...usage import MAX_COUNT, first_amount, make_usage, with_rates
 from ...values import Attributes, first_value, parse_json, to_label
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 from . import gemini_cli, logfire
 
 OPERATION = "gen_ai.operation.name"
@@ -123,10 +123,10 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call.set_reply(read_messages(reply))
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     if attributes.get(OPERATION) == "retrieval":
         query, documents = attributes.get("gen_ai.retrieval.query.text"), attributes.get("gen_ai.retrieval.documents")
-        return make_tool_call(span, span.name, query, _identified(documents))
+        return ToolReport(span.name, query, _identified(documents))
     arguments, result = attributes.get("gen_ai.tool.call.arguments"), attributes.get("gen_ai.tool.call.result")
     is_error = attributes.get("gen_ai.tool.status") == "error" or "error.type" in attributes
     if attributes.get(OPERATION) == gemini_cli.OPERATION and arguments is None:
@@ -134,7 +134,7 @@ def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
         is_error |= has_failed
     if arguments is None or result is None:
         arguments, result = _content_elsewhere(span, attributes, arguments, result)
-    return make_tool_call(span, attributes.get(_TOOL_NAME), arguments, result, is_error=is_error)
+    return ToolReport(attributes.get(_TOOL_NAME), arguments, result, is_error)
 
 
 def _identified(documents: object) -> object:

@@ -7,12 +7,11 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...messages.parsing import MAX_REPLY, read_messages
 from ...messages.request_tail import read_request
 from ...usage import provider_usage
 from ...values import Attributes, first_value, parse_json, to_label
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 
 _AGENT = "haystack.agent.max_steps"
 _REQUEST = "haystack.agent.step.llm.input"
@@ -49,9 +48,8 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call.set_reply(read_messages(replies or [{"role": "assistant", "content": texts}]))
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
-    return make_tool_call(
-        span,
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
+    return ToolReport(
         attributes[_TOOL_NAME],
         attributes.get("haystack.agent.step.tool.input"),
         attributes.get("haystack.agent.step.tool.output"),

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...messages.parsing import Message, read_messages
 from ...messages.request_tail import read_request
 from ...usage import first_amount, provider_usage
 from ...values import Attributes, parse_json, to_content, to_label
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 
 _PREFIX = "langfuse.observation."
 _TYPE = _PREFIX + "type"
@@ -45,10 +44,10 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call.set_reply(read_messages(output) or [Message("assistant", to_content(output) or "")])
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     is_error = attributes.get(_PREFIX + "level") == "ERROR"
     result = attributes.get(_PREFIX + "output", attributes.get(_PREFIX + "status_message"))
-    return make_tool_call(span, span.name, attributes.get(_PREFIX + "input"), result, is_error=is_error)
+    return ToolReport(span.name, attributes.get(_PREFIX + "input"), result, is_error)
 
 
 def _cost(attributes: Attributes) -> float | None:

@@ -6,9 +6,8 @@ import re
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...values import Attributes
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 
 _SUMMARY = "llamaindex.step.input_summary"
 _TOOL_NAME = re.compile(r"ToolCall\(tool_name='([^']*)'")
@@ -29,6 +28,6 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return ModelCall()
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     name = _TOOL_NAME.match(str(attributes[_SUMMARY]))
-    return make_tool_call(span, name and name[1], None, None)
+    return ToolReport(name and name[1], None, None)

@@ -6,12 +6,11 @@ import re
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...messages.parsing import Message, read_flattened, read_flattened_request
 from ...messages.request_tail import read_request
 from ...usage import first_amount, make_usage, with_rates
 from ...values import Attributes, first_value, to_label
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 
 _KIND = "openinference.span.kind"
 # The kind is written last, so a span that reaches the attribute limit can lose it.
@@ -70,10 +69,10 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call.set_reply(read_flattened(attributes, "llm.output_messages."))
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     name, arguments = attributes.get("tool.name"), attributes.get("input.value")
     documents = [value for key, value in attributes.items() if key.endswith(".document.content")]
-    return make_tool_call(span, name, arguments, documents or attributes.get("output.value"))
+    return ToolReport(name, arguments, documents or attributes.get("output.value"))
 
 
 def _input_messages(attributes: Attributes) -> list[Message]:

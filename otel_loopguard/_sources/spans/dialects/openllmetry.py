@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...messages.parsing import read_flattened, read_flattened_request
 from ...values import Attributes, first_value, to_label
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 from . import genai
 
 _KIND = "traceloop.span.kind"
@@ -40,9 +39,8 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
-    return make_tool_call(
-        span,
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
+    return ToolReport(
         first_value(attributes, "gen_ai.tool.name", "traceloop.entity.name"),
         first_value(attributes, "gen_ai.tool.call.arguments", "traceloop.entity.input"),
         first_value(attributes, "gen_ai.tool.call.result", "traceloop.entity.output"),

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from ...._core.steps import ToolCall
 from ...messages.parsing import read_messages
 from ...messages.request_tail import read_request
 from ...usage import first_amount, make_usage
 from ...values import Attributes, first_value, parse_json, to_label
-from ..calls import Kind, ModelCall, make_tool_call
+from ..calls import Kind, ModelCall, ToolReport
 
 _OPERATION = "ai.operationId"
 
@@ -55,7 +54,7 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
     return call.set_reply(read_messages([reply]))
 
 
-def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolCall:
+def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     arguments = first_value(attributes, "ai.toolCall.args", "ai.toolCall.input")
     result = first_value(attributes, "ai.toolCall.result", "ai.toolCall.output")
-    return make_tool_call(span, attributes.get("ai.toolCall.name"), arguments, result)
+    return ToolReport(attributes.get("ai.toolCall.name"), arguments, result)
