@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import weakref
-from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 from opentelemetry.context import Context
-from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
-from opentelemetry.trace import TracerProvider
 
-from ._core.decision import Decision
 from ._core.loops.answers import Question
-from ._core.policy import Policy
 from ._guard.core import GuardCore
 from ._guard.guard import Guard, Purpose
 from ._guard.ids import TraceId, question_about
-from ._guard.policy_file import PolicySource
 from ._sources import catalogue
-from ._sources.pricing import load_prices_for
 from ._sources.spans.open_spans import process_spans
 from ._sources.spans.questions import located, open_root
 from ._sources.spans.tracker import Tracker
@@ -34,36 +26,7 @@ class LoopGuardProcessor(Guard, SpanProcessor):
     It is a `Guard`, with the same arguments, whose questions and commands default to the current span's loop.
     """
 
-    def __init__(
-        self,
-        policy: PolicySource = None,
-        *,
-        tracer_provider: TracerProvider | None = None,
-        meter_provider: MeterProvider | None = None,
-        on_decision: Callable[[Decision], object] | None = None,
-        journal: str | os.PathLike[str] | None = None,
-        journal_max_mb: float | None = None,
-        redis_url: str | None = None,
-        max_loops: int | None = None,
-        expiry_seconds: float | None = None,
-    ) -> None:
-        super().__init__(
-            policy,
-            tracer_provider=tracer_provider,
-            meter_provider=meter_provider,
-            on_decision=on_decision,
-            journal=journal,
-            journal_max_mb=journal_max_mb,
-            redis_url=redis_url,
-            max_loops=max_loops,
-            expiry_seconds=expiry_seconds,
-        )
-        is_configured = any(each is not None for each in (policy, meter_provider, on_decision, journal, redis_url))
-        self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
-        self._ends_early = False
-        if self._core.has_journal or self._core.store.is_shared:
-            catalogue.load()  # both keep each call's cost
-        _processors.append(weakref.ref(self, _forget))
+    _ends_early: bool
 
     @property
     def guard(self) -> Guard:
@@ -95,9 +58,12 @@ class LoopGuardProcessor(Guard, SpanProcessor):
         _forget(weakref.ref(self))
         self.close()
 
-    def _use_policy(self, policy: Policy) -> None:
-        load_prices_for(policy)
-        super()._use_policy(policy)
+    def _finish_set_up(self, *, is_configured: bool) -> None:
+        self._tracker = Tracker(self._core, process_spans, is_configured=is_configured)
+        self._ends_early = False
+        if self._core.has_journal or self._core.store.is_shared:
+            catalogue.load()  # both keep each call's cost
+        _processors.append(weakref.ref(self, _forget))
 
     def _find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
         return process_spans.find_span(trace_id, span_id)
@@ -134,16 +100,18 @@ def processor_of(guard: Guard | None) -> LoopGuardProcessor:
     """The guard as one that finds the caller's loop by the current span. Without one, the default processor."""
     if guard is None or isinstance(guard, LoopGuardProcessor):
         return guard or default_processor()
-    return _GuardWithSpans(guard)
+    guard._with_spans = guard._with_spans or _GuardWithSpans(guard)
+    return cast(LoopGuardProcessor, guard._with_spans)
 
 
 class _GuardWithSpans(LoopGuardProcessor):
-    """Shares all its parts with a plain guard, and answers for every trace itself."""
+    """Adds a tracker to a plain guard, whose other parts it uses. It answers for every trace itself."""
 
     def __init__(self, guard: Guard) -> None:
-        vars(self).update(vars(guard))
-        self._tracker = vars(guard).get("_tracker") or Tracker(self._core, process_spans)
-        vars(guard)["_tracker"] = self._tracker
+        self._guard, self._tracker = guard, Tracker(guard._core, process_spans)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._guard, name)
 
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         return self._core, super()._ask(trace_id, loop_id, purpose)[1]

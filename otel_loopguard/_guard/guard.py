@@ -18,6 +18,7 @@ from .._core.loops.store import Store
 from .._core.policy import Policy
 from .._outputs.callback import Callback
 from .._outputs.publisher import Publisher
+from .._sources.pricing import load_prices_for
 from .._sources.values import to_loop_id
 from .._stores.bookmarks import Bookmarks
 from .._stores.memory import check_bounds, process_store
@@ -112,6 +113,10 @@ class Guard:
         self._publisher.add_listener("quotas", functools.partial(charge_quotas, quotas, self._core), UsageAdded)
         self._watcher = PolicyWatcher(self._use_policy, self._problems)
         self._watcher.follow(policy, resolved)
+        self._with_spans: Guard | None = None
+        """The same guard for frameworks' hooks, which find their loop by the current span."""
+        given = policy, meter_provider, on_decision, journal, redis_url
+        self._finish_set_up(is_configured=any(each is not None for each in given))
 
     @property
     def policy(self) -> Policy:
@@ -197,6 +202,9 @@ class Guard:
         self._watcher.close()
         self._publisher.close()
 
+    def _finish_set_up(self, *, is_configured: bool) -> None:
+        """For the processor, which has the same arguments."""
+
     def _find_span(self, trace_id: int, span_id: int | None) -> ReadableSpan | None:
         return None
 
@@ -216,6 +224,7 @@ class Guard:
         return contextlib.nullcontext()
 
     def _use_policy(self, policy: Policy) -> None:
+        load_prices_for(policy)
         self._core.policy = policy
         self._webhook.configure(policy.webhook)
         if policy.quotas and isinstance(self._core.quotas, MemoryQuotas):

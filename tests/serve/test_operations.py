@@ -11,8 +11,9 @@ import pytest
 
 from otel_loopguard import Budget, Policy, Quota, ToolPolicy
 from otel_loopguard._guard import ids
+from otel_loopguard._server.ingest.ingester import SpanIngester
 from otel_loopguard._server.receiver_app import Bounds
-from tests.replay.recordings import protobuf, replayed
+from tests.replay.recordings import T0, protobuf, replayed
 from tests.serve.scenes import AGENT, STALL, Scene, Server, lines_of
 from tests.support.redis_server import wait_until
 
@@ -291,3 +292,26 @@ def test_the_webhook_hears_of_a_warning_and_a_stop_once(tmp_path):
         Server.running.close()
         hook.shutdown()
     assert ["stalled" in body["text"] for body in bodies] == [True, True]
+
+
+def test_a_new_run_with_an_old_trace_id_is_not_charged_to_the_old_user():
+    server = Server(Policy(quotas=[Quota(per="user.id", max_tokens=10**6)]))
+    first, second = Scene(), Scene(clock=T0 + 10**12)
+    with first.span({"user.id": "ann"}):
+        first.chat()
+    server.send(first.spans)
+    with second.span({"user.id": "bob"}):
+        second.chat()
+        send_new(server, second)
+    send_new(server, second)
+    rows = server.http.get("/v1/quotas").json()["quotas"]
+    assert {row["key"]: row["used"] for row in rows} == {"ann": 100, "bob": 100}
+
+
+def test_a_fault_in_one_trace_does_not_cost_the_others_of_its_request(monkeypatch, caplog):
+    monkeypatch.delenv("LOOPGUARD_RAISE_FAULTS")
+    take, server = SpanIngester._take_trace, Server()
+    monkeypatch.setattr(SpanIngester, "_take_trace", lambda self, key, spans: take(self, key, spans if key == 2 else 0))
+    server.send([*Scene(1).errors(0, parent=99), *Scene(2).errors(0, parent=99)])
+    assert server.ask(2)["reason"] == "target_met"
+    assert "A fault in the receiver was contained" in caplog.text

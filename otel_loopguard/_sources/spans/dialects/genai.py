@@ -12,7 +12,7 @@ from ...messages.request_tail import read_request
 from ...usage import MAX_COUNT, first_amount, make_usage, with_rates
 from ...values import Attributes, first_value, parse_json, to_label
 from ..calls import Kind, ModelCall, ToolReport
-from . import gemini_cli, logfire
+from . import gemini_cli
 
 OPERATION = "gen_ai.operation.name"
 _TOOL_NAME = "gen_ai.tool.name"
@@ -63,13 +63,15 @@ _KINDS: dict[object, Kind] = {
 # Google ADK adds this span after parallel calls, each of which has its own.
 _FALSE_TOOL = "(merged tools)"
 _ADK = "gcp.vertex.agent."
+# Logfire reports a streamed call twice: in a span that ends as the stream opens, and in a log when it closes.
+_LOGFIRE_REQUEST, _LOGFIRE_TYPE = "request_data", "logfire.span_type"
+# The response's model is none of these, because Logfire copies it from the request.
+_OUTCOME_PREFIXES = ("gen_ai.response.id", "gen_ai.usage.", "gen_ai.output.", "response_data", "error.type")
 
 
 def kind(span_name: str, attributes: Attributes) -> Kind | None:
     operation = attributes.get(OPERATION)
-    if attributes.get(_TOOL_NAME) == _FALSE_TOOL:
-        return None
-    if logfire.REQUEST in attributes and logfire.only_opens_a_stream(attributes):
+    if attributes.get(_TOOL_NAME) == _FALSE_TOOL or (_LOGFIRE_REQUEST in attributes and _opens_a_stream(attributes)):
         return None
     if operation is None:
         return "tool" if _TOOL_NAME in attributes else "model"
@@ -112,8 +114,9 @@ def read_model(span: ReadableSpan, attributes: Attributes) -> ModelCall:
         provider=to_label(attributes.get("gen_ai.provider.name") or attributes.get("gen_ai.system")),
         response_id=attributes.get("gen_ai.response.id"),
     )
-    if logfire.REQUEST in attributes:
-        call.started_ns = logfire.stream_started_ns(span, attributes)
+    is_logfire_log = _LOGFIRE_REQUEST in attributes and attributes.get(_LOGFIRE_TYPE) == "log"
+    if is_logfire_log and span.end_time and (seconds := first_amount(attributes, "duration")):
+        call.started_ns = max(0, span.end_time - int(seconds * 1e9))  # a log has no length of its own
     call.set_finish_reasons(attributes.get("gen_ai.response.finish_reasons"))
     reply = attributes.get("gen_ai.output.messages") or attributes.get(_ADK + "llm_response")
     if reply is None:
@@ -135,6 +138,10 @@ def read_tool(span: ReadableSpan, attributes: Attributes) -> ToolReport:
     if arguments is None or result is None:
         arguments, result = _content_elsewhere(span, attributes, arguments, result)
     return ToolReport(attributes.get(_TOOL_NAME), arguments, result, is_error)
+
+
+def _opens_a_stream(attributes: Attributes) -> bool:
+    return attributes.get(_LOGFIRE_TYPE) == "span" and not any(key.startswith(_OUTCOME_PREFIXES) for key in attributes)
 
 
 def _identified(documents: object) -> object:
