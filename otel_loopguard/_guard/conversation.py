@@ -1,9 +1,7 @@
 """Judges a conversation from its messages: finds its loop, and counts the steps that the loop has not had."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from time import time_ns
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ from msgspec.structs import replace
 
 from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason
 from .._core.loops.facts import Fact
+from .._core.loops.loop import Loop
 from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
 from .._core.steps import ToolCall
 from .._core.text import stable_key
@@ -52,10 +51,10 @@ class Conversation:
         caller: Caller,
         bookmarks: Bookmarks,
         messages: Sequence[Any],
-        *,
-        loop_id: str | None = None,
-        model: str | None = None,
+        loop_id: str | None,
+        model: str | None,
         scope: str = "",
+        *,
         is_thread: bool = False,
         words_for: Callable[[Decision], str | None] | None = None,
     ) -> None:
@@ -83,11 +82,9 @@ class Conversation:
         return next(steps_newest_first([*self._messages, *items]))
 
     def count_reply(self, step: PastStep, reply: Reply, call: FirstHandCall) -> None:
-        reporter, reply = self.reporter, _described(reply, step)
-        loop = reporter.core.find_loop(reporter.loop)
         # A request that is sent again after its reply has more usage, but it is the same step.
-        is_again = bool(reply.calls and loop and loop.assembler and loop.assembler.awaits_tools)
-        reporter.add_reply(reply, call, is_step=not is_again)
+        is_again = step.calls and (loop := self._loop()) and loop.assembler and loop.assembler.awaits_tools
+        self.reporter.add_reply(_described(reply, step), call, is_step=not is_again)
 
     def mark_reply(self, step: PastStep, response_id: str | None, *, is_last: bool) -> None:
         """Let the next request find this loop. `is_last` says that the reply ends a stopped run."""
@@ -159,10 +156,6 @@ class Conversation:
     def _alias(self, call_or_response_id: str) -> int:
         return stable_key(f"{self._scope}\nawaits {call_or_response_id}")
 
-    def _report_key(self, step: PastStep, key: int) -> int:
-        key = key if _has_unique_id(step) else stable_key(f"{key} {step.start}")
-        return key - key % _REPORTS_OF_A_STEP
-
     def _enter(self, loop_id: str | None, *, is_known: bool = False, core: GuardCore | None = None) -> None:
         caller = self._caller
         loop = caller.joined_loop(loop_id, self._title)
@@ -170,16 +163,15 @@ class Conversation:
         if is_known and caller.core.store.is_shared:
             caller.core.store.catch_up([loop.key])
 
-    def _reported(self) -> Sequence[int]:
-        loop = self.reporter.core.find_loop(self.reporter.loop)
-        return loop.reported if loop else ()
+    def _loop(self) -> Loop | None:
+        return self.reporter.core.find_loop(self.reporter.loop)
 
     def _after_counted(self, unread: list[_Found]) -> list[_Found]:
         """The loop may have outlived the bookmarks, and it remembers only its latest steps."""
-        if len(unread) < 2 or unread[0].bookmark is not None:
+        if len(unread) < 2 or unread[0].bookmark is not None or (loop := self._loop()) is None:
             return unread
-        reported = {key - key % _REPORTS_OF_A_STEP for key in self._reported()}
-        counted = (at for at, each in enumerate(unread) if self._report_key(each.step, each.key) in reported)
+        reported = set(map(_step_key, loop.reported))
+        counted = (at for at, each in enumerate(unread) if _report_key(each.step, each.key) in reported)
         return unread[max(counted, default=0) :]
 
     # Loops that have no id.
@@ -187,18 +179,20 @@ class Conversation:
     def _follow_turns(self, unread: list[_Found], last_reply: Reply | None) -> None:
         first = unread[0].bookmark if unread else None
         self._enter(first.loop_id if first else None, is_known=first is not None)
-        turn_starts = [at + 1 for at, each in enumerate(unread) if _ends_a_turn(each.step)]
-        current_turn = max(turn_starts, default=0)
-        if first is not None and not current_turn and self._has_gone_elsewhere(unread[0]):
-            self.bookmark = replace(first, prompt=None)
-            self._read_turn_again(unread[0].step)
+        current_turn = max((at + 1 for at, each in enumerate(unread) if _ends_a_turn(each.step)), default=0)
+        if first is not None and not current_turn and self._has_gone_elsewhere(unread[0].step, first):
+            self._read_turn_again(unread[0].step, first)
             unread[0] = unread[0]._replace(bookmark=self.bookmark)
+        is_in_a_turn = first is not None
         for at, found in enumerate(unread):
-            is_new_turn = at in turn_starts or (at and self._is_written_after_a_stop(found.step))
-            if is_new_turn or not (at or first):
+            if _ends_a_turn(found.step):
+                is_in_a_turn = False
+                continue
+            if not is_in_a_turn or (at and self._is_written_after_a_stop(found.step)):
                 # An earlier turn is judged only to find the advice that it had, so nothing of it is published.
                 self._begin_turn(self._scratch() if at < current_turn else None)
-            if not _ends_a_turn(found.step) and (found.step.calls or at > current_turn):
+                is_in_a_turn = True
+            if found.step.calls or at > current_turn:
                 self._add(found, last_reply if found is unread[-1] else None)
         if unread and (current_turn == len(unread) or self._has_new_prompt(unread[-1])):
             self._begin_turn()
@@ -212,28 +206,22 @@ class Conversation:
     def _scratch(self) -> GuardCore:
         return GuardCore(self._caller.policy, MemoryStore(), lambda events: None, asking="never")
 
-    def _has_gone_elsewhere(self, found: _Found) -> bool:
+    def _has_gone_elsewhere(self, step: PastStep, bookmark: Bookmark) -> bool:
         """Whether the loop is forgotten, or has had steps that this history lacks, as when a user goes back."""
-        if found.bookmark is None or not found.step.end:
+        if not step.end:
             return False
-        if self.reporter.core.find_loop(self.reporter.loop) is None:
+        if (loop := self._loop()) is None:
             return True
-        last = next(
-            (key - key % _REPORTS_OF_A_STEP for key in reversed(self._reported()) if key % _REPORTS_OF_A_STEP), 0
-        )
-        return last not in (0, found.bookmark.step, found.bookmark.step_before)
+        last_result = next((key for key in reversed(loop.reported) if key != _step_key(key)), 0)
+        return _step_key(last_result) not in (0, bookmark.step, bookmark.step_before)
 
-    def _read_turn_again(self, last: PastStep) -> None:
+    def _read_turn_again(self, last: PastStep, kept: Bookmark) -> None:
         """As a new loop. The advice that its steps had stays as it was."""
-        kept, words_for, self._words_for = self.bookmark, self._words_for, None
+        self.bookmark, words_for, self._words_for = kept, self._words_for, None
         self._begin_turn()
-        turn = []
-        for step in chain([last], steps_newest_first(self._messages[: last.start])):
-            if not step.calls:
-                break
-            turn.append(_Found(step, self._key_of(step), None))
-        for found in reversed(turn):
-            self._add(found, None)
+        newest_first = chain([last], steps_newest_first(self._messages[: last.start]))
+        for step in reversed(list(takewhile(lambda step: step.calls, newest_first))):
+            self._add(_Found(step, self._key_of(step), None), None)
         self._words_for, self.bookmark = words_for, replace(self.bookmark, advised=kept.advised)
 
     def _is_written_after_a_stop(self, step: PastStep) -> bool:
@@ -263,7 +251,7 @@ class Conversation:
                 reply = _described(usage_of or Reply(read_request=lambda: step.messages[: step.start]), step)
                 facts += reporter.reply_facts(reply, self.bookmark.time_ns, self.bookmark.time_ns, self.bookmark.step)
         results = self._results(step, following, now_ns)
-        loop = reporter.core.find_loop(reporter.loop)
+        loop = self._loop()
         # If the reply itself has ended the loop, as by its usage, its results would count as a further step.
         has_ended = not facts and loop is not None and loop.assembler is None
         new_results = []
@@ -287,17 +275,9 @@ class Conversation:
         self._last_key = key
 
     def _mark(self, step: PastStep, key: int, time_ns: int, response_id: str | None) -> None:
-        before, report_key = self.bookmark, self._report_key(step, key)
-        self.bookmark = Bookmark(
-            self.reporter.loop.id,
-            report_key,
-            before.step,
-            step.start,
-            time_ns,
-            before.notes,
-            before.advised,
-            before.is_rebuilt,
-        )
+        before = self.bookmark
+        place = self.reporter.loop.id, _report_key(step, key), before.step, step.start, time_ns
+        self.bookmark = Bookmark(*place, before.notes, before.advised, before.is_rebuilt)
         is_awaited = step.calls and step.until == step.end
         if is_awaited and (self._is_thread or field_of(step.messages[-1], "type") is not None):
             awaiting = replace(self.bookmark, calls=tuple(map(self._awaited, step.calls[:MAX_CALLS_IN_A_STEP])))
@@ -329,34 +309,33 @@ class Conversation:
         told = None if decision.action is Action.CONTINUE else f"{decision.action} {decision.reason}"
         if told == self.bookmark.advised:
             return
-        loop = self.reporter.core.find_loop(self.reporter.loop)
-        if loop and self._bookmarks.is_shared and decision.reason == Reason.JUDGED_STUCK:
+        if self._bookmarks.is_shared and decision.reason == Reason.JUDGED_STUCK and (loop := self._loop()):
             decision = loop.decision()  # the judge's own words may quote content, which no store may hold
+        self.bookmark = replace(self.bookmark, advised=told)
         numbered = list(enumerate(following, step.end))
-        places: list[tuple[int, str | None]] = [
-            (at, each.results[-1][0] or "") for at, each in numbered if each.results
-        ]
-        places = places or [(at, None) for at, each in numbered if each.role == "user"]
-        notes = self.bookmark.notes
-        if told and places and (words := words_for(decision)):
-            notes = (*notes[1 - _MAX_NOTES :], Note(*places[-1], words))
-        self.bookmark = replace(self.bookmark, notes=notes, advised=told)
+        on_results = [(at, each.results[-1][0] or "") for at, each in numbered if each.results]
+        on_prompts = [(at, None) for at, each in numbered if each.role == "user"]
+        if told and (places := on_results or on_prompts) and (words := words_for(decision)):
+            position, call_id = places[-1]
+            notes = (*self.bookmark.notes[1 - _MAX_NOTES :], Note(position, call_id, words))
+            self.bookmark = replace(self.bookmark, notes=notes)
 
 
 def observe(
-    core: GuardCore,
-    bookmarks: Bookmarks,
-    messages: Sequence[Any],
-    loop_id: str | None,
-    usage: object,
-    model: str | None,
+    core: GuardCore, bookmarks: Bookmarks, messages: Sequence[Any], loop_id: str | None, usage: Any, model: str | None
 ) -> Decision:
     """It stands apart from any spans, which may be reporting the same calls."""
-    reply = Reply(
-        usage=None if usage is None else provider_usage(as_mapping(usage)), model=model, read_request=lambda: messages
-    )
-    caller = Caller(core, ignores_spans=True)
-    return Conversation(caller, bookmarks, messages, loop_id=loop_id, model=model).follow(None, reply)
+    used = None if usage is None else provider_usage(as_mapping(usage))
+    conversation = Conversation(Caller(core, ignores_spans=True), bookmarks, messages, loop_id, model)
+    return conversation.follow(None, Reply(usage=used, model=model, read_request=lambda: messages))
+
+
+def _report_key(step: PastStep, key: int) -> int:
+    return _step_key(key if _has_unique_id(step) else stable_key(f"{key} {step.start}"))
+
+
+def _step_key(report_key: int) -> int:
+    return report_key - report_key % _REPORTS_OF_A_STEP
 
 
 def _described(reply: Reply, step: PastStep) -> Reply:

@@ -1,7 +1,5 @@
 """Works on an `AssistantAgent`'s tools and context, since AutoGen has no hook before a tool or a model call."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -10,8 +8,8 @@ from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import FunctionExecutionResultMessage, UserMessage
 from autogen_core.tools import StaticStreamWorkbench, TextResultContent, ToolResult, ToolSchema, Workbench
 
-from ._hook import check_tool
-from ._verdict import with_note
+from ._tools import check_tool
+from ._words import with_note
 
 
 class CheckedWorkbench(StaticStreamWorkbench):

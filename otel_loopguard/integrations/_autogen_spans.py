@@ -1,19 +1,16 @@
 """Tells the guard what AutoGen's spans leave out: model calls, and the arguments and results of tools."""
 
-from __future__ import annotations
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
+from autogen_agentchat import messages
 from autogen_agentchat.base import Response
-from autogen_agentchat.messages import (
-    BaseAgentEvent,
-    BaseChatMessage,
-    ThoughtEvent,
-    ToolCallExecutionEvent,
-    ToolCallRequestEvent,
-)
+from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage
 from opentelemetry.context import Context
 
 from .._own_span import OwnSpan
 from .._sources.spans.dialects import genai
+from ._host import attached, contained
 
 AgentItem = BaseAgentEvent | BaseChatMessage | Response
 
@@ -31,24 +28,32 @@ class AgentRun:
         self._thought: str | None = None
         self._tool_spans: list[OwnSpan] = []
 
-    @property
-    def context(self) -> Context:
-        """For the agent's next move. A model span from the client's instrumentor falls inside ours, and counts once."""
-        return (self._model_span or self.span).context
-
     def expect_model_call(self) -> None:
-        self._model_span, self._thought = self._child("loopguard.model"), None
+        self._model_span, self._thought = OwnSpan("loopguard.model", parent=self.span.context), None
 
-    def observe(self, item: AgentItem) -> None:
-        if isinstance(item, ThoughtEvent):
+    async def follow(self, stream: AsyncGenerator[AgentItem, None]) -> AsyncGenerator[AgentItem, None]:
+        """A model span from the client's instrumentor falls inside ours, and counts once."""
+        async with aclosing(stream):
+            while True:
+                # Only around each move: a context that is attached across a `yield` would leak into the caller.
+                with attached((self._model_span or self.span).context):
+                    item = await anext(stream, None)
+                if item is None:
+                    return
+                with contained():
+                    self._observe(item)
+                yield item
+
+    def _observe(self, item: AgentItem) -> None:
+        if isinstance(item, messages.ThoughtEvent):
             self._thought = item.content
-        elif isinstance(item, ToolCallRequestEvent):
+        elif isinstance(item, messages.ToolCallRequestEvent):
             self._end_model_call(item, self._thought)
             for call in item.content:
-                span = self._child("loopguard.tool")
+                span = OwnSpan("loopguard.tool", parent=self.span.context)
                 span.report.attributes |= {"gen_ai.tool.name": call.name, "gen_ai.tool.call.arguments": call.arguments}
                 self._tool_spans.append(span)
-        elif isinstance(item, ToolCallExecutionEvent):
+        elif isinstance(item, messages.ToolCallExecutionEvent):
             spans, self._tool_spans = self._tool_spans, []
             for span, result in zip(spans, item.content, strict=False):
                 status = "error" if result.is_error else "success"
@@ -72,16 +77,10 @@ class AgentRun:
             # The turn has ended with the tools' results, or with a handoff, and no further call.
             span.span.update_name("loopguard.end_of_turn")
         else:
-            self.has_called, span.report.thought = True, thought
-            span.report.attributes[genai.OPERATION] = "chat"
-            if self._model is not None:
-                span.report.attributes[genai.MODEL] = self._model
+            self.has_called, span.report.thought, told = True, thought, span.report.attributes
+            told.update({genai.OPERATION: "chat", genai.MODEL: self._model})
             if usage.prompt_tokens or usage.completion_tokens:  # a stream that was not asked for usage gives zeros
-                counts = {genai.INPUT_TOKENS: usage.prompt_tokens, genai.OUTPUT_TOKENS: usage.completion_tokens}
-                span.report.attributes.update(counts)
-            if isinstance(message, ToolCallRequestEvent):
-                span.report.attributes["gen_ai.response.finish_reasons"] = "tool_calls"
+                told.update({genai.INPUT_TOKENS: usage.prompt_tokens, genai.OUTPUT_TOKENS: usage.completion_tokens})
+            if isinstance(message, messages.ToolCallRequestEvent):
+                told["gen_ai.response.finish_reasons"] = "tool_calls"
         span.end()
-
-    def _child(self, name: str) -> OwnSpan:
-        return OwnSpan(name, parent=self.span.context)

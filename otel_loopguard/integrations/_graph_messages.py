@@ -1,9 +1,7 @@
 """What the LangChain middleware and the LangGraph router both do with messages and tool calls."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Annotated, Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage, convert_to_messages
@@ -15,10 +13,11 @@ from .._core.decision import Decision
 from .._core.loops.claims import Turn
 from .._guard.guard import Guard
 from ._graph_run import graph_run, in_run, requested
-from ._hook import check_tool, read_reply
-from ._limits import turn_of
+from ._hook import read_reply
 from ._tool_choice import no_tool
-from ._verdict import METADATA_KEY, NOT_RUN, Permit, Verdict, stop_in, with_note
+from ._tools import Permit, check_tool, turn_of
+from ._verdict import METADATA_KEY, Verdict, stop_in
+from ._words import NOT_RUN, with_note
 
 MESSAGES = "messages"
 IS_FOLLOWED = "loopguard_is_followed"
@@ -27,9 +26,8 @@ IS_FOLLOWED = "loopguard_is_followed"
 
 def stop_decision(state: object) -> Decision | None:
     """The decision that ended or paused the run which returned this state. None if the run ended by itself."""
-    for pause in field_of(state, "__interrupt__") or ():
-        if stop := stop_in(pause.value):
-            return stop
+    if stop := stop_in(*(pause.value for pause in field_of(state, "__interrupt__") or ())):
+        return stop
     history = field_of(state, MESSAGES) or []
     is_answered = False
     for message in reversed(history):
@@ -94,31 +92,33 @@ def closing(verdict: Verdict) -> AIMessage:
     return AIMessage(verdict.closing, response_metadata=verdict.metadata)
 
 
-def call_tool(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any], guard: Guard | None) -> Any:
-    permit, in_tool = _permit(request, guard)
-    if permit.refusal:
-        return _refusal(request.tool_call, permit.refusal)
-    with permit, in_tool:
-        return _released_if_failed(permit, handler(request))
+class ChecksTools:
+    """The two wrappers that a middleware has, and that a `ToolNode` takes."""
 
+    def __init__(self, guard: Guard | None) -> None:
+        self._guard = guard
 
-async def acall_tool(
-    request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]], guard: Guard | None
-) -> Any:
-    permit, in_tool = _permit(request, guard)
-    if permit.refusal:
-        return _refusal(request.tool_call, permit.refusal)
-    with permit, in_tool:
-        return _released_if_failed(permit, await handler(request))
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        with self._permit(request) as permit:
+            return _result(request, permit, None if permit.refusal else handler(request))
 
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        with self._permit(request) as permit:
+            return _result(request, permit, None if permit.refusal else await handler(request))
 
-def _permit(request: ToolCallRequest, guard: Guard | None) -> tuple[Permit, AbstractContextManager[None]]:
-    call, tool = request.tool_call, request.tool
-    with in_run(guard):
-        permit = check_tool(call["name"], call["args"], lambda: tool and tool.tool_call_schema, lambda: _turn(request))
-    if run := graph_run(guard):
-        run.expect(requested(call))
-    return permit, run.around_tool() if run else nullcontext()
+    @contextmanager
+    def _permit(self, request: ToolCallRequest) -> Iterator[Permit]:
+        call, tool = request.tool_call, request.tool
+        with in_run(self._guard):
+            permit = check_tool(
+                call["name"], call["args"], lambda: tool and tool.tool_call_schema, lambda: _turn(request)
+            )
+        if run := graph_run(self._guard):
+            run.expect(requested(call))
+        with permit, run.around_tool() if run else nullcontext():
+            yield permit
 
 
 def _turn(request: ToolCallRequest) -> Turn:
@@ -128,7 +128,9 @@ def _turn(request: ToolCallRequest) -> Turn:
     return turn_of(thread, ((each.type, each.text) for each in talk))
 
 
-def _released_if_failed(permit: Permit, result: object) -> object:
+def _result(request: ToolCallRequest, permit: Permit, result: object) -> object:
+    if permit.refusal:
+        return _refusal(request.tool_call, permit.refusal)
     if isinstance(result, ToolMessage) and result.status == "error":
         permit.fail(result.text)
     return result

@@ -88,8 +88,8 @@ def _instrumented_span(graph: _Chain) -> OpenSpan | None:
     if known := agent_span("opentelemetry.instrumentation.langchain"):
         return known
     module = sys.modules.get("openinference.instrumentation.langchain")
-    is_in_use = module and module.LangChainInstrumentor().is_instrumented_by_opentelemetry
-    if module and is_in_use and (span := module.LangChainInstrumentor().get_span(graph.id)):
+    instrumentor = module and module.LangChainInstrumentor()
+    if instrumentor and instrumentor.is_instrumented_by_opentelemetry and (span := instrumentor.get_span(graph.id)):
         mark_as_agent(span)
         return process_spans.find(span.get_span_context())
     return None
@@ -131,7 +131,8 @@ class _Follower(BaseCallbackHandler):
             if isinstance(output, ToolMessage):
                 _add_results(run, [output])
             elif not isinstance(output, ToolOutputMixin):  # a node has called it with the arguments alone
-                run.add_result(run.waiting_id(tool.name), to_text(output))
+                waiting = (call.id for call, _ in list(run.waiting.values()) if call.name == tool.name)
+                run.add_result(next(waiting, None), to_text(output))
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **kwargs: Any

@@ -1,7 +1,7 @@
-"""Keeps a hook's faults and contexts from reaching the run that it guards."""
+"""Finds a hook's guard, and keeps the hook's faults and contexts from reaching the run that it guards."""
 
-from __future__ import annotations
-
+import copy
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,15 +20,24 @@ from .._system.faults import Problems
 PROCESSOR_KEY = otel_context.create_key("loopguard-processor")
 
 _problems = Problems()
-_guards: deque[tuple[PolicySource, Guard]] = deque(maxlen=64)
+# A guard's threads keep it alive, so a copy that shares its parts is given out, and shows when it is no longer used.
+_made: dict[weakref.ref[Guard], tuple[PolicySource, Guard]] = {}
+_latest: deque[Guard] = deque(maxlen=64)
 
 
 def guard_for(policy: PolicySource, guard: Guard | None) -> Guard | None:
     """A hook or a client may be made anew for each request, and must still find its loops and its quotas."""
-    if policy is not None and guard is not None:
+    if policy is None:
+        return guard
+    if guard is not None:
         raise TypeError("Pass a policy or a guard, not both. Give the policy to the Guard.")
-    if policy is not None and (guard := next((each for known, each in list(_guards) if known == policy), None)) is None:
-        _guards.append((policy, guard := Guard(policy)))
+    for reference, (its_policy, original) in list(_made.items()):
+        if (guard := reference()) is not None and its_policy == policy:
+            return guard
+        if guard is None and _made.pop(reference, None) is not None:
+            original.close()
+    _latest.append(guard := copy.copy(original := Guard(policy)))
+    _made[weakref.ref(guard)] = policy, original
     return guard
 
 
@@ -51,20 +60,6 @@ def contained() -> Iterator[None]:
         raise
     except Exception as error:
         _current_problems().fault("framework hook", error)
-
-
-@contextmanager
-def may_fail() -> Iterator[None]:
-    """Around the call for a final answer. After an error the code that follows the block runs."""
-    try:
-        yield
-    except Exception as error:
-        report_failed_answer(error)
-
-
-def report_failed_answer(error: Exception) -> None:
-    # Not its text, which may quote the request.
-    warn(f"The call for a final answer raised {type(error).__name__}, so the run ends with the closing message.")
 
 
 @contextmanager

@@ -1,39 +1,42 @@
 """What hooks remember between calls, where the framework has no place for it."""
 
-from __future__ import annotations
-
 import weakref
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
 from .._core.decision import Decision
 
-_MAX_LOOPS = 10_000
+_REMEMBERED = 10_000
 
 _T = TypeVar("_T")
+
+
+class Latest(OrderedDict[object, _T]):
+    """Forgets its oldest entry when it is full. It has no lock, which a fork could inherit while it is held."""
+
+    def __setitem__(self, key: object, value: _T) -> None:
+        super().__setitem__(key, value)
+        if len(self) > _REMEMBERED:
+            self.popitem(last=False)
 
 
 class ByLoop:
     """What has been done in each loop. Kept outside the hooks, so that a hook added twice still acts once."""
 
-    # No lock: each call on the table is atomic, and a lock could be inherited by a fork while it is held.
     def __init__(self) -> None:
-        self._done: OrderedDict[str | None, set[object]] = OrderedDict()
+        self._done: Latest[set[object]] = Latest()
 
     def has(self, decision: Decision, thing: object) -> bool:
-        return thing in self._done.get(_loop_of(decision), ())
+        return thing in self._done.get(decision.loop_id or decision.trace_id, ())
 
     def add(self, decision: Decision, thing: object) -> bool:
         """True the first time."""
-        done = self._done.setdefault(_loop_of(decision), set())
-        if len(self._done) > _MAX_LOOPS:
-            self._done.popitem(last=False)
-        is_new = thing not in done
-        done.add(thing)
+        is_new = not self.has(decision, thing)
+        self._done.setdefault(decision.loop_id or decision.trace_id, set()).add(thing)
         return is_new
 
     def forget(self, decision: Decision) -> None:
-        self._done.pop(_loop_of(decision), None)
+        self._done.pop(decision.loop_id or decision.trace_id, None)
 
 
 class ByObject(Generic[_T]):
@@ -52,7 +55,3 @@ class ByObject(Generic[_T]):
                 return
             weakref.finalize(subject, self._values.pop, key, None)
         self._values[key] = value
-
-
-def _loop_of(decision: Decision) -> str | None:
-    return decision.loop_id or decision.trace_id

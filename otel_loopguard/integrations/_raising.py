@@ -1,7 +1,5 @@
 """`on_stop="raise"` where a framework cannot take an exception in the middle of a run. It is raised afterwards."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -30,13 +28,9 @@ def raising(method: Callable[..., Any]) -> Callable[..., Any]:
             result = method(*args, **kwargs)
         if inspect.isawaitable(result):
             return _awaited(result)
-        return (
-            _stream(result)
-            if inspect.isgenerator(result)
-            else _astream(result)
-            if inspect.isasyncgen(result)
-            else result
-        )
+        if inspect.isasyncgen(result):
+            return _astream(result)
+        return _stream(result) if inspect.isgenerator(result) else result
 
     return run
 

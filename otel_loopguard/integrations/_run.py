@@ -1,7 +1,5 @@
 """One run of an agent, whose hook reports its calls first-hand. It needs no processor and no instrumentor."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -29,9 +27,10 @@ class Run:
     """Its loop is the instrumentor's `span` of the agent, if the guard has seen one, or else a span of our own."""
 
     def __init__(self, guard: Guard | None, name: str, span: OpenSpan | None, conversation: object = None) -> None:
-        self.processor, self.has_own_span = processor_of(guard), span is None
+        self.processor, self._has_own_span = processor_of(guard), span is None
         self.end: Callable[[], object] = lambda: None
-        self._waiting: dict[str | None, tuple[RequestedCall, int]] = {}
+        self.waiting: dict[str | None, tuple[RequestedCall, int]] = {}
+        """By id: the calls whose results have not come, and since when."""
         if span is None:
             own = OwnSpan(f"invoke_agent {name}", processor=self.processor)
             own.set_attributes({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": name})
@@ -54,7 +53,7 @@ class Run:
 
     def around_tool(self) -> AbstractContextManager[None]:
         """Puts what a tool does, such as running a sub-agent, in this run. An instrumentor's spans do that already."""
-        return attached(self._context if self.has_own_span else None)
+        return attached(self._context if self._has_own_span else None)
 
     def begin_call(self) -> FirstHandCall:
         with contained(), self.inside():
@@ -85,27 +84,21 @@ class Run:
         with contained():
             reply, reporter, now_ns = read_reply(), self._reporter(), time_ns()
             call.end(reply.usage, tuple(each.name for each in reply.calls))
-            self._waiting.update({each.id: (each, now_ns) for each in reply.calls})
+            self.waiting.update({each.id: (each, now_ns) for each in reply.calls})
             facts = reporter.reply_facts(reply, call.started_ns, now_ns, 0)
             reporter.record([*identity_facts(self.span, facts, self.processor._tracker.conversations), *facts])
 
     def expect(self, call: RequestedCall) -> None:
         """A tool is about to run. The reply that asked for it may be an earlier run's, which paused."""
         with contained():
-            if call.id not in self._waiting:
+            if call.id not in self.waiting:
                 self.begin_call().end(tools=(call.name,))
-            self._waiting[call.id] = call, time_ns()
-
-    def awaits(self, call_id: str) -> bool:
-        return call_id in self._waiting
-
-    def waiting_id(self, name: str | None) -> str | None:
-        return next((call.id for call, _ in list(self._waiting.values()) if call.name == name), None)
+            self.waiting[call.id] = call, time_ns()
 
     def add_result(self, call_id: str | None, result: str | None, *, is_error: bool = False) -> None:
         """It counts once, and only for a call that is waited for."""
         with contained():
-            if waiting := self._waiting.pop(call_id, None):
+            if waiting := self.waiting.pop(call_id, None):
                 (asked, started_ns), reporter, now_ns = waiting, self._reporter(), time_ns()
                 call = ToolCall(asked.name, asked.arguments, result, is_error, started_ns, now_ns)
                 facts = [reporter.results_fact([reporter.fingerprint(call)], now_ns, 0)]

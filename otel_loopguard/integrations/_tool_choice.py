@@ -1,7 +1,5 @@
 """How the call for a final answer forbids the use of tools. Taking them away would change what the model was sent."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,28 +1,24 @@
 """Google ADK: `App(name=name, root_agent=agent, plugins=[LoopGuardPlugin(on_stop="answer")])`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.events import Event
-from google.adk.models.llm_request import LlmRequest
-from google.adk.models.llm_response import LlmResponse
+from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin
-from google.adk.tools.base_tool import BaseTool
-from google.adk.tools.tool_context import ToolContext
+from google.adk.tools import BaseTool, ToolContext
 from google.genai import types
 
 from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
-from ._hook import Hook, OnStop, Pause
-from ._host import contained, report_failed_answer
-from ._limits import turn_of
+from ._hook import Hook
+from ._host import contained
 from ._memory import ByObject
 from ._tool_choice import can_force_a_tool
-from ._tool_content import report_content
-from ._verdict import METADATA_KEY, NOTES_KEY, Ending, Permit, Verdict, stop_in, with_note
+from ._tools import Permit, check_tool, report_content, turn_of
+from ._verdict import METADATA_KEY, NOTES_KEY, Verdict, report_failed_answer, stop_in
+from ._words import OnStop, with_note
 
 __all__ = ["LoopGuardPlugin", "stop_decision"]
 
@@ -41,8 +37,7 @@ class LoopGuardPlugin(BasePlugin):
 
     def __init__(self, *, on_stop: OnStop = None) -> None:
         super().__init__("loopguard")
-        self._hook = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
-        self._hook.raise_stop = lambda stop: None
+        self._hook = Hook(on_stop, _CURE, pauses_before="tool", raise_stop=lambda stop: None)
         # By the actions of a model call, which its callbacks share.
         self._notes: ByObject[dict[str, str]] = ByObject()
         self._last_calls: ByObject[tuple[Verdict, LlmResponse]] = ByObject()
@@ -63,10 +58,10 @@ class LoopGuardPlugin(BasePlugin):
             if verdict.ending and self._hook.on_stop == "raise":
                 _to_raise.set(callback_context.actions, verdict.stop)
                 return None
-            if verdict.ending is Ending.CLOSE:
+            if verdict.ending == "close":
                 return _closing(verdict, llm_request)
             self._notes.set(callback_context.actions, _add_notes(callback_context, llm_request, verdict.note))
-            if verdict.ending is Ending.ANSWER:
+            if verdict.ending == "answer":
                 self._last_calls.set(callback_context.actions, (verdict, _closing(verdict, llm_request)))
                 _forbid_tools(llm_request)
         return None
@@ -86,10 +81,9 @@ class LoopGuardPlugin(BasePlugin):
     async def on_model_error_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest, error: Exception
     ) -> LlmResponse | None:
-        if (last_call := self._last_calls.get(callback_context.actions)) is None:
-            return None
-        report_failed_answer(error)
-        return last_call[1]
+        if last_call := self._last_calls.get(callback_context.actions):
+            report_failed_answer(error)
+        return last_call and last_call[1]
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
@@ -100,17 +94,11 @@ class LoopGuardPlugin(BasePlugin):
         if reply and self._hook.on_stop == "ask" and not reply.confirmed:
             guidance = reply.payload.get("guidance") if isinstance(reply.payload, dict) else None
             return {"error": f"A person has turned this call down. {guidance or ''}".strip()}
-        permit = self._hook.before_tool(
-            tool.name,
-            tool_args,
-            lambda: getattr(tool, "func", None),
-            lambda: _turn(tool_context),
-            is_approved=reply is not None,
-        )
-        if permit.pause:
-            tool_context.request_confirmation(hint=permit.pause.question["question"], payload=permit.pause.metadata)
+        if pause := self._hook.pause_before_tool(is_approved=reply is not None):
+            tool_context.request_confirmation(hint=pause.question["question"], payload=pause.metadata)
             tool_context.actions.skip_summarization = True
             return {"error": "This call waits for a person's approval."}
+        permit = check_tool(tool.name, tool_args, lambda: getattr(tool, "func", None), lambda: _turn(tool_context))
         self._permits.set(tool_context, permit)
         return {"result": permit.refusal} if permit.refusal else None
 
@@ -132,8 +120,8 @@ class LoopGuardPlugin(BasePlugin):
 def stop_decision(events: Iterable[Event]) -> Decision | None:
     """The decision that ended or paused the run which gave these events. None if the run ended by itself."""
     for event in reversed(list(events)):
-        asked = (stop_in(each.payload) for each in event.actions.requested_tool_confirmations.values())
-        if stop := stop_in(event.custom_metadata) or next(filter(None, asked), None):
+        asked = (each.payload for each in event.actions.requested_tool_confirmations.values())
+        if stop := stop_in(event.custom_metadata, *asked):
             return stop
         if event.author == "user" or event.usage_metadata or event.finish_reason:  # a model has spoken since
             return None

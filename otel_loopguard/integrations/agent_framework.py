@@ -1,34 +1,22 @@
 """Microsoft Agent Framework: `Agent(client, tools=tools, middleware=loopguard_middleware(on_stop="answer"))`."""
 
-from __future__ import annotations
-
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from agent_framework import (
-    AgentResponse,
-    ChatContext,
-    ChatMiddleware,
-    ChatResponse,
-    ChatResponseUpdate,
-    Content,
-    FunctionInvocationContext,
-    FunctionMiddleware,
-    Message,
-    MiddlewareTermination,
-    ResponseStream,
-)
+import agent_framework as framework
+from agent_framework import ChatResponse, ChatResponseUpdate, Content, Message
 from agent_framework.observability import OBSERVABILITY_SETTINGS
 from pydantic import BaseModel
 
 from .._core.decision import Decision
-from ._hook import Hook, OnStop, Pause, tell_turn
-from ._host import contained, may_fail
-from ._limits import turn_of
-from ._tool_content import report_content, tool_span
-from ._verdict import Ending, Verdict, stop_in, with_note
+from .._own_span import OwnSpan
+from ._hook import Hook
+from ._host import attached, contained, current_processor
+from ._tools import check_tool, report_content, tell_turn, turn_of
+from ._verdict import Verdict, stop_in
+from ._words import OnStop, with_note
 
 __all__ = ["loopguard_middleware", "stop_decision"]
 
@@ -37,27 +25,26 @@ _CURE = "Call LoopGuardInstrumentor().instrument(), and leave ENABLE_INSTRUMENTA
 _Next = Callable[[], Awaitable[None]]
 
 
-def loopguard_middleware(*, on_stop: OnStop = None) -> list[ChatMiddleware | FunctionMiddleware]:
+def loopguard_middleware(*, on_stop: OnStop = None) -> list[framework.ChatMiddleware | framework.FunctionMiddleware]:
     """Middleware that asks the guard before each model call and each tool call.
 
     Args:
         on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
-    hook = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+    hook = Hook(on_stop, _CURE, pauses_before="tool")
     return [_BeforeModel(hook), _BeforeTool(hook)]
 
 
-def stop_decision(response: AgentResponse[Any]) -> Decision | None:
+def stop_decision(response: framework.AgentResponse[Any]) -> Decision | None:
     """The decision that ended or paused this run. None if the run ended by itself."""
-    contents = (content for message in response.messages[-1:] for content in message.contents)
-    return next(filter(None, (stop_in(content.additional_properties) for content in contents)), None)
+    return stop_in(*(each.additional_properties for message in response.messages[-1:] for each in message.contents))
 
 
-class _BeforeModel(ChatMiddleware):
+class _BeforeModel(framework.ChatMiddleware):
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
 
-    async def process(self, context: ChatContext, call_next: _Next) -> None:
+    async def process(self, context: framework.ChatContext, call_next: _Next) -> None:
         has_called = any(each.type == "function_result" for last in context.messages[-1:] for each in last.contents)
         talk = (each for each in context.messages if all(part.type != "function_call" for part in each.contents))
         tell_turn(lambda: turn_of(context.session and context.session.session_id, ((m.role, m.text) for m in talk)))
@@ -68,50 +55,61 @@ class _BeforeModel(ChatMiddleware):
         if verdict.ending is None:
             return await call_next()
         answer: Any = None
-        if verdict.ending is Ending.ANSWER:
+        if verdict.ending == "answer":
             context.options = {**(context.options or {}), "tool_choice": "none"}
-            with may_fail():
+            with verdict.model_call():
                 await call_next()
                 answer = context.result
         if context.stream:
             updates = _last_updates(answer, verdict)
             output_type = (context.options or {}).get("response_format")
             join = partial(ChatResponse.from_updates, output_format_type=output_type)
-            context.result = ResponseStream(updates, finalizer=join)
+            context.result = framework.ResponseStream(updates, finalizer=join)
         else:
             context.result = _answer_or_closing(answer, verdict)
         return None
 
 
-class _BeforeTool(FunctionMiddleware):
+class _BeforeTool(framework.FunctionMiddleware):
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
 
-    async def process(self, context: FunctionInvocationContext, call_next: _Next) -> None:
+    async def process(self, context: framework.FunctionInvocationContext, call_next: _Next) -> None:
         name, given = context.function.name, context.arguments
         arguments = given.model_dump() if isinstance(given, BaseModel) else dict(given)
-        permit = self._hook.before_tool(
-            name,
-            arguments,
-            context.function.parameters,
-            lambda: turn_of(context.session and context.session.session_id, ()),
-            is_approved="approval_response" in context.metadata,
-        )
-        if permit.pause:
+        if pause := self._hook.pause_before_tool(is_approved="approval_response" in context.metadata):
             call_id, occurrence = context.metadata["call_id"], context.metadata.get("function_call_occurrence_id")
             call = Content.from_function_call(call_id, name, arguments=arguments, id=occurrence)
             context.result = Content.from_function_approval_request(
-                occurrence or call_id, call, additional_properties=permit.pause.question
+                occurrence or call_id, call, additional_properties=pause.question
             )
-            raise MiddlewareTermination("loopguard asks a person")
-        lacks_content = not OBSERVABILITY_SETTINGS.SENSITIVE_DATA_ENABLED
-        with permit, tool_span(name, arguments) if lacks_content else nullcontext():
+            raise framework.MiddlewareTermination("loopguard asks a person")
+        session = context.session and context.session.session_id
+        permit = check_tool(name, arguments, context.function.parameters, lambda: turn_of(session))
+        lacks_content = current_processor() and not OBSERVABILITY_SETTINGS.SENSITIVE_DATA_ENABLED
+        with permit, _reported(name, arguments, context) if lacks_content else nullcontext():
             if permit.refusal:
                 context.result = permit.refusal
             else:
                 await call_next()
-            if lacks_content:
-                report_content(name, arguments, _text_of(context.result))
+
+
+@contextmanager
+def _reported(name: str, arguments: object, context: framework.FunctionInvocationContext) -> Iterator[None]:
+    """The framework's span of the call ends before its result comes here. Ours is around it, and the two count once."""
+    span, failure = None, None
+    with contained():
+        span = OwnSpan("loopguard.tool")
+    with attached(span.context if span else None):
+        try:
+            yield
+            report_content(name, arguments, _text_of(context.result))
+        except Exception as error:
+            report_content(name, arguments, repr(failure := error))
+            raise
+        finally:
+            if span:
+                span.end(failure)
 
 
 def _text_of(result: Any) -> object:
@@ -139,7 +137,7 @@ async def _last_updates(
 ) -> AsyncIterator[ChatResponseUpdate]:
     is_answered = False
     if answer is not None:
-        with may_fail():
+        with verdict.model_call():
             has_text = False
             async for update in answer:
                 update.contents = [content for content in update.contents if content.type != "function_call"]

@@ -1,12 +1,11 @@
 """Agno: `add_loopguard(agent, on_stop="answer")`, for an `Agent` or a `Team`."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from agno.agent import Agent
@@ -19,12 +18,13 @@ from agno.tools.function import FunctionCall
 
 from .._core.decision import Decision
 from .._core.loops.claims import Turn
-from ._hook import Hook, OnStop, Pause, check_tool, tell_turn
-from ._host import contained, may_fail
-from ._limits import turn_of
+from ._hook import Hook
+from ._host import contained
 from ._memory import ByObject
 from ._raising import raise_later, raising
-from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
+from ._tools import Permit, check_tool, tell_turn, turn_of
+from ._verdict import METADATA_KEY, Verdict, stop_in
+from ._words import OnStop, with_note
 
 __all__ = ["add_loopguard", "stop_decision"]
 
@@ -50,10 +50,9 @@ def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
     kind = type(agent.model)
     model: Any = object.__new__(kind if issubclass(kind, _GuardedModel) else _guarded(kind))
     vars(model).update(vars(agent.model))
-    model._loopguard = Hook(on_stop, _CURE, Pause.BEFORE_TOOL)
+    model._loopguard = Hook(on_stop, _CURE, pauses_before="tool", raise_stop=raise_later)
     agent.model = model
     if on_stop == "raise":  # Agno turns an exception in a run into the run's status
-        model._loopguard.raise_stop = raise_later
         vars(agent).update({name: raising(getattr(agent, name)) for name in _RUNS})
     return agent
 
@@ -82,9 +81,8 @@ def _call_tool(
     entrypoint: Any, function_name: str, function_call: Callable[..., Any], arguments: dict[str, Any], run_context: Any
 ) -> Any:
     """Under `arun`, Agno awaits what a hook returns."""
-    permit = check_tool(
-        function_name, arguments, lambda: entrypoint, lambda: turn_of(run_context and run_context.session_id, ())
-    )
+    session = run_context and run_context.session_id
+    permit = check_tool(function_name, arguments, lambda: entrypoint, lambda: turn_of(session))
     with permit:
         result = permit.refusal or function_call(**arguments)
     return _awaited(result, permit) if inspect.isawaitable(result) else result
@@ -101,53 +99,36 @@ class _GuardedModel:
     _loopguard: Hook
 
     def invoke(self, **request: Any) -> Any:
-        verdict, model = self._prepare(request), self._unguarded
-        if verdict.ending is None:
-            return model.invoke(**request)
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
-                if _is_answer(response := model.invoke(**request)):
-                    return response
+        if (verdict := self._prepare(request)).calls_model:
+            with verdict.model_call():
+                return _answer_or_closing(verdict, self._unguarded.invoke(**request))
         return _closing(verdict)
 
     async def ainvoke(self, **request: Any) -> Any:
-        verdict, model = self._prepare(request), self._unguarded
-        if verdict.ending is None:
-            return await model.ainvoke(**request)
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
-                if _is_answer(response := await model.ainvoke(**request)):
-                    return response
+        if (verdict := self._prepare(request)).calls_model:
+            with verdict.model_call():
+                return _answer_or_closing(verdict, await self._unguarded.ainvoke(**request))
         return _closing(verdict)
 
     def invoke_stream(self, **request: Any) -> Iterator[Any]:
-        verdict, model = self._prepare(request), self._unguarded
-        if verdict.ending is None:
-            yield from model.invoke_stream(**request)
-            return
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
+        if (verdict := self._prepare(request)).calls_model:
+            with verdict.model_call():
                 has_text = False
-                for delta in model.invoke_stream(**request):
-                    delta.tool_calls, has_text = [], has_text or bool(delta.content)
-                    yield delta
-                if has_text:
+                for delta in self._unguarded.invoke_stream(**request):
+                    has_text |= bool(delta.content)
+                    yield replace(delta, tool_calls=[]) if verdict.ending else delta
+                if has_text or not verdict.ending:
                     return
         yield _closing(verdict)
 
     async def ainvoke_stream(self, **request: Any) -> AsyncIterator[Any]:
-        verdict, model = self._prepare(request), self._unguarded
-        if verdict.ending is None:
-            async for delta in model.ainvoke_stream(**request):
-                yield delta
-            return
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
+        if (verdict := self._prepare(request)).calls_model:
+            with verdict.model_call():
                 has_text = False
-                async for delta in model.ainvoke_stream(**request):
-                    delta.tool_calls, has_text = [], has_text or bool(delta.content)
-                    yield delta
-                if has_text:
+                async for delta in self._unguarded.ainvoke_stream(**request):
+                    has_text |= bool(delta.content)
+                    yield replace(delta, tool_calls=[]) if verdict.ending else delta
+                if has_text or not verdict.ending:
                     return
         yield _closing(verdict)
 
@@ -196,8 +177,9 @@ def _add_note(result: Message, note: str) -> None:
     result.compressed_content = result.compressed_content and with_note(result.compressed_content, note)
 
 
-def _is_answer(response: ModelResponse) -> bool:
-    return not response.tool_calls and bool(response.parsed or str(response.content or "").strip())
+def _answer_or_closing(verdict: Verdict, response: ModelResponse) -> ModelResponse:
+    is_answer = not response.tool_calls and (response.parsed or str(response.content or "").strip())
+    return response if is_answer or not verdict.ending else _closing(verdict)
 
 
 def _closing(verdict: Verdict) -> ModelResponse:

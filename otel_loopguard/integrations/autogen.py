@@ -8,18 +8,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_agentchat.base import Response, TaskResult, TerminatedException, TerminationCondition
-from autogen_agentchat.messages import (
-    BaseAgentEvent,
-    BaseChatMessage,
-    HandoffMessage,
-    ModelClientStreamingChunkEvent,
-    StopMessage,
-    TextMessage,
-    ToolCallExecutionEvent,
-    ToolCallRequestEvent,
-)
+from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage, TextMessage
 from autogen_core import CancellationToken
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage
@@ -27,13 +19,13 @@ from opentelemetry.trace import get_current_span
 
 from .._core.decision import ADVICE_PREFIX, Decision
 from .._own_span import OwnSpan
-from .._processor import newest_processor
 from ._autogen_parts import CheckedWorkbench, add_note
 from ._autogen_spans import AgentItem, AgentRun
-from ._hook import Hook, OnStop, current_stop
-from ._host import attached, contained, may_fail, warn
+from ._hook import Hook
+from ._host import attached, contained, warn
 from ._tool_choice import WithToolChoice
-from ._verdict import METADATA_KEY, Ending, Verdict, stop_in
+from ._verdict import METADATA_KEY, Verdict, stop_in
+from ._words import OnStop
 
 __all__ = ["LoopGuardAgent", "LoopGuardTermination", "stop_decision"]
 
@@ -56,8 +48,7 @@ class LoopGuardAgent(BaseChatAgent):
         if not isinstance(agent, AssistantAgent):
             raise TypeError(f"LoopGuardAgent wraps an AssistantAgent, not {agent!r}")
         super().__init__(agent.name, agent.description)
-        self._agent, self._model = agent, model
-        self._hook = Hook(on_stop, cure="")  # it makes its own spans
+        self._agent, self._model, self._hook = agent, model, Hook(on_stop)
         self._team: LoopGuardTermination | None = None
 
     @property
@@ -71,26 +62,21 @@ class LoopGuardAgent(BaseChatAgent):
     async def on_messages_stream(
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> AsyncGenerator[AgentItem, None]:
-        run, team = self._begin_turn()
-        stream = (
-            self._guard(run, messages, cancellation_token)
-            if run
-            else self._agent.on_messages_stream(messages, cancellation_token)
-        )
-        response: Response | None = None
+        team = self._team_of_turn()
+        run = team._run_of(self) if team else AgentRun(self.name, self._model, None)
         try:
-            async with aclosing(stream) as items:
+            async with aclosing(self._take_turn(run, messages, cancellation_token)) as items:
                 async for item in items:
-                    if isinstance(item, Response):
-                        response = item
-                    else:
+                    if not isinstance(item, Response):
                         yield item
         except BaseException as error:
-            _end_turn(run, team, error)
+            with contained():
+                (team._end if team else run.end)(error)
             raise
-        _end_turn(run, team, None)
-        if response is not None:
-            yield response
+        if team is None:
+            with contained():
+                run.end()
+        yield item  # the response, after which the caller need not come back
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         await self._agent.on_reset(cancellation_token)
@@ -110,39 +96,36 @@ class LoopGuardAgent(BaseChatAgent):
     async def close(self) -> None:
         await self._agent.close()
 
-    def _begin_turn(self) -> tuple[AgentRun | None, LoopGuardTermination | None]:
-        with contained():
-            if newest_processor() is None:
-                current_stop()  # which says so
-                return None, None
-            # A team gives the span of each turn an agent id, and `run()` does not.
-            attributes = getattr(get_current_span(), "attributes", None)
-            is_in_team = None if attributes is None else "gen_ai.agent.id" in attributes
-            if self._team is not None and is_in_team is not False:
-                return self._team._run_of(self), self._team
-            if is_in_team:
-                warn(_NO_TERMINATION)
-            return AgentRun(self.name, self._model, None), None
-        return None, None
+    def _team_of_turn(self) -> LoopGuardTermination | None:
+        """A team gives the span of each turn an agent id, and `run()` does not."""
+        attributes = getattr(get_current_span(), "attributes", None)
+        if attributes is not None and "gen_ai.agent.id" not in attributes:
+            return None
+        if attributes is not None and self._team is None:
+            warn(_NO_TERMINATION)
+        return self._team
 
-    async def _guard(
+    async def _take_turn(
         self, run: AgentRun, messages: Sequence[BaseChatMessage], token: CancellationToken
     ) -> AsyncGenerator[AgentItem, None]:
         # A copy for this turn, so that the application's agent keeps its own tools.
         agent = copy.copy(self._agent)
         agent._workbench = [CheckedWorkbench(each) for each in agent._workbench]
         events: list[BaseAgentEvent | BaseChatMessage] = []
-        await self._remember(messages)
+        for message in messages:  # in the agent's place, since a note may follow them, or the turn may not be taken
+            handed_over = message.context if isinstance(message, chat.HandoffMessage) else ()
+            for each in (*handed_over, message.to_model_message()):
+                await agent.model_context.add_message(each)
         verdict = await self._consult(run)
         if not verdict.ending:
-            async with aclosing(_observed(run, agent.on_messages_stream([], token))) as items:
+            async with aclosing(run.follow(agent.on_messages_stream([], token))) as items:
                 async for item in items:
                     yield item
                     if isinstance(item, Response):
                         return
-                    if not isinstance(item, ModelClientStreamingChunkEvent):
+                    if not isinstance(item, chat.ModelClientStreamingChunkEvent):
                         events.append(item)
-                    if isinstance(item, ToolCallExecutionEvent) and (verdict := await self._consult(run)).ending:
+                    if isinstance(item, chat.ToolCallExecutionEvent) and (verdict := await self._consult(run)).ending:
                         break
         async with aclosing(self._end(run, agent, verdict, token)) as items:
             async for item in items:
@@ -153,19 +136,19 @@ class LoopGuardAgent(BaseChatAgent):
     ) -> AsyncGenerator[AgentItem, None]:
         """The chunks of the last message, if it is streamed, and then the message."""
         metadata = {METADATA_KEY: json.dumps(verdict.metadata[METADATA_KEY], default=str)}
-        if verdict.ending is Ending.ANSWER:
+        if verdict.ending == "answer":
             # What the model says is kept only if it is an answer.
             agent._model_context = UnboundedChatCompletionContext(await agent.model_context.get_messages())
             client: Any = WithToolChoice(agent._model_client, ("create", "create_stream"), "none")
             agent._model_client, agent._memory = client, None
-            with may_fail():
-                async with aclosing(_observed(run, agent.on_messages_stream([], token))) as items:
+            with verdict.model_call():
+                async with aclosing(run.follow(agent.on_messages_stream([], token))) as items:
                     async for item in items:
                         if isinstance(item, Response) and item.chat_message.to_text().strip():
                             await self._agent.model_context.add_message((await agent.model_context.get_messages())[-1])
                             yield item.chat_message.model_copy(update={"metadata": metadata})
                             return
-                        if isinstance(item, Response | ToolCallRequestEvent):
+                        if isinstance(item, Response | chat.ToolCallRequestEvent):
                             break
                         yield item
         await self._agent.model_context.add_message(AssistantMessage(content=verdict.closing, source=self.name))
@@ -177,15 +160,9 @@ class LoopGuardAgent(BaseChatAgent):
         with contained():
             if verdict.note:
                 await add_note(self._agent.model_context, verdict.note)
-            if verdict.ending is not Ending.CLOSE:
+            if verdict.ending != "close":
                 run.expect_model_call()
         return verdict
-
-    async def _remember(self, messages: Sequence[BaseChatMessage]) -> None:
-        """In the agent's place, since a note may have to follow them, or the turn may not be taken."""
-        for message in messages:
-            for each in (*(message.context if isinstance(message, HandoffMessage) else ()), message.to_model_message()):
-                await self._agent.model_context.add_message(each)
 
 
 class LoopGuardTermination(TerminationCondition):
@@ -204,7 +181,7 @@ class LoopGuardTermination(TerminationCondition):
     def terminated(self) -> bool:
         return self._terminated
 
-    async def __call__(self, messages: Sequence[BaseAgentEvent | BaseChatMessage]) -> StopMessage | None:
+    async def __call__(self, messages: Sequence[BaseAgentEvent | BaseChatMessage]) -> chat.StopMessage | None:
         if self._terminated:
             raise TerminatedException("Termination condition has already been reached")
         # An earlier run's closing message can come back as part of a task.
@@ -214,7 +191,8 @@ class LoopGuardTermination(TerminationCondition):
             return None
         self._terminated = True
         stop = _stop_of(closing)
-        return StopMessage(content=ADVICE_PREFIX + stop._stop_text() if stop else closing.to_text(), source="loopguard")
+        text = ADVICE_PREFIX + stop._stop_text() if stop else closing.to_text()
+        return chat.StopMessage(content=text, source="loopguard")
 
     async def reset(self) -> None:
         """The team calls this whenever a run ends."""
@@ -251,24 +229,3 @@ def stop_decision(result: TaskResult | Response) -> Decision | None:
 def _stop_of(message: BaseAgentEvent | BaseChatMessage) -> Decision | None:
     stored = message.metadata.get(METADATA_KEY)
     return None if stored is None else stop_in({METADATA_KEY: json.loads(stored)})
-
-
-async def _observed(run: AgentRun, stream: AsyncGenerator[AgentItem, None]) -> AsyncGenerator[AgentItem, None]:
-    async with aclosing(stream):
-        while True:
-            # Only around each move: a context that is attached across a `yield` would leak into the caller.
-            with attached(run.context):
-                item = await anext(stream, None)
-            if item is None:
-                return
-            with contained():
-                run.observe(item)
-            yield item
-
-
-def _end_turn(run: AgentRun | None, team: LoopGuardTermination | None, error: BaseException | None) -> None:
-    with contained():
-        if team is not None and error is not None:
-            team._end(error)
-        elif team is None and run is not None:
-            run.end(error)

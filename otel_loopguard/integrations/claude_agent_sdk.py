@@ -1,9 +1,6 @@
 """The Claude Agent SDK: `ClaudeAgentOptions(hooks=loopguard_hooks())`."""
 
-from __future__ import annotations
-
 import threading
-from collections import OrderedDict
 from time import time_ns
 from typing import Any
 
@@ -19,10 +16,9 @@ from .._guard.policy_file import PolicySource, policy_path
 from .._sources.transcripts import MAX_STEPS
 from ._coding_agents.agents import CLAUDE_CODE, Answer, HookEvent
 from ._coding_agents.session import Notes, Session
+from ._memory import Latest
 
 __all__ = ["loopguard_hooks"]
-
-_REMEMBERED_SESSIONS = 10_000
 
 
 def loopguard_hooks(policy: PolicySource = None, *, guard: Guard | None = None) -> dict[Any, list[HookMatcher]]:
@@ -35,7 +31,7 @@ def loopguard_hooks(policy: PolicySource = None, *, guard: Guard | None = None) 
     if policy is not None and guard is not None:
         raise PolicyError("loopguard_hooks() takes a policy or a guard, not both")
     own = guard or Guard(policy or policy_path(None) or Policy(budget=Budget(max_steps=MAX_STEPS)))
-    sessions: OrderedDict[str, tuple[Notes, threading.Lock]] = OrderedDict()
+    sessions: Latest[tuple[Notes, threading.Lock]] = Latest()
 
     def answer(event: HookEvent, notes: Notes, lock: threading.Lock) -> Answer:
         with lock:
@@ -45,8 +41,6 @@ def loopguard_hooks(policy: PolicySource = None, *, guard: Guard | None = None) 
         try:
             event = convert(fields, HookEvent)
             session = sessions[event.session_id] = sessions.pop(event.session_id, (Notes(), threading.Lock()))
-            if len(sessions) > _REMEMBERED_SESSIONS:
-                sessions.popitem(last=False)
             return await to_thread.run_sync(answer, event, *session)  # it may read the transcript, or ask Redis
         except Exception as error:
             own._problems.fault("hook", error)

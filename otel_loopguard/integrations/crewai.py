@@ -1,7 +1,5 @@
 """CrewAI: call `register_loopguard_hooks(on_stop="answer")` once, before the agents are made."""
 
-from __future__ import annotations
-
 import copy
 from contextvars import ContextVar
 from typing import Any
@@ -11,11 +9,11 @@ from crewai.hooks import HookAborted, LLMCallHookContext, ToolCallHookContext
 
 from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
-from ._hook import Hook, OnStop, check_tool, current_stop
-from ._host import contained, may_fail
-from ._limits import turn_of
+from ._hook import Hook, current_stop
+from ._host import contained
 from ._memory import ByObject
-from ._verdict import NOT_RUN, Ending, Permit, closing_message, with_note
+from ._tools import Permit, check_tool, turn_of
+from ._words import NOT_RUN, OnStop, closing_message, with_note
 
 __all__ = ["register_loopguard_hooks", "stop_decision"]
 
@@ -37,8 +35,7 @@ def register_loopguard_hooks(*, on_stop: OnStop = None) -> None:
         on_stop: "answer", which is the default here, "raise", or a function that gives the task's last text.
     """
     global _hook
-    _hook = Hook(on_stop or "answer", _CURE)
-    _hook.raise_stop = _raise
+    _hook = Hook(on_stop or "answer", _CURE, raise_stop=_raise)
     if _before_model not in hooks.get_before_llm_call_hooks():
         hooks.register_before_llm_call_hook(_before_model)
     if _before_tool not in hooks.get_before_tool_call_hooks():
@@ -78,16 +75,10 @@ def _before_model(context: LLMCallHookContext) -> None:
 
 
 def _before_tool(context: ToolCallHookContext) -> bool | None:
-    permit = (
-        Permit(NOT_RUN)
-        if current_stop()
-        else check_tool(
-            context.tool_name,
-            context.tool_input,
-            lambda: context.tool and context.tool.args_schema,
-            lambda: _turn(context.crew),
-        )
-    )
+    permit, tool = Permit(NOT_RUN), context.tool
+    if current_stop() is None:
+        name, arguments = context.tool_name, context.tool_input
+        permit = check_tool(name, arguments, lambda: tool and tool.args_schema, lambda: _turn(context.crew))
     _permit.set(permit)
     return False if permit.refusal else None
 
@@ -130,8 +121,8 @@ class _LastCall:
         if current_stop() is None:  # the task ended without that call, and this is the next one
             return self._llm.call(messages, **options)
         verdict = _hook.before_model(has_called=True)
-        if verdict.ending is Ending.ANSWER and verdict.note:
-            with may_fail():
+        if verdict.ending == "answer" and verdict.note:
+            with verdict.model_call():
                 messages[:] = _noted(messages, verdict.note)
                 tools = getattr(self._executor, "_openai_tools", None) or None
                 llm = _forbidding_tools(self._llm) if tools else self._llm

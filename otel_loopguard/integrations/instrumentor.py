@@ -1,20 +1,37 @@
 """Adds the processor to the tracing that a program has: in one line, or under `opentelemetry-instrument`."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from opentelemetry import trace as trace_api
-from opentelemetry.context import Context
-from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from .. import LoopGuardProcessor, PolicyError
 from .._providers import add_processor
 from .._system.faults import logger
 
 __all__ = ["LoopGuardInstrumentor"]
+
+
+class _Removable(LoopGuardProcessor):
+    """A provider cannot give a processor back, so this one does nothing more once it is shut down."""
+
+    is_active = True
+
+    def shutdown(self) -> None:
+        self.is_active = False
+        super().shutdown()
+        for name in ("on_start", "_on_ending", "on_end", "force_flush", "shutdown"):
+            setattr(self, name, lambda *_, **__: True)
+
+
+class _AutoLoaded(_Removable):
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
+        except PolicyError as error:
+            logger.error("A setting is wrong, so the guard uses its default: %s", error)
 
 
 class LoopGuardInstrumentor:
@@ -50,8 +67,8 @@ class LoopGuardInstrumentor:
             return
         options.pop("logger_provider", None)  # some distributions give it to every instrumentor
         # The loader passes one of these, and an error would keep it from loading the host's other instrumentors.
-        kind = _AutoLoaded if skip_dep_check or raise_exception_on_conflict else LoopGuardProcessor
-        processor = _Removable(kind(tracer_provider=tracer_provider, **options))
+        kind = _AutoLoaded if skip_dep_check or raise_exception_on_conflict else _Removable
+        processor = kind(tracer_provider=tracer_provider, **options)
         if add_processor(processor, tracer_provider):
             LoopGuardInstrumentor._installed = processor
         else:
@@ -59,47 +76,5 @@ class LoopGuardInstrumentor:
 
     def uninstrument(self, **_: Any) -> None:
         """Shut the processor down. It sees no more spans."""
-        installed, LoopGuardInstrumentor._installed = self._installed, None
-        if installed is not None:
-            installed.shutdown()
-
-
-class _AutoLoaded(LoopGuardProcessor):
-    @contextmanager
-    def _checking(self) -> Iterator[None]:
-        try:
-            yield
-        except PolicyError as error:
-            logger.error("A setting is wrong, so the guard uses its default: %s", error)
-
-
-class _Removable(SpanProcessor):
-    """A provider cannot give a processor back."""
-
-    def __init__(self, processor: LoopGuardProcessor) -> None:
-        self._processor: LoopGuardProcessor | None = processor
-
-    @property
-    def is_active(self) -> bool:
-        return self._processor is not None
-
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if processor := self._processor:
-            processor.on_start(span, parent_context)
-
-    def _on_ending(self, span: Span) -> None:
-        if processor := self._processor:
-            processor._on_ending(span)
-
-    def on_end(self, span: ReadableSpan) -> None:
-        if processor := self._processor:
-            processor.on_end(span)
-
-    def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        processor = self._processor
-        return processor is None or processor.force_flush(timeout_millis)
-
-    def shutdown(self) -> None:
-        processor, self._processor = self._processor, None
-        if processor is not None:
-            processor.shutdown()
+        if self._installed is not None:
+            self._installed.shutdown()

@@ -1,14 +1,15 @@
 """A hand-built LangGraph graph: `add_loopguard_router(builder, "tools", "model")` in place of that edge."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any, cast
 
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, SystemMessage
 from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.channels import LastValue
 from langgraph.graph import END, START, StateGraph
@@ -18,25 +19,13 @@ from langgraph.types import Command, Overwrite, Send
 from .._core.decision import Decision
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
-from ._graph_answer import final_answer, last_sent
-from ._graph_messages import (
-    IS_FOLLOWED,
-    MESSAGES,
-    acall_tool,
-    call_tool,
-    closing,
-    ends_with_result,
-    field_of,
-    not_run,
-    noted,
-    pending_calls,
-    stop_decision,
-    wait_for_reply,
-)
-from ._graph_run import CURE, in_run
-from ._hook import Hook, OnStop, Pause, current_stop
+from . import _graph_messages as graph
+from ._graph_messages import IS_FOLLOWED, MESSAGES, field_of, pending_calls, stop_decision
+from ._graph_run import CURE, Sent, in_run, sent_for_reply
+from ._hook import Hook, current_stop
 from ._host import contained, guard_for, warn
-from ._verdict import METADATA_KEY, Ending, Verdict
+from ._verdict import METADATA_KEY, Verdict
+from ._words import OnStop, check_on_stop
 
 __all__ = ["add_loopguard_router", "stop_decision"]
 
@@ -72,7 +61,7 @@ def add_loopguard_router(
         policy: A `Policy` or the path of one. With neither this nor `guard`, the processor's applies, if there is one.
     """
     if not isinstance(on_stop, str):
-        Hook(on_stop, CURE)  # which refuses what is not a function now, and not in `compile`
+        check_on_stop(on_stop, can_pause=True)  # now, and not in `compile`
     router = _Router(builder, name, (target,), on_stop, model, guard_for(policy, guard))
     builder.add_node(name, router.route)
     if source is not None:
@@ -114,19 +103,20 @@ class _Router:
             history = field_of(state, MESSAGES) or []
             with in_run(self.guard, history):
                 verdict = self._verdict(history)
-            if verdict.ending is Ending.ASK:
+            sent = sent_for_reply.get(next((each for each in reversed(history) if isinstance(each, AIMessage)), None))
+            if verdict.ending == "ask":
                 # A `Send` is stored, and the run goes on as a new loop, perhaps elsewhere, which knows of no stop.
-                waiting = {"question": verdict.question, MESSAGES: history, "sent": last_sent(history)}
+                waiting = {"question": verdict.question, MESSAGES: history, "sent": sent}
                 return Command(goto=Send(f"{self.name}.ask", waiting))
-            return self._obey(verdict, history, last_sent(history))
+            return self._obey(verdict, history, sent)
         return Command(goto=self.targets)
 
     def ask(self, state: Any) -> Command[Any]:
-        reply = wait_for_reply(state["question"])
+        reply = graph.wait_for_reply(state["question"])
         with in_run(self.guard):
             verdict = self._hook.after_reply(state["question"], reply)
         if verdict.ending and self.model is None:  # nothing would keep the new loop from its tools
-            verdict = replace(verdict, ending=Ending.CLOSE)
+            verdict = replace(verdict, ending="close")
         return self._obey(verdict, state[MESSAGES], state.get("sent"))
 
     @property
@@ -136,7 +126,7 @@ class _Router:
 
     @property
     def _hook(self) -> Hook:
-        return Hook(None if self.on_stop == self._exit else cast("OnStop", self.on_stop), CURE, Pause.BEFORE_MODEL)
+        return Hook(None if self.on_stop == self._exit else cast(OnStop, self.on_stop), CURE, "model")
 
     def _wire_start(self) -> None:
         """A run goes by way of a node of ours if it is stopped already, as by a quota, or has an old stop to clear."""
@@ -177,13 +167,13 @@ class _Router:
     def _verdict(self, history: Sequence[Any]) -> Verdict:
         if pending_calls(history) and current_stop() is None:  # advice cannot come between a call and its result
             return Verdict()
-        has_results = ends_with_result(history)
+        has_results = graph.ends_with_result(history)
         return self._hook.before_model(has_called=not self.is_at_start, expects_spans=has_results)
 
     def _obey(self, verdict: Verdict, history: Sequence[Any], sent: Any) -> Command[Any]:
         update: dict[str, Any] = verdict.metadata if METADATA_KEY in self.builder.channels else {}
         has_messages = MESSAGES in self.builder.channels
-        target_answers = verdict.ending is Ending.ANSWER and self.model is None and ends_with_result(history)
+        target_answers = verdict.ending == "answer" and self.model is None and graph.ends_with_result(history)
         if verdict.ending is None or (target_answers and not pending_calls(history)):
             edited = [_unfollowed(message) for message in history] if self.is_at_start else history
             if verdict.note and not pending_calls(history):
@@ -197,12 +187,13 @@ class _Router:
 
     def _ended(self, history: Sequence[Any], verdict: Verdict, sent: Any) -> object:
         """The update that adds the final answer, with the note that asked for it, or else the closing message."""
-        added = not_run(history)
-        request = noted([*history, *added], verdict.note or "")
+        added = graph.not_run(history)
+        request = graph.noted([*history, *added], verdict.note or "")
         answer = None
-        if self.model is not None and verdict.ending is Ending.ANSWER:
-            answer = final_answer(self.model, request, sent, self._tools())
-        last = answer or closing(verdict)
+        if self.model is not None and verdict.calls_model:
+            with verdict.model_call():
+                answer = self._final_answer(self.model, request, sent)
+        last = answer or graph.closing(verdict)
         last.response_metadata.update(verdict.metadata)
         if self._exit != END:
             last.response_metadata[IS_FOLLOWED] = True
@@ -211,6 +202,19 @@ class _Router:
             return [*edit, last] if isinstance(edit, list) else Overwrite([*request, last])
         # Without a reducer, an update replaces the history.
         return [*history, *added, last] if isinstance(self.builder.channels[MESSAGES], LastValue) else [*added, last]
+
+    def _final_answer(self, model: Any, history: list[Any], sent: Sent | None) -> AIMessage | None:
+        """It needs the tools and the system prompt that the graph's own node has `sent`, or else a guess at them."""
+        if isinstance(chat := getattr(model, "bound", model), BaseChatModel):
+            options = dict(getattr(model, "kwargs", {}))
+            tools, system = sent or (options.get("tools") or self._tools(), [])
+            history = history if isinstance(history[0], SystemMessage) else [*system, *history]
+            if tools:
+                with suppress(NotImplementedError):
+                    others = {key: value for key, value in options.items() if key not in ("tools", "tool_choice")}
+                    model = chat.bind_tools(tools, tool_choice=graph.no_tool_of(chat)).bind(**others)
+        reply = model.invoke(history)
+        return reply if isinstance(reply, AIMessage) and reply.text.strip() and not reply.tool_calls else None
 
     def _tools(self) -> list[Any]:
         nodes = [node.runnable for node in self.builder.nodes.values() if isinstance(node.runnable, ToolNode)]
@@ -234,7 +238,7 @@ class _Router:
 
 
 def _with_verdict(history: Sequence[Any], verdict: Verdict) -> list[Any]:
-    *earlier, last = noted(history, verdict.note or "")
+    *earlier, last = graph.noted(history, verdict.note or "")
     if verdict.ending:
         last.response_metadata = {**last.response_metadata, **verdict.metadata, IS_FOLLOWED: True}
     return [*earlier, last]
@@ -255,13 +259,13 @@ def _guarded(node: ToolNode, guard: Guard | None) -> ToolNode:
     """
     if any(str(getattr(value, "__module__", "")).startswith(f"{__package__}.") for value in vars(node).values()):
         return node  # it has a wrapper of ours
-    guarded = copy.copy(node)
+    guarded, ours = copy.copy(node), graph.ChecksTools(guard)
     try:
         vars(guarded).update(func=guarded._func, afunc=guarded._afunc)
-        guarded._wrap_tool_call = _Around(node._wrap_tool_call, partial(call_tool, guard=guard))
+        guarded._wrap_tool_call = _Around(node._wrap_tool_call, ours.wrap_tool_call)
         # With only a synchronous wrapper, the node uses that under `ainvoke` too.
         if node._awrap_tool_call or not node._wrap_tool_call:
-            guarded._awrap_tool_call = _Around(node._awrap_tool_call, partial(acall_tool, guard=guard))
+            guarded._awrap_tool_call = _Around(node._awrap_tool_call, ours.awrap_tool_call)
     except AttributeError:
         warn(_NOT_WRAPPED)
         return node

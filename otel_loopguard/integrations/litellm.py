@@ -1,12 +1,10 @@
 """The LiteLLM proxy: under `guardrails:`, `guardrail: otel_loopguard.integrations.litellm.LoopGuardGuardrail`."""
 
-from __future__ import annotations
-
 import hashlib
-from collections import OrderedDict
+import re
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from fastapi import HTTPException
@@ -21,12 +19,14 @@ from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
 from .._guard.reporter import Caller
 from .._sources.messages.history import as_mapping
-from .._sources.values import parse_json, to_loop_id
-from ._clients.exchange import Exchange, OnStop, off_the_event_loop, passing_on
+from .._sources.values import to_loop_id
+from ._clients.exchange import Exchange, off_the_event_loop, passing_on
 from ._clients.formats import CHAT, MESSAGES, RESPONSES, Api, Json
 from ._clients.requests import BINDING_BETA, dropping_stale_thinking
 from ._clients.streams import ReplyStream, encoded
+from ._memory import Latest
 from ._verdict import METADATA_KEY
+from ._words import OnStop
 
 __all__ = ["LoopGuardGuardrail"]
 
@@ -37,7 +37,8 @@ _APIS: dict[str, Api] = {
     "anthropic_messages": MESSAGES,
 }
 _READ = ("model", "messages", "input", "system", "instructions", "tools", "previous_response_id", "thread")
-_MAX_OPEN_CALLS = 10_000
+_REQUEST, _REQUEST_ID = "proxy_server_request", "loopguard_id"
+_CODEX_SUMMARY = re.compile(r'"request_kind":\s*"[^"]*compact')
 
 
 class LoopGuardGuardrail(CustomGuardrail):
@@ -63,39 +64,38 @@ class LoopGuardGuardrail(CustomGuardrail):
         if self.event_hook is not None and not all(mode in str(self.event_hook) for mode in ("pre_call", "post_call")):
             raise PolicyError("LoopGuardGuardrail reads both requests and replies. Set mode: [pre_call, post_call].")
         self._guard, self._on_stop = Guard(policy, redis_url=redis_url, journal=journal), on_stop
-        self._exchanges: OrderedDict[object, Exchange] = OrderedDict()
+        self._exchanges: Latest[Exchange] = Latest()
 
     async def async_pre_call_hook(self, user_api_key_dict: Any, cache: Any, data: Json, call_type: str) -> Json:
         if (api := _APIS.get(call_type)) is None:
             return data
-        exchange = await off_the_event_loop(self._guard, partial(self._begin, api, data, user_api_key_dict))
+        exchange = await off_the_event_loop(self._guard, self._begin, api, data, user_api_key_dict)
         if exchange is None:
             return data
-        if exchange.closing and self._on_stop == "raise":
+        if exchange.closing and (self._on_stop == "raise" or _is_summary(data)):
             raise HTTPException(400, {"error": exchange.closing}, {"x-should-retry": "false"})
         if exchange.closing is None or data.get("stream"):
-            self._exchanges[data.get("litellm_call_id")] = exchange
-            if len(self._exchanges) > _MAX_OPEN_CALLS:
-                self._exchanges.popitem(last=False)
+            # Not by LiteLLM's id of the call, which a client can choose, and give to several requests.
+            self._exchanges[data[_REQUEST].setdefault(_REQUEST_ID, secrets.token_hex(12))] = exchange
         if exchange.closing:
             raise ModifyResponseException(exchange.closing, data.get("model", ""), data, self.guardrail_name)
         return data
 
     async def async_post_call_success_hook(self, data: Json, user_api_key_dict: Any, response: Any) -> Any:
-        if data.get("stream") or (exchange := self._exchanges.pop(data.get("litellm_call_id"), None)) is None:
+        if data.get("stream") or (exchange := self._take(data)) is None:
             return response
-        return await off_the_event_loop(self._guard, partial(self._finish, exchange, data, response))
+        return await off_the_event_loop(self._guard, self._finish, exchange, data, response)
 
     async def async_post_call_failure_hook(
         self, request_data: Json, original_exception: Exception, *_: Any, **__: Any
     ) -> None:
-        if not isinstance(original_exception, ModifyResponseException):
-            self._exchanges.pop(request_data.get("litellm_call_id"), None)
+        if not (isinstance(original_exception, ModifyResponseException) and request_data.get("stream")):
+            self._take(request_data)
 
     async def async_post_call_streaming_iterator_hook(
         self, user_api_key_dict: Any, response: AsyncIterable[Any], request_data: Json
     ) -> AsyncGenerator[Any, None]:
-        exchange = self._exchanges.pop(request_data.get("litellm_call_id"), None)
+        exchange = self._take(request_data)
         if exchange is not None and exchange.closing and exchange.api is MESSAGES:
             # LiteLLM's own stream for such a reply is one that Anthropic's clients cannot read.
             yield encoded(exchange, MESSAGES.events(exchange.closing_reply()))
@@ -104,30 +104,31 @@ class LoopGuardGuardrail(CustomGuardrail):
             async for piece in response:
                 yield piece
             return
-        reader = ReplyStream(exchange)
-        finish = partial(reader.finish, model=_model_of(exchange, request_data))
+        reader, model = ReplyStream(exchange), _model_of(exchange, request_data)
         try:
             async for piece in response:
                 for passed in reader.add_bytes(piece) if isinstance(piece, bytes) else reader.add(piece, _fields):
                     yield _as_chunk(passed, exchange.api)
         except BaseException:
-            await off_the_event_loop(self._guard, partial(finish, is_read=False))
+            await off_the_event_loop(self._guard, reader.finish, is_read=False, model=model)
             raise
-        for passed in await off_the_event_loop(self._guard, finish):
+        for passed in await off_the_event_loop(self._guard, reader.finish, model=model):
             yield _as_chunk(passed, exchange.api)
+
+    def _take(self, data: Json) -> Exchange | None:
+        return self._exchanges.pop((data.get(_REQUEST) or {}).get(_REQUEST_ID), None)
 
     def _begin(self, api: Api, data: Json, key: Any) -> Exchange | None:
         with passing_on(self._guard):
-            headers, attributes = data["proxy_server_request"]["headers"], _attributes(data, key)
+            headers, attributes = data[_REQUEST]["headers"], _attributes(data, key)
             caller = Caller(self._guard._core, attributes, ignores_spans=True)
             if session := attributes.get("session.id"):
                 # Clients choose their sessions' ids, so one key must not reach the session of another.
                 is_trusted = key.user_role == "proxy_admin" or not key.api_key
                 _enter_session(caller, session if is_trusted else f"{session}@{_key_id(key)}")
             scope = f"{attributes} {headers.get('x-claude-code-agent-id') or headers.get('thread-id')}"
-            is_summary = "compact" in str((parse_json(headers.get("x-codex-turn-metadata")) or {}).get("request_kind"))
             request = {name: data[name] for name in _READ if name in data}
-            exchange = Exchange(self._guard, caller, api, request, self._on_stop, scope=scope, may_stop=not is_summary)
+            exchange = Exchange(self._guard, caller, api, request, self._on_stop, scope, _is_summary(data))
             data.update(exchange.request)
             if api is MESSAGES and exchange.may_lack_notes:
                 _allow_stale_thinking(data, headers.get("anthropic-beta"))
@@ -137,7 +138,7 @@ class LoopGuardGuardrail(CustomGuardrail):
     def _finish(self, exchange: Exchange, data: Json, response: Any) -> Any:
         with passing_on(self._guard):
             reply = _fields(response)
-            if exchange.take_reply(reply, model=_model_of(exchange, data)) or exchange.stop:
+            if exchange.take_reply(reply, _model_of(exchange, data)) or exchange.stop:
                 reply = exchange.marked(reply)
                 if isinstance(response, dict):
                     return {**response, **reply}
@@ -145,6 +146,10 @@ class LoopGuardGuardrail(CustomGuardrail):
                 for name in filter(reply.__contains__, ("choices", "output", METADATA_KEY)):
                     setattr(response, name, reply[name] if name == METADATA_KEY else getattr(edited, name))
         return response
+
+
+def _is_summary(data: Json) -> bool:
+    return bool(_CODEX_SUMMARY.search(data[_REQUEST]["headers"].get("x-codex-turn-metadata", "")))
 
 
 def _allow_stale_thinking(data: Json, betas: str | None) -> None:
@@ -156,11 +161,9 @@ def _allow_stale_thinking(data: Json, betas: str | None) -> None:
     if is_anthropic and "thinking" in data and (request := dropping_stale_thinking(data)):
         header = {"anthropic-beta": ",".join(filter(None, (betas, BINDING_BETA)))}
         given = data.get("provider_specific_header") or []
-        scoped = [
-            *([given] if isinstance(given, dict) else given),
-            {"custom_llm_provider": "anthropic", "extra_headers": header},
-        ]
-        data.update(thinking=request["thinking"], provider_specific_header=scoped)
+        ours = {"custom_llm_provider": "anthropic", "extra_headers": header}
+        data["provider_specific_header"] = [given, ours] if isinstance(given, dict) else [*given, ours]
+        data["thinking"] = request["thinking"]
 
 
 def _as_chunk(piece: object, api: Api) -> object:
@@ -197,7 +200,7 @@ def _enter_session(caller: Caller, loop_id: str) -> None:
     policy = caller.policy
     if policy.budget.max_steps == DEFAULT_BUDGET.max_steps:
         policy = replace(policy, budget=replace(policy.budget, max_steps=None))
-    caller.loop = caller.joined_loop(loop_id, policy=policy)
+    caller.loop = caller.joined_loop(loop_id, "session", policy)
 
 
 def _model_of(exchange: Exchange, data: Json) -> str | None:

@@ -1,7 +1,5 @@
 """LlamaIndex: `LoopGuardAgent(tools=tools, llm=llm, on_stop="answer")` in place of a `FunctionAgent`."""
 
-from __future__ import annotations
-
 import copy
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,11 +15,12 @@ from llama_index_instrumentation.span import active_span_id
 from pydantic import Field
 
 from .._core.decision import Decision
-from ._hook import Hook, OnStop, Pause, check_tool, tell_turn
-from ._host import contained, mark_as_agent, may_fail
-from ._limits import turn_of
+from ._hook import Hook
+from ._host import contained, mark_as_agent
 from ._tool_choice import WithToolChoice, no_tool
-from ._verdict import METADATA_KEY, Ending, Verdict, stop_in, with_note
+from ._tools import check_tool, tell_turn, turn_of
+from ._verdict import METADATA_KEY, Verdict, stop_in
+from ._words import OnStop, check_on_stop, with_note
 
 __all__ = ["LoopGuardAgent", "LoopGuardWorkflow", "stop_decision"]
 
@@ -43,7 +42,7 @@ class LoopGuardAgent(FunctionAgent):
     on_stop: Any = Field(default=None, exclude=True)
 
     def __init__(self, *args: Any, on_stop: OnStop = None, **kwargs: Any) -> None:
-        Hook(on_stop, _CURE, Pause.BEFORE_MODEL)  # which refuses a wrong value
+        check_on_stop(on_stop, can_pause=True)
         super().__init__(*args, on_stop=on_stop, **kwargs)
 
     async def take_step(
@@ -62,8 +61,8 @@ class LoopGuardAgent(FunctionAgent):
         if verdict.ending is None:
             return await super().take_step(ctx, llm_input, tools, memory)
         output = None
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
+        if verdict.ending == "answer":
+            with verdict.model_call():
                 agent = copy.copy(self)
                 vars(agent)["llm"] = WithToolChoice(self.llm, _CHAT_METHODS, no_tool(self.llm.class_name()))
                 output = await FunctionAgent.take_step(agent, ctx, llm_input, tools, memory)
@@ -77,12 +76,12 @@ class LoopGuardAgent(FunctionAgent):
         return cast("_Next", await FunctionAgent.parse_agent_output(_parser_for(self, ev), ctx, ev))
 
     async def _verdict(self, ctx: Context, history: list[ChatMessage]) -> Verdict:
-        hook = Hook(self.on_stop, _CURE, Pause.BEFORE_MODEL)
+        hook = Hook(self.on_stop, _CURE, pauses_before="model")
         # After the reply the step starts again, perhaps from a stored context, as a loop that knows of no stop.
         question = await ctx.store.get(METADATA_KEY, default=None)
         if question is None:
             verdict = hook.before_model(has_called=bool(history))
-            if verdict.ending is not Ending.ASK:
+            if verdict.ending != "ask":
                 return verdict
             await ctx.store.set(METADATA_KEY, question := verdict.question)
         asking = InputRequiredEvent(**{"prefix": question["question"], **question})

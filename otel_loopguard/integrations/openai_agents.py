@@ -3,75 +3,49 @@
 It wraps the model, because the SDK's hooks can end a run only by raising, and `tool_use_behavior` misses handoffs.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from time import time
 from typing import Any
 
-from agents import (
-    AgentOutputSchemaBase,
-    AgentsException,
-    FunctionTool,
-    ItemHelpers,
-    Model,
-    ModelResponse,
-    ModelSettings,
-    MultiProvider,
-    Tool,
-    ToolGuardrailFunctionOutput,
-    ToolInputGuardrail,
-    ToolInputGuardrailData,
-    Usage,
-)
-from agents.items import TResponseInputItem, TResponseOutputItem, TResponseStreamEvent
+import agents
+from agents.items import TResponseStreamEvent
 from agents.models import get_default_model_settings
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.result import RunResultBase
-from openai.types.responses import (
-    Response,
-    ResponseCompletedEvent,
-    ResponseOutputMessage,
-    ResponseOutputText,
-    ResponseTextDeltaEvent,
-)
+from openai.types import responses
 
 from .._core.decision import Decision
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
-from .._sources.messages.parsing import RequestedCall
-from ._hook import Hook, OnStop, Pause, check_tool
-from ._host import contained, guard_for, may_fail
+from .._guard.reporter import Reply
+from .._sources.call_keys import limits_calls
+from .._sources.spans.first_hand import FirstHandCall
+from .._sources.usage import provider_usage
+from .._sources.values import to_text
+from ._hook import Hook
+from ._host import contained, guard_for
 from ._memory import ByObject
-from ._openai_agents_notes import keep_notes, turn_on, with_notes
-from ._openai_agents_run import add_response, request_of, run_for_call, run_for_request
-from ._run import Run
-from ._verdict import Ending, Permit, Verdict, closing_message
+from ._openai_agents_notes import keep_notes, keep_turn, with_notes
+from ._openai_agents_tools import add_guardrail, requested, run_for_request, runs_by_call
+from ._words import OnStop, closing_message
 
 __all__ = ["LoopGuardModel", "stop_decision"]
 
-_Input = str | list[TResponseInputItem]
-
 # Beside an output item: on it, the decision would be sent to the provider with the history.
 _stops: ByObject[Decision] = ByObject()
-_permits: ByObject[tuple[Run | None, Permit]] = ByObject()
 
 
-class _StoppedError(AgentsException):
-    def __init__(self, decision: Decision) -> None:
-        super().__init__(decision)
-        self.decision = decision
-
+class _StoppedError(agents.AgentsException):
     def __str__(self) -> str:
-        return closing_message(self.decision)
+        return closing_message(self.args[0])
 
 
-class LoopGuardModel(Model):
+class LoopGuardModel(agents.Model):
     """Asks the guard before each model call, and adds an input guardrail that asks it to each function tool.
 
     Where a stopped run ends with text that cannot be its output, it raises `AgentsException`.
@@ -83,123 +57,45 @@ class LoopGuardModel(Model):
     """
 
     def __init__(
-        self, model: str | Model, *, on_stop: OnStop = None, policy: PolicySource = None, guard: Guard | None = None
+        self,
+        model: str | agents.Model,
+        *,
+        on_stop: OnStop = None,
+        policy: PolicySource = None,
+        guard: Guard | None = None,
     ) -> None:
-        if not isinstance(model, str | Model):
+        if not isinstance(model, str | agents.Model):
             raise TypeError(f"LoopGuardModel wraps a model's name or an agents.Model, not {model!r}")
-        self._given, self._hook = model, Hook(on_stop, "", Pause.BEFORE_TOOL, guard_for(policy, guard))
+        self._given, self._hook, self._guard = model, Hook(on_stop, pauses_before="tool"), guard_for(policy, guard)
 
     @functools.cached_property
-    def _wrapped(self) -> Model:
+    def _wrapped(self) -> Any:
         # Not before the first call: an agent is often made before the client is set up.
-        return MultiProvider().get_model(self._given) if isinstance(self._given, str) else self._given
+        return agents.MultiProvider().get_model(self._given) if isinstance(self._given, str) else self._given
 
-    async def get_response(
-        self,
-        system_instructions: str | None,
-        input: _Input,  # noqa: A002
-        model_settings: ModelSettings,
-        tools: list[Tool],
-        output_schema: AgentOutputSchemaBase | None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> ModelResponse:
-        run, verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
-        if verdict.ending is None:
-            response = await self._response(run, system_instructions, *request, **kwargs)
-            keep_notes(response.output, notes)
-            self._pause_if_stopped(run, response.output, tools)
-            return response
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
-                response = await self._response(run, system_instructions, *request, **kwargs)
-                if _accept_answer(response.output, output_schema, verdict):
-                    keep_notes(response.output, notes)
+    async def get_response(self, *args: Any, **kwargs: Any) -> agents.ModelResponse:
+        step = _Step(self, *args, **kwargs)
+        if step.verdict.calls_model:
+            with step.verdict.model_call(), step.run.model_call(step.reply) as call:
+                response: agents.ModelResponse = await self._wrapped.get_response(*step.args, **step.kwargs)
+                if step.accept(call, response):
                     return response
-        run.end()
-        return ModelResponse(output=[_closing(verdict, output_schema)], usage=Usage(), response_id=None)
+        return agents.ModelResponse(output=[step.close()], usage=agents.Usage(), response_id=None)
 
-    async def stream_response(
-        self,
-        system_instructions: str | None,
-        input: _Input,  # noqa: A002
-        model_settings: ModelSettings,
-        tools: list[Tool],
-        output_schema: AgentOutputSchemaBase | None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> AsyncIterator[TResponseStreamEvent]:
-        run, verdict, notes, request = self._prepare(input, model_settings, tools, output_schema, *args)
-        if verdict.ending is None:
-            output: list[TResponseOutputItem] = []
-            async with aclosing(self._stream(run, system_instructions, *request, **kwargs)) as events:
-                async for event in events:
-                    if isinstance(event, ResponseCompletedEvent):
-                        keep_notes(output := event.response.output, notes)
-                    yield event
-            self._pause_if_stopped(run, output, tools)
-            return
-        is_answered = False
-        if verdict.ending is Ending.ANSWER:
-            with may_fail():
-                async with aclosing(self._stream(run, system_instructions, *request, **kwargs)) as events:
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
+        step, is_accepted = _Step(self, *args, **kwargs), False
+        if step.verdict.calls_model:
+            with step.verdict.model_call(), step.run.model_call(step.reply) as call:
+                events = self._wrapped.stream_response(*step.args, **step.kwargs)
+                # A stream ends its span when it is closed, which must not be left to the garbage collector.
+                async with aclosing(events) if hasattr(events, "aclose") else nullcontext():
                     async for event in events:
-                        if isinstance(event, ResponseCompletedEvent):
-                            keep_notes(event.response.output, notes)
-                            is_answered = _accept_answer(event.response.output, output_schema, verdict)
-                        if is_answered or not isinstance(event, ResponseCompletedEvent):
+                        is_last = isinstance(event, responses.ResponseCompletedEvent)
+                        if not is_last or (is_accepted := step.accept(call, event.response)):
                             yield event
-        run.end()
-        for event in [] if is_answered else _events_of(_closing(verdict, output_schema)):
-            yield event
-
-    async def _response(self, run: Run, system: str | None, items: _Input, *args: Any, **kwargs: Any) -> ModelResponse:
-        with run.model_call(request := request_of(items, self._wrapped)) as call:
-            response = await self._wrapped.get_response(system, items, *args, **kwargs)
-        add_response(run, call, response, request, items, kwargs.get("conversation_id"))
-        return response
-
-    async def _stream(
-        self, run: Run, system: str | None, items: _Input, *args: Any, **kwargs: Any
-    ) -> AsyncGenerator[TResponseStreamEvent, None]:
-        with run.model_call(request := request_of(items, self._wrapped)) as call:
-            async with _closed_after(self._wrapped.stream_response(system, items, *args, **kwargs)) as events:
-                async for event in events:
-                    if isinstance(event, ResponseCompletedEvent):
-                        add_response(run, call, event.response, request, items, kwargs.get("conversation_id"))
-                    yield event
-
-    def _prepare(
-        self, items: _Input, settings: ModelSettings, tools: list[Tool], *rest: Any
-    ) -> tuple[Run, Verdict, dict[str, str], tuple[Any, ...]]:
-        """The run, the verdict, its note by the id of the last call, and the arguments for the wrapped model."""
-        last: Any = items[-1] if isinstance(items, list) and items else None
-        run = run_for_request(self._hook.guard, items)
-        with run.inside():
-            verdict = self._hook.before_model(has_called=isinstance(last, dict) and "call_id" in last)
-        notes = {last["call_id"]: verdict.note} if verdict.note else {}
-        settings = self._or_defaults(settings)
-        with contained():
-            _add_guardrail(tools)
-            items = items if isinstance(items, str) else with_notes(items, notes)
-        if verdict.ending:
-            settings = replace(settings, tool_choice="none")
-        return run, verdict, notes, (items, settings, tools, *rest)
-
-    def _pause_if_stopped(self, run: Run, output: list[TResponseOutputItem], tools: list[Tool]) -> None:
-        """The runner looks this response's calls up in the same list, which it makes anew for each turn."""
-        with contained(), run.inside():
-            if any(item.type == "function_call" for item in output) and (pause := self._hook.pause_before_tool()):
-                _stops.set(output[-1], pause.stop)
-                tools[:] = map(_needing_approval, tools)
-
-    def _or_defaults(self, settings: ModelSettings) -> ModelSettings:
-        """The SDK gives a model's default settings, such as its reasoning effort, only to an agent that names it."""
-        if not isinstance(self._given, str):
-            return settings
-        # The runner has added its prompt cache key by now.
-        is_unset = replace(settings, extra_args=None) == ModelSettings()
-        return get_default_model_settings(self._given).resolve(settings) if is_unset else settings
+        if step.verdict.ending and not is_accepted:
+            for event in _events_of(step.close()):
+                yield event
 
     def _reports_dispatch(self, *, stream: bool) -> bool:
         """Not passed on: the runner would wait for this object's report, and the wrapped model gives only its own."""
@@ -212,109 +108,141 @@ class LoopGuardModel(Model):
         return getattr(self._wrapped, name)
 
 
-def _passing_on(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self._wrapped, name)(*args, **kwargs)
-
-
-# `Model` has a default for each of its methods, which `__getattr__` would never be asked for.
-for _name, _method in vars(Model).items():
-    if inspect.isfunction(_method) and not _name.startswith("__") and _name not in vars(LoopGuardModel):
-        setattr(LoopGuardModel, _name, _passing_on(_name))
-
-
-def stop_decision(result: RunResultBase | AgentsException) -> Decision | None:
+def stop_decision(result: RunResultBase | agents.AgentsException) -> Decision | None:
     """The decision that ended or paused this run. None if the run ended by itself."""
-    if isinstance(result, AgentsException):
-        return result.decision if isinstance(result, _StoppedError) else None
+    if isinstance(result, agents.AgentsException):
+        return result.args[0] if isinstance(result, _StoppedError) else None
     items = (item for response in result.raw_responses[-1:] for item in response.output)
     return next(filter(None, map(_stops.get, items)), None)
 
 
-def _before_tool(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-    context, name = data.context, data.context.tool_name
-    schemas = (
-        each.params_json_schema for each in data.agent.tools if isinstance(each, FunctionTool) and each.name == name
-    )
-    models = (getattr(context.run_config, "model", None), data.agent.model)
-    hook = next((each._hook for each in models if isinstance(each, LoopGuardModel)), None)
-    run = run_for_call(hook.guard, context.tool_call_id) if hook else None
-    with run.inside() if run else nullcontext():
-        permit = check_tool(
-            name, context.tool_arguments, lambda: next(schemas, None), lambda: turn_on(context.tool_call)
+class _Step:
+    """One call of the model, whose arguments it takes. Making it asks the guard."""
+
+    def __init__(
+        self,
+        model: LoopGuardModel,
+        system_instructions: str | None,
+        input: Any,  # noqa: A002
+        model_settings: agents.ModelSettings,
+        tools: list[agents.Tool],
+        output_schema: agents.AgentOutputSchemaBase | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._hook, self._tools = model._hook, tools
+        self._schema = output_schema if output_schema and not output_schema.is_plain_text() else None
+        self._items = [{"role": "user", "content": input}] if isinstance(input, str) else input
+        last = self._items[-1] if self._items and isinstance(self._items[-1], dict) else {}
+        self.run = run_for_request(model._guard, self._items)
+        with self.run.inside():
+            self.verdict = self._hook.before_model(has_called="call_id" in last)
+        self._notes = {last["call_id"]: self.verdict.note} if self.verdict.note else {}
+        sent, settings = input, _or_defaults(model_settings, model._given)
+        with contained():
+            add_guardrail(tools)
+            sent = input if isinstance(input, str) else with_notes(input, self._notes)
+        if self.verdict.ending:
+            settings = replace(settings, tool_choice="none")
+        self.args, self.kwargs = (system_instructions, sent, settings, tools, output_schema, *args), kwargs
+        name = getattr(model._wrapped, "model", None) if self.verdict.calls_model else None
+        self.reply = Reply(model=name and str(name), position=len(self._items), read_request=lambda: sent)
+        self.reply.prompt = to_text(last.get("content")) if last.get("role") == "user" else None
+
+    def accept(self, call: FirstHandCall, response: Any) -> bool:
+        """Count the response. Returns False if it should be a final answer, and is none."""
+        output = response.output
+        with contained():
+            self._count(call, response)
+            keep_notes(output, self._notes)
+        if not self.verdict.ending:
+            self._pause_if_stopped(output)
+            return True
+        text = agents.ItemHelpers.extract_last_text(output[-1]) if output else None
+        if not text or not text.strip() or any(item.type not in ("message", "reasoning") for item in output):
+            return False
+        if self._schema:
+            self._schema.validate_json(text)
+        _stops.set(output[-1], self.verdict.stop)
+        return True
+
+    def close(self) -> responses.ResponseOutputMessage:
+        self.run.end()
+        if self._schema:
+            raise _StoppedError(self.verdict.stop)
+        text = responses.ResponseOutputText(type="output_text", text=self.verdict.closing, annotations=[])
+        message = responses.ResponseOutputMessage(
+            id=FAKE_RESPONSES_ID, type="message", role="assistant", status="completed", content=[text]
         )
-    if run:
-        run.expect(RequestedCall(context.tool_call_id, name, context.tool_arguments))
-    if permit.refusal:
-        return ToolGuardrailFunctionOutput.reject_content(permit.refusal)
-    _permits.set(context.tool_call, (run, permit))
-    return ToolGuardrailFunctionOutput.allow()
+        _stops.set(message, self.verdict.stop)
+        return message
+
+    def _count(self, call: FirstHandCall, response: Any) -> None:
+        reply, used, output = self.reply, response.usage, [item.model_dump() for item in response.output]
+        reply.calls = [requested(item) for item in output if "call_id" in item]
+        said = (part for item in output if item["type"] == "message" for part in item["content"])
+        reply.text = "".join(part.get("text") or "" for part in said)
+        if used and used.total_tokens:
+            reply.usage = provider_usage({**vars(used), "input_tokens_details": used.input_tokens_details.model_dump()})
+        self.run.add_reply(call, lambda: reply)
+        runs_by_call().update({each.id: self.run for each in reply.calls})
+        if limits_calls(self.run.processor.policy):
+            group = getattr(agents.get_current_trace(), "group_id", None)
+            keep_turn(response.output, self._items, self.kwargs.get("conversation_id") or group)
+        if not reply.calls:
+            self.run.end()
+
+    def _pause_if_stopped(self, output: list[Any]) -> None:
+        """The runner looks this response's calls up in the same list of tools, which it makes anew for each turn."""
+        with contained(), self.run.inside():
+            if any(item.type == "function_call" for item in output) and (pause := self._hook.pause_before_tool()):
+                _stops.set(output[-1], pause.stop)
+                self._tools[:] = map(_needing_approval, self._tools)
 
 
-def _after_error(go_on: Callable[..., None], tool: Tool, error: Exception, arguments: str, context: Any) -> None:
-    run, permit = _permits.get(context.tool_call) or (None, Permit())
-    permit.fail(error)
-    if run:
-        run.add_result(context.tool_call_id, repr(error), is_error=True)
-    go_on(tool, error, arguments, context)
+def _or_defaults(settings: agents.ModelSettings, model: object) -> agents.ModelSettings:
+    """The SDK gives a model's default settings, such as its reasoning effort, only to an agent that names it."""
+    is_unset = replace(settings, extra_args=None) == agents.ModelSettings()  # the runner has added its cache key
+    return get_default_model_settings(model).resolve(settings) if is_unset and isinstance(model, str) else settings
 
 
-_GUARDRAIL: ToolInputGuardrail[Any] = ToolInputGuardrail(_before_tool, name="loopguard")
-
-
-def _add_guardrail(tools: list[Tool]) -> None:
-    """Last, so that a call which another guardrail rejects does not count."""
-    for tool in tools:
-        if isinstance(tool, FunctionTool) and _GUARDRAIL not in (others := tool.tool_input_guardrails or []):
-            tool.tool_input_guardrails = [*others, _GUARDRAIL]
-            # Nothing public shows a tool's exception: the model and the guardrails get only a fixed text.
-            if handle := getattr(tool.on_invoke_tool, "_on_handled_error", None):
-                vars(tool.on_invoke_tool)["_on_handled_error"] = functools.partial(_after_error, handle)
-
-
-def _needing_approval(tool: Tool) -> Tool:
-    if isinstance(tool, FunctionTool):
+def _needing_approval(tool: agents.Tool) -> agents.Tool:
+    if isinstance(tool, agents.FunctionTool):
         tool = copy.copy(tool)
         tool.needs_approval = True
     return tool
 
 
-def _accept_answer(output: list[TResponseOutputItem], schema: AgentOutputSchemaBase | None, verdict: Verdict) -> bool:
-    text = ItemHelpers.extract_last_text(output[-1]) if output else None
-    if not text or not text.strip() or any(item.type not in ("message", "reasoning") for item in output):
-        return False
-    if schema is not None and not schema.is_plain_text():
-        schema.validate_json(text)
-    _stops.set(output[-1], verdict.stop)
-    return True
-
-
-def _closing(verdict: Verdict, schema: AgentOutputSchemaBase | None) -> ResponseOutputMessage:
-    if verdict.stop and schema is not None and not schema.is_plain_text():
-        raise _StoppedError(verdict.stop)
-    text = ResponseOutputText(type="output_text", text=verdict.closing, annotations=[])
-    message = ResponseOutputMessage(
-        id=FAKE_RESPONSES_ID, type="message", role="assistant", status="completed", content=[text]
-    )
-    _stops.set(message, verdict.stop)
-    return message
-
-
-def _events_of(closing: ResponseOutputMessage) -> list[TResponseStreamEvent]:
-    delta = ResponseTextDeltaEvent(
-        type="response.output_text.delta",
-        delta=ItemHelpers.extract_last_content(closing),
-        item_id=closing.id,
-        output_index=0,
-        content_index=0,
-        logprobs=[],
-        sequence_number=0,
-    )
+def _events_of(closing: responses.ResponseOutputMessage) -> list[TResponseStreamEvent]:
+    place: Any = {"item_id": closing.id, "output_index": 0, "content_index": 0, "sequence_number": 0}
+    text = agents.ItemHelpers.extract_last_content(closing)
+    delta = responses.ResponseTextDeltaEvent(type="response.output_text.delta", delta=text, logprobs=[], **place)
     # It has no id, since no provider could continue from it.
-    response = Response.model_construct(object="response", created_at=time(), status="completed", output=[])
+    response = responses.Response.model_construct(object="response", created_at=time(), status="completed", output=[])
     response.output.append(closing)
-    return [delta, ResponseCompletedEvent(type="response.completed", response=response, sequence_number=1)]
+    return [delta, responses.ResponseCompletedEvent(type="response.completed", response=response, sequence_number=1)]
 
 
-def _closed_after(stream: Any) -> AbstractAsyncContextManager[AsyncIterator[TResponseStreamEvent]]:
-    """A model's stream ends its span when it is closed, which must not be left to the garbage collector."""
-    return aclosing(stream) if hasattr(stream, "aclose") else nullcontext(stream)
+def _passing_on(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._wrapped, name)(*args, **kwargs)
+
+
+# `Model` has a default for each of its methods, which `__getattr__` would never be asked for.
+for _name, _method in vars(agents.Model).items():
+    if inspect.isfunction(_method) and not _name.startswith("__") and _name not in vars(LoopGuardModel):
+        setattr(LoopGuardModel, _name, _passing_on(_name))
+
+_get_all_tools = agents.Agent.get_all_tools
+
+
+@functools.wraps(_get_all_tools)
+async def _get_guarded_tools(agent: Any, *args: Any, **kwargs: Any) -> list[agents.Tool]:
+    """A run that is resumed makes its approved calls before any call of the model, and there is no hook for that."""
+    tools = await _get_all_tools(agent, *args, **kwargs)
+    if isinstance(agent.model, LoopGuardModel):
+        with contained():
+            add_guardrail(tools)
+    return tools
+
+
+agents.Agent.get_all_tools = _get_guarded_tools  # type: ignore[method-assign, assignment]

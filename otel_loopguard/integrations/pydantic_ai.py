@@ -6,23 +6,13 @@ import copy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 from opentelemetry.trace import get_current_span
-from pydantic_ai import (
-    AgentRunResult,
-    ApprovalRequired,
-    DeferredToolRequests,
-    ModelResponse,
-    RetryPromptPart,
-    RunContext,
-    TextPart,
-    ToolCallPart,
-    ToolReturnPart,
-    UserPromptPart,
-)
+from pydantic_ai import AgentRunResult, ApprovalRequired, DeferredToolRequests, ModelResponse, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Instrumentation, WrapModelRequestHandler
 from pydantic_ai.exceptions import RunCancelled
+from pydantic_ai.messages import RetryPromptPart, TextPart, ToolCallPart, ToolReturnPart, UserPromptPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.result import StreamedRunResult
 
@@ -34,12 +24,13 @@ from .._guard.reporter import Reply
 from .._sources.messages.parsing import RequestedCall
 from .._sources.usage import make_usage
 from .._sources.values import to_text
-from ._hook import Hook, OnStop, Pause
-from ._host import contained, guard_for, report_failed_answer
-from ._limits import turn_of
+from ._hook import Hook
+from ._host import contained, guard_for
 from ._run import Run, agent_span
 from ._tool_choice import can_force_a_tool
-from ._verdict import Ending, Verdict, closing_message, stop_in, with_note
+from ._tools import check_tool, turn_of
+from ._verdict import Verdict, stop_in
+from ._words import OnStop, closing_message, with_note
 
 __all__ = ["LoopGuardCapability", "stop_decision"]
 
@@ -59,12 +50,10 @@ class LoopGuardCapability(AbstractCapability[Any]):
     policy: PolicySource = field(default=None, kw_only=True)
     guard: Guard | None = field(default=None, kw_only=True)
 
-    _hook = Hook(None)  # for a subclass that does not call `__post_init__`
-    _verdict = Verdict()
-    _run = _span_around = cast(Any, None)
-
     def __post_init__(self) -> None:
-        self._hook = Hook(self.on_stop, "", Pause.BEFORE_TOOL, guard_for(self.policy, self.guard))
+        self._hook, self._guard = Hook(self.on_stop, pauses_before="tool"), guard_for(self.policy, self.guard)
+        self._verdict = Verdict()
+        self._run: Run | None = None
 
     def get_ordering(self) -> CapabilityOrdering:
         # Inside the instrumentation, a call that is not made would still get a span, and count as a step.
@@ -86,8 +75,8 @@ class LoopGuardCapability(AbstractCapability[Any]):
         """Not before a call is the instrumentation's span there, if it makes one."""
         if self._run is None:
             span = None if get_current_span() is self._span_around else agent_span("pydantic")
-            self._run = Run(self._hook.guard, (ctx.agent and ctx.agent.name) or "agent", span, ctx.conversation_id)
-        return cast(Run, self._run)
+            self._run = Run(self._guard, (ctx.agent and ctx.agent.name) or "agent", span, ctx.conversation_id)
+        return self._run
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
@@ -106,33 +95,26 @@ class LoopGuardCapability(AbstractCapability[Any]):
                 # The history and the request may each have their own copy.
                 parts = _noted(ctx.messages[-1].parts, verdict.note)
                 ctx.messages[-1].parts = request_context.messages[-1].parts = parts
-        if verdict.ending is None:
-            return await self._call_model(run, request_context, handler)
-        if verdict.ending is Ending.ANSWER:
+        if verdict.ending == "answer":
             # On the request, since `run_stream` puts the response in the history before it comes back here.
             ctx.messages[-1].metadata = {**(ctx.messages[-1].metadata or {}), **verdict.metadata}
-            response = await self._call_model(run, request_context, handler)
-            if _is_answer(response, request_context):
+        if verdict.calls_model:
+            reply = Reply(model=request_context.model.model_name, read_request=lambda: request_context.messages)
+            with run.model_call(reply) as call:
+                response = await handler(request_context)
+            if stop_in(response.metadata):  # the closing message, after an error
+                call.end()
+            else:
+                run.add_reply(call, lambda: _completed(reply, request_context, response))
+            if not verdict.ending or _is_answer(response, request_context):
                 return response
         return _close(ctx, request_context, verdict)
-
-    async def _call_model(
-        self, run: Run, request: ModelRequestContext, handler: WrapModelRequestHandler
-    ) -> ModelResponse:
-        with run.model_call(Reply(model=request.model.model_name, read_request=lambda: request.messages)) as call:
-            response = await handler(request)
-        if stop_in(response.metadata):  # the closing message, after an error
-            call.end()
-        else:
-            run.add_reply(call, lambda: _reply(request, response))
-        return response
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
-        if self._verdict.ending is None:
+        with self._verdict.model_call():
             raise error
-        report_failed_answer(error)
         return _close(ctx, request_context, self._verdict)
 
     async def prepare_model_request(
@@ -149,15 +131,9 @@ class LoopGuardCapability(AbstractCapability[Any]):
     ) -> Any:
         run = self._run_of(ctx)
         with run.inside():
-            permit = self._hook.before_tool(
-                call.tool_name,
-                args,
-                lambda: tool_def.parameters_json_schema,
-                lambda: _turn(ctx),
-                is_approved=ctx.tool_call_approved,
-            )
-        if permit.pause:
-            raise ApprovalRequired(permit.pause.question)
+            if pause := self._hook.pause_before_tool(is_approved=ctx.tool_call_approved):
+                raise ApprovalRequired(pause.question)
+            permit = check_tool(call.tool_name, args, lambda: tool_def.parameters_json_schema, lambda: _turn(ctx))
         run.expect(_requested(call))
         with permit, run.around_tool():
             return permit.refusal or await handler(args)
@@ -166,39 +142,30 @@ class LoopGuardCapability(AbstractCapability[Any]):
 def stop_decision(result: AgentRunResult[Any] | StreamedRunResult[Any, Any] | RunCancelled) -> Decision | None:
     """The decision that ended or paused this run. None if the run ended by itself."""
     if isinstance(waiting := getattr(result, "output", None), DeferredToolRequests):
-        return next(filter(None, map(stop_in, waiting.metadata.values())), None)
-    return next(filter(None, (stop_in(message.metadata) for message in reversed(result.new_messages()))), None)
+        return stop_in(*waiting.metadata.values())
+    return stop_in(*(message.metadata for message in reversed(result.new_messages())))
 
 
 def _requested(call: ToolCallPart) -> RequestedCall:
     return RequestedCall(call.tool_call_id, call.tool_name, call.args_as_json_str())
 
 
-def _reply(request: ModelRequestContext, response: ModelResponse) -> Reply:
-    used, prompts = (
-        response.usage,
-        [part for part in request.messages[-1].parts[-1:] if isinstance(part, UserPromptPart)],
-    )
-    usage = make_usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens)
-    return Reply(
-        response.text or "",
-        [_requested(call) for call in response.tool_calls],
-        usage if used.total_tokens else None,
-        response.model_name,
-        response.provider_name,
-        response.finish_reason == "length",
-        to_text(prompts[0].content) if prompts else None,
-        len(request.messages),
-        lambda: request.messages,
-    )
+def _completed(reply: Reply, request: ModelRequestContext, response: ModelResponse) -> Reply:
+    reply.text, reply.calls = response.text or "", [_requested(call) for call in response.tool_calls]
+    reply.model, reply.provider = response.model_name, response.provider_name
+    reply.hit_token_cap, reply.position = response.finish_reason == "length", len(request.messages)
+    if (used := response.usage).total_tokens:
+        reply.usage = make_usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens)
+    if (parts := request.messages[-1].parts) and isinstance(parts[-1], UserPromptPart):
+        reply.prompt = to_text(parts[-1].content)
+    return reply
 
 
 def _turn(ctx: RunContext[Any]) -> Turn:
-    talk = (part for each in ctx.messages if not getattr(each, "tool_calls", None) for part in each.parts)
-    said = (part for part in talk if isinstance(part, UserPromptPart | TextPart))
-    return turn_of(
-        ctx.conversation_id, (("ai" if isinstance(part, TextPart) else "user", part.content) for part in said)
-    )
+    roles = {"user-prompt": "user", "text": "assistant"}
+    talk: Any = (part for each in ctx.messages if not getattr(each, "tool_calls", None) for part in each.parts)
+    said = ((roles[part.part_kind], part.content) for part in talk if part.part_kind in roles)
+    return turn_of(ctx.conversation_id, said)
 
 
 def _noted(given: Sequence[Any], note: str) -> list[Any]:
@@ -227,17 +194,14 @@ def _is_answer(response: ModelResponse, request_context: ModelRequestContext) ->
 
 
 def _close(ctx: RunContext[Any], request_context: ModelRequestContext, verdict: Verdict) -> ModelResponse:
-    ids: dict[str, Any] = {"run_id": ctx.run_id, "conversation_id": ctx.conversation_id}
-    response = ModelResponse([TextPart(verdict.closing)], metadata=verdict.metadata, finish_reason="stop", **ids)
     parameters = request_context.model_request_parameters
     takes_text = parameters.allow_text_output and parameters.output_object is None
-    was_refused = any(
-        isinstance(each, ModelResponse) and each.run_id == ctx.run_id and stop_in(each.metadata)
-        for each in ctx.messages[-2:]
-    )
+    latest = (each for each in ctx.messages[-2:] if isinstance(each, ModelResponse) and each.run_id == ctx.run_id)
+    was_refused = stop_in(*(each.metadata for each in latest))
     if verdict.stop and (was_refused or not takes_text):
         _cancel(ctx, closing_message(verdict.stop))
-    return response
+    ids: dict[str, Any] = {"run_id": ctx.run_id, "conversation_id": ctx.conversation_id}
+    return ModelResponse([TextPart(verdict.closing)], metadata=verdict.metadata, finish_reason="stop", **ids)
 
 
 def _cancel(ctx: RunContext[Any], why: str) -> None:

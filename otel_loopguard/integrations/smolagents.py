@@ -1,7 +1,5 @@
 """smolagents: `add_loopguard(agent, on_stop="answer")`, for a `ToolCallingAgent` or a `CodeAgent`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -11,10 +9,11 @@ from smolagents.memory import ActionStep
 from smolagents.utils import AgentMaxStepsError
 
 from .._core.decision import Decision
-from ._hook import Hook, OnStop, check_tool, current_stop
-from ._host import contained, may_fail
+from ._hook import Hook, current_stop
+from ._host import contained
 from ._raising import raise_later, raising
-from ._verdict import Ending, with_note
+from ._tools import check_tool
+from ._words import OnStop, with_note
 
 __all__ = ["LoopGuardCallback", "add_loopguard", "stop_decision"]
 
@@ -35,17 +34,15 @@ def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
     agent.step_callbacks.register(ActionStep, callback)
     callback._guard(agent)
     if on_stop == "raise":  # an exception in a step would leave the instrumentor's span open
-        callback._hook.raise_stop, vars(agent)["run"] = raise_later, raising(agent.run)
+        vars(agent)["run"] = raising(agent.run)
     return agent
 
 
 class LoopGuardCallback:
     """For `step_callbacks`. It does what `add_loopguard` does, but not until an agent's first step is over."""
 
-    _hook = Hook(None, _CURE)  # for a subclass that does not call `__init__`
-
     def __init__(self, *, on_stop: OnStop = None) -> None:
-        self._hook = Hook(on_stop, _CURE)
+        self._hook = Hook(on_stop, _CURE, raise_stop=raise_later)
 
     def __call__(self, step: object, agent: MultiStepAgent) -> None:
         with contained():
@@ -74,7 +71,10 @@ def _take_step(agent: MultiStepAgent, hook: Hook, step: ActionStep) -> Iterator[
         _guard_code_tools(agent)
         yield from type(agent)._step_stream(agent, step)
         return
-    answer = _final_answer(agent, step) if verdict.ending is Ending.ANSWER else None
+    answer = None
+    if verdict.calls_model:
+        with verdict.model_call():
+            answer = _final_answer(agent, step)
     step.model_output = step.action_output = answer or verdict.closing
     setattr(step, _DECISION, verdict.stop)
     yield ActionOutput(output=step.action_output, is_final_answer=True)
@@ -82,24 +82,17 @@ def _take_step(agent: MultiStepAgent, hook: Hook, step: ActionStep) -> Iterator[
 
 def _final_answer(agent: MultiStepAgent, step: ActionStep) -> str | None:
     """Not by `provide_final_answer`, which sends another system prompt and no tools."""
-    with may_fail():
-        options: dict[str, Any] = {}
-        if isinstance(agent, ToolCallingAgent):
-            options = {"tools_to_call_from": agent.tools_and_managed_agents, "tool_choice": "none"}
-        reply = agent.model.generate(agent.write_memory_to_messages(), **options)
-        step.token_usage = reply.token_usage
-        if isinstance(reply.content, str) and not reply.tool_calls and "final_answer(" not in reply.content:
-            return reply.content.strip()
-    return None
+    options: dict[str, Any] = {}
+    if isinstance(agent, ToolCallingAgent):
+        options = {"tools_to_call_from": agent.tools_and_managed_agents, "tool_choice": "none"}
+    reply = agent.model.generate(agent.write_memory_to_messages(), **options)
+    step.token_usage, text = reply.token_usage, reply.content
+    return text.strip() if isinstance(text, str) and not reply.tool_calls and "final_answer(" not in text else None
 
 
 def _execute_tool_call(agent: Any, tool_name: str, arguments: Any) -> Any:
-    return _checked(
-        agent.tools.get(tool_name),
-        tool_name,
-        arguments,
-        partial(type(agent).execute_tool_call, agent, tool_name, arguments),
-    )
+    run = partial(type(agent).execute_tool_call, agent, tool_name, arguments)
+    return _checked(agent.tools.get(tool_name), tool_name, arguments, run)
 
 
 def _guard_code_tools(agent: MultiStepAgent) -> None:
@@ -108,15 +101,12 @@ def _guard_code_tools(agent: MultiStepAgent) -> None:
         given = getattr(getattr(agent, "python_executor", None), "static_tools", None) or {}
         for name, tool in {**agent.tools, **agent.managed_agents}.items():
             if given.get(name) is tool and name != "final_answer":
-                given[name] = _for_code(name, tool)
+                given[name] = partial(_call_from_code, name, tool)
 
 
-def _for_code(name: str, tool: Any) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = {**dict(zip(tool.inputs, args, strict=False)), **kwargs}
-        return _checked(tool, name, arguments, partial(tool, *args, **kwargs))
-
-    return call
+def _call_from_code(name: str, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = {**dict(zip(tool.inputs, args, strict=False)), **kwargs}
+    return _checked(tool, name, arguments, partial(tool, *args, **kwargs))
 
 
 def _checked(tool: Any, name: str, arguments: object, run: Callable[[], Any]) -> Any:

@@ -1,34 +1,25 @@
 """Strands: `Agent(model, tools=tools, hooks=[LoopGuardHooks(on_stop="answer")])`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
+from strands import hooks
 from strands.agent import AgentResult
-from strands.hooks import (
-    AfterInvocationEvent,
-    AfterToolCallEvent,
-    AfterToolsEvent,
-    BeforeModelCallEvent,
-    BeforeToolCallEvent,
-    HookProvider,
-    HookRegistry,
-)
 from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopReason
 from strands.types.content import Message
 
 from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
-from ._hook import Hook, OnStop, Pause, check_tool, current_stop
-from ._host import contained, may_fail
-from ._limits import turn_of
+from ._hook import Hook, current_stop
+from ._host import contained
 from ._memory import ByObject
 from ._tool_choice import can_force_a_tool, no_tool
-from ._verdict import METADATA_KEY, Ending, Permit, Verdict, stop_in, with_note
+from ._tools import Permit, check_tool, turn_of
+from ._verdict import METADATA_KEY, Verdict, stop_in
+from ._words import OnStop, with_note
 
 __all__ = ["LoopGuardHooks", "stop_decision"]
 
@@ -48,34 +39,32 @@ _runs: ByObject[_Run] = ByObject()
 _stops: ByObject[Decision] = ByObject()
 
 
-class LoopGuardHooks(HookProvider):
+class LoopGuardHooks(hooks.HookProvider):
     """Asks the guard before each model call and each tool call.
 
     Args:
         on_stop: "answer", "ask", "raise", or a function from the decision to the text that ends the run.
     """
 
-    _hook = Hook(None, _CURE)  # for a subclass that does not call `__init__`
-
     def __init__(self, *, on_stop: OnStop = None) -> None:
-        self._hook = Hook(on_stop, _CURE, Pause.BEFORE_MODEL)
-        self._hook.raise_stop = lambda stop: None  # the event loop would wrap it in an exception of its own
+        # It raises after the run, since the event loop would wrap the exception in one of its own.
+        self._hook = Hook(on_stop, _CURE, pauses_before="model", raise_stop=lambda stop: None)
 
-    def register_hooks(self, registry: HookRegistry, **kwargs: Any) -> None:
-        registry.add_callback(BeforeModelCallEvent, self._before_model)
-        registry.add_callback(AfterToolsEvent, self._after_tools)
-        registry.add_callback(BeforeToolCallEvent, _before_tool)
-        registry.add_callback(AfterToolCallEvent, _after_tool)
-        registry.add_callback(AfterInvocationEvent, self._after_run)
+    def register_hooks(self, registry: hooks.HookRegistry, **kwargs: Any) -> None:
+        registry.add_callback(hooks.BeforeModelCallEvent, self._before_model)
+        registry.add_callback(hooks.AfterToolsEvent, self._after_tools)
+        registry.add_callback(hooks.BeforeToolCallEvent, _before_tool)
+        registry.add_callback(hooks.AfterToolCallEvent, _after_tool)
+        registry.add_callback(hooks.AfterInvocationEvent, self._after_run)
 
-    def _before_model(self, event: BeforeModelCallEvent) -> None:
+    def _before_model(self, event: hooks.BeforeModelCallEvent) -> None:
         agent = event.agent
         # The run goes on as a new loop, perhaps from a stored session, which knows of no stop.
         question = agent.state.get(METADATA_KEY)
         if question is None:
             has_called = any("toolResult" in block for message in agent.messages[-1:] for block in message["content"])
             verdict = self._hook.before_model(has_called=has_called)
-            if verdict.ending is Ending.ASK:
+            if verdict.ending == "ask":
                 agent.state.set(METADATA_KEY, question := verdict.question)
         if question is not None:
             # An interrupt keeps its reply by name until the run ends.
@@ -89,13 +78,21 @@ class LoopGuardHooks(HookProvider):
                     sessions.redact_latest_message(agent.messages[-1], agent)
         _run_of(agent).verdict = verdict
 
-    def _after_run(self, event: AfterInvocationEvent) -> None:
-        stop = _run_of(event.agent).verdict.stop
-        _end_run(event)
-        if stop and self._hook.on_stop == "raise":
-            raise LoopStopped(stop)
+    def _after_run(self, event: hooks.AfterInvocationEvent) -> None:
+        run = _run_of(event.agent)
+        verdict, permits = run.verdict, run.permits
+        run.verdict, run.permits = Verdict(), {}
+        with contained():
+            _stops.set(event.invocation_context, verdict.stop)
+            if verdict.stop and event.result:
+                event.result.state.update(verdict.metadata)
+            if event.result and event.result.interrupts:  # the calls that wait are checked again
+                for permit in permits.values():
+                    permit.check.release()
+        if verdict.stop and self._hook.on_stop == "raise":
+            raise LoopStopped(verdict.stop)
 
-    def _after_tools(self, event: AfterToolsEvent) -> None:
+    def _after_tools(self, event: hooks.AfterToolsEvent) -> None:
         """Only from here can a run that should give a structured output end its turn without one."""
         if event.end_turn or self._hook.on_stop in ("answer", "ask") or current_stop() is None:
             return
@@ -105,8 +102,7 @@ class LoopGuardHooks(HookProvider):
 
 def stop_decision(result: AgentResult) -> Decision | None:
     """The decision that ended or paused this run. None if the run ended by itself."""
-    asked = (stop_in(interrupt.reason) for interrupt in result.interrupts or ())
-    return next(filter(None, asked), None) or _stops.get(result.invocation_context)
+    return stop_in(*(each.reason for each in result.interrupts or ())) or _stops.get(result.invocation_context)
 
 
 def _run_of(agent: Any) -> _Run:
@@ -117,29 +113,24 @@ def _run_of(agent: Any) -> _Run:
 
 
 async def _call_model(context: InvokeModelContext, call: Any) -> AsyncGenerator[Any, None]:
-    verdict = _run_of(context.agent).verdict
-    if verdict.ending is None:
-        async with aclosing(call(context)) as events:
-            async for event in events:
-                yield event
-        return
+    verdict, answer = _run_of(context.agent).verdict, None
     outputs = [spec["name"] for spec in context.tool_specs if _is_output_tool(context.agent, spec["name"])]
-    answer = None
-    if verdict.ending is Ending.ANSWER:
-        with may_fail():
-            async with aclosing(call(_forbidding_tools(context, outputs))) as events:
+    if verdict.calls_model:
+        with verdict.model_call():
+            async with aclosing(call(_forbidding_tools(context, outputs) if verdict.ending else context)) as events:
                 async for event in events:
-                    if not isinstance(event, ModelStopReason):
+                    if not (verdict.ending and isinstance(event, ModelStopReason)):
                         yield event
                     elif _is_answer(event.message, set(outputs)):
                         answer = event
-    yield answer or ModelStopReason(
-        # After "end_turn", Strands would insist on the structured output, and then raise.
-        "stop_sequence" if outputs else "end_turn",
-        {"role": "assistant", "content": [{"text": verdict.closing}]},
-        {"inputTokens": 0, "outputTokens": 0, "totalTokens": 0},
-        {"latencyMs": 0},
-    )
+    if verdict.ending:
+        yield answer or ModelStopReason(
+            # After "end_turn", Strands would insist on the structured output, and then raise.
+            "stop_sequence" if outputs else "end_turn",
+            {"role": "assistant", "content": [{"text": verdict.closing}]},
+            {"inputTokens": 0, "outputTokens": 0, "totalTokens": 0},
+            {"latencyMs": 0},
+        )
 
 
 def _forbidding_tools(context: InvokeModelContext, outputs: list[str]) -> InvokeModelContext:
@@ -174,18 +165,14 @@ def _add_note(message: Message, note: str) -> None:
         blocks.append({"text": note})
 
 
-def _before_tool(event: BeforeToolCallEvent[Any]) -> None:
+def _before_tool(event: hooks.BeforeToolCallEvent[Any]) -> None:
     with contained():
         call, tool, permits = event.tool_use, event.selected_tool, _run_of(event.agent).permits
         # It has a permit already if the hook was added twice.
         if event.cancel_tool or call["toolUseId"] in permits or _is_output_tool(event.agent, call["name"]):
             return
-        permit = check_tool(
-            call["name"],
-            call["input"],
-            lambda: tool and tool.tool_spec["inputSchema"]["json"],
-            lambda: _turn(event.agent),
-        )
+        schema = (tool.tool_spec.get("inputSchema") or {}).get("json") if tool else None
+        permit = check_tool(call["name"], call["input"], lambda: schema, lambda: _turn(event.agent))
         permits[call["toolUseId"]], event.cancel_tool = permit, permit.refusal or False
 
 
@@ -195,20 +182,8 @@ def _turn(agent: Any) -> Turn:
     return turn_of(agent.session_id, said)
 
 
-def _after_tool(event: AfterToolCallEvent[Any]) -> None:
+def _after_tool(event: hooks.AfterToolCallEvent[Any]) -> None:
     with contained():
         permit = _run_of(event.agent).permits.pop(event.tool_use["toolUseId"], None)
         if permit and event.result["status"] == "error":
             permit.fail(event.exception or event.result["content"])
-
-
-def _end_run(event: AfterInvocationEvent) -> None:
-    with contained():
-        run = _run_of(event.agent)
-        _stops.set(event.invocation_context, run.verdict.stop)
-        if run.verdict.stop and event.result:
-            event.result.state.update(run.verdict.metadata)
-        if event.result and event.result.interrupts:  # the calls that wait are checked again
-            for permit in run.permits.values():
-                permit.release()
-        run.verdict, run.permits = Verdict(), {}

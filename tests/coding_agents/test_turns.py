@@ -15,6 +15,7 @@ from otel_loopguard._commands.hook.guard import control_hooked_loop
 from otel_loopguard._commands.hook.run import answer_event
 from otel_loopguard._core.budget import Grant
 from otel_loopguard._stores import sqlite
+from tests.journal.lines import objects
 
 USERS_POLICY = ".config/loopguard/policy.toml"
 
@@ -215,3 +216,27 @@ def test_the_store_is_bounded(agent, home, monkeypatch):
         assert [database.execute(f"SELECT count(*) FROM {each}").fetchone() for each in ("trees", "notes")] == [
             (6,)
         ] * 2
+
+
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_tokens_are_counted_without_a_limit(agent, home, is_stuck):
+    agent.use(50_000)
+    agent.send("UserPromptSubmit", prompt="Go on with yesterday's work.")
+    for command in ["ls"] * 5 if is_stuck else ["ls", "pwd"]:
+        agent.use(1000)
+        agent.call(command)
+    if not is_stuck:
+        agent.send("Stop")
+        agent.use(3000)  # the answer, which is written late
+    agent.send("UserPromptSubmit", after_seconds=3600, prompt="Thanks.")
+    (loop,) = objects(home.state / "journal.jsonl", "status", "--all")
+    assert (loop["totalTokens"], home.log()) == (5000, "")
+
+
+def test_only_the_end_of_a_long_transcript_is_read_at_first(agent, home, monkeypatch):
+    monkeypatch.setattr("otel_loopguard.integrations._coding_agents.usage._FIRST_READ_BYTES", 120)
+    for tokens in (50_000, 50_000, 1000):
+        agent.use(tokens)
+    agent.call()
+    agent.send("Stop")
+    assert [line["totalTokens"] for line in home.journal("loop_end")] == [1000]

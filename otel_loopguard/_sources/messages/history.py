@@ -1,7 +1,5 @@
 """The steps of a conversation, read from its end, so that the cost does not grow with its length."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Chat messages in one form, from the shapes of the GenAI conventions and of the model providers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,9 +84,8 @@ def _is_text_block(block: object) -> bool:
     """A record that merely has a field named `text`, such as an item of a to-do list, is none."""
     if not isinstance(block, Mapping) or not isinstance(block.get("text"), str):
         return False
-    return (block.get("type") in ("text", "input_text", "output_text") and block.keys() <= _BLOCK_KEYS) or len(
-        block
-    ) == 1
+    is_typed = block.get("type") in ("text", "input_text", "output_text")
+    return len(block) == 1 or (is_typed and block.keys() <= _BLOCK_KEYS)
 
 
 def _items(value: object) -> Sequence[object]:

@@ -1,7 +1,5 @@
 """What is new in a request. A request repeats the whole conversation, and the cost of a step must not grow with it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

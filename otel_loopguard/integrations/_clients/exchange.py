@@ -1,24 +1,21 @@
 """One request to a model and its reply, as the guard edits them. Nothing here sends anything."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-from ..._core.decision import Action, Decision, Finding, Reason
+from ..._core.decision import Decision, Finding, Reason
 from ..._guard.conversation import Conversation
 from ..._guard.guard import Guard
 from ..._guard.reporter import Caller, Reply
 from ..._sources.messages.history import is_unique
 from ..._sources.messages.parsing import RequestedCall
 from ..._sources.usage import provider_usage
-from .._hook import last_call, paragraph, words_of
-from .._verdict import METADATA_KEY, closing_message
+from .._verdict import METADATA_KEY
+from .._words import OnStop, closing_message, is_limit, last_call_note, warning_note
 from .formats import RESPONSES, Api, Json, finish_reason
 from .requests import made_up_id, missing_results, read_id, with_notes
-
-OnStop = Literal["answer", "raise"] | Callable[[Decision], str] | None
 
 _UNREADABLE = (
     "A model's request or reply could not be read ({}), so it was passed on unchanged, and its step is not guarded. "
@@ -30,7 +27,12 @@ _T = TypeVar("_T")
 
 
 class Exchange:
-    """Making it counts what is new in the request. Then send `request`, unless there is a `closing` to give instead."""
+    """Making it counts what is new in the request. Then send `request`, unless there is a `closing` to give instead.
+
+    Args:
+        scope: As for `Conversation`.
+        is_summary: The client would take a closing message for the summary of its history. Only a quota stops it.
+    """
 
     def __init__(
         self,
@@ -39,49 +41,36 @@ class Exchange:
         api: Api,
         request: Json,
         on_stop: OnStop,
-        *,
         scope: str = "",
-        may_stop: bool = True,
+        is_summary: bool = False,
     ) -> None:
-        self.guard, self.api, self._on_stop = guard, api, on_stop
-        messages = request.get(api.history, []) if api is RESPONSES else request[api.history]
-        if api is RESPONSES and isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        if not isinstance(messages, list):
-            raise TypeError("the messages are not a list")
+        self.guard, self.api, self._on_stop, self._is_summary = guard, api, on_stop, is_summary
+        messages, model, thread = _history_of(request, api), request.get("model"), request.get("thread") or {}
         self._conversation = Conversation(
-            caller,
-            guard._bookmarks,
-            messages,
-            model=request.get("model"),
-            scope=scope,
-            is_thread=bool(request.get("thread")),
-            words_for=self._words_for,
+            caller, guard._bookmarks, messages, None, model, scope, is_thread=bool(thread), words_for=self._words_for
         )
         request, unanswered = self._from_real_response(request)
         decision = self._conversation.follow(_previous_id(request))
-        self.loop, bookmark = self._conversation.reporter.loop, self._conversation.bookmark
+        self._reporter, bookmark = self._conversation.reporter, self._conversation.bookmark
         if bookmark.notes or unanswered:
             noted = with_notes(messages, bookmark.notes, "input_text" if api is RESPONSES else "text")
             request = {**request, api.history: [*missing_results(unanswered, messages), *noted]}
-        self.request, self.may_lack_notes = request, bookmark.is_rebuilt
-        self.stop = decision if decision.should_stop and may_stop else None
+        self.request, self.loop, self.may_lack_notes = request, self._reporter.loop, bookmark.is_rebuilt
+        self.stop = decision if decision.should_stop and (decision.reason == Reason.QUOTA or not is_summary) else None
         self.closing: str | None = None
         self._call = caller.begin_call()
-        if self.stop is None:
-            return
-        if on_stop != "answer" or bookmark.advised is None or bookmark.has_answered:
+        if self.stop and (on_stop != "answer" or bookmark.advised is None or bookmark.has_answered):
             self.close()
-        elif request.get("tools") or request.get("thread"):
+        elif self.stop and (request.get("tools") or thread):
             self.request = {**request, "tool_choice": api.no_tools}
 
     def close(self) -> None:
         """End a stopped run without the model."""
-        self.closing = self.stop and self._closing_words(self.stop)
-        self.fail()
-        self._conversation.reporter.close(may_resume=True)
+        self.closing = self.stop and closing_message(self.stop, self._on_stop)
+        self.end_call()
+        self._reporter.close(may_resume=True)
 
-    def fail(self) -> None:
+    def end_call(self) -> None:
         """No reply has come."""
         self._call.end()
 
@@ -98,34 +87,45 @@ class Exchange:
         """With the stop, if there is one, for `stop_decision`."""
         return {**reply, METADATA_KEY: self.stop.to_dict()} if self.stop else reply
 
+    def look_for_a_stop(self) -> None:
+        """A stop that came while the model was called keeps the reply's calls from running.
+
+        A used-up limit does not, since the reply has been paid for. A final answer needs their results.
+        """
+        decision = self._reporter.decision(asks_for_news=False)
+        waits_for_answer = self._on_stop == "answer" and decision.reason != Reason.MANUAL
+        if decision.should_stop and not (self.stop or self._is_summary or is_limit(decision) or waits_for_answer):
+            self.stop = decision
+
     def may_refuse(self, tool: str) -> bool:
         policy = self.loop.policy
         is_limited = any(each.max_identical_calls for name, each in policy.tools.items() if tool in (name, ""))
         return self.stop is not None or is_limited or policy.refuse_warned_calls
 
-    def take_reply(self, reply: Json, model: str | None = None) -> bool:
+    def take_reply(self, reply: Json, model: str | None = None, *, is_streamed: bool = False) -> bool:
         """Count the reply, and take out the calls that may not run. Returns whether that has changed it."""
         said = self._conversation.step_of(self.api.items(reply))
-        reporter = self._conversation.reporter
+        if said.calls and not is_streamed:
+            self.look_for_a_stop()
         self._conversation.count_reply(said, self._report(reply, model), self._call)
         refused = [call for call in said.calls if self._is_refused(call)]
         is_unanswered = self.stop is not None and not said.text.strip()
         if refused or is_unanswered:
             if len(refused) == len(said.calls):
                 self.stop = self.stop or self._stop_for(refused[-1])
-                self.closing = self._closing_words(self.stop)
+                self.closing = closing_message(self.stop, self._on_stop)
             self.api.leave_out(reply, [call.id for call in refused], self.closing)
             left = [call.id for call in said.calls if call not in refused and is_unique(call.id)]
             self._conversation.mark_refused([reply.get("id"), *left], refused)
             said = self._conversation.step_of(self.api.items(reply))
         self._conversation.mark_reply(said, reply.get("id"), is_last=self.stop is not None)
-        if reporter.core.store.is_shared:  # the next request may go to another worker
-            reporter.core.store.catch_up([self.loop.key])
+        if self._reporter.core.store.is_shared:  # the next request may go to another worker
+            self._reporter.core.store.catch_up([self.loop.key])
         return bool(refused) or is_unanswered
 
     def take_broken_reply(self, reply: Json, model: str | None) -> None:
         """A stream that broke off is no step, and ends no turn, but it has been paid for."""
-        self._conversation.reporter.add_reply(self._report(reply, model), self._call, is_step=False)
+        self._reporter.add_reply(self._report(reply, model), self._call, is_step=False)
 
     def _report(self, reply: Json, model: str | None) -> Reply:
         return Reply(
@@ -151,25 +151,18 @@ class Exchange:
     def _is_refused(self, call: RequestedCall) -> bool:
         if self.stop is not None or not self.may_refuse(call.name):
             return self.stop is not None
-        return not self._conversation.reporter.check_call(
-            call.name, call.arguments, _schema_of(call.name, self.request)
-        )
+        return not self._reporter.check_call(call.name, call.arguments, _schema_of(call.name, self.request))
 
     def _stop_for(self, call: RequestedCall) -> Decision:
         """A refusal cannot be given to the model as a result, because the client would never send it back."""
         message = f"The model asked for a call to {call.name} that is not allowed again, so it did not run."
-        reporter = self._conversation.reporter
-        reporter.stop(Finding(reason=Reason.REFUSED_CALLS, message=message, evidence={"tool": call.name}))
-        return reporter.decision()
+        self._reporter.stop(Finding(reason=Reason.REFUSED_CALLS, message=message, evidence={"tool": call.name}))
+        return self._reporter.decision()
 
     def _words_for(self, decision: Decision) -> str | None:
         if decision.should_stop:
-            return last_call(decision).note if self._on_stop == "answer" else None
-        is_warning = decision.enforced and decision.action is Action.WARN and decision.advice
-        return paragraph(decision.advice) if is_warning else None
-
-    def _closing_words(self, stop: Decision) -> str:
-        return (callable(self._on_stop) and words_of(self._on_stop, stop)) or closing_message(stop)
+            return last_call_note(decision) if self._on_stop == "answer" else None
+        return warning_note(decision)
 
 
 @contextmanager
@@ -187,25 +180,30 @@ def say_unreadable(guard: Guard, cause: str) -> None:
     guard._problems.warn(_UNREADABLE.format(cause))
 
 
-async def off_the_event_loop(guard: Guard, work: Callable[[], _T]) -> _T:
+async def off_the_event_loop(guard: Guard, work: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     """In a thread, if it may wait for Redis or a judge."""
     if not (guard._core.store.is_shared or guard.policy.judge):
-        return work()
+        return work(*args, **kwargs)
     from anyio import to_thread  # it comes with each client, and with LiteLLM
 
-    return await to_thread.run_sync(work)
+    return await to_thread.run_sync(partial(work, *args, **kwargs))
 
 
-def _previous_id(request: Json) -> str | None:
+def _history_of(request: Json, api: Api) -> list[Json]:
+    messages = request.get(api.history, []) if api is RESPONSES else request[api.history]
+    if api is RESPONSES and isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list):
+        raise TypeError("the messages are not a list")
+    return messages
+
+
+def _previous_id(request: Json) -> Any:
     """That of the reply which the request goes on from, if the provider keeps the conversation."""
-    previous: str | None = request.get("previous_response_id") or (request.get("thread") or {}).get(
-        "previous_message_id"
-    )
-    return previous
+    return request.get("previous_response_id") or (request.get("thread") or {}).get("previous_message_id")
 
 
 def _schema_of(tool: str, request: Json) -> object:
     offered = (each.get("function") or each for each in request.get("tools") or ())
-    return next(
-        (each.get("parameters") or each.get("input_schema") for each in offered if each.get("name") == tool), None
-    )
+    found: Json = next((each for each in offered if each.get("name") == tool), {})
+    return found.get("parameters") or found.get("input_schema")

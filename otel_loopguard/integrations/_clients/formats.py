@@ -1,7 +1,5 @@
 """The replies of Chat Completions, Responses and Anthropic Messages: whole, and as the events of a stream."""
 
-from __future__ import annotations
-
 import json
 import secrets
 import time
@@ -190,10 +188,8 @@ class Messages:
             if block["type"] == "text":
                 block, delta = {**block, "text": ""}, {"type": "text_delta", "text": block["text"]}
             elif "input" in block:
-                block, delta = (
-                    {**block, "input": {}},
-                    {"type": "input_json_delta", "partial_json": json.dumps(block["input"])},
-                )
+                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+                block = {**block, "input": {}}
             yield {"type": "content_block_start", "index": index, "content_block": block}
             if delta is not None:
                 yield {"type": "content_block_delta", "index": index, "delta": delta}

@@ -1,7 +1,5 @@
 """The edits that a request needs. Each returns a copy, and leaves the caller's messages as they were."""
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Sequence
@@ -9,10 +7,11 @@ from collections.abc import Sequence
 from ..._core.decision import ADVICE_PREFIX
 from ..._sources.messages.history import is_unique
 from ..._stores.bookmarks import Note
-from .._verdict import with_note
+from .._words import with_note
 from .formats import Json
 
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_TEXT_RESULTS = ("function_call_output", "custom_tool_call_output")
 _MADE_UP = "resp_loopguard_"
 _NO_RESULT = ADVICE_PREFIX + "The guard ended the run or refused this call, so its result was not kept."
 
@@ -68,10 +67,7 @@ def _noted(message: Json, note: Note, block_type: str) -> Json | None:
         is_target = note.call_id in ids
     if is_target:
         return {**message, "content": _with_text(content, note.text, block_type)}
-    if message.get("call_id") == note.call_id and message.get("type") in (
-        "function_call_output",
-        "custom_tool_call_output",
-    ):
+    if message.get("call_id") == note.call_id and message.get("type") in _TEXT_RESULTS:
         return {**message, "output": _with_text(message["output"], note.text, block_type)}
     if note.call_id is not None and isinstance(content, list):
         for index in reversed(range(len(content))):

@@ -1,7 +1,5 @@
 """Tells a stopped run's reply from a model's answer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 
@@ -22,7 +20,7 @@ def stop_decision(reply: object) -> Decision | None:
     fields = reply.model_dump(warnings=False) if hasattr(reply, "model_dump") else reply
     if not isinstance(fields, Mapping):
         raise TypeError(f"stop_decision() takes a model's reply or its stream, not a {type(reply).__name__}")
-    if stop := stop_in(fields) or stop_in(fields.get("response")) or stop_in(fields.get("message")):
+    if stop := stop_in(fields, fields.get("response"), fields.get("message")):
         return stop
     # LiteLLM lets a guardrail give nothing but the text.
     messages = read_messages(fields.get("output") or fields)

@@ -1,7 +1,5 @@
 """Reads a streamed reply while it is passed on. Only a call that may have to be refused waits for the end."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -22,13 +20,13 @@ class ReplyStream:
         hides_usage: The client has not asked for the chunk that has only the usage.
     """
 
-    def __init__(self, exchange: Exchange, *, hides_usage: bool = False) -> None:
+    def __init__(self, exchange: Exchange, hides_usage: bool = False) -> None:
         self._exchange, self._hides_usage = exchange, hides_usage
         self._reply = {**exchange.api.empty_reply(exchange.request.get("model", "")), "usage": None}
         self._held: list[Any] = []
         self._first_held_part: int | None = None
         self._unread = b""
-        self._is_bytes = self._is_finished = False
+        self._is_bytes = self._is_finished = self._has_a_call = False
         self.is_whole = False
         """The last event has come, and waits for `finish`, so that the next request finds the reply counted."""
 
@@ -45,12 +43,16 @@ class ReplyStream:
             event = read(piece) or {}
             self.is_whole |= event.get("type") in (*_LAST_EVENTS, "[DONE]")
             begun = exchange.api.gather(self._reply, event)
+            if begun and not self._has_a_call:  # a call that has been passed on cannot be taken back
+                self._has_a_call = True
+                exchange.look_for_a_stop()
             if begun and self._first_held_part is None and exchange.may_refuse(begun[0]):
                 self._first_held_part = begun[1]
             if self._hides_usage and event.get("usage") and not event.get("choices"):
                 return []
             if exchange.stop and event.keys() & {"choices", "message", "response"}:
-                piece = self._encoded(_marked(event, exchange))
+                piece = _marked(event, exchange)
+                piece = _event_bytes(piece) if self._is_bytes else piece
         if self._first_held_part is None and not self.is_whole:
             return [piece]
         self._held.append(piece)
@@ -68,13 +70,10 @@ class ReplyStream:
             has_ended = self.is_whole or finish_reason(self._reply)
             if not (has_ended if self._first_held_part is None else is_read):
                 exchange.take_broken_reply(self._reply, model)
-            elif exchange.take_reply(self._reply, model):
+            elif exchange.take_reply(self._reply, model, is_streamed=True):
                 events = [_marked(each, exchange) for each in exchange.api.events(self._reply, parts_sent)]
                 return [encoded(exchange, events)] if self._is_bytes else events
         return [*self._held, self._unread] if self._unread else self._held
-
-    def _encoded(self, event: Json) -> object:
-        return _event_bytes(event) if self._is_bytes else event
 
 
 def encoded(exchange: Exchange, events: Iterable[Json]) -> bytes:
@@ -95,6 +94,4 @@ def _data_of(event: bytes) -> Json | None:
 def _marked(event: Json, exchange: Exchange) -> Json:
     """The clients' helpers build the final reply from the first event or the last, so the stop goes there."""
     key = next((key for key in ("message", "response") if isinstance(event.get(key), dict)), None)
-    if key is not None:
-        return {**event, key: exchange.marked(event[key])}
-    return exchange.marked(event)
+    return {**event, key: exchange.marked(event[key])} if key else exchange.marked(event)

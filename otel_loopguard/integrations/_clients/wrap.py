@@ -1,15 +1,12 @@
 """`wrap`, which puts the guard between an OpenAI or Anthropic client and its own HTTP client."""
 
-from __future__ import annotations
-
 import functools
-import inspect
 import json
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from types import ModuleType
 from typing import Any, TypeVar
 
 from ..._core.decision import LoopStopped
@@ -21,7 +18,8 @@ from ..._processor import default_processor
 from ..._sources.spans.first_hand import current_call
 from .._host import guard_for
 from .._verdict import METADATA_KEY
-from .exchange import Exchange, OnStop, off_the_event_loop, passing_on, say_unreadable
+from .._words import OnStop, check_on_stop
+from .exchange import Exchange, off_the_event_loop, passing_on, say_unreadable
 from .formats import CHAT, MESSAGES, RESPONSES, Api, Json
 from .requests import BINDING_BETA, dropping_stale_thinking
 from .streams import ReplyStream, encoded
@@ -29,7 +27,7 @@ from .streams import ReplyStream, encoded
 _Client = TypeVar("_Client")
 
 _APIS: dict[str, Api] = {"chat/completions": CHAT, "responses": RESPONSES, "messages": MESSAGES, "Predict": MESSAGES}
-_MODEL_CALL = re.compile(r"(?!.*/threads/).*(chat/completions|responses|messages|Predict|invoke[\w-]*)/?")
+_MODEL_CALL = re.compile(r"(?!.*/(?:threads/|count-)).*(chat/completions|responses|messages|Predict|invoke[\w-]*)/?")
 _STALE_THINKING = re.compile("thinking|signature|bound|prefix", re.IGNORECASE)
 _ABOUT_THE_BODY = ("content-length", "content-encoding", "transfer-encoding")
 
@@ -46,8 +44,7 @@ def wrap(
         on_stop: "answer" for one last call to the model, "raise" for `LoopStopped`, or a function from the decision
             to the reply's text.
     """
-    if inspect.iscoroutinefunction(on_stop) or not (callable(on_stop) or on_stop in (None, "answer", "raise")):
-        raise ValueError(f'on_stop is "answer", "raise" or a plain function from a Decision to text, not {on_stop!r}')
+    check_on_stop(on_stop, can_pause=False)
     sender = getattr(client, "_client", None)  # the clients have no public name for it
     sender = getattr(sender, "_unguarded", sender)
     kind = next((each for each in type(sender).__mro__ if each.__module__ in ("httpx", "httpx2")), None)
@@ -56,8 +53,8 @@ def wrap(
     http, guard = sys.modules[kind.__module__], guard_for(policy, guard)
     stopped = _stopped_in_anthropic() if hasattr(client, "messages") else LoopStopped
 
-    def begin(request: Any) -> _Call:
-        return _Call(guard or default_processor(), on_stop, http, request, stopped)
+    def begin(request: Any, stream: bool) -> _Call:
+        return _Call(guard or default_processor(), on_stop, http, stopped, request, stream)
 
     guarded = _mixed(_AsyncSender if kind is http.AsyncClient else _Sender, kind)(sender, begin)
     return client.with_options(http_client=guarded)  # type: ignore[no-any-return]
@@ -71,20 +68,23 @@ def _stopped_in_anthropic() -> type[LoopStopped]:
 
 
 @functools.cache
-def _mixed(ours: type, theirs: type) -> Any:
+def _mixed(ours: type, *theirs: type) -> Any:
     """The clients check types, and may use either httpx or httpx2, on neither of which this package depends."""
-    return type(ours.__name__, (ours, theirs), {})
+    return type(ours.__name__, (ours, *theirs), {})
 
 
 class _Call:
-    """One HTTP request. It has no `exchange` if it is none of the guard's business."""
+    """One HTTP request, without its I/O: `prepare` it, and then send `request` and `take` until it has a `response`."""
 
     def __init__(
-        self, guard: Guard, on_stop: OnStop, http: ModuleType, request: Any, stopped: type[LoopStopped]
+        self, guard: Guard, on_stop: OnStop, http: Any, stopped: type[LoopStopped], request: Any, is_stream: bool
     ) -> None:
-        self.guard, self.request, self._on_stop, self._http, self._stopped = guard, request, on_stop, http, stopped
+        self.guard, self._on_stop, self._http, self._stopped = guard, on_stop, http, stopped
+        self.request, self.is_stream = request, is_stream
+        self.response: Any = None
         self.exchange: Exchange | None = None
-        self._adds_usage = self.is_stream = False
+        """None if the request is none of the guard's business."""
+        self._adds_usage, self._may_try_again = False, True
 
     def prepare(self) -> None:
         path = _MODEL_CALL.fullmatch(self.request.url.path)
@@ -97,75 +97,91 @@ class _Call:
         with passing_on(self.guard):
             asked = json.loads(self.request.read())
             exchange = Exchange(self.guard, Caller(self.guard._core), _APIS[path[1]], asked, self._on_stop)
-            body, self.is_stream = exchange.request, bool(asked.get("stream"))
-            self._adds_usage = exchange.api is CHAT and self.is_stream and exchange.loop.limits_usage
-            self._adds_usage &= "stream_options" not in body
-            if self._adds_usage:
-                body = {**body, "stream_options": {"include_usage": True}}
+            body, is_stream = exchange.request, bool(asked.get("stream"))
+            if exchange.api is CHAT and is_stream and exchange.loop.limits_usage and "stream_options" not in body:
+                body, self._adds_usage = {**body, "stream_options": {"include_usage": True}}, True
             if body is not asked:
-                self.request = self._with_body(body)
-            self.exchange = exchange
+                self._set_body(body)
+            self.exchange, self.is_stream = exchange, is_stream
+        if self.exchange and self.exchange.closing:
+            self.response = self._closing_response(self.exchange)
 
-    def second_try(self, exchange: Exchange, refusal: Any) -> Any:
-        """Another request, if an edit of ours may be why this one was refused."""
+    def take(self, response: Any) -> None:
+        """It has been read, unless it is the stream of a reply."""
+        exchange = self.exchange
+        if exchange is None:
+            self.response = response
+        elif response.is_success and self.is_stream:
+            kind = _mixed(_Body, self._http.SyncByteStream, self._http.AsyncByteStream)
+            self.response = self._like(response, kind(self, response, ReplyStream(exchange, self._adds_usage)))
+        elif response.is_success:
+            self.response = self._whole_response(exchange, response)
+        elif self._may_try_again and self._undo_cause_of_refusal(exchange, response):
+            self._may_try_again = False
+        elif exchange.stop:  # the call for a final answer has failed
+            exchange.close()
+            self.response = self._closing_response(exchange)
+        else:
+            exchange.end_call()
+            self.response = response
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.exchange:
+                self.exchange.end_call()
+            raise
+
+    def raise_if_asked(self) -> None:
+        if self.exchange and self.exchange.stop and self._on_stop == "raise":
+            raise self._stopped(self.exchange.stop)
+
+    def _undo_cause_of_refusal(self, exchange: Exchange, refusal: Any) -> bool:
+        """Change the request, if an edit of ours may be why it was refused."""
         with passing_on(self.guard):
             if refusal.status_code in (400, 422) and self._adds_usage:
                 self._adds_usage = False
-                return self._with_body(exchange.request)
+                self._set_body(exchange.request)
+                return True
             is_stale = refusal.status_code == 400 and _STALE_THINKING.search(refusal.text)
             if is_stale and exchange.api is MESSAGES and (body := dropping_stale_thinking(exchange.request)):
-                request = self._with_body(body)
-                request.headers["anthropic-beta"] = ",".join(
-                    [*request.headers.get_list("anthropic-beta"), BINDING_BETA]
-                )
-                return request
-        return None
+                self._set_body(body)
+                betas = self.request.headers.get_list("anthropic-beta")
+                self.request.headers["anthropic-beta"] = ",".join([*betas, BINDING_BETA])
+                return True
+        return False
 
-    def closing_response(self, exchange: Exchange) -> Any:
-        self.raise_if_asked(exchange)
+    def _closing_response(self, exchange: Exchange) -> Any:
+        self.raise_if_asked()
         reply = exchange.closing_reply()
         content = encoded(exchange, exchange.api.events(reply)) if self.is_stream else json.dumps(reply).encode()
         headers = {"content-type": "text/event-stream" if self.is_stream else "application/json"}
-        return self._response(exchange, 200, headers, self._http.ByteStream(content))
+        return self._like(self._http.Response(200, headers=headers), self._http.ByteStream(content))
 
-    def whole_response(self, exchange: Exchange, response: Any) -> Any:
-        """For one that has been read."""
+    def _whole_response(self, exchange: Exchange, response: Any) -> Any:
         with passing_on(self.guard):
             reply = response.json()
             if exchange.take_reply(reply) or exchange.stop:
-                response = self._like(
-                    exchange, response, self._http.ByteStream(json.dumps(exchange.marked(reply)).encode())
-                )
-        self.raise_if_asked(exchange)
+                response = self._like(response, self._http.ByteStream(json.dumps(exchange.marked(reply)).encode()))
+        self.raise_if_asked()
         return response
 
-    def streamed_response(self, exchange: Exchange, response: Any, ours: type, theirs: str) -> Any:
-        reader = ReplyStream(exchange, hides_usage=self._adds_usage)
-        return self._like(exchange, response, _mixed(ours, getattr(self._http, theirs))(self, response, reader))
-
-    def raise_if_asked(self, exchange: Exchange | None) -> None:
-        if exchange and exchange.stop and self._on_stop == "raise":
-            raise self._stopped(exchange.stop)
-
-    def _with_body(self, body: Json) -> Any:
+    def _set_body(self, body: Json) -> None:
         old = self.request
-        headers = [each for each in old.headers.multi_items() if each[0] not in _ABOUT_THE_BODY]
-        return self._http.Request(
-            old.method, old.url, headers=headers, content=json.dumps(body), extensions=old.extensions
-        )
+        others = {"headers": _headers_for_a_new_body(old), "extensions": old.extensions}
+        self.request = self._http.Request(old.method, old.url, content=json.dumps(body), **others)
 
-    def _like(self, exchange: Exchange, response: Any, stream: object) -> Any:
-        headers = [each for each in response.headers.multi_items() if each[0] not in _ABOUT_THE_BODY]
-        return self._response(exchange, response.status_code, headers, stream, response.extensions)
-
-    def _response(
-        self, exchange: Exchange, status: int, headers: object, stream: object, extensions: Json | None = None
-    ) -> Any:
-        response = self._http.Response(
-            status, headers=headers, stream=stream, request=self.request, extensions=extensions
-        )
-        response.extensions[METADATA_KEY], response.elapsed = exchange, timedelta()
+    def _like(self, old: Any, stream: object) -> Any:
+        others = {"headers": _headers_for_a_new_body(old), "extensions": old.extensions, "request": self.request}
+        response = self._http.Response(old.status_code, stream=stream, **others)
+        response.extensions[METADATA_KEY], response.elapsed = self.exchange, timedelta()
         return response
+
+
+def _headers_for_a_new_body(message: Any) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in message.headers.multi_items() if name not in _ABOUT_THE_BODY]
 
 
 class _Delegate:
@@ -183,79 +199,40 @@ class _Delegate:
 
 class _Sender(_Delegate):
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        call: _Call = self._begin(request)
-        call.prepare()
-        if (exchange := call.exchange) is None:
-            return self._unguarded.send(request, stream=stream, **options)
-        try:
-            response = call.closing_response(exchange) if exchange.closing else self._ask(call, exchange, options)
-        except BaseException:
-            exchange.fail()
-            raise
+        call: _Call = self._begin(request, stream)
+        with call.sending():
+            call.prepare()
+            while call.response is None:
+                response = self._unguarded.send(call.request, stream=call.is_stream, **options)
+                if not response.is_success:
+                    response.read()
+                call.take(response)
         if not stream:
-            response.read()
-        return response
-
-    def _ask(self, call: _Call, exchange: Exchange, options: Json) -> Any:
-        send = functools.partial(self._unguarded.send, stream=call.is_stream, **options)
-        response = send(call.request)
-        if response.is_client_error and response.read() and (again := call.second_try(exchange, response)):
-            response = send(again)
-        if response.is_success and call.is_stream:
-            return call.streamed_response(exchange, response, _Body, "SyncByteStream")
-        if response.is_success:
-            return call.whole_response(exchange, response)
-        exchange.fail()
-        if exchange.stop is None:
-            return response
-        response.close()
-        exchange.close()
-        return call.closing_response(exchange)
+            call.response.read()
+        return call.response
 
 
 class _AsyncSender(_Delegate):
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        call: _Call = self._begin(request)
-        await off_the_event_loop(call.guard, call.prepare)
-        if (exchange := call.exchange) is None:
-            return await self._unguarded.send(request, stream=stream, **options)
-        try:
-            response = call.closing_response(exchange) if exchange.closing else await self._ask(call, exchange, options)
-        except BaseException:
-            exchange.fail()
-            raise
+        call: _Call = self._begin(request, stream)
+        with call.sending():
+            await off_the_event_loop(call.guard, call.prepare)
+            while call.response is None:
+                response = await self._unguarded.send(call.request, stream=call.is_stream, **options)
+                if not response.is_success:
+                    await response.aread()
+                await off_the_event_loop(call.guard, call.take, response)
         if not stream:
-            await response.aread()
-        return response
-
-    async def _ask(self, call: _Call, exchange: Exchange, options: Json) -> Any:
-        send = functools.partial(self._unguarded.send, stream=call.is_stream, **options)
-        response = await send(call.request)
-        if response.is_client_error and await response.aread() and (again := call.second_try(exchange, response)):
-            response = await send(again)
-        if response.is_success and call.is_stream:
-            return call.streamed_response(exchange, response, _AsyncBody, "AsyncByteStream")
-        if response.is_success:
-            return await off_the_event_loop(call.guard, lambda: call.whole_response(exchange, response))
-        exchange.fail()
-        if exchange.stop is None:
-            return response
-        await response.aclose()
-        exchange.close()
-        return call.closing_response(exchange)
+            await call.response.aread()
+        return call.response
 
 
-class _StreamedBody:
+class _Body:
+    """A streamed reply, for a plain client or an async one."""
+
     def __init__(self, call: _Call, response: Any, reader: ReplyStream) -> None:
         self._call, self._response, self._reader = call, response, reader
 
-    def _rest(self) -> bytes:
-        rest = b"".join(self._reader.finish())
-        self._call.raise_if_asked(self._call.exchange)
-        return rest
-
-
-class _Body(_StreamedBody):
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._response.iter_bytes():
             yield b"".join(self._reader.add_bytes(chunk))
@@ -263,12 +240,6 @@ class _Body(_StreamedBody):
                 yield self._rest()
         yield self._rest()
 
-    def close(self) -> None:
-        self._reader.finish(is_read=False)
-        self._response.close()
-
-
-class _AsyncBody(_StreamedBody):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._response.aiter_bytes():
             yield b"".join(self._reader.add_bytes(chunk))
@@ -276,6 +247,15 @@ class _AsyncBody(_StreamedBody):
                 yield await off_the_event_loop(self._call.guard, self._rest)
         yield await off_the_event_loop(self._call.guard, self._rest)
 
+    def close(self) -> None:
+        self._reader.finish(is_read=False)
+        self._response.close()
+
     async def aclose(self) -> None:
         await self._response.aclose()
-        await off_the_event_loop(self._call.guard, lambda: self._reader.finish(is_read=False))
+        await off_the_event_loop(self._call.guard, self._reader.finish, is_read=False)
+
+    def _rest(self) -> bytes:
+        rest = b"".join(self._reader.finish())
+        self._call.raise_if_asked()
+        return rest

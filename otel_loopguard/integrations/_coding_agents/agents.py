@@ -1,7 +1,5 @@
 """What each coding agent calls its hook events, what they hold, and the answers that it obeys."""
 
-from __future__ import annotations
-
 import re
 from importlib import import_module
 from typing import Any

@@ -3,8 +3,6 @@
 Each turn is a joined loop, and each sub-agent an agent's loop inside it.
 """
 
-from __future__ import annotations
-
 import os
 from pathlib import PurePath
 
@@ -119,13 +117,15 @@ class Session:
         )
 
     def _charge_usage(self) -> None:
-        if not self._loop.limits_usage:
-            self._notes.positions.clear()
-            return
+        event = self._event
+        if not self._loop.limits_usage and (event.hook_event_name in BEFORE_CALL or not event.transcript_path):
+            return  # nothing depends on it, so the agent need not wait for the import
         from .usage import usage_facts
 
-        if facts := usage_facts(self._agent, self._event, self._loop, self._notes.positions, self._now_ns):
-            self._guard.record([IdentitySeen(self._loop, self._now_ns, identity=self._identity), *facts])
+        # What a prompt finds was used by the turn before, which has not lasted until now.
+        time_ns = self._worker.latest_ns if event.hook_event_name in PROMPTS else self._now_ns
+        if facts := usage_facts(self._agent, event, self._loop, self._notes.positions, time_ns):
+            self._guard.record([IdentitySeen(self._loop, time_ns, identity=self._identity), *facts])
 
     def _before_call(self) -> Answer:
         event, started, key = self._event, self._notes.started, _key_of(self._event)

@@ -43,7 +43,7 @@ class Provider(ThreadingHTTPServer):
 
     def clear(self):
         self.requests, self.headers, self.refusals, self.failures = [], [], [], []
-        self.may_go_on = None
+        self.may_go_on = self.in_step = None
 
     @property
     def advice_counts(self):
@@ -72,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
         if problem := _misplaced_message(request) or self._changed_history(request, history):
             return self._refuse(problem)
         server.requests.append(request)
+        if server.in_step:
+            server.in_step.wait(60)
         server.headers.append(self.headers)
         *_, script, turn = re.split(r"\[([a-z_]+)\](?=\")", json.dumps(history))
         if script == "fails_at_last" and LAST_CALL in turn:

@@ -3,7 +3,9 @@
 import itertools
 import json
 import subprocess
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -14,7 +16,8 @@ from otel_loopguard import stop_decision
 from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
 from tests.integrations.clients.provider import ANSWER
 from tests.integrations.clients.proxy import proxies, write_config
-from tests.support.redis_server import RedisServer
+from tests.journal.lines import objects
+from tests.support.redis_server import RedisServer, wait_until
 from tests.support.rig import ROOT
 
 EXAMPLE = ROOT / "examples" / "gateway" / "config.yaml"
@@ -50,7 +53,7 @@ def all_proxies(_provider, redis, tmp_path_factory):
         (folder / f"{name}.toml").write_text(f"version = 1\n{text}")
         guardrails[name] = {"policy": f"{name}.toml"}
     guardrails = {name: {**own, "redis_url": f"{redis.url}?socket_timeout=5"} for name, own in guardrails.items()}
-    guardrails |= {"alone": {}, "blind": {"policy": "blind.toml"}}
+    guardrails |= {"alone": {}, "blind": {"policy": "blind.toml"}, "journal": {"journal": "loops.jsonl"}}
     (folder / "keys.py").write_text(AUTH)
     config = write_config(folder, _provider.url, guardrails, custom_auth="keys.check")
     with proxies(folder, config, config, EXAMPLE) as started:
@@ -184,6 +187,34 @@ def test_codexs_summary_request_is_not_stopped(make_agent):
     agent.run("stuck", steps=5)
     agent.options["extra_headers"]["x-codex-turn-metadata"] = '{"request_kind": "compaction"}'
     assert stop_decision(agent.ask()) is None
+
+
+def test_calling_a_request_a_summary_does_not_pass_a_quota(make_agent):
+    agent = make_agent(Responses, "quotas", api_key="sk-summaries-sue")
+    assert stop_decision(agent.run("healthy")).reason == "quota"
+    agent.options["extra_headers"]["x-codex-turn-metadata"] = '{"request_kind": "compaction"}'
+    with pytest.raises(openai.BadRequestError, match="quota"):
+        agent.ask()
+    agent.options["extra_headers"]["x-codex-turn-metadata"] = "[1]"
+    assert stop_decision(agent.ask()).reason == "quota"
+
+
+def test_requests_that_share_a_call_id_are_each_counted(make_agent, workers, provider):
+    agents = [make_agent(Chat, "quotas", api_key="sk-ids-ida", urls=[workers[0].url]) for _ in range(3)]
+    for agent in agents:
+        agent.options["extra_headers"]["x-litellm-call-id"] = "the-same"
+    provider.in_step = threading.Barrier(2)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda agent: agent.run("healthy", steps=1), agents[:2]))
+    provider.in_step = None
+    assert stop_decision(agents[2].run("healthy", steps=1)).reason == "quota"
+
+
+def test_a_session_has_a_name_in_the_report(make_agent, workers):
+    make_agent(Chat, "journal", session="listed", urls=[workers[0].url]).run("healthy")
+    journal = workers[0].log.with_name("loops.jsonl")
+    wait_until(lambda: journal.exists() and "loop_end" in journal.read_text())
+    assert {each["name"] for each in objects(journal, "report")[0]["agents"]} == {"session", "gpt-4o-mini"}
 
 
 def test_redis_holds_no_content(make_agent, redis):

@@ -20,6 +20,7 @@ from otel_loopguard.integrations._run import Run
 from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
 from tests.integrations.clients.provider import ANSWER, LAST_CALL
 from tests.journal.lines import objects
+from tests.support.redis_server import wait_until
 from tests.support.rig import ROOT
 
 ONE_REFUND = Policy(tools={"refund": ToolPolicy(max_identical_calls=1)})
@@ -99,6 +100,34 @@ def test_on_stop_raise(make_agent):
         agent.ask()
     assert raised.value.decision.should_stop
     assert stop_decision(agent.run("healthy")) is None
+
+
+def test_a_stop_that_comes_during_a_call_keeps_its_tool_from_running(make_agent, provider):
+    warnings = []
+    guard = Guard(on_decision=warnings.append)
+    agent = make_agent(guard=guard, on_stop="answer")
+    agent.run("stuck", steps=4)
+    provider.in_step = threading.Barrier(1, lambda: guard.stop(loop_id=warnings[0].loop_id))
+    assert (stop_decision(agent.go_on()).reason, len(agent.ran)) == ("manual", 4)
+    provider.in_step = None
+    assert (stop_decision(agent.run("healthy")), provider.refusals) == (None, [])
+
+
+def test_a_stop_keeps_its_excerpt(provider):
+    agent = Chat(provider.url, partial(wrap, policy=Policy(record_excerpts=True)))
+    assert stop_decision(agent.run("stuck")).excerpt.result == "Nothing found."
+
+
+def test_a_policy_for_each_request_leaves_no_threads_behind(tmp_path, monkeypatch, provider):
+    monkeypatch.setenv("LOOPGUARD_JOURNAL", str(tmp_path / "loops.jsonl"))
+    kept, plain = Chat(provider.url, partial(wrap, policy=ONE_REFUND)), openai.OpenAI(api_key="none")
+    before = threading.active_count()
+    for steps in range(1, 150):
+        wrap(plain, policy=Policy(budget=Budget(max_steps=steps)))
+        gc.collect(1)
+    assert threading.active_count() < before + 100
+    kept.run("stuck")
+    wait_until(lambda: "tool_repeat" in (tmp_path / "loops.jsonl").read_text())
 
 
 def test_on_stop_gives_the_words(make_agent):

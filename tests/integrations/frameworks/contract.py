@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from string import ascii_lowercase
+from threading import Barrier
 
 import pytest
 from opentelemetry import trace
@@ -201,6 +202,13 @@ class Hook(Obeys):
         talk = server.begin("polls")
         with tracer.start_as_current_span("request") as span:
             otel_loopguard.stop(span.get_span_context().trace_id)
+            assert self.run(talk.task).stop.reason == "manual"
+        assert _polls[f"job-{talk.number}"] <= self.calls_before_first_check
+
+    def test_a_stop_that_comes_during_a_model_call_keeps_its_tool_from_running(self, server):
+        talk = server.begin("polls")
+        with tracer.start_as_current_span("request") as span:
+            talk.in_step_with = Barrier(1, lambda: otel_loopguard.stop(span.get_span_context().trace_id))
             assert self.run(talk.task).stop.reason == "manual"
         assert _polls[f"job-{talk.number}"] <= self.calls_before_first_check
 

@@ -32,6 +32,7 @@ from tests.integrations.frameworks.contract import (
     Obeys,
     Outcome,
     Terms,
+    _refunds,
     assert_counts_past_the_attribute_limit,
     instrumented,
 )
@@ -172,7 +173,8 @@ def test_the_budget_of_a_long_run_is_right(server, telemetry, openinference):
     assert_counts_past_the_attribute_limit(Runs().run, server, telemetry)
 
 
-def test_an_approved_refund_counts_in_another_process_with_tracing_off(server, telemetry):
+@pytest.mark.parametrize("approvals", [1, 2])
+def test_an_approved_refund_runs_once_in_other_processes_with_tracing_off(server, telemetry, approvals):
     telemetry.use(Policy(tools=ONE_REFUND))
     talk, config = server.begin("refunds"), RunConfig(tracing_disabled=True)
 
@@ -184,13 +186,15 @@ def test_an_approved_refund_counts_in_another_process_with_tracing_off(server, t
     async def pause_and_approve():
         client = AsyncOpenAI()
         stored = (await Runner.run(agent(client), talk.task, run_config=config)).to_state().to_json()
-        state = await RunState.from_json(other := agent(client), stored)
-        state.approve(state.get_interruptions()[0])
-        await Runner.run(other, state, run_config=config)
+        for _ in range(approvals):
+            state = await RunState.from_json(other := agent(client), stored)
+            state.approve(state.get_interruptions()[0])
+            await Runner.run(other, state, run_config=config)
         await client.close()
 
     asyncio.run(pause_and_approve())
     assert (talk.last_result(1), "refused" in talk.last_result(3)) == ("Refunded.", True)
+    assert _refunds[f"job-{talk.number}"] == 1
 
 
 def test_it_refuses_what_is_not_a_model():
