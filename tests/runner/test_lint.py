@@ -153,6 +153,8 @@ def test_nothing_to_lint_is_an_error(project, path, cause):
         ("act.command", "env X=1 bash -lc 'agent {prompt}'", "inside a script"),
         ("act.command", "bash -c -o pipefail 'agent {prompt}'", "inside a script"),
         ("act.command", "python3.12 -c 'ask(\"{prompt}\")'", "inside a script"),
+        ("act.command", "python -c{prompt}", "inside a script"),
+        ("act.command", "node --eval={prompt}", "inside a script"),
         ("act.command", "ssh builder agent {prompt}", "inside a script"),
         ("act.reports_usage", "yes", "true or false"),
         ("verify.error_pattern", "(", "not a regular expression"),

@@ -17,7 +17,8 @@ _ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)
 # Programs take these for an option, a file to read or a command of their own.
 _SPECIAL_STARTS = ("-", "+", "@", "/")
 _INTERPRETER = re.compile(r"(?:a|ba|c|da|fi|k|tc|z)?sh|su|python[\d.]*|node|perl|ruby")
-_SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*|-e")
+_SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*|-e|--eval")
+_JOINED_SCRIPT = re.compile(r"(?:-[ce]|--eval=)\{prompt\}")
 
 
 def fill_in(command: Command, prompt: str, prompt_file: Path, *, is_trusted: bool) -> list[str]:
@@ -47,7 +48,7 @@ def runs_prompt_as_code(command: Command) -> bool:
     for previous, word in itertools.pairwise(command):
         is_remote |= Path(previous).name == "ssh"
         has_interpreter |= bool(_INTERPRETER.fullmatch(Path(previous).name))
-        is_script = has_interpreter and bool(_SCRIPT_OPTION.fullmatch(previous))
+        is_script = has_interpreter and bool(_SCRIPT_OPTION.fullmatch(previous) or _JOINED_SCRIPT.fullmatch(word))
         has_script |= is_script
         # Options may come between -c and its script.
         if "{prompt}" in word and (is_remote or is_script or (has_script and " " in word)):
