@@ -1,6 +1,7 @@
 """Quotas that several processes share."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -183,3 +184,13 @@ def test_another_time_zone_keeps_the_spend(make_process, redis_server):
 @pytest.mark.parametrize("seed", range(4))
 def test_spend_passes_a_limit_only_by_the_calls_that_were_running(make_process, seed):
     check_spending(make_process, seed, has_processes=True)
+
+
+def test_more_keys_than_one_round_trip_takes_are_all_sent_after_an_outage(make_process, redis_server):
+    rig = make_process(Policy(quotas=[Quota(per="user.id", window="month", max_steps=10)], detectors=[]))
+    redis_server.kill()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: request(rig, user=str(number % 150)), range(300)))
+    redis_server.start()
+    wait_until(rig.guard.force_flush)
+    assert steps(redis_server) == {str(user): 2 for user in range(150)}
