@@ -26,7 +26,7 @@ from .loop_facts import closing_facts, closing_of_request, iteration_facts
 from .membership import place_inside
 from .open_spans import OpenSpan, SpanTable
 from .outcomes import evaluated_success, success_of
-from .reading import ITERATION_KEYS, RELEVANT_KEYS, Reading, attributes_of, read_outline, read_span
+from .reading import ITERATION_KEYS, NO_MARKS, RELEVANT_KEYS, Reading, attributes_of, read_outline, read_span
 from .truncation import LengthLimit
 from .watching import OVERFLOWING_KEYS, OVERFLOWING_SCOPES, as_cancelled, copy_writes
 
@@ -78,9 +78,10 @@ class Tracker:
             policy = opened.owner.recorder.policy
             if policy.quotas:
                 keep_quota_keys(opened, attributes)
-            is_known_to_matter = opened.report or opened.loop or not opened.parent or policy.success_evaluation
-            if is_known_to_matter or not _KEYS_AT_END.isdisjoint(attributes):
+            if opened.report or opened.loop or policy.success_evaluation or not _KEYS_AT_END.isdisjoint(attributes):
                 opened.owner.judge(opened, span, attributes)
+            elif not opened.parent:
+                self._end_root(opened, span, attributes)
             if opened.contains:
                 duplicates.pass_to_parent(opened)
         except Exception as error:
@@ -166,6 +167,13 @@ class Tracker:
             opened.if_lost = as_cancelled(span, opened.written)
         if names.NAME in attributes and ITERATION_KEYS.isdisjoint(attributes):
             self.open_loop(opened)
+
+    def _end_root(self, root: OpenSpan, span: ReadableSpan, attributes: Attributes) -> None:
+        if root.owner.recorder.store.get(root.trace.id):
+            root.owner.judge(root, span, attributes)
+        else:
+            root.set_marks(NO_MARKS, attributes)  # work that outlasts it needs to know whom it is for
+            self.spans.close_root(root)
 
     def _add_unseen(self, span: ReadableSpan, attributes: Attributes) -> OpenSpan | None:
         """It started before the processor was added."""
