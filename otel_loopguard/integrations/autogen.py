@@ -21,8 +21,8 @@ from .._core.decision import ADVICE_PREFIX, Decision
 from .._own_span import OwnSpan
 from ._autogen_parts import CheckedWorkbench, add_note
 from ._autogen_spans import AgentItem, AgentRun
-from ._hook import Hook
-from ._host import attached, contained, warn
+from ._hook import Hook, current_stop
+from ._host import attached, contained, current_processor, warn
 from ._tool_choice import WithToolChoice
 from ._verdict import METADATA_KEY, Verdict, stop_in
 from ._words import OnStop
@@ -62,6 +62,11 @@ class LoopGuardAgent(BaseChatAgent):
     async def on_messages_stream(
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> AsyncGenerator[AgentItem, None]:
+        if current_processor() is None:
+            current_stop()  # which says so
+            async for item in self._agent.on_messages_stream(messages, cancellation_token):
+                yield item
+            return
         team = self._team_of_turn()
         run = team._run_of(self) if team else AgentRun(self.name, self._model, None)
         try:
