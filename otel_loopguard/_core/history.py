@@ -83,8 +83,10 @@ class History:
     _rounds: list[RoundRecord] = field(default_factory=list, repr=False)
 
     def streak(self, belongs: Callable[[Step], object]) -> list[Step]:
-        """The unbroken run of such steps that ends with the newest."""
-        return self.steps[len(self.steps) - _streak_length(self.steps, belongs) :]
+        """The unbroken run of such steps that ends with the newest. A step that another process took breaks it."""
+        steps = self.steps[len(self.steps) - _streak_length(self.steps, belongs) :]
+        gaps = [index for index in range(1, len(steps)) if steps[index].number != steps[index - 1].number + 1]
+        return steps[max(gaps, default=0) :]
 
     def thresholds(self, steps: Sequence[Step], warn_after: int, stop_after: int) -> tuple[int, int]:
         """The most patient thresholds that a tool in `steps` has of its own, else the ones given."""

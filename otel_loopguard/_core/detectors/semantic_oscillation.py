@@ -125,7 +125,11 @@ def _by_embedding(history: History, embedder: Embedder) -> list[tuple[int, float
     embed = _Embedding(embedder)
     likeness: list[tuple[int, float]] = []
     texts: list[str] = []
-    for step in history.streak(lambda step: step.is_reply and not step.features["waiting"]):
+    # Only the records have the steps of other processes, whose replies do not end the talk.
+    breaks = [step.number for step in history._steps if not step.is_reply]
+    breaks += [step.number for step in history.steps if not step.is_reply or step.features["waiting"]]
+    last_break = max(breaks, default=0)
+    for step in (step for step in history.steps if step.number > last_break):
         if step.thought and not step.thought.isspace():
             likeness.append((step.number, max((_cosine(embed, step.thought, text) for text in texts), default=0.0)))
             texts.append(step.thought)

@@ -3,8 +3,9 @@
 import pytest
 
 from otel_loopguard import Policy
+from otel_loopguard.detectors import SemanticOscillation
 from tests.integrations.redis.tasks import hand_out, store_of
-from tests.judge.agents import REASON, STUCK, Asked, guess, judged_by
+from tests.judge.agents import REASON, STUCK, WORDS, Asked, guess, judged_by
 
 JOB = {"loopguard.id": "job"}
 
@@ -14,6 +15,7 @@ class Reader:
 
     def __call__(self, history):
         self.steps = [(step.thought, *(call.result for call in step.calls)) for step in history.steps]
+        self.streak = [step.number for step in history.streak(lambda step: True)]
         self.rounds = [each.finding for each in history.rounds]
 
 
@@ -37,6 +39,27 @@ def test_a_detector_sees_each_of_this_processs_steps_once(make_process, asks_fir
             rig.guard.should_stop(loop_id="job")
         step(rig, word)
     assert reader.steps == shown("apple", "birch", "cedar")
+
+
+def test_another_processs_step_ends_a_streak(make_process):
+    reader = Reader()
+    rig, other = make_process(Policy(detectors=[reader])), make_process()
+    for process, word in [(rig, "apple"), (other, "birch"), (rig, "cedar"), (rig, "delta")]:
+        step(process, word)
+    assert reader.streak == [3, 4]
+
+
+@pytest.mark.parametrize(("others_tool", "reasons"), [(None, {"semantic_oscillation"}), ("read", set())])
+def test_an_embedder_looks_past_anothers_replies_but_not_past_its_work(make_process, others_tool, reasons):
+    policy = Policy(detectors=[SemanticOscillation(embedder=lambda text: [1.0])])
+    rig, other = make_process(policy), make_process(Policy(detectors=[SemanticOscillation()]))
+    for word in WORDS:
+        for process, tools in [(rig, [None, None]), (other, [others_tool])]:
+            with process.span("request", JOB):
+                for tool in tools:
+                    process.step(tool, {"page": word}, word, thought=f"{word}{len(tools)}")
+            assert process.guard.force_flush()
+    assert {each.reason for each in rig.decisions} == reasons
 
 
 def test_a_detector_sees_each_of_this_processs_rounds_once(make_process):
