@@ -2,7 +2,7 @@
 
 import pytest
 
-from otel_loopguard import decision, should_stop
+from otel_loopguard import decision, reset, should_stop
 
 CHAT = {"gen_ai.operation.name": "chat"}
 
@@ -33,3 +33,13 @@ def test_a_loop_whose_model_never_answers_still_ends(rig):
         for _ in range(rig.guard.policy.budget.max_steps + 11):
             rig.timed("chat", CHAT, is_error=True)
         assert should_stop()
+
+
+def test_a_reset_starts_their_count_again(rig):
+    with rig.agent():
+        for _ in range(12):
+            rig.timed("chat", CHAT, is_error=True)
+        assert decision().totals.steps == 2
+        reset()
+        rig.timed("chat", CHAT, is_error=True)
+        assert decision().totals.steps == 0

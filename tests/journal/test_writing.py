@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from otel_loopguard import LoopGuardProcessor, Policy, PolicyError, feedback
+from otel_loopguard import LoopGuardProcessor, Policy, PolicyError, ToolPolicy, check_call, feedback
 from otel_loopguard._outputs import journal as writer
 from tests.journal.lines import metrics, objects, program, run, written
 
@@ -39,6 +39,16 @@ def test_the_environment_turns_it_on_and_shutdown_flushes(make_rig, journal, mon
     rig.provider.shutdown()
     assert written(journal)[-1]["enforced"] is False
     assert "would stop: target_met" in run(journal, "metrics", "work").stdout
+
+
+def test_a_step_keeps_its_features_when_a_calls_check_begins_the_next_turn(make_rig, journal):
+    rig = make_rig(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)}), journal=journal)
+    with rig.agent():
+        rig.step("search")
+        with rig.span("turn", {"loopguard.turn": "second"}):
+            assert check_call("refund", {"order": 7})
+    assert rig.guard.force_flush()
+    assert [record["features"]["calls"] for record in written(journal) if record["event"] == "step"] == [1]
 
 
 def test_no_content_is_written(rig, journal):
