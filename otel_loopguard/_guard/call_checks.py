@@ -74,7 +74,7 @@ def check_call(
     ref = question.loop if question.span_id is not None else answers.subject_of(guard.store.get, question)
     ref = ref or answers.whole_tree(question, guard.policy)
     loop, about = guard.find_loop(ref), (ref, question.now_ns, question.span_id)
-    policy = loop.ref.policy if loop else ref.policy
+    policy = loop.ref.policy if loop and not loop.ref.is_loaded else ref.policy
     limit = policy.tools[tool].max_identical_calls if tool in policy.tools else None
     if limits_calls(policy):  # for any tool, since it may be a sub-agent that shares the turn
         note_turn(guard, question, ref, read_turn())

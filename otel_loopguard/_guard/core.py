@@ -120,11 +120,11 @@ class GuardCore:
 
     def _reset(self, question: Question) -> None:
         for loop in answers.commanded(self.store.get, question, self.policy):
-            for key in conversations_in(self.store.get, loop):
-                self._command(ResetRequested(conversation_loop(key, loop), question.now_ns))
-            # Redis may have lost this loop while another process still has a copy, so it is reset even if unknown.
-            if loop.span_id is not None or self.store.get(loop.key) or self.store.is_shared:
-                self._command(ResetRequested(loop, question.now_ns))
+            conversations = conversations_in(self.store.get, loop, question.identity.conversation_id)
+            for each in (*(conversation_loop(key, loop) for key in conversations), loop):
+                # Redis may have lost it while another process still has a copy, so it is reset even if unknown.
+                if each.span_id is not None or self.store.get(each.key) or self.store.is_shared:
+                    self._command(ResetRequested(each, question.now_ns))
 
     def _resume(self, question: Question, grant: Grant) -> None:
         loops = answers.resumed(self.store.get, question)

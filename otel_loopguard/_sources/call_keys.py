@@ -19,7 +19,7 @@ from .._core.steps import ToolCall
 from .._core.text import stable_key
 from .values import to_arguments
 
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+][0-9]{1,3})?")
 _UNKNOWN_OUTCOME = re.compile(
     r"timed?[ _-]?out|cancell?ed.?error|(?:call|request|task|tool|operation|execution)\w* (?:was )?cancell?ed"
     r"|deadline|disconnected|connection.?(?:reset|aborted|lost)|broken.?pipe"
@@ -87,6 +87,7 @@ def _scalar(value: object) -> str | None:
         return None
     text = value if isinstance(value, str) else str(value)
     if _NUMBER.fullmatch(text):
+        text = f"{Decimal(text):f}"  # a small float is written with an exponent
         return text.rstrip("0").removesuffix(".") if "." in text else text
     return text.lower() if text in ("True", "False") else text
 

@@ -164,6 +164,8 @@ RECEIPT = "iVBORw0K" * 40_000
         (ORDER, {"order": "7"}, True),
         (ORDER, '{"order": 7.0, "reason": null}', True),
         ({"amount": Decimal("7.50"), "now": True}, {"amount": 7.5, "now": "true"}, True),
+        ({"amount": 0.00001, "fee": Decimal("100").normalize()}, {"amount": "0.00001", "fee": 100}, True),
+        ({"commit": "12e3"}, {"commit": "12000"}, False),
         ({"orders": [7]}, {"orders": "[7]"}, True),
         (ORDER, Model(), True),
         ({"body": Refund(7)}, {"body": Refund(7, "again")}, True),
@@ -215,6 +217,9 @@ def test_a_conversations_next_trace_goes_on_with_its_turn_until_a_reset(rig):
     with rig.span(attributes={"session.id": "paused"}):
         assert not check_call("refund", ORDER)
         rig.guard.reset()
+        assert check_call("refund", ORDER)
+    with rig.span(attributes={"session.id": "paused"}):
+        rig.guard.reset()  # before this trace has done anything
         assert check_call("refund", ORDER)
     with rig.span(attributes={"session.id": "another"}):
         assert check_call("refund", ORDER)

@@ -44,12 +44,12 @@ def turn_facts(find: FindTree, ref: LoopRef, now_ns: int, turn: Turn, *, is_told
     return facts
 
 
-def conversations_in(find: FindTree, ref: LoopRef) -> set[str]:
-    """The keys of the conversations that this loop, or one inside it, has worked on."""
+def conversations_in(find: FindTree, ref: LoopRef, callers: str | None) -> set[str]:
+    """The keys of the caller's conversation, and of those that this loop, or one inside it, has worked on."""
     tree = find(ref.key)
     loops = tree.within(ref) if tree else []
     turns = filter(None, (loop.limited_calls.told or loop.limited_calls.seen for loop in loops))
-    return {conversation_key(turn.conversation) for turn in turns if turn.conversation}
+    return {conversation_key(each) for each in (callers, *(turn.conversation for turn in turns)) if each}
 
 
 def conversation_loop(key: str, asker: LoopRef) -> LoopRef:

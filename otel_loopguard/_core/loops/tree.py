@@ -6,7 +6,7 @@ A fact about a loop of another tree only opens and charges the loops around it t
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..steps import Usage
@@ -37,7 +37,7 @@ class LoopTree(Loops):
         if type(first) is adoption.SpanReceived and self.arrivals and self.arrivals.has(first.fingerprint):
             return []
         if self.is_loaded:
-            self._take_policies(batch)
+            self.take_policies(ref for fact in batch for ref in fact.loop.outwards())
         change = Change(self, self.loops[self.root_id].ref.key, first)
         for fact in batch:
             change.fact = fact
@@ -50,10 +50,10 @@ class LoopTree(Loops):
         change.announce_changes()
         return change.events
 
-    def _take_policies(self, batch: Sequence[Fact]) -> None:
-        """A policy is not saved, since detectors are code. Facts bring the one that this process has for a loop."""
-        for ref in (ref for fact in batch for ref in fact.loop.outwards() if not ref.is_loaded):
-            if (loop := self.own(ref)) and loop.ref.is_loaded and loop.ref.name == ref.name:
+    def take_policies(self, refs: Iterable[LoopRef]) -> None:
+        """A policy is not saved, since detectors are code. These bring the ones that this process has for its loops."""
+        for ref in refs:
+            if not ref.is_loaded and (loop := self.own(ref)) and loop.ref.is_loaded and loop.ref.name == ref.name:
                 loop.ref = loop.ref.replace(policy=ref.policy)
 
 

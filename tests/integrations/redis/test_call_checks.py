@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from otel_loopguard import Policy, ToolPolicy
+from otel_loopguard import Policy, ToolPolicy, check_call, loop, should_stop
 from tests.integrations.redis.tasks import headers, in_parallel, task
 from tests.support import limited_turns
 from tests.support.redis_server import wait_until
@@ -37,6 +37,17 @@ def test_a_call_that_failed_does_not_count(make_process, how):
         allowed = first.guard.check_call("refund", {"order": "secret-7"})
         allowed.release() if how == "release" else first.tool("refund", {"order": "secret-7"}, "no", is_error=True)
     assert [check(second).allowed, check(first).allowed] == [True, False]
+
+
+@pytest.mark.parametrize("loop_id", [None, "job"])
+def test_a_loops_own_limit_holds_after_another_process_has_saved_it(make_process, loop_id):
+    other, _ = make_process(), make_process()
+    with loop("support", policy=POLICY, loop_id=loop_id) as run:
+        assert check_call("refund", {"order": 7})
+        other.guard.resume(run.trace_id)
+        assert not should_stop()
+        assert not check_call("refund", {"order": 7})
+        assert not check_call("refund", {"order": 7}, loop_id=run.decision.loop_id)
 
 
 def test_of_parallel_duplicates_in_four_processes_one_is_allowed(redis_server):
