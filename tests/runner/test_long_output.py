@@ -61,3 +61,14 @@ def test_echoes_of_the_prompt_are_no_request(project, printing):
     act = printing("import sys", "print(sys.stdin.read() * 300)")
     project.loop(act, iterations=1, agent={"prompt_file": "task.md"}, handback={"on": ["needs-human"]})
     assert project.ending() == ("max-iterations", 1)
+
+
+@pytest.mark.parametrize(
+    ("act", "reason"),
+    [("tail -n 3", "max-iterations"), ("sed s/^/log:/ | tail -n 3", "max-iterations"), ("tail -n 1", "needs-human")],
+)
+def test_a_part_of_the_prompt_is_a_request_only_if_it_is_the_answer_to_give(project, act, reason):
+    answer = "NEEDS-HUMAN: I have no key\n" if reason == "needs-human" else ""
+    project.write("task.md", f"Work.\nIf stuck, print NEEDS-HUMAN and the reason.\n{answer}")
+    project.loop(act, iterations=1, agent={"prompt_file": "task.md"}, handback={"on": ["needs-human"]})
+    assert project.ending() == (reason, 1)

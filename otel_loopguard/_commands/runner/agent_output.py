@@ -13,6 +13,8 @@ from .streams import MAX_LINE_BYTES, Excerpt
 from .terminal import warn
 
 _JSON_LINE = re.compile(r"^[ \t]*(?:\[[ \t]*)?\{.*\}.*", re.MULTILINE)
+_ANSWER = re.compile(r"^\W*(?:NEEDS-HUMAN|GOAL-REACHED)|GOAL-REACHED$")
+_SENTENCE_WORDS = 4
 
 
 class Markers:
@@ -82,11 +84,12 @@ class AgentOutput:
 
 
 class _Words(Excerpt):
-    """What the agent said on one stream. An echo of the prompt is removed, as it may name the markers."""
+    """What the agent said on one stream. An echo of the prompt, or of a part, is no marker."""
 
     def __init__(self, echo: str, markers: Markers, words_in: Callable[[str], str]) -> None:
         super().__init__()
         self._echo, self._markers, self._words_in, self._held = echo, markers, words_in, ""
+        self._instructions = _instructions_in(echo)
         self.has_split_line = False
 
     def read(self, block: str, is_last: bool) -> None:
@@ -97,8 +100,16 @@ class _Words(Excerpt):
         else:  # The last lines wait, since they may be the start of an echo.
             end = text.rfind("\n", 0, max(0, len(text) - len(self._echo))) + 1
         words, self._held = self._words_in(text[:end]).replace(self._echo, ""), text[end:]
-        self._markers.read(words)
         self.add(words)
+        for line in self._instructions:
+            words = words.replace(line, "")
+        self._markers.read(words)
+
+
+def _instructions_in(prompt: str) -> set[str]:
+    """The sentences that name a marker. A short line, or one that looks like an answer, may be there to be copied."""
+    named = (line.strip() for line in prompt.splitlines() if "NEEDS-HUMAN" in line or "GOAL-REACHED" in line)
+    return {line for line in named if len(line.split()) >= _SENTENCE_WORDS and not _ANSWER.search(line)}
 
 
 def _has_word(text: str, word: str) -> bool:
