@@ -10,7 +10,7 @@ from otel_loopguard._sources.transcripts.codex import without_noise
 from otel_loopguard._sources.transcripts.entries import Reply
 from otel_loopguard._sources.transcripts.lines import Position, read_on
 from tests.replay.recordings import command, json_of
-from tests.scan.test_scan import RUNS
+from tests.scan.test_scan import RUNS, home  # noqa: F401 - the fixture gives each test a home of its own
 
 numbers = count()
 TIME = {"timestamp": "2026-05-01T10:00:00.000Z"}
@@ -209,3 +209,27 @@ def test_reading_on_from_a_saved_position_gives_all_usage_once(tmp_path, agent):
         used += sum(each.usage.tokens for each in read_on(path, position) if isinstance(each, Reply) and each.usage)
         saved = msgspec.json.encode(position)
     assert (used, b"invoice" in saved) == (9 * 940, False)
+
+
+@pytest.mark.parametrize("name", ["aside_question-c5e5", "acompact-767e"])
+def test_a_side_file_of_claude_adds_only_its_own_reply(tmp_path, name):
+    calls = [f"msg_{number:024}" for number in range(6)]
+    history = [user("Go."), *(line for call in calls for line in (assistant(call, use(call)), result(call)))]
+    side = [*history, user("By the way?"), assistant("answer")]
+    files = {
+        "session": history,
+        f"agent-{name}": [{**line, "isSidechain": True, "agentId": name, "requestId": "other"} for line in side],
+    }
+    for stem, lines in files.items():
+        (tmp_path / f"{stem}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (found,) = json_of(command("scan", "--json", tmp_path))
+    assert (found["steps"], [loop["is_sub_agent"] for loop in found["loops"]]) == (7, [False])
+
+
+@pytest.mark.parametrize("old_turn", ["019e7584-0001-7000-8000-000000000000", "external-import-turn-1"])
+def test_a_sub_agent_of_codex_does_not_count_the_turns_that_it_was_given(counts, old_turn):
+    own_id, own_turn = (f"019e7584-000{n}-7000-8000-000000000000" for n in (2, 3))
+    lines = [session(own_id, source={"subagent": {"thread_spawn": {"parent_thread_id": "p"}}})]
+    for number, turn in enumerate((old_turn, own_turn), 1):
+        lines += [codex("task_started", "event_msg", turn_id=turn), PROMPT, *call_and_output(number), tokens(number)]
+    assert counts(lines) == [(1, 1, 100, 5, "continue")]

@@ -18,11 +18,13 @@ from .files import STANDARD_INPUT, Input, name_of, open_input
 
 _LINES_BETWEEN_REPORTS = 5000
 _TABLES = """
-CREATE TABLE transcripts (path BLOB UNIQUE, is_sub_agent INTEGER, modified REAL);
+CREATE TABLE transcripts (path BLOB UNIQUE, rank INTEGER, modified REAL);
 CREATE TABLE replies (key BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 # What is repeated counts in the file that is read first: a sub-agent's own, and the one that was resumed or forked.
-_IN_ORDER = "SELECT path FROM transcripts ORDER BY is_sub_agent DESC, modified, path"
+_IN_ORDER = "SELECT path FROM transcripts ORDER BY rank, modified, path"
+# These are named as sub-agents are, but begin with a copy of the conversation.
+_COPIES = ("agent-aside_question", "agent-acompact", "agent-aprompt_suggestion")
 
 
 class Transcripts:
@@ -45,7 +47,9 @@ class Transcripts:
             modified = os.stat(file).st_mtime  # noqa: PTH116
         if since and modified < since:
             return
-        row = os.fsencode(file), os.path.basename(file).startswith("agent-"), modified  # noqa: PTH119
+        name = os.path.basename(file)  # noqa: PTH119
+        rank = 2 if name.startswith(_COPIES) else 0 if name.startswith("agent-") else 1
+        row = os.fsencode(file), rank, modified
         self.count += self._database.execute("INSERT OR IGNORE INTO transcripts VALUES (?, ?, ?)", row).rowcount
 
     def add_stream(self, path: str, stream: Input) -> None:

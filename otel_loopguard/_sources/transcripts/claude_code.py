@@ -17,6 +17,8 @@ NOT_TYPED = (
 )
 _REMINDER = re.compile(r"\s*<system-reminder>.*?(?:</system-reminder>|\Z)", re.DOTALL)
 _NEVER_RAN = re.compile(r"(?:<tool_use_error>)?(?:Sibling tool call errored|Cancelled: parallel|The user doesn't want)")
+# A copy of a reply can have another request's id. Only a short id, which a gateway may use again, needs that too.
+_RANDOM_ID_LENGTH = 24
 
 
 def without_noise(result: str) -> str:
@@ -56,7 +58,8 @@ class ClaudeCodeReader(Struct, tag="claude-code", omit_defaults=True):
 def _reply(line: Line, thread: str) -> Reply:
     message = line["message"]
     reply_id = str(message.get("id") or line["uuid"])
-    key = f"{reply_id} {line.get('requestId') or line.get('uuid') or line.get('timestamp')}"
+    request = line.get("requestId") or line.get("uuid") or line.get("timestamp")
+    key = reply_id if len(reply_id) >= _RANDOM_ID_LENGTH else f"{reply_id} {request}"
     reply = Reply(time_of(line), thread, reply_id, key, message.get("model"))
     if usage := message.get("usage"):
         fresh, output, cached, written = counts_of(usage, *_COUNTS)
@@ -65,7 +68,7 @@ def _reply(line: Line, thread: str) -> Reply:
     content = message.get("content") or ()
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if block["type"] == "text":
-            reply.text += block["text"]
+            reply.text += block.get("text") or ""
         elif block["type"] == "tool_use":
             reply.calls[str(block["id"])] = Call(str(block["name"]), block.get("input"))
     return reply

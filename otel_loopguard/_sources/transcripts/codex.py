@@ -19,6 +19,7 @@ _HEADER = re.compile(r"(?:(?:Chunk ID|Wall time|Exit code|Process|Script|Origina
 _HEADER_NOISE = re.compile(r"(?:Chunk ID|Wall time|Original token count).*\n")
 _FIELD_NOISE = re.compile(r'"(?:chunk_id|wall_time_seconds|original_token_count)": ?"?[\w.+-]+"?,?')
 _EXIT_CODE = re.compile(r"(?:Process exited with code|Exit code:) (-?\d{1,10})")
+_IMPORTED_TURN = "external-import-turn-"  # another agent did that work
 _TIME_ORDERED_ID = re.compile(r"[\da-f]{8}-[\da-f]{4}-7")
 
 
@@ -101,11 +102,12 @@ class CodexReader(Struct, tag="codex", omit_defaults=True):
             self.thread = self.session_id if isinstance(source, dict) and "subagent" in source else ""
 
     def _note_turn(self, payload: Line) -> None:
-        """A fork begins with its parent's turns, whose ids are older than its own."""
+        """A fork or a sub-agent can begin with its parent's turns, whose ids are older than its own."""
         self.model, self.turn_id = payload.get("model") or self.model, str(payload.get("turn_id") or self.turn_id)
         can_compare = _TIME_ORDERED_ID.match(self.turn_id) and _TIME_ORDERED_ID.match(self.session_id)
-        is_fork = self.first_session_id != self.session_id
-        self.is_replaying = bool(is_fork and can_compare and self.turn_id[:13] < self.session_id[:13])
+        has_parent = self.thread or self.first_session_id != self.session_id
+        is_inherited = has_parent and can_compare and self.turn_id[:13] < self.session_id[:13]
+        self.is_replaying = bool(is_inherited) or self.turn_id.startswith(_IMPORTED_TURN)
 
     def _count(self, line: Line, info: Any) -> Iterator[Reply]:
         """The event is also sent when nothing was used, and comes before its reply's calls or after them."""
