@@ -96,7 +96,7 @@ class Reader(msgspec.Struct):
         """Raises `ValueError` if what is left is not a record."""
         if not isinstance(given, dict):
             raise ValueError("it is not a JSON object")
-        if str(given.pop("v", VERSION)) != str(VERSION):
+        if given.pop("v", VERSION) not in (VERSION, str(VERSION)):
             raise ValueError(f"its format version is not {VERSION}; upgrade otel-loopguard")
         if not isinstance(event := given.get("event"), str) or event not in EVENTS:
             raise ValueError("it has no event" if event is None else f"its event {event!r:.40} is unknown")

@@ -191,3 +191,17 @@ def test_reading_line_by_line_gives_what_reading_at_once_does(journal, seed):
             by_line.refresh()
         at_once.refresh()
         assert answers(by_line) == answers(at_once)
+
+
+def test_history_ends_when_the_file_is_emptied_under_it(journal):
+    journal.write_text("".join(finished(f"loop-{number}") for number in range(300)))
+
+    def read_back(snapshot):
+        records = snapshot.records_backwards(0, journal.stat().st_size)
+        next(records)
+        os.truncate(journal, 0)
+        return len(list(records))
+
+    with Journal(journal) as opened:
+        opened.refresh()
+        assert 0 < opened.read(read_back) < 899

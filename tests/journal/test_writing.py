@@ -195,3 +195,13 @@ def test_heartbeats_are_written_only_while_a_loop_is_open(make_rig, journal, mon
     rig.guard.force_flush()
     assert journal.stat().st_size == size
     assert [record["event"] for record in objects(journal, "history")] == ["loop_start", "loop_end"]
+
+
+def test_a_fault_does_not_end_the_writers_thread(rig, journal, monkeypatch, caplog):
+    with monkeypatch.context() as broken:
+        broken.setattr(writer, "append_lines", lambda path, lines: 1 / 0)
+        rig.run_errors([0], name="lost")
+        rig.guard.force_flush()
+    rig.run_errors([0], name="kept")
+    assert rig.guard.force_flush()
+    assert ("ZeroDivisionError" in caplog.text, metrics(journal, "kept")["outcome"]) == (True, "target_met")

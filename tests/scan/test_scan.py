@@ -166,3 +166,16 @@ def test_a_judge_is_shown_the_prompt_and_can_stop_a_doubtful_turn(home):
         (trace,) = json_of(command("replay", "--json", home / "run.jsonl", "--policy", home / "policy.toml"))
         assert scanned(home, "--policy", home / "policy.toml")["loops"] != []
     assert (trace["reason"], "Find it." in str(requests[0])) == ("judged_stuck", True)
+
+
+def test_a_folder_that_cannot_be_read_is_named(home, monkeypatch):
+    def scandir(path, real=os.scandir):  # a mode does not keep root out
+        if os.fspath(path) == str(private):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    (private := home / "private").mkdir()
+    shutil.copy(RUNS / "codex-stuck.jsonl", home)
+    monkeypatch.setattr(os, "scandir", scandir)
+    found = scanned(home)
+    assert (found["steps"], found["warnings"]) == (9, [f"{private}: Permission denied. It was skipped"])
