@@ -19,14 +19,20 @@ def report(rig, journal, *files):
     return objects(journal, "report", *map(str, files))[0]
 
 
-def requests(rig, count, topics):
+def research(rig, name, topics):
+    with rig.agent(name):
+        for topic in topics:
+            if rig.guard.should_stop():
+                break
+            rig.chat(f"About {topic}.", **DOLLAR)
+            rig.tool("search", topic, f"All about {topic}.")
+
+
+def requests(rig, count, topics, agents=("helper",)):
     for _ in range(count):
-        with rig.span("request", {"user.id": "ada"}), rig.agent():
-            for topic in topics:
-                if rig.guard.should_stop():
-                    break
-                rig.chat(f"About {topic}.", **DOLLAR)
-                rig.tool("search", topic, f"All about {topic}.")
+        with rig.span("request", {"user.id": "ada"}):
+            for name in agents:
+                research(rig, name, topics)
 
 
 @pytest.mark.parametrize(
@@ -38,11 +44,12 @@ def requests(rig, count, topics):
         ({}, ["tides"] * 8),
     ],
 )
-def test_the_saving_is_what_an_enforced_run_does_not_spend(make_rig, tmp_path, settings, topics):
+@pytest.mark.parametrize("agents", [["helper"], ["first", "second", "third"]])
+def test_the_saving_is_what_an_enforced_run_does_not_spend(make_rig, tmp_path, settings, topics, agents):
     found = {}
     for mode in ("observe", "enforce"):
         rig = make_rig(Policy(mode=mode, **settings), journal=tmp_path / mode)
-        requests(rig, 3, topics)
+        requests(rig, 3, topics, agents)
         found[mode] = report(rig, tmp_path / mode)
     for amount in ("cost_usd", "tokens"):
         assert found["observe"][f"saved_{amount}"] == found["observe"][amount] - found["enforce"][amount] > 0

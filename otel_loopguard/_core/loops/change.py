@@ -7,7 +7,7 @@ from msgspec import Struct
 from ..budget import Grant
 from ..decision import Action, Reason
 from ..excerpts import excerpt_of
-from ..state import Verdict
+from ..state import GO_ON, Verdict
 from ..steps import Usage
 from .arrivals import Arrivals
 from .events import Decided, Event, LoopEnded, LoopStarted, TotalsChanged, UsageAdded
@@ -142,6 +142,8 @@ class Change(Struct):
                 if ref is innermost:
                     accounts = loop.identity.accounts
                 state = loop.state
+                if not (loop.is_started or is_saved) and loop.announced.action is Action.STOP:
+                    self._announce_would_be_stop(loop)
                 state.tool_calls += tool_calls
                 if usage or counted_steps:
                     state.add_usage(usage, counted_steps, ref is not innermost, is_saved)
@@ -168,6 +170,12 @@ class Change(Struct):
                 loop.announced = verdict  # an inner loop announces it, and the trace has no work of its own
             if self._announce(loop) and loop.state.verdict.is_stopped and not loop.has_span and loop is tree.root:
                 self.end(loop, "completed")  # no span's end will do it
+
+    def _announce_would_be_stop(self, trace: Loop) -> None:
+        """A trace left that to an inner loop, and now has work after it which no inner loop's stop accounts for."""
+        if not trace.announced.is_stopped:
+            trace.announced = GO_ON
+            self._announce(trace)
 
     def _announce(self, loop: Loop) -> bool:
         """Tell the outputs, if the loop's verdict has changed."""

@@ -79,7 +79,9 @@ def unrecorded_stop(find: FindTree, question: Question) -> list[Fact]:
         return []
     around = [loop for ref in own.outwards() if (loop := find_loop(find, ref))]
     has_worked = tree is not None and tree.root.tally().totals != NOTHING
-    told = [*(list(tree.loops.values()) if tree else ()), *(around if has_worked else ())]
+    # Observed, a later loop of the request goes on, and all that it spends comes after a stop.
+    goes_on = not verdict.is_stopped and own.kind != "trace" and has_worked
+    told = [*(list(tree.loops.values()) if tree and not goes_on else ()), *(around if has_worked else ())]
     if any(loop.quota.action is Action.STOP for loop in told):
         return []
     if not has_worked:
