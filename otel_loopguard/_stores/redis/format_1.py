@@ -257,6 +257,8 @@ class _Log:
                 lifted = _ROOT if each is self.tree.root else each.ref.id
                 self._announced.pop(lifted, None)
                 self._lifted_ns[lifted] = time_ns
+                for name in [] if is_resume else [name for name in self._claims if name.startswith(f"{lifted}/")]:
+                    del self._claims[name]
             if kind == "reset":
                 self._epoch = max(self._epoch + 1, time_ns)
 

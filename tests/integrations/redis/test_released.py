@@ -69,6 +69,17 @@ def test_stored_limited_calls_are_still_refused(make_process, redis_server):
             assert rig.guard.check_call("refund", {"order": 7}).allowed is is_allowed
 
 
+def test_a_stored_reset_gave_the_calls_before_it_back(make_process, redis_server):
+    load(redis_server, "0.2.0")
+    key = "loopguard:v1:{id:chat}"
+    kind, _, time_ns, writer, loop, (call, _) = json.loads(redis_server.client.hget(key, "2"))
+    claim, reset = [kind, "claim", time_ns, writer, loop, [call, 2]], ["reset", "reset", time_ns, writer, loop]
+    redis_server.client.hset(key, mapping={"3": json.dumps(reset), "4": json.dumps(claim), "last": 4})
+    rig = make_process(Policy(tools={"refund": ToolPolicy(max_identical_calls=2)}))
+    with rig.span("request", {"loopguard.id": "chat", "loopguard.turn": "turn-2"}):
+        assert [rig.guard.check_call("refund", {"order": 7}).allowed for _ in range(2)] == [True, False]
+
+
 def test_stored_quotas_still_hold(make_process, redis_server):
     load(redis_server, "0.2.0")
     rig = make_process(POLICY)
