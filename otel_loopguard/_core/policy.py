@@ -54,6 +54,10 @@ class Price:
         ) / 1e6
 
 
+UNKNOWN_MODEL = Price(input=15, output=75)
+"""For a model without a price, under a cost limit."""
+
+
 class _DefaultMode(str):
     __slots__ = ()
 

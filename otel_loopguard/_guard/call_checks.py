@@ -20,6 +20,7 @@ from .._core.loops.events import Event
 from .._core.loops.facts import CallClaimed, CallRefused, CallsMade, ClaimSettled
 from .._core.loops.reference import LoopRef
 from .._core.loops.sharing import is_root
+from .._core.policy import Policy
 from .._sources.call_keys import limited_call, limits_calls, outcome_of_failure
 from .core import GuardCore
 
@@ -73,8 +74,8 @@ def check_call(
         return CallCheck()
     ref = question.loop if question.span_id is not None else answers.subject_of(guard.store.get, question)
     ref = ref or answers.whole_tree(question, guard.policy)
+    policy = _policy_for(guard, question, ref, tool)
     loop, about = guard.find_loop(ref), (ref, question.now_ns, question.span_id)
-    policy = loop.ref.policy if loop and not loop.ref.is_loaded else ref.policy
     limit = policy.tools[tool].max_identical_calls if tool in policy.tools else None
     if limits_calls(policy):  # for any tool, since it may be a sub-agent that shares the turn
         note_turn(guard, question, ref, read_turn())
@@ -106,6 +107,16 @@ def note_turn(guard: GuardCore, question: Question, ref: LoopRef, told: Turn | N
     turn = told or Turn(question.identity.conversation_id)
     for fact in turn_facts(guard.store.get, ref, question.now_ns, turn, is_told=told is not None):
         guard.record([fact])
+
+
+def _policy_for(guard: GuardCore, question: Question, ref: LoopRef, tool: str) -> Policy:
+    """Another process may have named the loop, and so selected an override. A saved loop has lost any other policy."""
+    if tool not in ref.policy.tools and any(tool in override.tools for override in guard.policy.loops.values()):
+        placed = guard.caught_up(question).loop or ref
+        if placed is not ref:
+            ref = next(each for each in placed.outwards() if each.kind != "agent")
+    loop = guard.find_loop(ref)
+    return ref.policy if loop is None or (loop.ref.is_loaded and loop.ref.name == ref.name) else loop.ref.policy
 
 
 def _claim(guard: GuardCore, question: Question, places: _Places, claim_id: int, limit: int) -> str | None:

@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from .._core.loops.blind_spots import NO_USAGE, BlindSpot
 from .._core.loops.reference import LoopRef
-from .._core.policy import Policy, Price
+from .._core.policy import UNKNOWN_MODEL, Policy, Price
 from .._core.steps import Usage
 from . import catalogue
 
 ReadText = Callable[[], tuple[str | None, str | None]]
 """Gives all that a model was sent, and all that it wrote. None is unknown."""
 
-UNKNOWN_MODEL = Price(input=15, output=75)
 _UNSEEN_INPUT_TOKENS, _UNSEEN_OUTPUT_TOKENS = 2000, 500
 _BYTES_IN_A_TOKEN = 4
 # A picture or a PDF in base64 is far fewer tokens than its length suggests, so only its start counts.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -32,6 +33,8 @@ class LimitedCall(NamedTuple):
     turn: str | None = None
     """It counts when the loop that keeps the claims has no turn of its own."""
     conversation: str | None = None
+    is_workers: bool = False
+    """It is made for another process, and nothing shows for which of that one's agents, loops or turns."""
 
 
 class Claim(Struct, omit_defaults=True):
@@ -48,6 +51,7 @@ class Claim(Struct, omit_defaults=True):
     released_ns: int = 0
     refused_ns: int = 0
     """When a duplicate of it was first refused."""
+    is_workers: bool = False
 
     @property
     def counts(self) -> bool:
@@ -102,15 +106,15 @@ class LimitedCalls(Struct, omit_defaults=True):
         return True
 
 
-def take(claims: list[Claim], claim: Claim, limit: int) -> None:
-    """Add the claim, if the limit leaves room for it."""
-    counted = [each for each in claims if each.counts]
+def take(claims: list[Claim], claim: Claim, limit: int, elsewhere: Sequence[Claim] = ()) -> None:
+    """Add the claim, if the limit leaves room for it. Those that are kept `elsewhere` count too."""
+    counted = [each for each in (*claims, *elsewhere) if each.counts]
     if len(counted) >= limit:
         for each in counted:
             each.refused_ns = each.refused_ns or claim.made_ns
         return
     claims.append(claim)
-    if len(claims) - len(counted) > _REMEMBERED_FAILURES:
+    if sum(not each.counts for each in claims) > _REMEMBERED_FAILURES:
         claims.remove(next(each for each in claims if not each.counts))
 
 

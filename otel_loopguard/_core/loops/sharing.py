@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..policy import UNKNOWN_MODEL
 from . import facts
 from .answers import FindTree, Question, find_loop
 from .events import Event
@@ -29,6 +31,7 @@ def apply_shared(tree: LoopTree, batch: Sequence[Fact]) -> list[Event]:
     if tree.is_loaded:
         for ref in {ref: None for fact in batch for ref in fact.loop.outwards()}:
             _choose_settings(tree, ref)
+        batch = [_priced(tree, fact) for fact in batch]
     return tree.apply(batch)
 
 
@@ -88,6 +91,17 @@ def host_of(tree: LoopTree, remote_parent: tuple[int, int], *, is_named: bool = 
     return innermost[0] if len(innermost) == 1 else None
 
 
+def _priced(tree: LoopTree, fact: Fact) -> Fact:
+    """A worker does not know of the cost limit that another process gave the loop, so it has made no estimate."""
+    usage = fact.usage if isinstance(fact, facts.CallsMade | facts.UsageReported) else None
+    if usage is None or usage.cost_usd is not None or getattr(fact, "is_fuller_report", False):
+        return fact
+    if not any(loop.state.budget.max_cost_usd for loop in map(tree.own, fact.loop.outwards()) if loop):
+        return fact
+    cost = UNKNOWN_MODEL._cost_usd(usage)
+    return replace(fact, usage=dataclasses.replace(usage, cost_usd=cost, estimated_cost_usd=cost))
+
+
 def _remote_parent_id(ref: LoopRef) -> int | None:
     return next((each.remote_parent[0] for each in ref.outwards() if each.remote_parent), None)
 
@@ -104,7 +118,7 @@ def _placed_fact(tree: LoopTree, fact: Fact) -> Fact | None:
     if isinstance(fact, _CLAIMS):
         # The trace keeps its workers' claims, because the guess at their host can change.
         turn = fact.call.turn or tree.loops[ref.id].turn
-        return replace(fact, loop=ref.outermost, call=fact.call._replace(turn=turn))
+        return replace(fact, loop=ref.outermost, call=fact.call._replace(turn=turn, is_workers=turn is None))
     return replace(fact, loop=ref.outermost if isinstance(fact, facts.ClaimSettled) else ref)
 
 

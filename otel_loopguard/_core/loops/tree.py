@@ -207,8 +207,12 @@ def _resume(change: Change, fact: facts.ResumeRequested) -> None:
 
 def _claim(change: Change, fact: facts.CallClaimed) -> None:
     if loop := _keeper(change, fact):
-        claim = claims.Claim(fact.claim_id, fact.time_ns, fact.span_id, fact.call.conversation)
-        claims.take(loop.claims_on(fact.call), claim, fact.limit)
+        call, own = fact.call, loop.claims_on(fact.call)
+        claim = claims.Claim(fact.claim_id, fact.time_ns, fact.span_id, call.conversation, is_workers=call.is_workers)
+        # A worker's call may be for any of the coordinator's loops, so the claims of each count against the other's.
+        loops = change.tree.loops.values() if change.tree.is_loaded and loop.turn is None else ()
+        others = [each for other in loops for each in other.limited_calls.of_call(call.key) if each not in own]
+        claims.take(own, claim, fact.limit, [each for each in others if each.is_workers != call.is_workers])
 
 
 def _end_limited_call(change: Change, fact: facts.LimitedCallEnded) -> None:

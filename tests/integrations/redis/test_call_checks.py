@@ -50,6 +50,33 @@ def test_a_loops_own_limit_holds_after_another_process_has_saved_it(make_process
         assert not check_call("refund", {"order": 7}, loop_id=run.decision.loop_id)
 
 
+@pytest.mark.parametrize("kind", ["agent", "named"])
+def test_a_coordinators_loop_and_its_worker_refuse_each_others_calls(make_process, kind):
+    coordinator, worker = make_process(POLICY), make_process(POLICY)
+    with getattr(coordinator, kind)("support"):
+        coordinator.chat()
+        assert coordinator.guard.check_call("refund", {"order": 7})
+        assert not check(worker, headers(), order=7)
+        workers = check(worker, headers(), order=8)
+        assert workers
+        assert not coordinator.guard.check_call("refund", {"order": 8})
+        workers.release()
+        assert worker.guard.force_flush()
+        assert coordinator.guard.check_call("refund", {"order": 8})
+
+
+def test_an_overrides_limit_holds_in_a_process_that_does_not_know_the_loops_name(make_process):
+    coordinator, worker, other = (make_process(Policy(loops={"support": POLICY})) for _ in range(3))
+    with coordinator.named("support"):
+        assert not coordinator.guard.should_stop()
+        assert check(worker, headers())
+        with task(worker, headers()), worker.agent():
+            assert not worker.guard.check_call("refund", {"order": "secret-7"})
+    with coordinator.named("support", id="job"):
+        assert coordinator.guard.check_call("refund", {"order": 7})
+    assert not other.guard.check_call("refund", {"order": 7}, loop_id="job")
+
+
 def test_of_parallel_duplicates_in_four_processes_one_is_allowed(redis_server):
     allowed = in_parallel(redis_server, "claim", "40")
     assert sorted(order for each in allowed for order in each) == list(range(40))

@@ -299,3 +299,13 @@ def test_a_workers_task_does_not_end_the_coordinators_trace(make_process):
     assert coordinator.exported("job")[0].attributes["loopguard.reason"] == "target_met"
     assert coordinator.guard.force_flush()
     assert make_process().guard.decision(trace_id(root)).totals.iterations == 1
+
+
+@pytest.mark.parametrize("loop_id", [None, "job"])
+def test_a_workers_unknown_model_is_estimated_under_the_coordinators_cost_limit(make_process, loop_id):
+    worker, _ = make_process(), make_process()
+    with loop("fix", policy=Policy(budget=Budget(max_cost_usd=1)), loop_id=loop_id) as run:
+        assert not run.decision.should_stop
+        with task(worker, headers() | ({"baggage": "loopguard.id=job"} if loop_id else {})):
+            worker.chat(tokens=100_000, **{"gen_ai.request.model": "our-own"})
+        assert (run.decision.reason, run.decision.totals.estimated_cost_usd) == ("max_cost_usd", 1.50075)
