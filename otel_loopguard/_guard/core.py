@@ -50,7 +50,7 @@ class GuardCore:
     ) -> None:
         self.policy, self.store, self.publish = policy, store, publish
         self.quotas = quotas
-        """This class reads and grants. Its maker adds `charge_quotas` as a listener, which charges usage."""
+        """This class reads and grants. Its maker gives `charge_quotas` the events, which charges usage."""
         self.has_journal = False
         self._asker = Asker(asking)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
-from .._core.loops.events import BlindSpotFound, Event, FaultContained, Listener, Output
+from .._core.loops.events import BlindSpotFound, Event, FaultContained, Listener, Output, UsageAdded
 from .._system.faults import Problems
 
 Listeners = Mapping[type, Callable[[Any], None]]
@@ -23,6 +23,8 @@ class Publisher:
         self._problems = problems
         self._listeners: dict[type, list[tuple[str, Listener]]] = {kind: [] for kind in get_args(Event)}
         self._outputs: list[Output] = []
+        self.charge: Listener = lambda event: None
+        """Charges quotas. It comes after all listeners, since a stop that it causes is later than the whole batch."""
         self.add_listener("log", lambda event: problems.warn(event.message, event.code), BlindSpotFound)
         self.add_listener("log", lambda event: problems.fault(event.component, event.error), FaultContained)
 
@@ -47,6 +49,12 @@ class Publisher:
                     listener(event)
                 except Exception as error:
                     self._problems.fault(component, error)
+        for event in events:
+            if type(event) is UsageAdded and event.accounts:
+                try:
+                    self.charge(event)
+                except Exception as error:
+                    self._problems.fault("quotas", error)
 
     def flush(self, timeout_seconds: float) -> bool:
         deadline = time.monotonic() + timeout_seconds

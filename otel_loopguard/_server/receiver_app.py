@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
 
-from .._core.loops.events import Decided, Event, Resumed, UsageAdded
+from .._core.loops.events import Decided, Event, Resumed
 from .._core.loops.quotas import QuotaLedger, charge_quotas
 from .._core.loops.store import Store
 from .._core.policy import Policy
@@ -67,7 +67,7 @@ def receiver_app(
         publisher.add_output("redis", shared)
         quotas = shared.quotas
     guard = GuardCore(policy, store, publisher.publish, quotas)
-    publisher.add_listener("quotas", partial(charge_quotas, quotas, guard), UsageAdded)
+    publisher.charge = partial(charge_quotas, quotas, guard)
     ingester = SpanIngester(guard, bounds.max_loops, bounds.max_log_bytes)
 
     def use_policy(new: Policy) -> None:

@@ -184,3 +184,22 @@ def test_the_excerpt_is_shown_as_text(make_rig, journal):
         assert ("[red]moss" in text, "<b>None</b>" in text) == (True, True), command
     run(journal, "report", "--html", str(page := journal.with_name("report.html")))
     assert "&lt;b&gt;None" in page.read_text()
+
+
+def test_a_warning_of_the_step_that_uses_up_a_quota_comes_before_the_stop(make_rig, journal):
+    rig = make_rig(Policy(quotas=[Quota(max_steps=3)]), journal=journal)
+    with loop("job", tracer_provider=rig.provider) as job:
+        for attempt in job:
+            attempt.report(tool="search", arguments="refund", result="No results.", input_tokens=9)
+    rig.guard.force_flush()
+    assert [each.reason for each in rig.decisions] == ["tool_repeat", "quota"]
+    assert metrics(journal, "job")["decision"] == "stop"
+
+
+def test_a_reset_does_not_set_an_idle_loop_running(rig, journal):
+    with rig.span("turn", {"loopguard.id": "chat"}):
+        rig.clock = time.time_ns()
+        rig.chat(seconds=0)
+    rig.guard.reset(loop_id="chat")
+    rig.guard.force_flush()
+    assert objects(journal, "status") == []

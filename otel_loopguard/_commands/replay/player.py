@@ -134,6 +134,7 @@ class Replay:
                 self.judge_calls.append(event.usage or Usage())
             if self._listen is not None:
                 self._listen(event)
+        for event in events:
             charge_quotas(self._quotas, self._guard, event)
 
 

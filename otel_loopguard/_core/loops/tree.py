@@ -194,7 +194,8 @@ def _reset(change: Change, fact: facts.ResetRequested) -> None:
     for loop in change.tree.within(fact.loop):
         loop.close_step(fact.time_ns, change.events, may_resume=False)
         if loop.is_open:
-            change.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally()))
+            is_idle = loop.ref.kind == "joined" and not loop.has_span
+            change.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally(), is_idle=is_idle))
         loop.reset(fact.time_ns)
         change.changed.append(loop)
 
