@@ -39,7 +39,8 @@ def test_workers_join_the_run_and_write_outside_its_worktree(project, monkeypatc
 
 def test_the_start_is_the_best_of_a_run_that_never_beat_it(project):
     project.loop(verify="echo $((I ? 5 : 3)) failed; exit 1", iterations=9, check=COUNTS)
-    assert project.run("--journal", "loops.jsonl")["best_iteration"] == 0
+    outcome = project.run("--journal", "loops.jsonl")
+    assert (outcome["best_iteration"], outcome["message"]) == (0, "No iteration beat the start, whose error was 3.")
     found = metrics("loops.jsonl", "job")
     assert (found["bestIteration"], found["bestValue"], found["status"]) == (0, 3, "completed")
     assert "iteration 1" not in run("loops.jsonl", "metrics", "job").stdout

@@ -95,6 +95,8 @@ class Runner:
         result, decision = self._result, self._run.decision
         result.reason = _reason_of(decision)
         result.message = "The checks pass." if result.reason == "goal-reached" else decision.message
+        if "best_iteration" in decision.evidence and not self._best.number and self._best.errors:
+            result.message = f"No iteration beat the start, whose error was {self._best.errors:g}."
 
     def _measure_start(self, stages: Stages, start: Iteration) -> None:
         with contextlib.suppress(CutShort):
