@@ -138,12 +138,13 @@ def test_jaeger_logs_are_events_and_links_are_not_parents(rig):
     assert (read.parent, read.events[0].name, read.events[0].attributes) == (None, "gen_ai.choice", {"message": "hi"})
 
 
-def test_langfuse_counts_a_call_once_under_generations_that_only_wrap_it():
+@pytest.mark.parametrize("tokens", [100, "100"])
+def test_langfuse_counts_a_call_once_under_generations_that_only_wrap_it(tokens):
     def observation(name, parent, second, kind="GENERATION", **more):
         times = {"startTime": f"2030-01-01T00:00:{second[0]:02}.5Z", "endTime": f"2030-01-01T00:00:{second[1]:02}.5Z"}
         return {"id": name, "parentObservationId": parent, "type": kind, "name": name, **times, **more}
 
-    paid = {"usageDetails": {"input": 100, "output": 5, "total": 105}, "costDetails": {"input": 0.2, "total": 0.25}}
+    paid = {"usageDetails": {"input": tokens, "output": 5, "total": 105}, "costDetails": {"input": 0.2, "total": 0.25}}
     observations = [
         observation("handler", None, (0, 9), usageDetails={}, costDetails={}),
         observation("stream", "handler", (1, 8), usageDetails={"total": 0}),

@@ -179,3 +179,17 @@ def test_a_folder_that_cannot_be_read_is_named(home, monkeypatch):
     monkeypatch.setattr(os, "scandir", scandir)
     found = scanned(home)
     assert (found["steps"], found["warnings"]) == (9, [f"{private}: Permission denied. It was skipped"])
+
+
+@pytest.mark.parametrize("count", ["900.0", '"900"'])
+def test_a_count_reads_the_same_however_it_is_written(home, count):
+    original = RUNS / "codex-stuck.jsonl"
+    (home / "copy.jsonl").write_bytes(original.read_bytes().replace(b'tokens":900,', f'tokens":{count},'.encode()))
+    assert scanned(home)["input_tokens"] == 9 * 900
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_named_pipe_in_a_folder_is_passed_over(home):
+    shutil.copy(RUNS / "codex-stuck.jsonl", home)
+    os.mkfifo(home / "pipe.jsonl")
+    assert scanned(home)["steps"] == 9

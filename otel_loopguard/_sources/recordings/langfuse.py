@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..usage import first_amount
 from ..values import parse_json, to_text
 from .json_fields import Object, object_in, read_each, text_in, time_in
 from .span import RecordedSpan
@@ -57,7 +58,7 @@ def _fields(observation: Object) -> dict[str, Any]:
     usage = _object(observation.get("usageDetails")) or _object(observation.get("usage"))
     for name, details in (("usage_details", usage), ("cost_details", _object(observation.get("costDetails")))):
         # A span that only wraps calls is given a total of 0.
-        if amounts := {key: value for key, value in details.items() if value and isinstance(value, int | float)}:
+        if amounts := {key: amount for key in details if (amount := first_amount(details, key))}:
             fields[name] = json.dumps(amounts)
     return {_PREFIX + name: value for name, value in fields.items()}
 

@@ -9,6 +9,7 @@ from zlib import crc32
 from msgspec import Struct
 
 from ..._core.steps import Usage
+from ..usage import first_amount
 
 Line = dict[str, Any]
 
@@ -77,7 +78,7 @@ def time_of(line: Line) -> int:
 
 
 def counts_of(usage: Line, *keys: str) -> list[int]:
-    return [count if type(count := usage.get(key)) is int and 0 < count < 10**15 else 0 for key in keys]
+    return [int(first_amount(usage, key) or 0) for key in keys]
 
 
 def text_of(content: Any) -> str:

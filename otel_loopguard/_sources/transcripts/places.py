@@ -34,7 +34,9 @@ def files_in(folder: Path, warn: Callable[[str], None]) -> Iterator[str]:
     ):
         for name in names:
             if name.endswith((".jsonl", ".jsonl.gz")) or (name.startswith("session-") and name.endswith(".json")):
-                yield os.path.join(parent, name)  # noqa: PTH118 - a Path interns its parts, and so keeps them
+                path = os.path.join(parent, name)  # noqa: PTH118 - a Path interns its parts, and so keeps them
+                if os.path.isfile(path):  # noqa: PTH113 - opening a named pipe would wait for ever
+                    yield path
 
 
 def agent_of(head: bytes) -> str | None:
