@@ -14,7 +14,7 @@ from .._core.decision import Action, Decision, Finding, Reason
 from .._core.loops import answers, sharing
 from .._core.loops.answers import Question
 from .._core.loops.claim_places import conversation_loop, conversations_in
-from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, Publish
+from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, OpinionWanted, Publish
 from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
 from .._core.loops.identity import Account
 from .._core.loops.loop import Loop
@@ -58,9 +58,13 @@ class GuardCore:
         """`applied` gets the events at once, even if a shared store publishes them later."""
         if is_judge_at_work.get():
             return
-        if facts[-1].loop.policy.judge is not None:
-            applied = partial(self._ask_judge, applied)
+        if facts[-1].loop.policy.judge is not None and not self.store.is_shared:
+            applied = partial(self._ask_at_once, applied)
         self._update(facts, self.publish, applied)
+
+    def ask_judge(self, wanted: OpinionWanted) -> None:
+        """With a shared store, its maker adds this as a listener: until a change is saved, its questions may differ."""
+        self._asker.take(self, [wanted])
 
     def find_loop(self, loop: LoopRef) -> Loop | None:
         return answers.find_loop(self.store.get, loop)
@@ -145,7 +149,7 @@ class GuardCore:
         self.say_if_unknown(question)
         return question
 
-    def _ask_judge(self, applied: Publish | None, events: Sequence[Event]) -> None:
+    def _ask_at_once(self, applied: Publish | None, events: Sequence[Event]) -> None:
         if applied is not None:
             applied(events)
         self._asker.take(self, events)

@@ -12,7 +12,7 @@ from .._core.budget import Grant
 from .._core.checks import PolicyError
 from .._core.decision import Decision
 from .._core.loops.answers import Question
-from .._core.loops.events import Decided, Event, Resumed
+from .._core.loops.events import Decided, Event, OpinionWanted, Resumed
 from .._core.loops.quotas import QuotaLedger, charge_quotas
 from .._core.loops.store import Store
 from .._core.policy import Policy
@@ -111,6 +111,8 @@ class Guard:
         self._webhook = WebhookSender(self._problems.report)
         self._publisher.add_output("webhook", self._webhook, Decided, Resumed)
         self._publisher.charge = functools.partial(charge_quotas, quotas, self._core)
+        if store.is_shared:
+            self._publisher.add_listener("judge", self._core.ask_judge, OpinionWanted)
         self._watcher = PolicyWatcher(self._use_policy, self._problems)
         self._watcher.follow(policy, resolved)
         self._with_spans: Guard | None = None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
 
-from .._core.loops.events import Decided, Event, Resumed
+from .._core.loops.events import Decided, Event, OpinionWanted, Resumed
 from .._core.loops.quotas import QuotaLedger, charge_quotas
 from .._core.loops.store import Store
 from .._core.policy import Policy
@@ -68,6 +68,8 @@ def receiver_app(
         quotas = shared.quotas
     guard = GuardCore(policy, store, publisher.publish, quotas)
     publisher.charge = partial(charge_quotas, quotas, guard)
+    if store.is_shared:
+        publisher.add_listener("judge", guard.ask_judge, OpinionWanted)
     ingester = SpanIngester(guard, bounds.max_loops, bounds.max_log_bytes)
 
     def use_policy(new: Policy) -> None:

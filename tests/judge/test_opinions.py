@@ -209,3 +209,16 @@ def test_questions_past_the_queues_bound_go_unanswered(make_rig, caplog):
         may_answer.set()
     assert (last.reason, last.blind_spots) == ("dead_end", ("no_opinion",))
     assert caplog.text.count("cannot keep up") == 1
+
+
+def test_an_opinion_that_comes_between_a_joined_loops_requests_counts(make_rig):
+    may_answer = threading.Event()
+    rig = make_rig(judged_by(lambda prompt: may_answer.wait() and STUCK))
+    for number in range(9):
+        may_answer.clear()
+        with rig.named("job", id="between requests"):
+            guess(rig, number)
+        may_answer.set()
+        decision = rig.guard.decision(loop_id="between requests")
+    assert (decision.should_stop, decision.reason) == (True, "judged_stuck")
+    assert [each.action for each in rig.decisions if each.reason == "judged_stuck"] == ["warn", "stop"]

@@ -46,6 +46,6 @@ def take_opinion(change: Change, fact: OpinionGiven) -> None:
 
 
 def open_review(loop: Loop) -> Review | None:
-    """That of the current turn, unless the loop is over or has been stopped."""
-    is_running = loop.is_open and loop.verdict().action is not Action.STOP
+    """That of the current turn, unless the loop is over or stopped. A joined loop may just be between requests."""
+    is_running = (loop.is_open or loop.ref.kind == "joined") and loop.verdict().action is not Action.STOP
     return loop.assembler.detection.review if loop.assembler and is_running else None

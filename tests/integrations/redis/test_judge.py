@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.integrations.redis.tasks import store_of
 from tests.judge.agents import REASON, STUCK, Asked, guess, judged_by
 
 
@@ -21,3 +22,18 @@ def test_another_process_sees_the_stop_and_its_words_only_if_they_are_recorded(
     stored = b"".join(map(redis_server.client.dump, redis_server.client.keys()))
     assert (REASON in own.message, REASON in other.message) == (True, record_words)
     assert record_words or b"hunter2" not in stored
+
+
+def test_a_question_is_asked_although_the_worker_was_behind_when_it_took_the_step(make_process, monkeypatch):
+    asked = Asked(STUCK)
+    workers = [make_process(judged_by(asked)) for _ in range(2)]
+    for worker in workers:
+        assert not worker.guard.should_stop(loop_id="job")  # which connects
+        monkeypatch.setattr(store_of(worker).syncer, "_has_work", lambda: False)  # it learns nothing until it asks
+    for number in range(9):
+        worker = workers[number % 2]
+        with worker.span("task", {"loopguard.id": "job"}):
+            guess(worker, number)
+        decision = worker.guard.decision(loop_id="job")
+        assert worker.guard.force_flush()
+    assert (decision.should_stop, decision.reason, len(asked)) == (True, "judged_stuck", 2)
