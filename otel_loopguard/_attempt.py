@@ -7,10 +7,11 @@ from typing import Any
 from opentelemetry.trace import Span
 
 from ._core import names
-from ._core.steps import ToolCall
+from ._core.steps import ToolCall, Usage
 from ._own_span import OwnSpan
 from ._sources.spans.dialects import genai
-from ._sources.values import to_arguments, to_content, to_number
+from ._sources.usage import make_usage
+from ._sources.values import to_arguments, to_content, to_label, to_number
 
 _UNSET: Any = object()
 
@@ -104,3 +105,12 @@ class Attempt:
                 genai.MODEL: model,
             }
         )
+        if any(used is not None for used in usage.values()):
+            self._add_to_model(*map(to_number, usage.values()))
+
+    def _add_to_model(self, used: float | None, made: float | None, cached: float | None, cost: float | None) -> None:
+        """An attempt may call several models, each at its own price. Usage from before any was named is the first's."""
+        report = self._span.report
+        model = to_label(report.attributes.get(genai.MODEL))
+        before = report.usage_by_model.pop(model, None) or report.usage_by_model.pop(None, Usage())
+        report.usage_by_model[model] = before.plus(make_usage(used, made, cached, cost_usd=cost) or Usage())

@@ -109,6 +109,7 @@ def _entries(model: str, provider: str | None) -> Iterator[tuple[str, str | None
     # The provider on a span is often that of the client library, whichever server it calls.
     yield model, None
     yield bare, None
+    yield bare, "openai"  # the catalogue cannot tell its embedding models by their names
 
 
 # Neither an exit nor a fork may cut an import short: a child would inherit the locks of half-loaded modules.

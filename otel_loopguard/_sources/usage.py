@@ -60,7 +60,7 @@ def make_usage(
     total: float | None = None,
 ) -> Usage | None:
     """What a total has beyond the other counts is output, such as Gemini's thinking."""
-    if input_tokens is None and output_tokens is None and cost_usd is None:
+    if input_tokens is None and output_tokens is None and cost_usd is None and not total:
         return None
     used, made, cached, cache_write = (int(each or 0) for each in (input_tokens, output_tokens, cached, cache_write))
     cache, total = cached + cache_write, int(total or 0)

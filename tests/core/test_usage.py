@@ -162,3 +162,28 @@ with provider.get_tracer("app").start_as_current_span("run", attributes={{"loopg
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == (f"{limit is not None}\nFalse 0.6\n", "")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cost"),
+    [
+        ({MODEL: "known", "gen_ai.response.model": "known-q4.gguf", "gen_ai.usage.input_tokens": 10**6}, 1),
+        ({MODEL: "text-embedding-3-small", "gen_ai.usage.input_tokens": 10**6}, 0.02),
+        ({MODEL: "known", "gen_ai.usage.total_tokens": 10**6}, 1),
+    ],
+    ids=["the reply has another name", "an embedding without a provider", "only a total"],
+)
+def test_nothing_is_estimated_that_can_be_known(make_rig, attributes, cost):
+    totals = totals_of(make_rig(LIMITED), {"gen_ai.operation.name": "chat", **attributes})
+    assert (totals.cost_usd, totals.estimated_cost_usd) == (pytest.approx(cost), 0)
+
+
+def test_each_model_of_an_attempt_has_its_own_price(rig):
+    with loop("draft and review", policy=LIMITED) as run:
+        for attempt in run:
+            attempt.report(input_tokens=10**6)
+            attempt.report(model="known", output_tokens=10**6)
+            attempt.report(model="unknown", input_tokens=10**6)
+            attempt.report(model="another", input_tokens=10**6, cost_usd=0.5)
+    totals = run.decision.totals
+    assert (totals.tokens, totals.cost_usd, totals.estimated_cost_usd) == (4 * 10**6, 17.5, 15)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from msgspec import Struct
 
@@ -14,9 +14,11 @@ from ..._core.loops.facts import CostFound
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import Usage
 from .. import catalogue
-from ..pricing import price_call
+from ..pricing import ReadText, price_call
+from ..values import to_label
 from . import blind_spots, duplicates
 from .calls import ModelCall
+from .dialects.genai import MODEL
 from .duplicates import SeenCall
 from .open_spans import OpenSpan
 from .reading import Reading
@@ -46,9 +48,7 @@ class CallUsage(Struct):
             read_text = self._texts
             if stated and model.has_failed and model.has_content and stated.output_tokens <= duplicates.OPENING_TOKENS:
                 stated = replace(stated, output_tokens=0)  # a stream that broke has only the count that it began with
-        best, spots = price_call(
-            loop, model.model, stated, provider=model.provider, read_text=read_text, may_load=False
-        )
+        best, spots = self._priced(loop, stated, read_text)
         if before is not None:
             best = _best(before, best, is_cost_stated=bool(stated and stated.cost_usd is not None)) if best else before
         seen.usage = best
@@ -78,6 +78,18 @@ class CallUsage(Struct):
         added = self.of_call(SeenCall((), 0, 0, None, span.usage), loop, may_estimate=False)
         self.reading.price_later = None
         return added
+
+    def _priced(
+        self, loop: LoopRef, stated: Usage | None, read_text: ReadText | None
+    ) -> tuple[Usage | None, list[BlindSpot]]:
+        name, prices, report = self.model.model, loop.policy.prices, self.span.report
+        if report is not None and len(report.usage_by_model) > 1:
+            parts = [price_call(loop, *part) for part in report.usage_by_model.items()]
+            total = reduce(Usage.plus, (usage for usage, _ in parts if usage))
+            return total, [spot for _, spots in parts for spot in spots]
+        if prices and name not in prices and (requested := to_label(self.reading.attributes.get(MODEL))) in prices:
+            name = requested  # a server may answer under another name than the one that the user knows
+        return price_call(loop, name, stated, provider=self.model.provider, read_text=read_text, may_load=False)
 
     def _texts(self) -> tuple[str | None, str | None]:
         model = self.model

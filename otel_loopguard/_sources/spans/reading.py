@@ -14,7 +14,7 @@ from ..._core.convergence import Score
 from ..._core.loops.blind_spots import BlindSpot
 from ..._core.loops.facts import Ending
 from ..._core.policy import Policy
-from ..._core.steps import Round, ToolCall
+from ..._core.steps import Round, ToolCall, Usage
 from ..values import Attributes, first_value, to_content, to_label, to_loop_id, to_number
 from . import blind_spots
 from .calls import Dialect, Kind, ModelCall
@@ -80,6 +80,8 @@ class Report(Struct):
     attributes: Attributes = {}
     thought: str | None = None
     calls: list[ToolCall] = []
+    usage_by_model: dict[str | None, Usage] = {}
+    """The parts of the usage in `attributes`."""
     policy: Policy | None = None
     speaks_for_tools: bool = False
     """Tool spans right under this span are ignored, because the code that opened it reports each call itself."""
