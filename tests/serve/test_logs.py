@@ -1,6 +1,7 @@
 """Content and evaluations that come as log events, and traces that only a conversation's id joins."""
 
 import base64
+import gc
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 
 from otel_loopguard import Policy
+from otel_loopguard._core.loops.facts import OutcomeSeen
 from tests.replay.recordings import protobuf, replayed
 from tests.serve.scenes import AGENT, JSON, PROTOBUF, Scene, Server, lines_of
 
@@ -61,6 +63,21 @@ def test_an_evaluation_gives_a_finished_loop_its_outcome(journal):
     result = {"gen_ai.evaluation.name": "solved", "gen_ai.evaluation.score.label": "fail"}
     send_log(server, scene.spans[-1], {"event.name": "gen_ai.evaluation.result", **result})
     assert [line["success"] for line in lines_of(journal) if "success" in line] == [False]
+
+
+def test_evaluations_that_come_without_spans_do_not_pile_up():
+    server, scene = Server(Policy(success_evaluation="solved")), Scene()
+    with scene.span(AGENT):
+        scene.chat()
+    server.send(scene.spans)
+    result = {"gen_ai.evaluation.name": "solved", "gen_ai.evaluation.score.label": "pass"}
+    held = []
+    for _ in range(2):
+        for _ in range(10):
+            send_log(server, scene.spans[-1], {"event.name": "gen_ai.evaluation.result", **result})
+        gc.collect()
+        held.append(sum(type(each) is OutcomeSeen for each in gc.get_objects()))
+    assert held[1] <= held[0]
 
 
 def test_calls_in_traces_of_their_own_are_one_loop_by_their_conversation():
