@@ -16,7 +16,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import set_span_in_context, use_span
 
-from otel_loopguard import Budget, LoopGuardProcessor, Policy, decision, should_stop
+from otel_loopguard import Budget, LoopGuardProcessor, Policy, Quota, decision, should_stop
+from otel_loopguard._sources.spans.open_spans import process_spans
 from tests.support.rig import trace_id
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -262,3 +263,54 @@ def test_one_long_trace_keeps_a_bounded_number_of_replies(rig, monkeypatch):
         for job in range(50):
             rig.tracer.start_span("chat", attributes={"gen_ai.operation.name": "chat", "loopguard.id": job + 1}).end()
         assert 0 < len(rig.guard._tracker.spans.find(worker.context).trace.replies) <= 10
+
+
+class Stream:
+    """As an instrumentor's is: left unread, it ends its span when it is collected."""
+
+    def __init__(self, tracer, attributes, finish=None):
+        self.cycle, self.span, self.finish = self, tracer.start_span("chat", attributes=attributes), finish
+
+    def end(self):
+        self.span.set_attribute("gen_ai.usage.input_tokens", 5)
+        self.span.set_attributes({"gen_ai.usage.output_tokens": 2})
+        self.span.end()
+
+    def __del__(self):
+        (self.finish or Stream.end)(self)
+
+
+CHAT = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o"}
+
+
+@pytest.mark.parametrize("scope", ["tests", "openinference.instrumentation.openai"])
+def test_a_span_that_a_finaliser_ends_is_exported_whole_and_counts_once_in_its_loop(rig, scope):
+    with rig.span(), rig.named("work"):
+        ids = Stream(rig.provider.get_tracer(scope), CHAT).span.context[:2]
+        gc.collect()
+        rig.tracer.start_span("next").end()
+        totals = decision().totals
+    assert (totals.steps, totals.input_tokens, totals.output_tokens) == (1, 5, 2)
+    assert rig.exported("chat")[0].attributes.items() >= {
+        ("gen_ai.usage.input_tokens", 5),
+        ("gen_ai.usage.output_tokens", 2),
+    }
+    assert ids not in process_spans.spans
+
+
+def test_a_call_that_was_counted_as_cancelled_does_not_count_again_when_it_ends_after_all(rig):
+    to_close = []  # as an event loop closes a collected async generator later
+    with rig.named("work"):
+        Stream(rig.tracer, CHAT | {"gen_ai.usage.input_tokens": 5}, to_close.append)
+        gc.collect()
+        rig.tracer.start_span("next").end()
+        to_close.pop().end()
+        assert decision().totals.input_tokens == 5
+
+
+def test_a_stream_that_is_dropped_under_no_other_span_is_charged(make_rig):
+    rig = make_rig(Policy(quotas=[Quota(max_tokens=50, window="day")]))
+    rig.tracer.start_span("chat", attributes=CHAT | {"gen_ai.prompt": "Tell me all. " * 100})
+    gc.collect()
+    with rig.span():
+        assert decision().reason == "quota"

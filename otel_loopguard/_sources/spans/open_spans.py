@@ -20,6 +20,8 @@ from ..._core.steps import Usage
 from ..values import Attributes
 from .reading import IDENTITY_KEYS, NO_MARKS, Marks, Report, attributes_of, read_identity, read_outline
 
+_REMEMBERED_CANCELLED = 1000
+
 
 class Owner(Protocol):
     """The tracker whose settings and outputs apply to a span."""
@@ -133,11 +135,11 @@ class OpenSpan(Struct, eq=False):
             yield span
             span = span.parent
 
-    def forget(self, _: object) -> None:
-        if self.table.spans.get(self.key) is self:
-            self.table.spans.pop(self.key, None)
-        if not self.is_ended and (self.loop is not None or self.parent is None or self.if_lost):
+    def forget(self, _: object = None) -> None:
+        if not self.is_ended:
             self.table.lost.append(self)
+        elif self.table.spans.get(self.key) is self:
+            self.table.spans.pop(self.key, None)
 
 
 class SpanTable:
@@ -148,7 +150,9 @@ class SpanTable:
         self.traces: dict[int, OpenTrace] = {}
         """Those with an open root span."""
         self.lost: deque[OpenSpan] = deque()
-        """Roots, loops and model calls that were collected without being ended."""
+        """Collected without being ended. The collector says so before it runs the finalisers, which may yet end one."""
+        self.cancelled: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_CANCELLED)
+        """Lost model calls that have been counted. An event loop may still close the generator that holds one."""
 
     def find(self, ids: SpanContext) -> OpenSpan | None:
         return self.spans.get(ids[:2])

@@ -13,6 +13,7 @@ from ..._core import names
 from ..._core.loops.events import FaultContained
 from ..._core.loops.facts import CallsMade, Fact, LoopOpened, OutcomeSeen
 from ..._core.loops.store import Recorder
+from ..._system.locks import is_in_finaliser
 from .. import catalogue
 from ..call_keys import limits_calls
 from ..values import Attributes
@@ -57,7 +58,7 @@ class Tracker:
             if key in table.spans and table.spans[key].span() is span:
                 self._take_over(table.spans[key])
                 return
-            if table.lost:
+            if table.lost and not is_in_finaliser():
                 self._abandon_lost_spans()
             opened = table.add(span, key, get_current() if context is None else context, self)
             attributes = span.attributes.copy()
@@ -134,11 +135,12 @@ class Tracker:
     def abandon(self, span: OpenSpan) -> None:
         """End the loops of a span that was collected without being ended, or count its model call as cancelled."""
         span.is_ended, if_lost, span.if_lost = True, span.if_lost, None
-        if if_lost is not None and span.loop is None and span.parent is not None:
+        if if_lost is not None and span.loop is None and (span.parent or not span.contains):
             lost = if_lost()
             if read_outline(lost.name, attributes := attributes_of(lost))[0] == "model":
+                self.spans.cancelled.append(span.key)
                 self.judge(span, lost, attributes)
-            return
+                return
         tree = self.store.get(span.trace.id)
         latest_ns = tree.root.state.latest_ns if tree else 0
         if facts := closing_facts(span, latest_ns, "abandoned", was_work=False, has_tree=tree is not None):
@@ -147,7 +149,10 @@ class Tracker:
     def _abandon_lost_spans(self) -> None:
         with suppress(IndexError):  # another thread may take the last one
             while lost := self.spans.lost.popleft():
-                lost.owner.abandon(lost)
+                was_open, lost.is_ended = not lost.is_ended, True
+                lost.forget()
+                if was_open and (lost.loop is not None or lost.parent is None or lost.if_lost):
+                    lost.owner.abandon(lost)
 
     def _take_over(self, span: OpenSpan) -> None:
         """Another processor on the same provider has just seen this span start."""
@@ -178,7 +183,9 @@ class Tracker:
     def _add_unseen(self, span: ReadableSpan, attributes: Attributes) -> OpenSpan | None:
         """It started before the processor was added."""
         is_relevant = self.recorder.policy.success_evaluation or not _KEYS_AT_END.isdisjoint(attributes)
-        return self.spans.add(span, span.context[:2], Context(), self, is_new=False) if is_relevant else None
+        if not is_relevant or span.context[:2] in self.spans.cancelled.copy():
+            return None
+        return self.spans.add(span, span.context[:2], Context(), self, is_new=False)
 
     def _read(self, span: OpenSpan, ended: ReadableSpan, attributes: Attributes) -> Reading:
         reading, parent = read_span(ended, attributes, span.report), span.parent

@@ -7,9 +7,9 @@ SDK drops the reply and its token counts, or the request. Others never end the s
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from time import time_ns
 from typing import Any
-from weakref import ref
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, Span
@@ -25,24 +25,26 @@ _CANCELLED = Status(StatusCode.ERROR, "cancelled")
 
 def copy_writes(span: ReadableSpan, attributes: Attributes) -> Attributes | None:
     """A dict that receives all that is written to the span from now on. What is exported does not change."""
-    if not isinstance(span, Span) or {"set_attribute", "set_attributes"} & vars(span).keys():
+    if not isinstance(span, Span) or {"set_attribute", "set_attributes", "_loopguard_written"} & vars(span).keys():
         return None
-    # The span holds these functions, so they must not hold the span.
-    written, get_span = dict(attributes), ref(span)
-
-    def set_attribute(key: str, value: Any) -> None:
-        if (live := get_span()) is not None:
-            type(live).set_attribute(live, key, value)
-            if isinstance(key, str):
-                written[key] = value
-
-    def set_attributes(attributes: Mapping[str, Any]) -> None:
-        if (live := get_span()) is not None:
-            type(live).set_attributes(live, attributes)
-            written.update({key: value for key, value in attributes.items() if isinstance(key, str)})
-
-    vars(span).update(set_attribute=set_attribute, set_attributes=set_attributes)
+    # Functions set on the span would need a weak reference to it, which is dead by the time that a finaliser writes.
+    written = vars(span)["_loopguard_written"] = dict(attributes)
+    span.__class__ = _copying(span.__class__)
     return written
+
+
+@cache
+def _copying(kind: Any) -> Any:
+    def set_attribute(self: Any, key: str, value: Any) -> None:
+        kind.set_attribute(self, key, value)
+        if isinstance(key, str):
+            self._loopguard_written[key] = value
+
+    def set_attributes(self: Any, attributes: Mapping[str, Any]) -> None:
+        kind.set_attributes(self, attributes)
+        self._loopguard_written.update({key: value for key, value in attributes.items() if isinstance(key, str)})
+
+    return type(kind.__name__, (kind,), {"set_attribute": set_attribute, "set_attributes": set_attributes})
 
 
 def as_cancelled(span: ReadableSpan, written: Attributes | None) -> Callable[[], ReadableSpan]:
