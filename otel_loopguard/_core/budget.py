@@ -11,6 +11,9 @@ from .checks import check_count, check_number
 from .decision import Finding, Reason, plain_number
 from .quota import Use
 
+# As good as no limit. A loop that was given much more could not be saved.
+_LARGEST_GRANT = 10**15
+
 
 class _Loaded:
     # No field, so that it is neither compared nor saved.
@@ -55,6 +58,8 @@ class Grant:
         extras = SimpleNamespace(**{f"extra_{name}": value for name, value in asdict(self).items()})
         check_count(extras, "extra_iterations", "extra_steps", "extra_tokens", least=0)
         check_number(extras, "extra_cost_usd", "extra_seconds", least=0)
+        for name, value in asdict(self).items():
+            object.__setattr__(self, name, min(value, _LARGEST_GRANT))
 
     @classmethod
     def of_extras(cls, extras: Mapping[str, Any]) -> Grant:

@@ -232,6 +232,13 @@ def test_a_quota_counts_each_call_once_and_stops_the_next_request_before_it_begi
     assert may_begin("ann")
 
 
+def test_a_grant_is_cut_to_what_a_store_can_hold():
+    server = Server(Policy(quotas=[Quota(per="user.id", max_tokens=500)]))
+    server.send(request(1, 3, on_root={"user.id": "ann"}))
+    granted = post(server, "resume", quota="user.id", key="ann", extra_tokens=10**400)
+    assert granted["quotas"][0]["limit"] == 500 + 10**15
+
+
 def test_a_long_key_names_the_same_quota_in_a_question_as_on_a_span():
     server, tenant = Server(Policy(quotas=[Quota(per="tenant", max_tokens=100)])), "t" * 300
     server.one_by_one(request(1, 3, on_calls={"tenant": tenant}))
