@@ -161,7 +161,8 @@ class TreeCopy:
 
     def _replace(self, version: bytes, tree: LoopTree) -> None:
         self.version, self.write, self.is_private = version, None, False
-        tree.take_policies(loop.ref for loop in self.entry.tree.loops.values())
+        if not self._is_replica:  # its loops have no policy but the one that their names select
+            tree.take_policies(loop.ref for loop in self.entry.tree.loops.values())
         self._text.add_to(tree)
         self._text = TreeText(tree)
         if tree.unannounced and self.entry.publish is not None:
