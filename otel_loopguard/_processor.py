@@ -111,7 +111,8 @@ class _GuardWithSpans(LoopGuardProcessor):
         self._guard, self._tracker = guard, Tracker(guard._core, process_spans)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._guard, name)
+        # A copy is asked for attributes before it has `_guard`, and plain access would recurse.
+        return getattr(object.__getattribute__(self, "_guard"), name)
 
     def _ask(self, trace_id: TraceId, loop_id: str | None, purpose: Purpose = "question") -> tuple[GuardCore, Question]:
         return self._core, super()._ask(trace_id, loop_id, purpose)[1]
