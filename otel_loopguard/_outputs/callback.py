@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 from .._core.decision import Action, Decision
@@ -18,6 +19,9 @@ _MAX_PENDING = 1000
 _FLUSH_SECONDS = 1.0
 _CLOSE_SECONDS = 5.0
 
+waiting_event_loop: ContextVar[Any] = ContextVar("loopguard_event_loop", default=None)
+"""In a thread that does an async hook's work: the event loop that the hook runs on."""
+
 
 class Callback:
     """An `Output`. A coroutine runs on the event loop of the thread that ended the span, or else on a new thread."""
@@ -26,7 +30,7 @@ class Callback:
         self, on_decision: Callable[[Decision], object], problems: Problems, in_full: Callable[[Decided], Decided]
     ) -> None:
         self._on_decision, self._problems, self._in_full = on_decision, problems, in_full
-        self._home = _running_loop()
+        self._home = running_event_loop()
         self._tasks: set[Any] = set()
         self._threads: set[threading.Thread] = set()
 
@@ -59,10 +63,10 @@ class Callback:
         if len(self._tasks) + len(self._threads) >= _MAX_PENDING:
             getattr(work, "close", int)()
             self._problems.report("callback", "on_decision is too slow, so some decisions are not given to it.")
-        elif _running_loop() is not None:
+        elif running_event_loop() is not None:
             self._start_task(work)
-        elif self._home is not None and self._home.is_running():
-            self._home.call_soon_threadsafe(self._start_task, work)  # its clients may be bound to that loop
+        elif (home := waiting_event_loop.get() or self._home) is not None and home.is_running():
+            home.call_soon_threadsafe(self._start_task, work)  # its clients may be bound to that loop
         else:
             self._start_thread(work)
 
@@ -93,7 +97,7 @@ class Callback:
             self._problems.fault("callback", error)
 
 
-def _running_loop() -> Any:
+def running_event_loop() -> Any:
     """Without importing asyncio into a host that does not use it. The thread of a callback may be halfway there."""
     try:
         return sys.modules["asyncio"].get_running_loop()

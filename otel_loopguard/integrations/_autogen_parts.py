@@ -8,7 +8,7 @@ from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import FunctionExecutionResultMessage, UserMessage
 from autogen_core.tools import StaticStreamWorkbench, TextResultContent, ToolResult, ToolSchema, Workbench
 
-from ._tools import check_tool
+from ._tools import acheck_tool
 from ._words import with_note
 
 
@@ -32,7 +32,7 @@ class CheckedWorkbench(StaticStreamWorkbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
-        permit = check_tool(name, arguments, lambda: self._parameters.get(name))
+        permit = await acheck_tool(name, arguments, lambda: self._parameters.get(name))
         if permit.refusal:
             yield ToolResult(name=name, result=[TextResultContent(content=permit.refusal)], is_error=True)
             return

@@ -1,7 +1,7 @@
 """What the LangChain middleware and the LangGraph router both do with messages and tool calls."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage, convert_to_messages
@@ -14,6 +14,7 @@ from .._core.loops.claims import Turn
 from .._guard.guard import Guard
 from ._graph_run import graph_run, in_run, requested
 from ._hook import read_reply
+from ._host import off_the_event_loop
 from ._tool_choice import no_tool
 from ._tools import Permit, check_tool, turn_of
 from ._verdict import METADATA_KEY, Verdict, stop_in
@@ -99,17 +100,18 @@ class ChecksTools:
         self._guard = guard
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        with self._permit(request) as permit:
+        permit, in_its_run = self._check(request)
+        with permit, in_its_run:
             return _result(request, permit, None if permit.refusal else handler(request))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        with self._permit(request) as permit:
+        permit, in_its_run = await off_the_event_loop(self._check, request, guard=self._guard)
+        with permit, in_its_run:
             return _result(request, permit, None if permit.refusal else await handler(request))
 
-    @contextmanager
-    def _permit(self, request: ToolCallRequest) -> Iterator[Permit]:
+    def _check(self, request: ToolCallRequest) -> tuple[Permit, AbstractContextManager[None]]:
         call, tool = request.tool_call, request.tool
         with in_run(self._guard):
             permit = check_tool(
@@ -117,8 +119,7 @@ class ChecksTools:
             )
         if run := graph_run(self._guard):
             run.expect(requested(call))
-        with permit, run.around_tool() if run else nullcontext():
-            yield permit
+        return permit, run.around_tool() if run else nullcontext()
 
 
 def _turn(request: ToolCallRequest) -> Turn:

@@ -3,9 +3,9 @@
 import copy
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, TypeVar, cast
 
 from opentelemetry import context as otel_context
 from opentelemetry.trace import Span
@@ -13,11 +13,16 @@ from opentelemetry.trace import Span
 from .._core.decision import LoopStopped
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
+from .._outputs.callback import running_event_loop, waiting_event_loop
 from .._processor import LoopGuardProcessor, newest_processor
 from .._sources.spans.dialects import genai
+from .._sources.spans.open_spans import process_spans
+from .._sources.spans.questions import current_span
 from .._system.faults import Problems
 
 PROCESSOR_KEY = otel_context.create_key("loopguard-processor")
+
+_T = TypeVar("_T")
 
 _problems = Problems()
 # A guard's threads keep it alive, so a copy that shares its parts is given out, and shows when it is no longer used.
@@ -72,10 +77,34 @@ def attached(context: otel_context.Context | None) -> Iterator[None]:
             otel_context.detach(token)
 
 
+async def off_the_event_loop(work: Callable[..., _T], *args: Any, guard: Guard | None = None, **kwargs: Any) -> _T:
+    """In a thread, if it may wait for Redis or a judge, so that the host's other tasks go on."""
+    if not _may_wait(guard or current_processor()):
+        return work(*args, **kwargs)
+    from anyio import to_thread
+
+    event_loop = running_event_loop()
+
+    def in_thread() -> _T:
+        waiting_event_loop.set(event_loop)
+        return work(*args, **kwargs)
+
+    return await to_thread.run_sync(in_thread)
+
+
 def mark_as_agent(span: Span) -> None:
     """Make a run's span an agent's, so that each run is a loop of its own, even under one outer span."""
     if span.is_recording():
         span.set_attributes({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": getattr(span, "name", "agent")})
+
+
+def _may_wait(guard: Guard | None) -> bool:
+    if guard is None or guard._core.store.is_shared:
+        return guard is not None
+    policies = [guard.policy, *guard.policy.loops.values()]
+    if span := current_span(process_spans):
+        policies += [each.report.policy for each in span.outwards() if each.report and each.report.policy]
+    return any(policy.judge and policy.judge.wait_seconds for policy in policies)
 
 
 def _current_problems() -> Problems:

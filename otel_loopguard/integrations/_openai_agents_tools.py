@@ -12,10 +12,11 @@ from .._guard.guard import Guard
 from .._sources.messages.parsing import RequestedCall
 from .._sources.values import first_value, to_text
 from ._hook import Hook
+from ._host import off_the_event_loop
 from ._memory import ByObject
 from ._openai_agents_notes import turn_on
 from ._run import Run, agent_span
-from ._tools import Permit, check_tool, tell_turn
+from ._tools import Permit, acheck_tool, tell_turn
 
 # For each of the SDK's traces, which it makes even with tracing off.
 _runs: ByObject[dict[str | None, Run]] = ByObject()
@@ -59,7 +60,7 @@ def add_guardrail(tools: Iterable[object]) -> None:
                 vars(tool.on_invoke_tool)["_on_handled_error"] = functools.partial(_after_error, handle)
 
 
-def _before_tool(data: Any) -> ToolGuardrailFunctionOutput:
+async def _before_tool(data: Any) -> ToolGuardrailFunctionOutput:
     context, name, call_id = data.context, data.context.tool_name, data.context.tool_call_id
     tools = (each for each in data.agent.tools if isinstance(each, FunctionTool) and each.name == name)
     models = (getattr(context.run_config, "model", None), data.agent.model)
@@ -68,9 +69,9 @@ def _before_tool(data: Any) -> ToolGuardrailFunctionOutput:
     run = model and (runs_by_call().get(call_id) or runs_by_call().setdefault(call_id, _new_run(model._guard)))
     with run.inside() if run else nullcontext():
         if model and context.is_tool_approved(name, call_id):
-            model._hook.pause_before_tool(is_approved=True)
+            await off_the_event_loop(model._hook.pause_before_tool, is_approved=True)
         schema = next((each.params_json_schema for each in tools), None)
-        permit = check_tool(name, context.tool_arguments, lambda: schema, lambda: turn_on(context.tool_call))
+        permit = await acheck_tool(name, context.tool_arguments, lambda: schema, lambda: turn_on(context.tool_call))
     if run:
         run.expect(RequestedCall(call_id, name, context.tool_arguments))
     if permit.refusal:

@@ -17,7 +17,7 @@ from .._sources.spans.open_spans import process_spans
 from .._sources.spans.reading import Report
 from .._sources.values import to_text
 from ._hook import may_run_tools
-from ._host import contained, current_processor
+from ._host import contained, current_processor, off_the_event_loop
 from ._words import NOT_RUN
 
 ReadTurn = Callable[[], Turn | None]
@@ -55,6 +55,12 @@ def check_tool(name: str, arguments: object, parameters: Callable[[], Any], turn
             check = check_call(core, question, name, arguments, read_schema=read_schema, read_turn=read_turn)
             return Permit(check=check) if check.allowed else Permit(check.message)
     return Permit()
+
+
+async def acheck_tool(
+    name: str, arguments: object, parameters: Callable[[], Any], turn: ReadTurn = lambda: None
+) -> Permit:
+    return await off_the_event_loop(check_tool, name, arguments, parameters, turn)
 
 
 def tell_turn(turn: ReadTurn) -> None:

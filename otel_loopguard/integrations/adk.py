@@ -15,10 +15,10 @@ from google.genai import types
 from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
 from ._hook import Hook
-from ._host import contained
+from ._host import contained, off_the_event_loop
 from ._memory import ByObject
 from ._tool_choice import can_force_a_tool
-from ._tools import Permit, check_tool, report_content, turn_of
+from ._tools import Permit, acheck_tool, report_content, turn_of
 from ._verdict import METADATA_KEY, NOTES_KEY, Verdict, report_failed_answer, stop_in
 from ._words import OnStop, with_note
 
@@ -56,7 +56,8 @@ class LoopGuardPlugin(BasePlugin):
     ) -> LlmResponse | None:
         with contained():
             parts = [part for content in llm_request.contents[-1:] for part in content.parts or ()]
-            verdict = self._hook.before_model(has_called=any(part.function_response for part in parts))
+            has_called = any(part.function_response for part in parts)
+            verdict = await off_the_event_loop(self._hook.before_model, has_called=has_called)
             if verdict.ending and self._hook.on_stop == "raise":
                 _to_raise.set(callback_context.actions, verdict.stop)
                 return None
@@ -96,11 +97,13 @@ class LoopGuardPlugin(BasePlugin):
         if reply and self._hook.on_stop == "ask" and not reply.confirmed:
             guidance = reply.payload.get("guidance") if isinstance(reply.payload, dict) else None
             return {"error": f"A person has turned this call down. {guidance or ''}".strip()}
-        if pause := self._hook.pause_before_tool(is_approved=reply is not None):
+        if pause := await off_the_event_loop(self._hook.pause_before_tool, is_approved=reply is not None):
             tool_context.request_confirmation(hint=pause.question["question"], payload=pause.metadata)
             tool_context.actions.skip_summarization = True
             return {"error": "This call waits for a person's approval."}
-        permit = check_tool(tool.name, tool_args, lambda: getattr(tool, "func", None), lambda: _turn(tool_context))
+        permit = await acheck_tool(
+            tool.name, tool_args, lambda: getattr(tool, "func", None), lambda: _turn(tool_context)
+        )
         self._permits.set(tool_context, permit)
         return {"result": permit.refusal} if permit.refusal else None
 

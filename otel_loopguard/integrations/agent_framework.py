@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from .._core.decision import Decision
 from .._own_span import OwnSpan
 from ._hook import Hook
-from ._host import attached, contained, current_processor
-from ._tools import check_tool, report_content, tell_turn, turn_of
+from ._host import attached, contained, current_processor, off_the_event_loop
+from ._tools import acheck_tool, report_content, tell_turn, turn_of
 from ._verdict import Verdict, stop_in
 from ._words import OnStop, with_note
 
@@ -48,7 +48,7 @@ class _BeforeModel(framework.ChatMiddleware):
         has_called = any(each.type == "function_result" for last in context.messages[-1:] for each in last.contents)
         talk = (each for each in context.messages if all(part.type != "function_call" for part in each.contents))
         tell_turn(lambda: turn_of(context.session and context.session.session_id, ((m.role, m.text) for m in talk)))
-        verdict = self._hook.before_model(has_called=has_called)
+        verdict = await off_the_event_loop(self._hook.before_model, has_called=has_called)
         if verdict.note:
             with contained():
                 _add_note(context.messages[-1], verdict.note)
@@ -77,7 +77,8 @@ class _BeforeTool(framework.FunctionMiddleware):
     async def process(self, context: framework.FunctionInvocationContext, call_next: _Next) -> None:
         name, given = context.function.name, context.arguments
         arguments = given.model_dump() if isinstance(given, BaseModel) else dict(given)
-        if pause := self._hook.pause_before_tool(is_approved="approval_response" in context.metadata):
+        is_approved = "approval_response" in context.metadata
+        if pause := await off_the_event_loop(self._hook.pause_before_tool, is_approved=is_approved):
             call_id, occurrence = context.metadata["call_id"], context.metadata.get("function_call_occurrence_id")
             call = Content.from_function_call(call_id, name, arguments=arguments, id=occurrence)
             context.result = Content.from_function_approval_request(
@@ -85,7 +86,7 @@ class _BeforeTool(framework.FunctionMiddleware):
             )
             raise framework.MiddlewareTermination("loopguard asks a person")
         session = context.session and context.session.session_id
-        permit = check_tool(name, arguments, context.function.parameters, lambda: turn_of(session))
+        permit = await acheck_tool(name, arguments, context.function.parameters, lambda: turn_of(session))
         lacks_content = current_processor() and not OBSERVABILITY_SETTINGS.SENSITIVE_DATA_ENABLED
         with permit, _reported(name, arguments, context) if lacks_content else nullcontext():
             if permit.refusal:

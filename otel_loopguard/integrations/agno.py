@@ -19,7 +19,7 @@ from agno.tools.function import FunctionCall
 from .._core.decision import Decision
 from .._core.loops.claims import Turn
 from ._hook import Hook
-from ._host import contained
+from ._host import contained, off_the_event_loop
 from ._memory import ByObject
 from ._raising import raise_later, raising
 from ._tools import Permit, check_tool, tell_turn, turn_of
@@ -82,15 +82,18 @@ def _call_tool(
 ) -> Any:
     """Under `arun`, Agno awaits what a hook returns."""
     session = run_context and run_context.session_id
-    permit = check_tool(function_name, arguments, lambda: entrypoint, lambda: turn_of(session))
+    check = functools.partial(check_tool, function_name, arguments, lambda: entrypoint, lambda: turn_of(session))
+    if inspect.iscoroutinefunction(function_call):
+        return _acall_tool(check, function_call, arguments)
+    permit = check()
     with permit:
-        result = permit.refusal or function_call(**arguments)
-    return _awaited(result, permit) if inspect.isawaitable(result) else result
+        return permit.refusal or function_call(**arguments)
 
 
-async def _awaited(result: Awaitable[Any], permit: Permit) -> Any:
+async def _acall_tool(check: Callable[[], Permit], call: Callable[..., Awaitable[Any]], arguments: Any) -> Any:
+    permit = await off_the_event_loop(check)
     with permit:
-        return await result
+        return permit.refusal or await call(**arguments)
 
 
 class _GuardedModel:
@@ -105,7 +108,7 @@ class _GuardedModel:
         return _closing(verdict)
 
     async def ainvoke(self, **request: Any) -> Any:
-        if (verdict := self._prepare(request)).calls_model:
+        if (verdict := await off_the_event_loop(self._prepare, request)).calls_model:
             with verdict.model_call():
                 return _answer_or_closing(verdict, await self._unguarded.ainvoke(**request))
         return _closing(verdict)
@@ -122,7 +125,7 @@ class _GuardedModel:
         yield _closing(verdict)
 
     async def ainvoke_stream(self, **request: Any) -> AsyncIterator[Any]:
-        if (verdict := self._prepare(request)).calls_model:
+        if (verdict := await off_the_event_loop(self._prepare, request)).calls_model:
             with verdict.model_call():
                 has_text = False
                 async for delta in self._unguarded.ainvoke_stream(**request):

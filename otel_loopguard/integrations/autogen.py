@@ -22,7 +22,7 @@ from .._own_span import OwnSpan
 from ._autogen_parts import CheckedWorkbench, add_note
 from ._autogen_spans import AgentItem, AgentRun
 from ._hook import Hook, current_stop
-from ._host import attached, contained, current_processor, warn
+from ._host import attached, contained, current_processor, off_the_event_loop, warn
 from ._tool_choice import WithToolChoice
 from ._verdict import METADATA_KEY, Verdict, stop_in
 from ._words import OnStop
@@ -161,7 +161,7 @@ class LoopGuardAgent(BaseChatAgent):
 
     async def _consult(self, run: AgentRun) -> Verdict:
         with attached(run.span.context):
-            verdict = self._hook.before_model(has_called=run.has_called, expects_spans=False)
+            verdict = await off_the_event_loop(self._hook.before_model, has_called=run.has_called, expects_spans=False)
         with contained():
             if verdict.note:
                 await add_note(self._agent.model_context, verdict.note)

@@ -17,7 +17,7 @@ from . import _graph_messages as graph
 from ._graph_messages import MESSAGES, stop_decision
 from ._graph_run import CURE, in_run
 from ._hook import Hook, current_stop
-from ._host import contained, guard_for
+from ._host import contained, guard_for, off_the_event_loop
 from ._verdict import Verdict
 from ._words import OnStop
 
@@ -53,7 +53,7 @@ class LoopGuardMiddleware(graph.ChecksTools, AgentMiddleware[AgentState[Any], An
     # Under OpenLLMetry, `ainvoke` skips middleware that has only the synchronous method.
     @hook_config(can_jump_to=["end"])
     async def abefore_model(self, state: AgentState[Any], runtime: Runtime[Any]) -> dict[str, Any] | None:
-        return self._update(state)
+        return await off_the_event_loop(self._update, state, guard=self._guard)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -68,7 +68,7 @@ class LoopGuardMiddleware(graph.ChecksTools, AgentMiddleware[AgentState[Any], An
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> _Response:
-        verdict, request, update = self._prepare(request)
+        verdict, request, update = await off_the_event_loop(self._prepare, request, guard=self._guard)
         response = None
         if verdict.calls_model:
             with verdict.model_call():

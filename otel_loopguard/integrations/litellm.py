@@ -20,10 +20,11 @@ from .._guard.policy_file import PolicySource
 from .._guard.reporter import Caller
 from .._sources.messages.history import as_mapping
 from .._sources.values import to_loop_id
-from ._clients.exchange import Exchange, off_the_event_loop, passing_on
+from ._clients.exchange import Exchange, passing_on
 from ._clients.formats import CHAT, MESSAGES, RESPONSES, Api, Json
 from ._clients.requests import BINDING_BETA, dropping_stale_thinking
 from ._clients.streams import ReplyStream, encoded
+from ._host import off_the_event_loop
 from ._memory import Latest
 from ._verdict import METADATA_KEY
 from ._words import OnStop
@@ -69,7 +70,7 @@ class LoopGuardGuardrail(CustomGuardrail):
     async def async_pre_call_hook(self, user_api_key_dict: Any, cache: Any, data: Json, call_type: str) -> Json:
         if (api := _APIS.get(call_type)) is None:
             return data
-        exchange = await off_the_event_loop(self._guard, self._begin, api, data, user_api_key_dict)
+        exchange = await off_the_event_loop(self._begin, api, data, user_api_key_dict, guard=self._guard)
         if exchange is None:
             return data
         if exchange.closing and (self._on_stop == "raise" or _is_summary(data)):
@@ -84,7 +85,7 @@ class LoopGuardGuardrail(CustomGuardrail):
     async def async_post_call_success_hook(self, data: Json, user_api_key_dict: Any, response: Any) -> Any:
         if data.get("stream") or (exchange := self._take(data)) is None:
             return response
-        return await off_the_event_loop(self._guard, self._finish, exchange, data, response)
+        return await off_the_event_loop(self._finish, exchange, data, response, guard=self._guard)
 
     async def async_post_call_failure_hook(
         self, request_data: Json, original_exception: Exception, *_: Any, **__: Any
@@ -110,9 +111,9 @@ class LoopGuardGuardrail(CustomGuardrail):
                 for passed in reader.add_bytes(piece) if isinstance(piece, bytes) else reader.add(piece, _fields):
                     yield _as_chunk(passed, exchange.api)
         except BaseException:
-            await off_the_event_loop(self._guard, reader.finish, is_read=False, model=model)
+            await off_the_event_loop(reader.finish, is_read=False, model=model, guard=self._guard)
             raise
-        for passed in await off_the_event_loop(self._guard, reader.finish, model=model):
+        for passed in await off_the_event_loop(reader.finish, model=model, guard=self._guard):
             yield _as_chunk(passed, exchange.api)
 
     def _take(self, data: Json) -> Exchange | None:

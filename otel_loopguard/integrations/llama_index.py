@@ -16,9 +16,9 @@ from pydantic import Field
 
 from .._core.decision import Decision
 from ._hook import Hook
-from ._host import contained, mark_as_agent
+from ._host import contained, mark_as_agent, off_the_event_loop
 from ._tool_choice import WithToolChoice, no_tool
-from ._tools import check_tool, tell_turn, turn_of
+from ._tools import acheck_tool, tell_turn, turn_of
 from ._verdict import METADATA_KEY, Verdict, stop_in
 from ._words import OnStop, check_on_stop, with_note
 
@@ -80,13 +80,13 @@ class LoopGuardAgent(FunctionAgent):
         # After the reply the step starts again, perhaps from a stored context, as a loop that knows of no stop.
         question = await ctx.store.get(METADATA_KEY, default=None)
         if question is None:
-            verdict = hook.before_model(has_called=bool(history))
+            verdict = await off_the_event_loop(hook.before_model, has_called=bool(history))
             if verdict.ending != "ask":
                 return verdict
             await ctx.store.set(METADATA_KEY, question := verdict.question)
         asking = InputRequiredEvent(**{"prefix": question["question"], **question})
         reply = await ctx.wait_for_event(HumanResponseEvent, asking, f"loopguard-{len(history)}", timeout=None)
-        verdict = hook.after_reply(question, reply.get("response"))
+        verdict = await off_the_event_loop(hook.after_reply, question, reply.get("response"))
         await ctx.store.set(METADATA_KEY, None)
         return verdict
 
@@ -142,7 +142,7 @@ async def _checked(
     tool: AsyncBaseTool, arguments: dict[str, Any], run: Callable[[], Awaitable[ToolOutput]]
 ) -> ToolOutput:
     name = tool.metadata.get_name()
-    permit = check_tool(name, arguments, lambda: tool.metadata.fn_schema)
+    permit = await acheck_tool(name, arguments, lambda: tool.metadata.fn_schema)
     if permit.refusal:
         return ToolOutput(content=permit.refusal, tool_name=name, raw_input=arguments, raw_output=None, is_error=True)
     with permit:

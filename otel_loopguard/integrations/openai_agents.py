@@ -28,7 +28,7 @@ from .._sources.spans.first_hand import FirstHandCall
 from .._sources.usage import provider_usage
 from .._sources.values import to_text
 from ._hook import Hook
-from ._host import contained, guard_for
+from ._host import contained, guard_for, off_the_event_loop
 from ._memory import ByObject
 from ._openai_agents_notes import keep_notes, keep_turn, with_notes
 from ._openai_agents_tools import add_guardrail, requested, run_for_request, runs_by_call
@@ -74,7 +74,7 @@ class LoopGuardModel(agents.Model):
         return agents.MultiProvider().get_model(self._given) if isinstance(self._given, str) else self._given
 
     async def get_response(self, *args: Any, **kwargs: Any) -> agents.ModelResponse:
-        step = _Step(self, *args, **kwargs)
+        step = await off_the_event_loop(_Step, self, *args, guard=self._guard, **kwargs)
         if step.verdict.calls_model:
             with step.verdict.model_call(), step.run.model_call(step.reply) as call:
                 response: agents.ModelResponse = await self._wrapped.get_response(*step.args, **step.kwargs)
@@ -83,7 +83,7 @@ class LoopGuardModel(agents.Model):
         return agents.ModelResponse(output=[step.close()], usage=agents.Usage(), response_id=None)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
-        step, is_accepted = _Step(self, *args, **kwargs), False
+        step, is_accepted = await off_the_event_loop(_Step, self, *args, guard=self._guard, **kwargs), False
         if step.verdict.calls_model:
             with step.verdict.model_call(), step.run.model_call(step.reply) as call:
                 events = self._wrapped.stream_response(*step.args, **step.kwargs)

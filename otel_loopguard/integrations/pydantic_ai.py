@@ -25,10 +25,10 @@ from .._sources.messages.parsing import RequestedCall
 from .._sources.usage import make_usage
 from .._sources.values import to_text
 from ._hook import Hook
-from ._host import contained, guard_for
+from ._host import contained, guard_for, off_the_event_loop
 from ._run import Run, agent_span
 from ._tool_choice import can_force_a_tool
-from ._tools import check_tool, turn_of
+from ._tools import acheck_tool, turn_of
 from ._verdict import Verdict, stop_in
 from ._words import OnStop, closing_message, with_note
 
@@ -88,8 +88,9 @@ class LoopGuardCapability(AbstractCapability[Any]):
                 run.add_result(part.tool_call_id, part.model_response_str(), is_error=part.outcome != "success")
             elif isinstance(part, RetryPromptPart):
                 run.add_result(part.tool_call_id, part.model_response(), is_error=True)
+        has_called = ctx.run_step > 1 or has_results
         with run.inside():
-            verdict = self._verdict = self._hook.before_model(has_called=ctx.run_step > 1 or has_results)
+            verdict = self._verdict = await off_the_event_loop(self._hook.before_model, has_called=has_called)
         if verdict.note:
             with contained():
                 # The history and the request may each have their own copy.
@@ -131,9 +132,11 @@ class LoopGuardCapability(AbstractCapability[Any]):
     ) -> Any:
         run = self._run_of(ctx)
         with run.inside():
-            if pause := self._hook.pause_before_tool(is_approved=ctx.tool_call_approved):
+            if pause := await off_the_event_loop(self._hook.pause_before_tool, is_approved=ctx.tool_call_approved):
                 raise ApprovalRequired(pause.question)
-            permit = check_tool(call.tool_name, args, lambda: tool_def.parameters_json_schema, lambda: _turn(ctx))
+            permit = await acheck_tool(
+                call.tool_name, args, lambda: tool_def.parameters_json_schema, lambda: _turn(ctx)
+            )
         run.expect(_requested(call))
         with permit, run.around_tool():
             return permit.refusal or await handler(args)

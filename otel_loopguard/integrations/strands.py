@@ -4,6 +4,7 @@ import copy
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from strands import hooks
@@ -14,7 +15,7 @@ from strands.types.content import Message
 from .._core.decision import Decision, LoopStopped
 from .._core.loops.claims import Turn
 from ._hook import Hook, current_stop
-from ._host import contained
+from ._host import contained, off_the_event_loop
 from ._memory import ByObject
 from ._tool_choice import can_force_a_tool, no_tool
 from ._tools import Permit, check_tool, turn_of
@@ -51,9 +52,9 @@ class LoopGuardHooks(hooks.HookProvider):
         self._hook = Hook(on_stop, _CURE, pauses_before="model", raise_stop=lambda stop: None)
 
     def register_hooks(self, registry: hooks.HookRegistry, **kwargs: Any) -> None:
-        registry.add_callback(hooks.BeforeModelCallEvent, self._before_model)
-        registry.add_callback(hooks.AfterToolsEvent, self._after_tools)
-        registry.add_callback(hooks.BeforeToolCallEvent, _before_tool)
+        registry.add_callback(hooks.BeforeModelCallEvent, partial(off_the_event_loop, self._before_model))
+        registry.add_callback(hooks.AfterToolsEvent, partial(off_the_event_loop, self._after_tools))
+        registry.add_callback(hooks.BeforeToolCallEvent, partial(off_the_event_loop, _before_tool))
         registry.add_callback(hooks.AfterToolCallEvent, _after_tool)
         registry.add_callback(hooks.AfterInvocationEvent, self._after_run)
 

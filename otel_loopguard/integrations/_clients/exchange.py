@@ -1,9 +1,8 @@
 """One request to a model and its reply, as the guard edits them. Nothing here sends anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ..._core.decision import Decision, Finding, Reason
 from ..._guard.conversation import Conversation
@@ -22,8 +21,6 @@ _UNREADABLE = (
     "The guard reads Chat Completions, Responses and Anthropic Messages."
 )
 _SHAPE_ERRORS = (TypeError, KeyError, IndexError, AttributeError, ValueError, RecursionError)
-
-_T = TypeVar("_T")
 
 
 class Exchange:
@@ -178,15 +175,6 @@ def passing_on(guard: Guard) -> Iterator[None]:
 
 def say_unreadable(guard: Guard, cause: str) -> None:
     guard._problems.warn(_UNREADABLE.format(cause))
-
-
-async def off_the_event_loop(guard: Guard, work: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-    """In a thread, if it may wait for Redis or a judge."""
-    if not (guard._core.store.is_shared or guard.policy.judge):
-        return work(*args, **kwargs)
-    from anyio import to_thread  # it comes with each client, and with LiteLLM
-
-    return await to_thread.run_sync(partial(work, *args, **kwargs))
 
 
 def _history_of(request: Json, api: Api) -> list[Json]:

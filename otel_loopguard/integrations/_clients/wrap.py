@@ -16,10 +16,10 @@ from ..._guard.policy_file import PolicySource
 from ..._guard.reporter import Caller
 from ..._processor import default_processor
 from ..._sources.spans.first_hand import current_call
-from .._host import guard_for
+from .._host import guard_for, off_the_event_loop
 from .._verdict import METADATA_KEY
 from .._words import OnStop, check_on_stop
-from .exchange import Exchange, off_the_event_loop, passing_on, say_unreadable
+from .exchange import Exchange, passing_on, say_unreadable
 from .formats import CHAT, MESSAGES, RESPONSES, Api, Json
 from .requests import BINDING_BETA, dropping_stale_thinking
 from .streams import ReplyStream, encoded
@@ -216,12 +216,12 @@ class _AsyncSender(_Delegate):
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         call: _Call = self._begin(request, stream)
         with call.sending():
-            await off_the_event_loop(call.guard, call.prepare)
+            await off_the_event_loop(call.prepare, guard=call.guard)
             while call.response is None:
                 response = await self._unguarded.send(call.request, stream=call.is_stream, **options)
                 if not response.is_success:
                     await response.aread()
-                await off_the_event_loop(call.guard, call.take, response)
+                await off_the_event_loop(call.take, response, guard=call.guard)
         if not stream:
             await call.response.aread()
         return call.response
@@ -244,8 +244,8 @@ class _Body:
         async for chunk in self._response.aiter_bytes():
             yield b"".join(self._reader.add_bytes(chunk))
             if self._reader.is_whole:
-                yield await off_the_event_loop(self._call.guard, self._rest)
-        yield await off_the_event_loop(self._call.guard, self._rest)
+                yield await off_the_event_loop(self._rest, guard=self._call.guard)
+        yield await off_the_event_loop(self._rest, guard=self._call.guard)
 
     def close(self) -> None:
         self._reader.finish(is_read=False)
@@ -253,7 +253,7 @@ class _Body:
 
     async def aclose(self) -> None:
         await self._response.aclose()
-        await off_the_event_loop(self._call.guard, self._reader.finish, is_read=False)
+        await off_the_event_loop(self._reader.finish, is_read=False, guard=self._call.guard)
 
     def _rest(self) -> bytes:
         rest = b"".join(self._reader.finish())

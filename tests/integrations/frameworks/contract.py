@@ -17,7 +17,9 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from pydantic import BaseModel
 
 import otel_loopguard
-from otel_loopguard import Budget, Decision, LoopGuardProcessor, Policy, ToolPolicy
+from otel_loopguard import Budget, Decision, Judge, LoopGuardProcessor, Policy, ToolPolicy
+from otel_loopguard._guard.judge.asker import Asker
+from otel_loopguard._outputs.callback import running_event_loop
 from tests.integrations.frameworks.model_server import (
     ADVICE,
     ANSWER,
@@ -191,6 +193,14 @@ class Hook(Obeys):
         talk = server.begin("stuck_twice")
         assert self.run(talk.task).stop.should_stop
         assert 1 in talk.advice_counts
+
+    def test_it_waits_for_a_judge_on_no_event_loop(self, server, telemetry, monkeypatch):
+        event_loops = set()
+        monkeypatch.setattr(Asker, "wait", lambda *_: event_loops.add(running_event_loop()))
+        telemetry.use(Policy(judge=Judge(ask=lambda prompt: '{"stuck": 0}', wait_seconds=30)))
+        talk = server.begin("stuck")
+        self.assert_advised_then_stopped(talk, self.run(talk.task))
+        assert event_loops == {None}
 
     def test_a_stop_does_not_reach_the_next_run_under_the_same_span(self, server):
         stuck, healthy = server.begin("stuck"), server.begin("polls")
