@@ -79,6 +79,9 @@ class Conversation:
 
     def step_of(self, items: Sequence[Any]) -> PastStep:
         """`items` is the model's reply to this request, as a client appends it to its history."""
+        if not items:  # the newest step would be the reply before
+            end = len(self._messages)
+            return PastStep(self._messages, end, end, end, "", ())
         return next(steps_newest_first([*self._messages, *items]))
 
     def count_reply(self, step: PastStep, reply: Reply, call: FirstHandCall) -> None:
@@ -97,17 +100,17 @@ class Conversation:
         else:
             self.reporter.close()
 
-    def mark_refused(self, ids: Sequence[str | None], calls: Sequence[RequestedCall]) -> None:
-        """The client never sees these calls, but a provider that keeps the reply waits for their results.
+    def mark_unanswered(self, ids: Sequence[str | None], call_ids: Sequence[str | None]) -> None:
+        """The client will send no result for these calls, but a provider that keeps the reply waits for them.
 
-        `ids` are those of the reply, and of the calls that are left in it. A gateway may change the first.
+        `ids` are the conversation's, or those of the reply, which a gateway may change, and of the calls left in it.
         """
-        refused = tuple(AwaitedCall(call.id, call.name, None, None) for call in calls)
+        refused = tuple(AwaitedCall(call_id, "", None, None) for call_id in call_ids)
         for each in filter(None, ids):
             self._bookmarks.put(self._alias(f"refused {each}"), Bookmark(calls=refused))
 
-    def refused_in(self, response_id: str) -> list[str | None]:
-        ids = response_id, *(field_of(each, "call_id") for each in self._messages[:1])
+    def unanswered_in(self, given_id: str) -> list[str | None]:
+        ids = given_id, *(field_of(each, "call_id") for each in self._messages[:1])
         self._bookmarks.fetch(keys := [self._alias(f"refused {each}") for each in ids])
         return [call.id for call in next(filter(None, map(self._bookmarks.get, keys)), Bookmark()).calls]
 
@@ -344,7 +347,8 @@ def _described(reply: Reply, step: PastStep) -> Reply:
 
 
 def _has_unique_id(step: PastStep) -> bool:
-    return bool(step.calls) and is_unique(step.calls[0].id)
+    """Some servers make a call's id from the name of its tool, which can be long."""
+    return bool(step.calls) and is_unique((step.calls[0].id or "").replace(step.calls[0].name, ""))
 
 
 def _ends_a_turn(step: PastStep) -> bool:

@@ -8,14 +8,12 @@ from anyio import to_thread
 from claude_agent_sdk import HookMatcher
 from msgspec import convert
 
-from .._core.budget import Budget
-from .._core.checks import PolicyError
-from .._core.policy import Policy
 from .._guard.guard import Guard
-from .._guard.policy_file import PolicySource, policy_path
-from .._sources.transcripts import MAX_STEPS
+from .._guard.policy_file import PolicySource
+from .._processor import default_processor
 from ._coding_agents.agents import CLAUDE_CODE, Answer, HookEvent
 from ._coding_agents.session import Notes, Session
+from ._host import guard_for
 from ._memory import Latest
 
 __all__ = ["loopguard_hooks"]
@@ -25,12 +23,10 @@ def loopguard_hooks(policy: PolicySource = None, *, guard: Guard | None = None) 
     """Hooks that advise on a warning, refuse a limited call, and end the turn on a stop. They need no spans.
 
     Args:
-        policy: As for `Guard`.
+        policy: A `Policy` or the path of one. With neither this nor `guard`, the processor's applies, if there is one.
         guard: In place of `policy`, a guard with its own journal, `on_decision` or Redis.
     """
-    if policy is not None and guard is not None:
-        raise PolicyError("loopguard_hooks() takes a policy or a guard, not both")
-    own = guard or Guard(policy or policy_path(None) or Policy(budget=Budget(max_steps=MAX_STEPS)))
+    own = guard_for(policy, guard) or default_processor()
     sessions: Latest[tuple[Notes, threading.Lock]] = Latest()
 
     def answer(event: HookEvent, notes: Notes, lock: threading.Lock) -> Answer:

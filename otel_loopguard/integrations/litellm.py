@@ -13,7 +13,6 @@ from litellm.integrations.custom_guardrail import CustomGuardrail
 from litellm.types.llms.base import BaseLiteLLMOpenAIResponseObject
 from litellm.types.utils import ModelResponseStream
 
-from .._core.budget import DEFAULT_BUDGET
 from .._core.checks import PolicyError
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
@@ -37,7 +36,8 @@ _APIS: dict[str, Api] = {
     "aresponses": RESPONSES,
     "anthropic_messages": MESSAGES,
 }
-_READ = ("model", "messages", "input", "system", "instructions", "tools", "previous_response_id", "thread")
+_KEPT_BY_THE_PROVIDER = ("previous_response_id", "conversation", "thread")
+_READ = ("model", "messages", "input", "system", "instructions", "tools", *_KEPT_BY_THE_PROVIDER)
 _REQUEST, _REQUEST_ID = "proxy_server_request", "loopguard_id"
 _CODEX_SUMMARY = re.compile(r'"request_kind":\s*"[^"]*compact')
 
@@ -199,7 +199,7 @@ def _key_id(key: Any) -> str:
 def _enter_session(caller: Caller, loop_id: str) -> None:
     """The session is a loop around its turns and sub-agents. The default limit on steps is meant for one of those."""
     policy = caller.policy
-    if policy.budget.max_steps == DEFAULT_BUDGET.max_steps:
+    if policy.budget._has_default_steps:
         policy = replace(policy, budget=replace(policy.budget, max_steps=None))
     caller.loop = caller.joined_loop(loop_id, "session", policy)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from hashlib import blake2b
 
 from ..._core.fingerprints import fingerprint_call, fingerprint_message, fingerprint_thought
@@ -13,18 +12,14 @@ from ..._core.policy import Policy
 from ..._core.steps import ToolCall
 from ..pricing import price_call
 from ..values import to_label, to_text
-from . import MAX_STEPS
+from . import with_long_turns
 from .entries import Call, Result
 from .lines import READERS
 from .turns import Turn
 
 
 def policies_by_agent(policy: Policy) -> dict[str, Policy]:
-    policies = {agent: policy._for(agent) for agent in READERS}
-    for agent, each in policies.items():
-        if each.budget._has_default_steps:
-            policies[agent] = replace(each, budget=replace(each.budget, max_steps=MAX_STEPS))
-    return policies
+    return {agent: with_long_turns(policy._for(agent)) for agent in READERS}
 
 
 def loop_of(turn: Turn, policy: Policy) -> LoopRef:

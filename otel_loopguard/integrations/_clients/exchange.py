@@ -43,6 +43,8 @@ class Exchange:
     ) -> None:
         self.guard, self.api, self._on_stop, self._is_summary = guard, api, on_stop, is_summary
         messages, model, thread = _history_of(request, api), request.get("model"), request.get("thread") or {}
+        if request.get("functions"):
+            say_unreadable(guard, "it has `functions`, which `tools` has replaced")
         self._conversation = Conversation(
             caller, guard._bookmarks, messages, None, model, scope, is_thread=bool(thread), words_for=self._words_for
         )
@@ -65,6 +67,7 @@ class Exchange:
         """End a stopped run without the model."""
         self.closing = self.stop and closing_message(self.stop, self._on_stop)
         self.end_call()
+        self._mark_unanswered(_calls_answered_in(self.request))
         self._reporter.close(may_resume=True)
 
     def end_call(self) -> None:
@@ -76,8 +79,7 @@ class Exchange:
         self.api.leave_out(reply, (), self.closing)
         if self.api is RESPONSES:
             previous = self.request.get("previous_response_id")
-            items = self.request["input"] if previous and isinstance(self.request.get("input"), list) else []
-            reply["id"] = made_up_id(previous, [each["call_id"] for each in items if "output" in each])
+            reply["id"] = made_up_id(previous, _calls_answered_in(self.request) if previous else [])
         return self.marked(reply)
 
     def marked(self, reply: Json) -> Json:
@@ -101,19 +103,27 @@ class Exchange:
 
     def take_reply(self, reply: Json, model: str | None = None, *, is_streamed: bool = False) -> bool:
         """Count the reply, and take out the calls that may not run. Returns whether that has changed it."""
+        if reply.get("status") in ("queued", "in_progress") and not reply.get("output"):
+            # The client fetches the reply later, and its next request may show it.
+            self.end_call()
+            self._mark_unanswered([])
+            say_unreadable(self.guard, "it is made in the background")
+            return False
         said = self._conversation.step_of(self.api.items(reply))
         if said.calls and not is_streamed:
             self.look_for_a_stop()
         self._conversation.count_reply(said, self._report(reply, model), self._call)
         refused = [call for call in said.calls if self._is_refused(call)]
+        refused_ids = [call.id for call in refused]
+        self._mark_unanswered(refused_ids)
         is_unanswered = self.stop is not None and not said.text.strip()
         if refused or is_unanswered:
             if len(refused) == len(said.calls):
                 self.stop = self.stop or self._stop_for(refused[-1])
                 self.closing = closing_message(self.stop, self._on_stop)
-            self.api.leave_out(reply, [call.id for call in refused], self.closing)
+            self.api.leave_out(reply, refused_ids, self.closing)
             left = [call.id for call in said.calls if call not in refused and is_unique(call.id)]
-            self._conversation.mark_refused([reply.get("id"), *left], refused)
+            self._conversation.mark_unanswered([reply.get("id"), *left], refused_ids)
             said = self._conversation.step_of(self.api.items(reply))
         self._conversation.mark_reply(said, reply.get("id"), is_last=self.stop is not None)
         if self._reporter.core.store.is_shared:  # the next request may go to another worker
@@ -123,6 +133,12 @@ class Exchange:
     def take_broken_reply(self, reply: Json, model: str | None) -> None:
         """A stream that broke off is no step, and ends no turn, but it has been paid for."""
         self._reporter.add_reply(self._report(reply, model), self._call, is_step=False)
+        self._mark_unanswered([])
+
+    def _mark_unanswered(self, call_ids: list[str | None]) -> None:
+        """OpenAI refuses all further requests in one of its conversations until each call has a result."""
+        if conversation_id := _conversation_id(self.request):
+            self._conversation.mark_unanswered([conversation_id], call_ids)
 
     def _report(self, reply: Json, model: str | None) -> Reply:
         return Reply(
@@ -134,16 +150,18 @@ class Exchange:
 
     def _from_real_response(self, request: Json) -> tuple[Json, list[str | None]]:
         """Also returns the calls whose results the provider waits for, and the client will not send."""
+        if conversation_id := _conversation_id(request):
+            return request, self._conversation.unanswered_in(conversation_id)
         if not (given := _previous_id(request)):
             return request, []
         if self.api is not RESPONSES:
             # When Anthropic does not know a thread, its client sends the whole history, as the guard has edited it.
             unknown = {"type": "continue", "previous_message_id": self.api.empty_reply("")["id"]}
-            return {**request, "thread": unknown} if self._conversation.refused_in(given) else request, []
+            return {**request, "thread": unknown} if self._conversation.unanswered_in(given) else request, []
         real_id, unanswered = read_id(given)
         if real_id != given:
             return {**request, "previous_response_id": real_id}, unanswered
-        return request, self._conversation.refused_in(given)
+        return request, self._conversation.unanswered_in(given)
 
     def _is_refused(self, call: RequestedCall) -> bool:
         if self.stop is not None or not self.may_refuse(call.name):
@@ -189,6 +207,16 @@ def _history_of(request: Json, api: Api) -> list[Json]:
 def _previous_id(request: Json) -> Any:
     """That of the reply which the request goes on from, if the provider keeps the conversation."""
     return request.get("previous_response_id") or (request.get("thread") or {}).get("previous_message_id")
+
+
+def _conversation_id(request: Json) -> Any:
+    given = request.get("conversation")
+    return given.get("id") if isinstance(given, dict) else given
+
+
+def _calls_answered_in(request: Json) -> list[str | None]:
+    items = request["input"] if isinstance(request.get("input"), list) else []
+    return [each["call_id"] for each in items if "output" in each and "call_id" in each]
 
 
 def _schema_of(tool: str, request: Json) -> object:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from msgspec import Struct
 
+from ..._core.budget import DEFAULT_BUDGET
 from ..._core.decision import ADVICE_PREFIX, REFUSAL_PREFIX, Action, Decision, Reason
 from ..._core.fingerprints import fingerprint_call
 from ..._core.loops.answers import Question
@@ -18,6 +19,7 @@ from ..._core.loops.reference import LoopRef
 from ..._core.steps import ToolCall
 from ..._core.text import stable_key
 from ..._guard.core import GuardCore
+from ..._sources.transcripts import with_long_turns
 from ..._sources.values import to_label, to_text
 from .agents import AFTER_CALLS, BEFORE_CALL, ENDS, GEMINI, PROMPTS, Agent, Answer, Call, HookEvent
 
@@ -104,6 +106,8 @@ class Session:
 
     def _find_loop(self) -> LoopRef:
         event, turn, name, policy = self._event, self._notes.turn, self._agent.name, self._guard.policy
+        if policy._source or policy.budget is DEFAULT_BUDGET:  # a budget that is made in code holds as it is
+            policy = with_long_turns(policy)
         trace = LoopRef.of_tree(int(turn, 16), policy, self._notes.workers[""].started_ns)
         own = policy._for(name)
         title = to_label(f"{name}: {PurePath(event.cwd).name}") or name

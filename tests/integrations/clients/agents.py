@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import uuid
 
 import anthropic
 import openai
@@ -99,6 +100,16 @@ class StoredResponses(Responses):
     def keep(self, reply):
         calls = super().keep(reply)
         self.history, self.options["previous_response_id"] = [], reply.id
+        return calls
+
+
+class Conversations(Responses):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.options["conversation"] = f"conv_{uuid.uuid4().hex}"
+
+    def keep(self, reply):
+        calls, self.history = super().keep(reply), []
         return calls
 
 

@@ -59,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         api, server = self.path.partition("?")[0].rpartition("/")[2], self.server
         if server.failures and (status := server.failures.pop(0)):
             return self._refuse("scripted failure", status)
-        if previous := request.get("previous_response_id"):
+        conversation = request.get("conversation")
+        if previous := request.get("previous_response_id") or (conversation in server.stored and conversation):
             if previous not in server.stored:
                 return self._refuse("no such response")
             request = {**request, "input": [*server.stored[previous], *request["input"]]}
@@ -91,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "messages": [*history, {"role": "assistant", "content": reply["content"]}],
             }
         if api == "responses":
-            server.stored[reply["id"]] = [*history, *reply["output"]]
+            server.stored[conversation or reply["id"]] = [*history, *reply["output"]]
         if not request.get("stream"):
             return self._send(200, "application/json", [gzip.compress(json.dumps(reply).encode())], "gzip")
         events = [

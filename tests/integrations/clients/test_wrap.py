@@ -1,5 +1,6 @@
 """`wrap`, with the real OpenAI and Anthropic clients."""
 
+import asyncio
 import gc
 import json
 import logging
@@ -14,10 +15,18 @@ import openai
 import pytest
 from openinference.instrumentation.openai import OpenAIInstrumentor
 
-from otel_loopguard import Budget, Guard, LoopStopped, Policy, Quota, ToolPolicy, stop_decision, wrap
+from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy, Quota, ToolPolicy, stop_decision, wrap
 from otel_loopguard._guard.reporter import Reply
 from otel_loopguard.integrations._run import Run
-from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
+from tests.integrations.clients.agents import (
+    APIS,
+    EVENT_LOOP,
+    Chat,
+    Conversations,
+    Messages,
+    Responses,
+    StoredResponses,
+)
 from tests.integrations.clients.provider import ANSWER, LAST_CALL
 from tests.journal.lines import objects
 from tests.support.redis_server import wait_until
@@ -128,6 +137,59 @@ def test_a_policy_for_each_request_leaves_no_threads_behind(tmp_path, monkeypatc
     assert threading.active_count() < before + 100
     kept.run("stuck")
     wait_until(lambda: "tool_repeat" in (tmp_path / "loops.jsonl").read_text())
+
+
+@pytest.mark.parametrize("script", ["stuck", "refunds_again", "refunds_twice_at_once"])
+def test_a_conversation_that_openai_keeps_goes_on_after_a_stop_or_a_refusal(provider, script):
+    agent = Conversations(provider.url, partial(wrap, policy=ONE_REFUND))
+    agent.run(script)
+    assert (stop_decision(agent.run("healthy")), provider.refusals) == (None, [])
+    answered = [each["call_id"] for each in provider.requests[-1]["input"] if "output" in each]
+    assert answered == list(dict.fromkeys(answered))
+
+
+def replying(*outputs, **fields):
+    """A wrapped client's HTTP client, which gives these outputs of the Responses API in turn."""
+    replies = ({"id": f"resp_{number}", "output": output, **fields} for number, output in enumerate(outputs))
+    return httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, json=next(replies))))
+
+
+def call_of(name, call_id):
+    return {"type": "function_call", "call_id": call_id, "name": name, "arguments": "{}"}
+
+
+def test_an_empty_reply_is_not_taken_for_the_one_before(provider):
+    http_client = replying([call_of("refund", "call_a1b2c3d4")], [])
+    agent = Responses(provider.url, partial(wrap, policy=ONE_REFUND), http_client=http_client)
+    assert (stop_decision(agent.run("any")), agent.ran) == (None, ["refund"])
+
+
+def test_calls_whose_id_is_their_tools_name_are_told_apart(provider):
+    http_client = replying(*[[call_of("search_the_docs", "search_the_docs_0")]] * 20)
+    agent = Responses(provider.url, partial(wrap, guard=Guard()), http_client=http_client)
+    assert (stop_decision(agent.run("any")).reason, len(agent.ran)) == ("tool_repeat", 5)
+
+
+def test_a_reply_that_is_made_in_the_background_counts_by_the_next_request(provider, caplog):
+    agent = Responses(provider.url, partial(wrap, guard=Guard()), http_client=replying(*[[]] * 5, status="queued"))
+    for step in range(5):
+        assert stop_decision(agent.ask()) is None
+        agent.history.append(call_of("search", f"call_later_{step}"))
+        agent.add_results([(f"call_later_{step}", "Nothing found.")])
+    assert stop_decision(agent.ask()).totals.steps == 5
+    assert caplog.text.count("made in the background") == 1
+    caplog.clear()
+
+
+def test_an_async_callback_runs_on_the_hosts_event_loop_with_a_judge_too(provider):
+    event_loops = []
+
+    async def on_decision(decision):
+        event_loops.append(asyncio.get_running_loop())
+
+    guard = Guard(Policy(judge=Judge(ask=str, wait_seconds=30)), on_decision=on_decision)
+    Chat(provider.url, partial(wrap, guard=guard), is_async=True).run("stuck")
+    assert set(event_loops) == {EVENT_LOOP}
 
 
 def test_on_stop_gives_the_words(make_agent):
