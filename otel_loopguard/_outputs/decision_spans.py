@@ -50,7 +50,8 @@ class DecisionSpans:
             return
         provider = self._provider or trace.get_tracer_provider()
         if type(provider) is trace.ProxyTracerProvider:
-            self._problems.warn(_NO_PROVIDER)
+            if span is not None:  # or else the program may have no tracing at all, which hooks do not need
+                self._problems.warn(_NO_PROVIDER)
             return
         context = trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
         attributes, time_ns = {**decision_attributes(event), _AGENT_NAME: loop.title}, event.time_ns

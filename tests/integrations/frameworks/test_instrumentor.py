@@ -113,3 +113,20 @@ def test_in_code_it_needs_no_other_package_and_can_be_undone(launch):
         by_hand=True,
     )
     assert done.stdout == "result: max_iterations 4\nresult: None 0\nresult: max_iterations 4\n"
+
+
+WITHOUT_TRACING = """
+from pydantic_ai import Agent
+from otel_loopguard import Policy, Quota
+from otel_loopguard.integrations.pydantic_ai import LoopGuardCapability, stop_decision
+
+hook = LoopGuardCapability(policy=Policy(quotas=[Quota(window="day", max_tokens=1)]))
+for _ in range(2):
+    result = Agent("test", capabilities=[hook]).run_sync("Hello")
+print(stop_decision(result).reason)
+"""
+
+
+def test_a_hook_without_tracing_does_not_ask_for_a_provider(launch):
+    done = launch(WITHOUT_TRACING, by_hand=True)
+    assert (done.stdout.strip(), "provider" in done.stderr) == ("quota", False)
