@@ -342,7 +342,9 @@ def _is_record(result: bytes) -> bool:
 
 def _place(request: str, kind: ToolKind) -> int | None:
     """One tool may serve every action on a screen, and then the request names the action."""
-    if len(request) > _SHORT_REQUEST or not (kind is ToolKind.NAVIGATES or names_a_click(request.lower())):
+    if len(request) > _SHORT_REQUEST or "-" in request:  # a date or a UUID is no place
+        return None
+    if not (kind is ToolKind.NAVIGATES or names_a_click(request.lower())):
         return None
     return sum(numbers) if (numbers := _numbers(request)) else None
 

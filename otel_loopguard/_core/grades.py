@@ -5,6 +5,7 @@ from .hints import ToolKind
 from .history import Grade
 from .memory import Seen
 from .steps import Asked, Learnt, Outcome
+from .text import unknown_marks
 
 PASSAGE_SIZE = 100
 """A shorter result may be a mere receipt."""
@@ -70,10 +71,14 @@ def _grade_new_request(call: ContentPrint, seen: Seen) -> Grade:
     is_alike, is_empty = novelty.learnt is not Learnt.NEW, call.outcome is Outcome.NOTHING
     is_answer = call.size >= PASSAGE_SIZE and not call.is_write
     is_search = is_answer and call.is_query and not is_empty
-    if is_answer and known == 1 and (is_search or _reads_again(call, seen)):
-        return Grade.FUTILE
-    is_reworded = novelty.asked is Asked.REWORDED or (is_search and novelty.overlap >= _HALF)
-    if is_reworded and (seen.follows_a_repeat or not seen.fills_in_a_form):
+    is_rewritten_search = is_search and novelty.overlap >= _HALF
+    if is_answer and known == 1:
+        # The very same text for another question may be a stock answer, such as "nothing matches".
+        is_like_the_others = seen.follows_a_repeat or (is_rewritten_search and not seen.fills_in_a_form)
+        if (is_search and (novelty.learnt is not Learnt.SAME or is_like_the_others)) or _reads_again(call, seen):
+            return Grade.FUTILE
+    is_reworded = is_rewritten_search or (novelty.asked is Asked.REWORDED and _stays_on_its_subject(call, seen))
+    if is_reworded and (seen.form_has_a_repeat or not seen.fills_in_a_form):
         if is_alike and call.is_prose and not seen.fills_in_a_form and (known == 1 or call.is_write or is_empty):
             return Grade.FUTILE
         if is_alike or (known >= _MOSTLY and (call.is_prose or is_search)):
@@ -82,6 +87,12 @@ def _grade_new_request(call: ContentPrint, seen: Seen) -> Grade:
         return Grade.STALE
     looks_alike = (is_alike and is_empty) or (is_answer and known >= (_MOSTLY if is_alike else _NEARLY_ALL))
     return Grade.ALIKE if looks_alike else Grade.NEW
+
+
+def _stays_on_its_subject(call: ContentPrint, seen: Seen) -> bool:
+    """The items of a batch may all be made of known words too, but one has little in common with the last."""
+    last = seen.last.request_marks if seen.last else ""
+    return seen.follows_a_repeat or len(unknown_marks(last, call.request_marks)) <= _HALF * len(last)
 
 
 def _reads_again(call: ContentPrint, seen: Seen) -> bool:

@@ -11,6 +11,7 @@ _KEYS, _RECENT, _REQUESTS, _RESULTS, _THOUGHTS = 1280, 256, 384, 512, 256
 _FOLLOWED_CALLS = 8
 _KEY_SIZE = 4
 _FORM_REQUESTS = 3
+_SAMPLED_MARKS = 8
 
 
 class Followed(Struct, array_like=True, gc=False):
@@ -19,12 +20,15 @@ class Followed(Struct, array_like=True, gc=False):
     name: str
     request_key: int
     request_words: int
+    request_marks: str
+    """A sample."""
     result_key: int
     frame_key: int
     progress_key: int
     amount: int
     lowest_amount: int
     is_repeat: bool
+    """It had been asked before, and was no retry."""
     failures: int = 0
     """How often in a row it has failed in one way."""
 
@@ -47,7 +51,9 @@ class Seen(Struct, gc=False):
     fills_in_a_form: bool = False
     """Its request is as long as the last few, as in a grid of values. Rewordings differ in length."""
     follows_a_repeat: bool = False
-    """A recent request of that length had been made before, as a grid's never are."""
+    """A recent request to its tool had been made before, as those of a batch have not."""
+    form_has_a_repeat: bool = False
+    """That request was as long as this one."""
     overwritten_length: int = 0
     """If the call before wrote the same file whole, the most that was written to it in a row."""
     failures: int = 0
@@ -121,7 +127,8 @@ class Memory(Struct, array_like=True):
                 continue
             seen.last, seen.calls_since_last = each, len(self.followed) - index
             as_long = as_long + 1 if each.request_words == call.request_words else 0
-            seen.follows_a_repeat |= each.is_repeat and as_long > 0
+            seen.follows_a_repeat |= each.is_repeat
+            seen.form_has_a_repeat |= each.is_repeat and as_long > 0
             if each.request_key == call.request_key:
                 seen.same = each
         seen.fills_in_a_form = as_long >= _FORM_REQUESTS
@@ -131,9 +138,9 @@ class Memory(Struct, array_like=True):
             lowest_amount = min(lowest_amount, same.lowest_amount)
         if call.outcome is Outcome.FAILED:
             seen.failures = same.failures + 1 if same and same.result_key == call.result_key else 1
-        request = call.request_key, call.request_words
+        request = call.request_key, call.request_words, call.request_marks[:_SAMPLED_MARKS]
         result = call.result_key, call.frame_key, call.progress_key, call.amount, lowest_amount
-        is_repeat = seen.is_repeat and call.outcome is not Outcome.TRANSIENT
+        is_repeat = seen.novelty.asked is Asked.SAME and call.outcome is not Outcome.TRANSIENT
         self.followed.append(Followed(name, *request, *result, is_repeat, seen.failures))
         del self.followed[:-_FOLLOWED_CALLS]
 

@@ -235,6 +235,9 @@ HEALTHY = {
     "data from commands that all exit with an error": each_time(
         lambda i, rng: step("bash", f"grep gap {prose(rng, 1)} | head", f"gap {rng.randrange(999)} eV", is_error=True)
     ),
+    "different searches that get one stock answer": each_time(
+        lambda i, rng: step("search", f"{prose(rng, 2)} Jahresbericht", PAGE), 100
+    ),
     "a search that shows a changing board": each_time(lambda i, rng: step("search", "open tasks", tasks(i)), 23),
     "long records that differ only in their categories": each_time(
         lambda i, rng: step("kunde", f"{i}", json.dumps({name: rng.choice(HITS) for name in NAMES[:8]})), 100
@@ -316,9 +319,10 @@ def test_a_healthy_run_is_not_stopped(rig, case):
 
 @pytest.mark.parametrize("tool", ["create_room", "todoist_create_task", "set_customer_plan", "think", "search", "x"])
 @pytest.mark.parametrize("echoes", [True, False])
-def test_new_requests_that_succeed_are_work_whatever_the_tool_is_called(rig, tool, echoes):
+@pytest.mark.parametrize("lengths", [[3], [2, 3, 4]])
+def test_new_requests_that_succeed_are_work_whatever_the_tool_is_called(rig, tool, echoes, lengths):
     def create(index, rng):
-        record = {"name": " ".join(rng.sample(NAMES, 3))}
+        record = {"name": " ".join(rng.sample(MORE_NAMES if lengths[1:] else NAMES, rng.choice(lengths)))}
         return step(tool, record, json.dumps({"id": 5000 + index, **record}) if echoes else "ok")
 
     assert run(rig, each_time(create, 150))[1] == 150
