@@ -11,8 +11,10 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def next_message(model: str, messages: list[dict]) -> dict:
-    last = messages[-1].get("content") or ""
+def next_message(request: dict) -> dict:
+    model, last = request["model"], request["messages"][-1].get("content") or ""
+    if request.get("tool_choice") == "none":
+        return {"role": "assistant", "content": "I searched the help pages, and could not find the refund policy."}
     if "14 days" in last:
         return {"role": "assistant", "content": "You will have your refund within 14 days."}
     query = "returns" if model != "stubborn" and "[loopguard]" in last else "refund policy"
@@ -24,7 +26,7 @@ def next_message(model: str, messages: list[dict]) -> dict:
 class ChatCompletions(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        message = next_message(request["model"], request["messages"])
+        message = next_message(request)
         finish_reason = "tool_calls" if "tool_calls" in message else "stop"
         reply = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
