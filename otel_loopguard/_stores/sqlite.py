@@ -85,13 +85,14 @@ class SqliteStore:
 
 
 class SqliteQuotas:
-    """A `QuotaLedger`. It keeps each key's latest window."""
+    """A `QuotaLedger`. It keeps each key's two latest windows, since a transcript may show usage days later."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
 
     def balance(self, account: Account, now_ns: int) -> Balance:
-        return self._read(account, now_ns)[1]
+        saved = self._read(account)
+        return saved.get(_window(account, saved, now_ns), Balance())
 
     def charge(self, account: Account, time_ns: int, use: Use, then: Callable[[Balance], None]) -> None:
         then(self._add(account, time_ns, Balance(used=use)))
@@ -104,15 +105,21 @@ class SqliteQuotas:
         return iter(())
 
     def _add(self, account: Account, time_ns: int, added: Balance) -> Balance:
-        window, before = self._read(account, time_ns)
-        self._table.put(repr(account.balance_key), msgpack.encode((window, balance := before.plus(added))))
-        return balance
+        saved = self._read(account)
+        window = _window(account, saved, time_ns)
+        saved[window] = saved.get(window, Balance()).plus(added)
+        latest = sorted(saved.items(), key=lambda pair: pair[0].start)[-2:]
+        self._table.put(repr(account.balance_key), msgpack.encode(latest))
+        return saved[window]
 
-    def _read(self, account: Account, time_ns: int) -> tuple[Window, Balance]:
-        """A window runs to its end, though the time zone changes meanwhile."""
+    def _read(self, account: Account) -> dict[Window, Balance]:
         data = self._table.get(repr(account.balance_key))
-        saved = msgpack.decode(data, type=tuple[Window, Balance]) if data else None
-        return saved if saved and saved[0].covers(time_ns) else (account.quota._window(time_ns), Balance())
+        return dict(msgpack.decode(data, type=list[tuple[Window, Balance]])) if data else {}
+
+
+def _window(account: Account, saved: Collection[Window], time_ns: int) -> Window:
+    """A window runs to its end, though the time zone changes meanwhile."""
+    return next((each for each in saved if each.covers(time_ns)), None) or account.quota._window(time_ns)
 
 
 @contextmanager

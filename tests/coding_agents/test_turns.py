@@ -195,6 +195,17 @@ def test_a_quota_spans_sessions_and_renews(agent, home):
     assert agent.call(session_id="e", thinks=86_400) == {}
 
 
+def test_a_session_that_was_left_yesterday_does_not_renew_todays_quota(agent, home):
+    home.write(USERS_POLICY, '[[quotas]]\nwindow = "day"\nmax_tokens = 1000')
+    agent.now_ns -= agent.now_ns % (86_400 * 10**9)
+    agent.use(10)
+    agent.call()
+    agent.use(10)
+    assert "stopReason" in agent.call(session_id="today", thinks=86_400, agent_transcript_path="none")
+    agent.send("UserPromptSubmit", prompt="Go on.")
+    assert "stopReason" in agent.call()
+
+
 @pytest.mark.parametrize("fields", [{}, {"agent_id": "a1"}], ids=["turn", "sub-agent"])
 def test_the_dashboard_stops_and_resumes(agent, home, fields):
     agent.call("ls", **fields)
