@@ -16,7 +16,7 @@ from .._core.loops import answers
 from .._core.loops.answers import Question
 from .._core.loops.claim_places import places_of, turn_facts
 from .._core.loops.claims import CallOutcome, LimitedCall, Turn
-from .._core.loops.events import Event
+from .._core.loops.events import Event, Refused
 from .._core.loops.facts import CallClaimed, CallRefused, CallsMade, ClaimSettled
 from .._core.loops.reference import LoopRef
 from .._core.loops.sharing import is_root
@@ -98,8 +98,11 @@ def check_call(
         settle(None)  # one of the places may have granted it
         reason = "max_identical_calls"
         message = refusal.format(tool=tool, times="once" if limit == 1 else f"{limit} times")
-    guard.record([CallRefused(*about, tool=tool, reason=reason)])
-    return CallCheck(policy.mode != "enforce", reason, REFUSAL_PREFIX + message)
+    events: list[Event] = []
+    guard.record([CallRefused(*about, tool=tool, reason=reason)], events.extend)
+    # A shared loop has the mode of the process that began it.
+    is_enforced = next((each.is_enforced for each in events if isinstance(each, Refused)), policy.mode == "enforce")
+    return CallCheck(not is_enforced, reason, REFUSAL_PREFIX + message)
 
 
 def note_turn(guard: GuardCore, question: Question, ref: LoopRef, told: Turn | None) -> None:

@@ -115,3 +115,11 @@ def test_a_limit_holds_whatever_happens_in_a_turn_and_to_the_processes(make_proc
         return dice.choice(processes)
 
     limited_turns.play(seed, next_process)
+
+
+@pytest.mark.parametrize(("loops", "workers"), [("enforce", "observe"), ("observe", "enforce")])
+def test_a_refusal_goes_by_the_mode_of_the_shared_loop(make_process, loops, workers):
+    coordinator, worker = (make_process(Policy(mode=mode, tools=POLICY.tools)) for mode in (loops, workers))
+    with coordinator.named("support"):
+        coordinator.guard.should_stop()
+        assert [check(worker, headers()).allowed for _ in range(2)] == [True, loops == "observe"]
