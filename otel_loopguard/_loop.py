@@ -114,7 +114,7 @@ class Run:
             raise RuntimeError("this loop has already run: call loop() again for a new one")
         span = self._span = OwnSpan(self._attributes[names.NAME], self._tracer_provider)
         span.set_attributes(self._attributes)
-        span.report.policy = self._policy
+        span.set_policy(self._policy)
         span.known.owner.open_loop(span.known)
         self._guard, self._is_running = cast(GuardCore, span.known.owner.recorder), True
         span.attach()

@@ -17,6 +17,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TracerProvider
 
 from ._core import names
+from ._core.policy import Policy
 from ._processor import LoopGuardProcessor, default_processor, newest_processor
 from ._sources.spans.open_spans import OpenSpan, process_spans
 from ._sources.spans.questions import current_span, with_unsampled_span
@@ -99,6 +100,12 @@ class OwnSpan:
     def set_in(self, context: Context) -> Context:
         context = trace_api.set_span_in_context(self.span, context) if self._is_own else context
         return context if self._unsampled is None else with_unsampled_span(self._unsampled, context)
+
+    def set_policy(self, policy: Policy | None) -> None:
+        """For the loop that this span is."""
+        self.report.policy = policy
+        if policy is not None:
+            process_spans.loop_quota_keys.update(quota.per for quota in policy.quotas)
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         """Set those that are not None, for the guard and on the span."""

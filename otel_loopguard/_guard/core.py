@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -23,6 +23,7 @@ from .._core.loops.reference import Key, LoopRef
 from .._core.loops.store import Store
 from .._core.loops.tree import for_outer_trees
 from .._core.policy import Policy
+from .._core.quota import Quota
 from .._sources import catalogue
 from .judge.asker import Asker, Asking, is_judge_at_work
 
@@ -53,6 +54,11 @@ class GuardCore:
         """This class reads and grants. Its maker gives `charge_quotas` the events, which charges usage."""
         self.has_journal = False
         self._asker = Asker(asking)
+        self._earlier_quotas: set[Quota] = set()
+
+    def set_policy(self, policy: Policy) -> None:
+        self._earlier_quotas.update(self.policy.quotas)
+        self.policy = policy
 
     def record(self, facts: Sequence[Fact], applied: Publish | None = None) -> None:
         """`applied` gets the events at once, even if a shared store publishes them later."""
@@ -162,25 +168,45 @@ class GuardCore:
             refs += filter(None, (*list(tree.listed.values())[-_MAX_LOOPS_READ:], tree.last_ended))
         loops = filter(None, map(self.find_loop, refs))
         accounts = [account for loop in loops if loop.is_open for account in loop.identity.accounts]
-        return {question.key, *(ref.key for ref in refs), *question.accounts, *accounts}
+        return {question.key, *(ref.key for ref in refs), *(question.accounts or self._service_accounts()), *accounts}
 
     def _with_quotas(self, question: Question) -> Question:
-        if not (question.accounts or self.policy.quotas or self.store.is_shared):
+        has_quotas = question.accounts or self.policy.quotas or self._earlier_quotas or self.store.is_shared
+        if self.quotas is None or not (has_quotas and question.key):
             return question
-        if (subject := answers.subject_of(self.store.get, question)) is None:
-            return question
+        known = answers.subject_of(self.store.get, question)
+        subject = known or answers.whole_tree(question, self.policy)
         loop = self.find_loop(subject)
-        # A loop that has ended keeps what it was told.
-        accounts = question.accounts or (loop.identity.accounts if loop and loop.is_open else ())
-        if self.quotas is None or not accounts:
-            return question
+        if loop is not None and not loop.is_open and not question.accounts:
+            return question  # a loop that has ended keeps what it was told
+        remembered = loop.identity.accounts if loop else ()
+        accounts = question.accounts or (*self._in_force(remembered, question), *self._service_accounts())
+        if self.policy.quotas and not (accounts or remembered):
+            return question  # so does one whose keys come only after its calls
         is_enforced = loop.state.is_enforced if loop else subject.policy.mode == "enforce"
         verdict = quota_stop(self.quotas, accounts, is_enforced, question.now_ns)
         is_warned = verdict.finding is None and loop is not None and loop.quota.action is Action.WARN
         question = question if is_warned else question._replace(quota=verdict)
+        if known is None and verdict.finding is not None:
+            question = question._replace(loop=subject)
         if facts := unrecorded_stop(self.store.get, question):
             self.record(facts)
         return question
+
+    def _service_accounts(self) -> list[Account]:
+        return [Account(quota, "") for quota in self.policy.quotas if quota.per is None]
+
+    def _in_force(self, remembered: Sequence[Account], question: Question) -> Iterator[Account]:
+        """A loop remembers its last call's accounts, whose quotas a new policy may have changed or removed.
+
+        A caller inside the loop goes by this process's quotas. One outside may have no policy, and goes by the loop's.
+        """
+        for account in remembered:
+            is_ours = account.quota in self._earlier_quotas
+            if question.loop is not None and question.span_id and not is_ours:
+                is_ours = all(account.quota not in ref.policy.quotas for ref in question.loop.outwards())
+            quotas = self.policy.quotas if is_ours else [account.quota]
+            yield from (Account(each, account.key) for each in quotas if each.label == account.quota.label)
 
     def _command(self, fact: Fact) -> None:
         """With several guards in one process, it is announced by the one that has counted the loop."""

@@ -227,7 +227,7 @@ class Guard:
 
     def _use_policy(self, policy: Policy) -> None:
         load_prices_for(policy)
-        self._core.policy = policy
+        self._core.set_policy(policy)
         self._webhook.configure(policy.webhook)
         if policy.quotas and isinstance(self._core.quotas, MemoryQuotas):
             self._problems.warn(QUOTAS_ARE_LOCAL)

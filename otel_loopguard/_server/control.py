@@ -96,10 +96,11 @@ class ControlRoutes:
         guard, question = self._guard, self._question(trace_id, loop_id)
         answer, identity = guard.decision(question).to_dict(), Identity(*read_identity(named))
         accounts = accounts_for(guard.policy.quotas, [named], identity.user_id, identity.conversation_id)
-        if named and accounts and answer["reason"] == "quota" and not answer["totals"]["steps"]:
+        is_known = answer["loop_id"] is not None
+        if is_known and named and accounts and answer["reason"] == "quota" and not answer["totals"]["steps"]:
             # It was turned away before, perhaps under another name.
             return guard.decision(question._replace(accounts=accounts)).to_dict()
-        if not accounts or answer["should_stop"] or (answer["loop_id"] and not named):
+        if not accounts or (is_known and (answer["should_stop"] or not named)):
             return answer
         guard.store.catch_up(accounts)
         verdict = quota_stop(self._quotas, accounts, guard.policy.mode == "enforce", now_ns := time_ns())
@@ -111,7 +112,7 @@ class ControlRoutes:
             if facts := unrecorded_stop(guard.store.get, asked):
                 guard.record(facts)
         stop = LoopState.begin(guard.policy, 0).decision(verdict).to_dict()
-        return answer | {key: stop[key] for key in _VERDICT_KEYS}
+        return answer | {key: stop[key] for key in _VERDICT_KEYS} | {"observed": is_known}
 
     def _command(self, verb: Verb, given: _Fields) -> _Fields:
         grant = grant_in(given)

@@ -73,7 +73,7 @@ def receiver_app(
     ingester = SpanIngester(guard, bounds.max_loops, bounds.max_log_bytes)
 
     def use_policy(new: Policy) -> None:
-        guard.policy = new
+        guard.set_policy(new)
         webhook.configure(new.webhook)
         if new.quotas and not store.is_shared:
             problems.warn(QUOTAS_ARE_LOCAL)

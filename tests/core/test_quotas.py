@@ -1,5 +1,6 @@
 """Quotas in one process."""
 
+import gc
 import json
 import time
 from datetime import datetime
@@ -207,3 +208,45 @@ def test_a_span_from_a_clock_that_is_days_ahead_neither_renews_it_nor_stops_the_
     request(rig)
     rig.clock -= days
     assert [request(rig).should_stop for _ in range(3)] == [False, False, True]
+
+
+def test_a_loops_quota_counts_calls_that_name_no_user(rig):
+    with loop("research", policy=Policy(quotas=[Quota(max_steps=2)])), rig.agent():
+        assert [rig.chat() or should_stop() for _ in range(2)] == [False, True]
+
+
+def test_a_stream_that_outlives_its_request_is_charged_to_a_loops_quota(rig):
+    own = Policy(quotas=[Quota(per="tenant", max_tokens=100)])
+    with rig.span(attributes={"tenant": "acme"}), loop("answer", policy=own):
+        stream = rig.tracer.start_span("chat", attributes={"gen_ai.operation.name": "chat"})
+    gc.collect()
+    stream.set_attribute("gen_ai.usage.input_tokens", 100)
+    stream.end()
+    with rig.span(attributes={"tenant": "acme"}), loop("answer", policy=own):
+        assert should_stop()
+
+
+def test_the_services_quota_stops_a_loop_that_has_not_begun(make_rig):
+    rig = with_quota(make_rig, per=None, max_steps=1)
+    assert not should_stop(loop_id="queued-job")
+    request(rig)
+    assert [should_stop(loop_id="queued-job"), should_stop(7)] == [True, True]
+    told = decision(loop_id="queued-job")
+    assert (told.reason, told.trace_id) == ("quota", None)
+
+
+@pytest.mark.parametrize("per", ["user.id", None])
+@pytest.mark.parametrize("steps", [None, 100], ids=["removed", "raised"])
+def test_a_new_policy_lifts_a_joined_loops_stop(make_rig, per, steps):
+    rig, job = with_quota(make_rig, per=per, max_steps=1), f"job {per} {steps}"
+    attributes = {"loopguard.id": job, **({per: "ann"} if per else {})}
+    with rig.span(attributes=attributes):
+        rig.chat()
+    assert should_stop(loop_id=job)
+    rig.guard.set_policy(Policy(quotas=[Quota(per=per, max_steps=steps)] if steps else []))
+    for _ in range(2):
+        assert not should_stop(loop_id=job)
+        with rig.span(attributes=attributes):
+            assert not should_stop()
+            rig.chat()
+    assert len(rig.decisions) == 1

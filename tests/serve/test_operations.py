@@ -159,6 +159,20 @@ def test_a_limited_call_is_refused_in_the_next_trace_of_its_turn():
     assert answers == [True, False, True]
 
 
+def test_a_limited_call_is_refused_when_a_paused_turn_goes_on_in_another_trace():
+    server, answers = Server(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)})), []
+    for number in (1, 2):
+        scene, check = Scene(number, time.time_ns()), {"trace_id": f"{number:032x}", "turn": "a", "tool": "refund"}
+        with scene.span(), scene.span(AGENT):
+            scene.chat(turn="a"), scene.tool(turn="a")
+        for span in scene.spans:
+            span.values["gen_ai.conversation.id"] = "chat"
+        server.send(scene.spans[:2])
+        answers.append(post(server, "check", **check, conversation_id="chat")["allowed"])
+        server.send(scene.spans[2:])
+    assert answers == [True, False]
+
+
 def test_the_arguments_of_a_check_are_not_kept():
     server = Server(Policy(tools={"write": ToolPolicy(max_identical_calls=1)}))
     post(server, "check", **TRACE, tool="write")
@@ -195,6 +209,17 @@ def test_work_that_outlasts_its_request_is_charged_to_the_requests_user():
     root = scene.leaf({"user.id": "ann"})
     scene.chat(parent=root.span_id), scene.chat(parent=root.span_id)
     assert server.one_by_one(scene.spans)[-1]["reason"] == "quota"
+
+
+@pytest.mark.parametrize("place", ["parent", "root"])
+def test_a_call_that_comes_after_its_parent_is_charged(place):
+    server, scene = Server(Policy(quotas=[Quota(per="user.id", max_tokens=200)])), Scene(clock=time.time_ns())
+    named = {place: {"user.id": "ann"}}
+    with scene.span(named.get("root")), scene.span(named.get("parent")):
+        scene.chat()
+    call, parent, root = scene.spans
+    server.one_by_one([parent, call, root])
+    assert [(row["key"], row["used"]) for row in server.http.get("/v1/quotas").json()["quotas"]] == [("ann", 100)]
 
 
 def test_without_a_token_commands_work_and_the_page_says_only_that_its_buttons_are_off():

@@ -62,7 +62,7 @@ def decision(find: FindTree, question: Question) -> Decision:
     if loop is not None:
         return loop.with_judges_words(loop.decision(verdict))
     unopened = LoopState.begin(subject.policy, subject.started_ns)
-    return unopened.decision(verdict, trace_id=f"{subject.trace_id:032x}")
+    return unopened.decision(verdict, trace_id=f"{subject.trace_id:032x}" if subject.trace_id else None)
 
 
 def find_loop(find: FindTree, ref: LoopRef) -> Loop | None:

@@ -144,6 +144,7 @@ class StepAssembler(Struct, array_like=True):
             self.close(setup)
             self.turn_label, self.step.model = turn, None
             self._begin_turn(turn, self.detection.for_unseen_turn())
+        self.turn = self.turn or turn  # a run that goes on from a paused one has had only the label
 
     def close_if_answered(self, setup: StepSetup) -> None:
         """Close the step, unless the tool calls that it asked for are still to come."""

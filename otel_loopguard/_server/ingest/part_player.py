@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ..._core.loops.adoption import ParentsAwaited
 from ..._core.loops.arrivals import AwaitedParent
 from ..._core.loops.events import UsageAdded
@@ -19,6 +21,7 @@ from ..._sources.spans.membership import place_inside
 from ..._sources.spans.open_spans import OpenSpan
 from ..._sources.spans.reading import Report
 from ..._sources.spans.tracker import Tracker
+from ..._sources.values import Attributes
 from .late_loops import LateLoops
 from .parents import MAX_KEPT, Inheritance, Parents, add_uncharged, note_latest
 from .placing import Work, innermost_loop, place
@@ -29,9 +32,17 @@ _MAX_LEVELS = 16
 
 
 class PartPlayer(Player):
-    def __init__(self, tracker: Tracker, recorder: SpanRecorder, trace: RecordedTrace, memory: TraceMemory) -> None:
+    def __init__(
+        self,
+        tracker: Tracker,
+        recorder: SpanRecorder,
+        trace: RecordedTrace,
+        memory: TraceMemory,
+        whose: Mapping[int, Attributes],
+    ) -> None:
+        """`whose` has what the spans that have come say of whom their work is for, by id. The root's is 0."""
         super().__init__(tracker, trace)
-        self._recorder, self._memory = recorder, memory
+        self._recorder, self._memory, self._whose = recorder, memory, whose
         tree = recorder.store.get(trace.id)
         self._parents = Parents(tree.arrivals.awaited if tree and tree.arrivals else {})
         self._loops = LateLoops(recorder.guard, trace.id)
@@ -53,6 +64,8 @@ class PartPlayer(Player):
         try:
             for node in nodes:
                 self._recorder.play(self, node)
+            if self.trace.roots:
+                self._charge_the_rest(nodes[-1].span.end_ns)
         finally:
             self._finish(nodes[-1].span)
 
@@ -108,9 +121,9 @@ class PartPlayer(Player):
             span = memory.placeholders.get(top_id) or OpenSpan(table, key, key[1], None, memory.calls, self.tracker)
             known = self._parents.edit(top_id)
             span.contains, span.usage = known.contains, known.usage
-            if memory.root_attributes:
-                span.report = Report(memory.root_attributes)
-                span.set_marks(span.marks, memory.root_attributes)
+            if named := self._whose.get(0, {}) | self._whose.get(top_id, {}):
+                span.report = Report(named)
+                span.set_marks(span.marks, named)
             self._placed[top_id] = memory.placeholders[top_id] = table.spans[key] = span
         return self._placed[top_id]
 
@@ -154,6 +167,13 @@ class PartPlayer(Player):
                 charge_quotas(guard.quotas, guard, added)
         for label, use in uncharged.items():
             add_uncharged(self._parents.edit(self._top_id), label, use)
+
+    def _charge_the_rest(self, time_ns: int) -> None:
+        """The root has come, so the work under a parent that is lost, or came too soon, is for whomever it names."""
+        for span_id, parent in list(self._parents.awaited.items()):
+            if parent.uncharged:
+                self._top_id = span_id
+                self._charge(self._placeholder(), parent, time_ns)
 
     def _note(self, ended: OpenSpan, parent: AwaitedParent, *, is_loose: bool) -> None:
         """Keep what the parent will need of a span that has just been played."""

@@ -9,7 +9,6 @@ from ..._core.loops.facts import CallsMade
 from ..._sources.recordings.span import RecordedSpan
 from ..._sources.spans.duplicates import SeenCall
 from ..._sources.spans.open_spans import OpenSpan, OpenTrace
-from ..._sources.values import Attributes
 
 _KEPT_FACTS = 12
 _SHARED_CALLS = 4
@@ -21,8 +20,6 @@ class TraceMemory:
         self.calls = OpenTrace(trace_id, recent_calls=[SeenCall(*each) for each in arrivals.last_calls])
         self.placeholders: dict[int, OpenSpan] = {}
         """For the parents that have not come, by their ids."""
-        self.root_attributes: Attributes = {}
-        """Those that say whom the work is for, if the root has come first."""
         self.latest_facts: deque[CallsMade] = deque(maxlen=_KEPT_FACTS)
         """For the detectors of a loop whose `loopguard.id` comes after them."""
         self.last_call: RecordedSpan | None = None

@@ -46,10 +46,10 @@ class Conversations:
         return HistoryInherited(loop, time_ns, past=past, recent_text=paused.recent_text.copy())
 
 
-def identity_of(span: OpenSpan) -> Identity:
+def identity_of(span: OpenSpan, more_quotas: Iterable[Quota] = ()) -> Identity:
     """The nearest value of each wins."""
     user = conversation = None
-    quotas = span.owner.recorder.policy.quotas
+    quotas = (*span.owner.recorder.policy.quotas, *more_quotas)
     for each in span.outwards():
         if each.identity is not None:
             user, conversation = user or each.identity[0], conversation or each.identity[1]
@@ -75,7 +75,7 @@ def accounts_for(
 
 def keep_quota_keys(span: OpenSpan, attributes: Attributes) -> None:
     """A streamed call can end after the span that says whom it is for, and the host may have let that go by then."""
-    names = (*IDENTITY_KEYS, *(quota.per for quota in span.owner.recorder.policy.quotas))
+    names = (*IDENTITY_KEYS, *span.table.loop_quota_keys, *(quota.per for quota in span.owner.recorder.policy.quotas))
     if keys := {name: attributes[name] for name in attributes.keys() & names}:
         span.quota_keys = (span.quota_keys or {}) | keys
 

@@ -153,6 +153,8 @@ class SpanTable:
         """Collected without being ended. The collector says so before it runs the finalisers, which may yet end one."""
         self.cancelled: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_CANCELLED)
         """Lost model calls that have been counted. An event loop may still close the generator that holds one."""
+        self.loop_quota_keys: set[str | None] = set()
+        """The `per` of each quota that a `loop()` or a hook has brought in a policy of its own."""
 
     def find(self, ids: SpanContext) -> OpenSpan | None:
         return self.spans.get(ids[:2])

@@ -77,7 +77,7 @@ class Tracker:
             if opened.if_lost:
                 attributes = opened.stop_watching(attributes, has_overflowed=span.dropped_attributes > 0)
             policy = opened.owner.recorder.policy
-            if policy.quotas:
+            if policy.quotas or self.spans.loop_quota_keys:
                 keep_quota_keys(opened, attributes)
             if opened.report or opened.loop or policy.success_evaluation or not _KEYS_AT_END.isdisjoint(attributes):
                 opened.owner.judge(opened, span, attributes)
@@ -104,7 +104,8 @@ class Tracker:
             elif reading.turn and not span.contains and not reading.is_work and trace.last_call_loop:
                 # A span that only marks a new turn, such as the user's message.
                 facts.append(CallsMade(trace.last_call_loop, reading.ended_ns, span.id, turn=reading.turn))
-            if facts and (trace.has_identity or span.baggage or recorder.policy.quotas or span.report):
+            has_quotas = recorder.policy.quotas or self.spans.loop_quota_keys
+            if facts and (trace.has_identity or span.baggage or has_quotas or span.report):
                 facts[:0] = identity_facts(span, facts, self.conversations)
             if names.SUCCESS in attributes or recorder.policy.success_evaluation:
                 success = success_of(ended, attributes, recorder.policy)

@@ -194,3 +194,12 @@ def test_more_keys_than_one_round_trip_takes_are_all_sent_after_an_outage(make_p
     redis_server.start()
     wait_until(rig.guard.force_flush)
     assert steps(redis_server) == {str(user): 2 for user in range(150)}
+
+
+def test_a_quota_that_a_deploy_removes_no_longer_stops_a_joined_loop(make_process):
+    before, after = make_process(TEN_STEPS), make_process(Policy(detectors=[]))
+    for rig, is_stopped in ((before, True), (after, False)):
+        with rig.span("request", {"user.id": "ada", "loopguard.id": "job"}):
+            for _ in range(10 * is_stopped):
+                rig.chat()
+            assert rig.guard.should_stop() is is_stopped
