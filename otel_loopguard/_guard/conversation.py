@@ -162,7 +162,7 @@ class Conversation:
     def _enter(self, loop_id: str | None, *, is_known: bool = False, core: GuardCore | None = None) -> None:
         caller = self._caller
         loop = caller.joined_loop(loop_id, self._title)
-        self.reporter, self._latest = Reporter(core or caller.core, loop, caller.identity), None
+        self.reporter, self._latest = Reporter(core or caller.core, loop, caller.identity, caller.conversation()), None
         if is_known and caller.core.store.is_shared:
             caller.core.store.catch_up([loop.key])
 
@@ -222,10 +222,13 @@ class Conversation:
         """As a new loop. The advice that its steps had stays as it was."""
         self.bookmark, words_for, self._words_for = kept, self._words_for, None
         self._begin_turn()
+        identity = self.reporter.identity
+        self.reporter.identity = identity._replace(accounts=())  # the quotas have had these steps
         newest_first = chain([last], steps_newest_first(self._messages[: last.start]))
         for step in reversed(list(takewhile(lambda step: step.calls, newest_first))):
             self._add(_Found(step, self._key_of(step), None), None)
         self._words_for, self.bookmark = words_for, replace(self.bookmark, advised=kept.advised)
+        self.reporter.identity = identity
 
     def _is_written_after_a_stop(self, step: PastStep) -> bool:
         return step.prompt is not None and self.reporter.decision(asks_for_news=False).should_stop

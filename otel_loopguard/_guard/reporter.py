@@ -47,11 +47,14 @@ class Reply:
     """The request's last message, if it is a user's. It shows where a turn begins."""
     position: int = 0
     """How many messages the request had."""
+    follows: str = ""
+    """The id of the reply that the request went on from, if the provider keeps the messages up to that."""
     read_request: Callable[[], object] = lambda: None
     """Gives all that the model was sent. It is called only to estimate usage that a limit needs."""
 
-    def read_text(self) -> tuple[str | None, str]:
-        return to_text(self.read_request()), self.text + "".join(f"{call.name}{call.arguments}" for call in self.calls)
+    def read_text(self) -> tuple[str | None, str | None]:
+        written = self.text + "".join(f"{call.name}{call.arguments}" for call in self.calls)
+        return to_text(self.read_request()), written or None
 
 
 class Caller:
@@ -69,7 +72,7 @@ class Caller:
         self.policy, self.identity = core.policy, NOBODY
         if self.span is not None:
             self.loop = place_inside(self.span, "call").loop
-            self.identity = identity_of(self.span)
+            self.identity = identity_of(self.span, core.policy.quotas)
             self.policy = self.loop.policy if self.span.owner.recorder is core else core.policy
         if attributes or core.policy.quotas:
             user, conversation = read_identity(dict(attributes or {}))
@@ -90,6 +93,14 @@ class Caller:
             "joined", loop_id, outer.trace_id if outer else 0, policy, time_ns(), None, title or loop_id, outer
         )
 
+    def conversation(self) -> str | None:
+        """For limited calls. A retried turn is a new loop, so without an id the trace or the loop around stands in."""
+        if self.identity.conversation_id or self.loop is None:
+            return self.identity.conversation_id
+        around = next(each for each in self.loop.outwards() if each.kind != "agent")
+        loop = self.core.find_loop(around)
+        return f"{around.address} {loop.resets if loop else 0}"
+
     def begin_call(self) -> FirstHandCall:
         """From now until its `end`, instrumentors' spans of a model call here are passed over."""
         call = FirstHandCall()
@@ -104,8 +115,10 @@ class Reporter:
     A report with a `key` counts once, however often it is made, and by whichever process.
     """
 
-    def __init__(self, core: GuardCore, loop: LoopRef, identity: Identity = NOBODY) -> None:
-        self.core, self.loop, self.identity = core, loop, identity
+    def __init__(
+        self, core: GuardCore, loop: LoopRef, identity: Identity = NOBODY, conversation: str | None = None
+    ) -> None:
+        self.core, self.loop, self.identity, self._conversation = core, loop, identity, conversation
 
     def add_reply(self, reply: Reply, call: FirstHandCall | None = None, *, is_step: bool = True) -> None:
         """`call` is from `begin_call`, and ends here. Of a reply that is no step, the usage counts."""
@@ -125,7 +138,8 @@ class Reporter:
         return from_inside if from_inside.should_stop else decision
 
     def check_call(self, tool: str, arguments: object, schema: object = None) -> CallCheck:
-        return check_call(self.core, self._question(), tool, arguments, read_schema=lambda: schema)
+        question = self._question()._replace(identity=self.identity._replace(conversation_id=self._conversation))
+        return check_call(self.core, question, tool, arguments, read_schema=lambda: schema)
 
     def stop(self, finding: Finding) -> None:
         self.core.stop_loop(self.loop, finding, time_ns())
@@ -145,7 +159,7 @@ class Reporter:
             hit_token_cap=reply.hit_token_cap,
             for_journal=has_journal,
         )
-        request = Request(reply.position, fingerprint_message(reply.prompt))
+        request = Request(reply.position, fingerprint_message(reply.prompt), follows=reply.follows)
         requested = min(len(reply.calls), MAX_CALLS_IN_A_STEP)
         model = ModelReply(thought, usage, started_ns, ended_ns, requested, bool(requested), request)
         return [CallsMade(loop, ended_ns, None, model, (), usage, is_for_journal=has_journal, report_key=key), *facts]
@@ -163,7 +177,7 @@ class Reporter:
         if self.loop.policy.tools:
             for fact in (each for each in facts if isinstance(each, CallsMade)):
                 own, calls = calls[: len(fact.tools)], calls[len(fact.tools) :]
-                note_claims(self.core, [fact], self.identity.conversation_id, own)
+                note_claims(self.core, [fact], self._conversation, own)
 
     def _question(self) -> Question:
         return Question(self.loop.key, time_ns(), self.loop, True, self.identity.accounts, identity=self.identity)

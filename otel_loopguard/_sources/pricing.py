@@ -19,6 +19,7 @@ _UNSEEN_INPUT_TOKENS, _UNSEEN_OUTPUT_TOKENS = 2000, 500
 _BYTES_IN_A_TOKEN = 4
 # A picture or a PDF in base64 is far fewer tokens than its length suggests, so only its start counts.
 _MEDIA = re.compile(r"((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR|JVBERi0)[A-Za-z0-9+/]{6000})[A-Za-z0-9+/]+")
+_CUT_OFF = re.compile(r"cancel|abort|disconnect|generatorexit|(?<!connect)(?<!pool)timeout|timed out", re.IGNORECASE)
 _RELEASE_SUFFIX = re.compile(r"[-@](?:\d{4}-?\d\d-?\d\d|latest)$")
 
 
@@ -52,6 +53,11 @@ def price_call(
     else:
         return usage, spots
     return replace(usage, cost_usd=cost, estimated_cost_usd=estimated), spots
+
+
+def is_cut_off(failure: str) -> bool:
+    """A provider bills a call that the client gave up on, but not one that it refused."""
+    return _CUT_OFF.search(failure) is not None
 
 
 def load_prices_for(policy: Policy) -> None:

@@ -81,7 +81,7 @@ async def off_the_event_loop(work: Callable[..., _T], *args: Any, guard: Guard |
     """In a thread, if it may wait for Redis or a judge, so that the host's other tasks go on."""
     if not _may_wait(guard or current_processor()):
         return work(*args, **kwargs)
-    from anyio import to_thread
+    from anyio import CancelScope, to_thread
 
     event_loop = running_event_loop()
 
@@ -89,7 +89,8 @@ async def off_the_event_loop(work: Callable[..., _T], *args: Any, guard: Guard |
         waiting_event_loop.set(event_loop)
         return work(*args, **kwargs)
 
-    return await to_thread.run_sync(in_thread)
+    with CancelScope(shield=True):  # what a cancelled request has used must still be counted
+        return await to_thread.run_sync(in_thread)
 
 
 def mark_as_agent(span: Span) -> None:

@@ -90,8 +90,10 @@ class LoopGuardGuardrail(CustomGuardrail):
     async def async_post_call_failure_hook(
         self, request_data: Json, original_exception: Exception, *_: Any, **__: Any
     ) -> None:
-        if not (isinstance(original_exception, ModifyResponseException) and request_data.get("stream")):
-            self._take(request_data)
+        is_closing_stream = isinstance(original_exception, ModifyResponseException) and request_data.get("stream")
+        if not is_closing_stream and (exchange := self._take(request_data)):
+            with passing_on(self._guard):
+                exchange.take_failure(original_exception, _model_of(exchange, request_data))
 
     async def async_post_call_streaming_iterator_hook(
         self, user_api_key_dict: Any, response: AsyncIterable[Any], request_data: Json

@@ -38,6 +38,8 @@ class Request(Struct, array_like=True):
     """The last message, if it is a user's."""
     unreported_calls: tuple[CallPrint, ...] = ()
     """Calls of the step before that had no span of their own, with the results that this request shows."""
+    follows: str = ""
+    """The id of the reply before, if the provider keeps the conversation and `messages` counts only the new ones."""
 
 
 class ModelReply(Struct, array_like=True):

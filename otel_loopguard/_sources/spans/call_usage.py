@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -14,7 +13,7 @@ from ..._core.loops.facts import CostFound
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import Usage
 from .. import catalogue
-from ..pricing import ReadText, price_call
+from ..pricing import ReadText, is_cut_off, price_call
 from ..values import to_label
 from . import blind_spots, duplicates
 from .calls import ModelCall
@@ -30,7 +29,6 @@ _REQUEST_FORMS = (
     ("llm.input_messages.", "llm.tools.", "llm.prompts"),
     ("input.value", "langfuse.observation.input", "gcp.vertex.agent.llm_request", "request_data", "ai.prompt."),
 )
-_CUT_OFF = re.compile(r"cancel|abort|disconnect|generatorexit|(?<!connect)(?<!pool)timeout|timed out", re.IGNORECASE)
 
 
 class CallUsage(Struct):
@@ -101,9 +99,7 @@ class CallUsage(Struct):
 
 
 def was_cut_off(reading: Reading) -> bool:
-    """A provider bills a call that the client gave up on, but not one that it refused."""
-    cause = f"{reading.attributes.get('error.type')} {(reading.span.status.description or '')[:100]}"
-    return _CUT_OFF.search(cause) is not None
+    return is_cut_off(f"{reading.attributes.get('error.type')} {(reading.span.status.description or '')[:100]}")
 
 
 def _add_cost(span: OpenSpan, model: str, provider: str | None, seen: SeenCall, loop: LoopRef) -> None:

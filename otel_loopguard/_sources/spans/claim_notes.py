@@ -44,7 +44,7 @@ def _turn_notes(recorder: Recorder, fact: CallsMade, model: ModelReply, conversa
     if request is None:
         label = f"trace {fact.loop.trace_id:x}"
     elif request.message and not request.message.is_advice:
-        label = f"message {request.messages} {request.message.key}"
+        label = f"message {request.messages} {request.message.key}{request.follows}"
     else:
         label = ""
     return turn_facts(recorder.store.get, fact.loop, fact.time_ns, Turn(conversation, label))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ..._core.decision import Decision, Finding, Reason
@@ -10,7 +11,10 @@ from ..._guard.guard import Guard
 from ..._guard.reporter import Caller, Reply
 from ..._sources.messages.history import is_unique
 from ..._sources.messages.parsing import RequestedCall
+from ..._sources.pricing import is_cut_off
+from ..._sources.spans.duplicates import OPENING_TOKENS
 from ..._sources.usage import provider_usage
+from ..._sources.values import to_text
 from .._verdict import METADATA_KEY
 from .._words import OnStop, closing_message, is_limit, last_call_note, warning_note
 from .formats import RESPONSES, Api, Json, finish_reason
@@ -19,6 +23,10 @@ from .requests import made_up_id, missing_results, read_id, with_notes
 _UNREADABLE = (
     "A model's request or reply could not be read ({}), so it was passed on unchanged, and its step is not guarded. "
     "The guard reads Chat Completions, Responses and Anthropic Messages."
+)
+_NO_QUOTA_KEY = (
+    "A request to a model has no {0.per}, so the quota {0.label} does not count it. Set {0.per} on a span around a "
+    "wrapped client's call. The gateway takes it from the request or its key."
 )
 _SHAPE_ERRORS = (TypeError, KeyError, IndexError, AttributeError, ValueError, RecursionError)
 
@@ -45,6 +53,8 @@ class Exchange:
         messages, model, thread = _history_of(request, api), request.get("model"), request.get("thread") or {}
         if request.get("functions"):
             say_unreadable(guard, "it has `functions`, which `tools` has replaced")
+        for quota in set(guard.policy.quotas).difference(account.quota for account in caller.identity.accounts):
+            guard._problems.warn(_NO_QUOTA_KEY.format(quota))
         self._conversation = Conversation(
             caller, guard._bookmarks, messages, None, model, scope, is_thread=bool(thread), words_for=self._words_for
         )
@@ -130,10 +140,23 @@ class Exchange:
             self._reporter.core.store.catch_up([self.loop.key])
         return bool(refused) or is_unanswered
 
-    def take_broken_reply(self, reply: Json, model: str | None) -> None:
-        """A stream that broke off is no step, and ends no turn, but it has been paid for."""
-        self._reporter.add_reply(self._report(reply, model), self._call, is_step=False)
+    def take_broken_reply(self, reply: Json, model: str | None, deltas: str) -> None:
+        """A stream that broke off is no step, and ends no turn, but it has been paid for.
+
+        `deltas` is what the model wrote, in the Responses API. There the reply has only the items that were finished.
+        """
+        report = self._report(reply, model)
+        report.text = deltas or to_text(self.api.items(reply)) or ""
+        if report.usage and report.usage.output_tokens <= OPENING_TOKENS and self.loop.limits_usage:
+            report.usage = replace(report.usage, output_tokens=0)  # it has only the count that it began with
+        self._reporter.add_reply(report, self._call, is_step=False)
         self._mark_unanswered([])
+
+    def take_failure(self, error: BaseException, model: str | None = None) -> None:
+        """After a time-out or a cancellation, the provider bills the call all the same."""
+        if self._call.ended_ns is None and self.loop.limits_usage and is_cut_off(type(error).__name__):
+            self._reporter.add_reply(self._report({}, model), self._call, is_step=False)
+        self.end_call()
 
     def _mark_unanswered(self, call_ids: list[str | None]) -> None:
         """OpenAI refuses all further requests in one of its conversations until each call has a result."""
@@ -145,6 +168,7 @@ class Exchange:
             usage=provider_usage(reply.get("usage")),
             model=model or reply.get("model") or self.request.get("model"),
             hit_token_cap=finish_reason(reply) in ("length", "max_tokens", "max_output_tokens"),
+            follows=_previous_id(self.request) or "",
             read_request=lambda: self.request,
         )
 

@@ -24,6 +24,7 @@ class ReplyStream:
         self._exchange, self._hides_usage = exchange, hides_usage
         self._reply = {**exchange.api.empty_reply(exchange.request.get("model", "")), "usage": None}
         self._held: list[Any] = []
+        self._deltas: list[str] = []
         self._first_held_part: int | None = None
         self._unread = b""
         self._is_bytes = self._is_finished = self._has_a_call = False
@@ -43,6 +44,8 @@ class ReplyStream:
             event = read(piece) or {}
             self.is_whole |= event.get("type") in (*_LAST_EVENTS, "[DONE]")
             begun = exchange.api.gather(self._reply, event)
+            if isinstance(delta := event.get("delta"), str):
+                self._deltas.append(delta)
             if begun and not self._has_a_call:  # a call that has been passed on cannot be taken back
                 self._has_a_call = True
                 exchange.look_for_a_stop()
@@ -69,7 +72,7 @@ class ReplyStream:
                 parts_sent = len(self._reply.get("content") or self._reply.get("output") or ())
             has_ended = self.is_whole or finish_reason(self._reply)
             if not (has_ended if self._first_held_part is None else is_read):
-                exchange.take_broken_reply(self._reply, model)
+                exchange.take_broken_reply(self._reply, model, "".join(self._deltas))
             elif exchange.take_reply(self._reply, model, is_streamed=True):
                 events = [_marked(each, exchange) for each in exchange.api.events(self._reply, parts_sent)]
                 return [encoded(exchange, events)] if self._is_bytes else events

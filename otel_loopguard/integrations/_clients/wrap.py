@@ -129,9 +129,10 @@ class _Call:
     def sending(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             if self.exchange:
-                self.exchange.end_call()
+                with passing_on(self.guard):
+                    self.exchange.take_failure(error)
             raise
 
     def raise_if_asked(self) -> None:
@@ -252,8 +253,10 @@ class _Body:
         self._response.close()
 
     async def aclose(self) -> None:
-        await self._response.aclose()
-        await off_the_event_loop(self._reader.finish, is_read=False, guard=self._call.guard)
+        try:
+            await self._response.aclose()
+        finally:
+            await off_the_event_loop(self._reader.finish, is_read=False, guard=self._call.guard)
 
     def _rest(self) -> bytes:
         rest = b"".join(self._reader.finish())

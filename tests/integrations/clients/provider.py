@@ -9,6 +9,7 @@ import json
 import re
 import threading
 import uuid
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.integrations.frameworks.model_server import _completion, _message, _misplaced_message, _response
@@ -125,11 +126,12 @@ class _Handler(BaseHTTPRequestHandler):
         for header in {"Content-Type": content_type, "Content-Encoding": encoding, "retry-after-ms": "1"}.items():
             self.send_header(*header)
         self.end_headers()
-        for piece in pieces:
-            self.wfile.write(piece[:20])
-            self.wfile.write(piece[20:])
-            if self.server.may_go_on is not None and b"All" in piece:
-                self.server.may_go_on.wait()
+        with suppress(ConnectionError):  # the client may have gone
+            for piece in pieces:
+                self.wfile.write(piece[:20])
+                self.wfile.write(piece[20:])
+                if self.server.may_go_on is not None and b"All" in piece:
+                    self.server.may_go_on.wait()
 
 
 def _digest(request, history):

@@ -169,6 +169,17 @@ def test_quotas_by_user_key_and_team(make_agent, provider):
     assert list(itertools.starmap(requests_allowed, callers)) == [2, 0, 1, 2, 0, 2]
 
 
+def test_a_call_that_times_out_is_charged(make_agent, provider):
+    agent = make_agent(Chat, "quotas", api_key="sk-patient-ivy")
+    agent.options["extra_body"] |= {"timeout": 0.2, "num_retries": 0}
+    provider.in_step = never = threading.Event()
+    with pytest.raises(openai.APIStatusError):
+        agent.run("healthy")
+    never.set()
+    del agent.options["extra_body"]["timeout"]
+    assert stop_decision(agent.go_on(steps=1)).reason == "quota"
+
+
 def test_workers_without_redis_give_the_same_advice(make_agent, provider):
     assert stop_decision(make_agent(Chat, "alone").run("stuck")).reason == "tool_repeat"
     assert (provider.advice_counts, provider.refusals) == ([0, 0, 0, 1, 1], [])

@@ -9,13 +9,14 @@ import threading
 from functools import partial
 
 import anthropic
+import anyio
 import httpx
 import httpx2
 import openai
 import pytest
 from openinference.instrumentation.openai import OpenAIInstrumentor
 
-from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy, Quota, ToolPolicy, stop_decision, wrap
+from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy, Quota, ToolPolicy, loop, stop_decision, wrap
 from otel_loopguard._guard.reporter import Reply
 from otel_loopguard.integrations._run import Run
 from tests.integrations.clients.agents import (
@@ -207,6 +208,45 @@ def test_a_limited_tool_runs_once_in_a_turn(make_agent, provider, script, reason
     assert provider.refusals == []
 
 
+@pytest.mark.parametrize("loop_id", [None, "retried-job"])
+def test_a_limited_tool_runs_once_when_a_turn_is_retried_and_again_after_a_reset(make_rig, provider, loop_id):
+    rig = make_rig(ONE_REFUND)
+
+    def refunds():
+        agent = Chat(provider.url, wrap)
+        with rig.agent():
+            agent.run("refunds_again", steps=1)
+        return agent.ran.count("refund")
+
+    with loop("support", loop_id=loop_id):
+        assert [refunds(), refunds()] == [1, 0]
+        rig.guard.reset(loop_id=loop_id)
+        assert refunds() == 1
+
+
+def test_the_same_words_in_a_later_turn_may_make_a_limited_call_again(make_rig, provider, api):
+    agent = api(provider.url, wrap)
+    with make_rig(ONE_REFUND).span():
+        for _ in range(3):
+            agent.run("refunds_twice_at_once")
+    assert agent.ran.count("refund") == 3
+
+
+@pytest.mark.parametrize(("attributes", "requests"), [({"tenant": "acme"}, 3), ({}, 7)])
+def test_a_quotas_key_comes_from_the_spans_around_or_is_said_to_be_missing(rig, provider, caplog, attributes, requests):
+    policy = Policy(quotas=[Quota(per="tenant", max_tokens=300)])
+    with rig.span(attributes=attributes):
+        Chat(provider.url, partial(wrap, policy=policy)).run("healthy")
+    assert (len(provider.requests), caplog.text.count("has no tenant")) == (requests, int(not attributes))
+
+
+def test_going_back_in_a_turn_charges_no_step_to_a_quota_again(provider):
+    agent = Chat(provider.url, partial(wrap, guard=Guard(Policy(quotas=[Quota(max_steps=11)]))))
+    agent.run("healthy", steps=6)
+    del agent.history[7:]
+    assert stop_decision(agent.go_on()) is None
+
+
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])
 def test_advice_stays_where_it_was_after_each_restart(kind, provider):
     agent = kind(provider.url)
@@ -249,6 +289,40 @@ def test_a_quota_turns_a_new_conversation_away(provider):
     Chat(provider.url, partial(wrap, guard=guard)).run("healthy")
     assert stop_decision(Chat(provider.url, partial(wrap, guard=guard)).run("healthy")).reason == "quota"
     assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize(("error", "is_paid"), [(httpx2.ReadTimeout, True), (httpx2.ConnectTimeout, False)])
+def test_a_call_that_times_out_is_charged(error, is_paid):
+    def fail(request):
+        raise error("timed out")
+
+    guard, http = Guard(Policy(quotas=[Quota(max_tokens=100)])), httpx2.Client(transport=httpx2.MockTransport(fail))
+    with pytest.raises(openai.APITimeoutError):
+        Chat("http://127.0.0.1", partial(wrap, guard=guard), http_client=http, max_retries=0).run("healthy")
+    assert guard.should_stop(loop_id="next") is is_paid
+
+
+@pytest.mark.parametrize("kind", [Chat, Responses, Messages])
+def test_a_stream_that_a_disconnect_cancels_is_charged_for_its_text(kind, provider, monkeypatch):
+    judge = Judge(ask=str, wait_seconds=1)  # so that the guard works in threads, as with Redis
+    guard = Guard(Policy(quotas=[Quota(max_tokens=4000)], judge=judge))
+    agent = kind(provider.url, partial(wrap, guard=guard), is_async=True)
+    agent.run("healthy", steps=6)
+    resource, request = agent.request()
+
+    async def read_a_little():
+        with anyio.CancelScope() as scope:
+            async with await resource.create(**request, stream=True) as stream:
+                async for event in stream:
+                    if "done.All" in event.model_dump_json():
+                        scope.cancel()
+                        await anyio.sleep_forever()
+
+    monkeypatch.setattr("tests.integrations.clients.provider._halves", lambda text: [text * 3000])
+    provider.may_go_on = threading.Event()
+    EVENT_LOOP.run_until_complete(read_a_little())
+    provider.may_go_on.set()
+    assert guard.should_stop(loop_id="next")
 
 
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])
