@@ -240,3 +240,13 @@ def test_a_finished_traces_calls_do_not_count_against_a_new_one_with_the_same_id
                 assert [refund(rig), refund(rig)] == [True, False]
     finally:
         random.setstate(state)
+
+
+@pytest.mark.parametrize("kind", ["agent", "named"])
+def test_a_turn_that_is_marked_on_the_request_holds_for_the_loops_inside(make_rig, kind):
+    rig, answers = make_rig(Policy(tools={"refund": ToolPolicy(max_identical_calls=1)})), []
+    for turn in "aab":
+        with rig.span(attributes={"session.id": f"marked {kind}", "loopguard.turn": turn}), getattr(rig, kind)("help"):
+            rig.step("search")
+            answers.append(check_call("refund", {"order": 7}).allowed)
+    assert answers == [True, False, True]

@@ -21,8 +21,9 @@ Purpose = Literal["call", "iteration", "question"]
 class Place(Struct):
     loop: LoopRef
     target: float | None = None
-    """The nearest `loopguard.target` between the span and its loop; likewise the turn."""
+    """The nearest `loopguard.target` between the span and its loop."""
     turn: str | None = None
+    """The nearest `loopguard.turn`, as far out as a joined loop, which has turns of its own."""
     agents: tuple[LoopRef, ...] = ()
     """For an iteration: the agents between it and its loop."""
 
@@ -62,7 +63,7 @@ def place_inside(span: OpenSpan, purpose: Purpose) -> Place:
             if purpose == "iteration" and loop.kind == "agent":
                 place.loop, place.agents = loop, (*place.agents, loop)
             else:
-                place = Place(loop)
+                place = Place(loop, turn=None if loop.kind == "joined" else place.turn)
         if span.marks.target is not None:
             place.target = span.marks.target
         if span.marks.turn:
