@@ -167,7 +167,7 @@ class GuardCore:
         elif tree is not None and len(refs) <= 1:
             refs += filter(None, (*list(tree.listed.values())[-_MAX_LOOPS_READ:], tree.last_ended))
         loops = filter(None, map(self.find_loop, refs))
-        accounts = [account for loop in loops if loop.is_open for account in loop.identity.accounts]
+        accounts = [account for loop in loops if _may_go_on(loop, question) for account in loop.identity.accounts]
         return {question.key, *(ref.key for ref in refs), *(question.accounts or self._service_accounts()), *accounts}
 
     def _with_quotas(self, question: Question) -> Question:
@@ -177,7 +177,7 @@ class GuardCore:
         known = answers.subject_of(self.store.get, question)
         subject = known or answers.whole_tree(question, self.policy)
         loop = self.find_loop(subject)
-        if loop is not None and not loop.is_open and not question.accounts:
+        if loop is not None and not (question.accounts or _may_go_on(loop, question)):
             return question  # a loop that has ended keeps what it was told
         remembered = loop.identity.accounts if loop else ()
         accounts = question.accounts or (*self._in_force(remembered, question), *self._service_accounts())
@@ -227,3 +227,8 @@ class GuardCore:
             self.store.update(key, for_outer_trees(facts, events), publish)
         if applied is not None:
             applied(events)
+
+
+def _may_go_on(loop: Loop, question: Question) -> bool:
+    """A joined loop that is asked for by its id may be between two requests."""
+    return loop.is_open or (question.named == "loop" and loop.ref.kind == "joined")

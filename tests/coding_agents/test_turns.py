@@ -195,6 +195,13 @@ def test_a_quota_spans_sessions_and_renews(agent, home):
     assert agent.call(session_id="e", thinks=86_400) == {}
 
 
+def test_a_quota_that_is_removed_no_longer_stops_the_turn(agent, home):
+    home.write(USERS_POLICY, "[[quotas]]\nmax_steps = 1")
+    assert "stopReason" in agent.call()
+    home.write(USERS_POLICY, "")
+    assert agent.call("pwd") == {}
+
+
 def test_a_session_that_was_left_yesterday_does_not_renew_todays_quota(agent, home):
     home.write(USERS_POLICY, '[[quotas]]\nwindow = "day"\nmax_tokens = 1000')
     agent.now_ns -= agent.now_ns % (86_400 * 10**9)

@@ -250,3 +250,12 @@ def test_a_new_policy_lifts_a_joined_loops_stop(make_rig, per, steps):
             assert not should_stop()
             rig.chat()
     assert len(rig.decisions) == 1
+
+
+def test_a_joined_loop_between_two_requests_goes_by_what_is_left_now(make_rig):
+    rig = with_quota(make_rig, max_steps=2)
+    with rig.span(attributes={"user.id": "ann"}), loop("work", loop_id="waiting-job"):
+        rig.chat()
+    assert not should_stop(loop_id="waiting-job")
+    request(rig)
+    assert should_stop(loop_id="waiting-job")

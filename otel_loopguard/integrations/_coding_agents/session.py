@@ -16,6 +16,7 @@ from ..._core.loops.claims import Turn
 from ..._core.loops.facts import CallsMade, Fact, IdentitySeen, LoopClosed, ModelReply
 from ..._core.loops.identity import Account, Identity
 from ..._core.loops.reference import LoopRef
+from ..._core.state import GO_ON
 from ..._core.steps import ToolCall
 from ..._core.text import stable_key
 from ..._guard.core import GuardCore
@@ -66,7 +67,10 @@ class Session:
             self._begin_turn()
         self._worker = notes.workers.setdefault(event.agent_id or "", Worker(now_ns, now_ns))
         self._loop = self._find_loop()
-        self._question = Question(self._loop.key, now_ns, self._loop, True, accounts, identity=self._identity)
+        quota = None if accounts else GO_ON  # one that stopped the turn may have been removed since
+        self._question = Question(
+            self._loop.key, now_ns, self._loop, True, accounts, quota=quota, identity=self._identity
+        )
 
     def answer(self) -> Answer:
         event = self._event
