@@ -1,7 +1,5 @@
 """One iteration of a `loop()`, and what it can report."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from opentelemetry.trace import Span

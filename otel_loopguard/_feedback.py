@@ -1,7 +1,5 @@
 """Says how a run came out, or whether its stop was right."""
 
-from __future__ import annotations
-
 import os
 import time
 

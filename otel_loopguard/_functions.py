@@ -1,7 +1,5 @@
 """The functions that ask the newest processor."""
 
-from __future__ import annotations
-
 from ._core.decision import Decision
 from ._guard.call_checks import CallCheck
 from ._guard.ids import TraceId

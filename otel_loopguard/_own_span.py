@@ -1,7 +1,5 @@
 """A span that this package opens, and that the guard sees whether or not the SDK records it."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Mapping
 from contextvars import ContextVar, Token

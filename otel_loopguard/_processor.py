@@ -1,7 +1,5 @@
 """The span processor, which gives a guard the facts of live spans."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref

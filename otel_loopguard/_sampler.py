@@ -1,7 +1,5 @@
 """Keeps sampling from switching the guard off."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from opentelemetry.context import Context

@@ -1,7 +1,5 @@
 """What the pytest fixture `loopguard` gives a test."""
 
-from __future__ import annotations
-
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator

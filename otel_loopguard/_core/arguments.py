@@ -1,7 +1,5 @@
 """A call's arguments in one spelling, and what they ask for."""
 
-from __future__ import annotations
-
 import ast
 import json
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Picks the call that shows what a loop kept doing."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

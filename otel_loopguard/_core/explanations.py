@@ -1,7 +1,5 @@
 """What each reason means, and what to do if it was wrong. The dashboard shows this, and docs/why.md is made from it."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Reads text once, into the hashes and numbers that the rules need. A source calls these, under no lock."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from itertools import filterfalse, islice

@@ -1,7 +1,5 @@
 """Every rule that reads English words for their meaning. Where none matches, most loops are still found."""
 
-from __future__ import annotations
-
 import re
 from enum import IntEnum, auto
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The recent past of one loop, which detectors read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum

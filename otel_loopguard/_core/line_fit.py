@@ -1,7 +1,5 @@
 """A least-squares line that is updated in constant time, and the t-test of its slope."""
 
-from __future__ import annotations
-
 import math
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """Grades each step against the turn so far, and keeps the counts that the detectors read."""
 
-from __future__ import annotations
-
 from msgspec import Struct, field
 
 from .fingerprints import CallPrint, ContentPrint, ThoughtPrint

@@ -1,7 +1,5 @@
 """Turns text in any script into words, keys and marks."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The settings of the webhook."""
 
-from __future__ import annotations
-
 import base64
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit

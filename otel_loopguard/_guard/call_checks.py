@@ -1,7 +1,5 @@
 """Whether a tool call may run, asked before it does."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What a guard does, given its parts. Commands that choose their own store and outputs use it directly."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal, TypeVar

@@ -1,7 +1,5 @@
 """An embedder on sentence-transformers, for users who choose it."""
 
-from __future__ import annotations
-
 from .._core.checks import PolicyError
 
 

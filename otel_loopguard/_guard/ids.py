@@ -1,7 +1,5 @@
 """What a caller is asking about, from the ids that it gives."""
 
-from __future__ import annotations
-
 import re
 from time import time_ns
 

@@ -1,7 +1,5 @@
 """Reads a policy file again when it changes, on a thread of its own."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What an operator does through Redis, from a process that has no loops. Each call makes a connection of its own."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Tells a guard of one loop's calls first-hand, with no span. Hooks, wrapped clients and `observe` all use it."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

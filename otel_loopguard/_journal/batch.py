@@ -1,7 +1,5 @@
 """Adds a stretch of a journal's records to the index."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from collections import defaultdict

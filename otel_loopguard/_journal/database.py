@@ -1,7 +1,5 @@
 """Where the index is kept: beside the journal if that works, and else in a database of this process's own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sqlite3

@@ -1,7 +1,5 @@
 """What a journal line holds, and how it is written."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator, Mapping

@@ -4,8 +4,6 @@ Such a loop's iterations, its steps with its inner loops, and its verdicts each 
 miss a part, so the largest is taken.
 """
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from .._core.amounts import NOTHING, Amounts

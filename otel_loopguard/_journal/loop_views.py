@@ -1,7 +1,5 @@
 """Loops as plain values, for `--json` and for the dashboard."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Makes one journal of several files, or of a stream that can be read only once."""
 
-from __future__ import annotations
-
 import re
 import sqlite3
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Which loop ran inside which, and what loops in other processes add to the one that called them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from .._core.amounts import NOTHING, Amounts

@@ -1,7 +1,5 @@
 """Names the process that writes a record, so that a reader can tell whether it still lives."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

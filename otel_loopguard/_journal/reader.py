@@ -1,7 +1,5 @@
 """Streams the records of a journal. A line that cannot be read is reported, and costs no other line."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

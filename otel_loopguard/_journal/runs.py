@@ -1,7 +1,5 @@
 """The loops that have ended, each with all its steps, to learn from."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The index and its journal at one moment, and the views of a loop that need both."""
 
-from __future__ import annotations
-
 import functools
 import json
 import sqlite3

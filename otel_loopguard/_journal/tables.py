@@ -1,7 +1,5 @@
 """The index's tables. All in them is worked out from the journal, so a change here needs no migration."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Records and amounts, in words for people."""
 
-from __future__ import annotations
-
 from .._core.words import counted, dollars
 from .format import Record
 

@@ -1,7 +1,5 @@
 """How a loop's iterations or steps went, and who did them."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from .format import Record

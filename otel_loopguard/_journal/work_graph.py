@@ -1,7 +1,5 @@
 """Who gave work to whom. Loops are one node when they, and the loops around them, have the same names."""
 
-from __future__ import annotations
-
 import json
 import re
 import sqlite3

@@ -1,7 +1,5 @@
 """Appends events to the journal, on a thread of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -4,8 +4,6 @@ A hook must not call the SDK's instruments: a finaliser can end a span while its
 need no lock, as CPython does not switch threads within `+=` on a dict.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Gives events to every output, and keeps the fault of one from the others."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args

@@ -1,7 +1,5 @@
 """Posts warnings and stops to a webhook, from a thread of its own."""
 
-from __future__ import annotations
-
 import base64
 import hmac
 import json

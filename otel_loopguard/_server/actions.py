@@ -1,7 +1,5 @@
 """The page's writes: marking a stop right or wrong, and stopping or resuming a loop."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """How the routes read a request's body, and refuse a request."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 

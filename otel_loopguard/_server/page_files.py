@@ -1,7 +1,5 @@
 """The dashboard's own files. They are all that the page may load."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from starlette.requests import Request

@@ -1,7 +1,5 @@
 """The routes of `loopguard serve` that take OTLP over HTTP."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor

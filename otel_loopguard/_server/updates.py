@@ -1,7 +1,5 @@
 """What one open page is sent: everything at first, and then what has changed."""
 
-from __future__ import annotations
-
 import time
 
 from .._journal.format import JournalError, to_timestamp

@@ -1,7 +1,5 @@
 """What makes two limited calls the same, and whether one that failed may have run all the same."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import re

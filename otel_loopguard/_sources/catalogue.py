@@ -1,7 +1,5 @@
 """Models' list prices, from the data that genai-prices ships. Loading it is too slow for a span hook."""
 
-from __future__ import annotations
-
 import _thread
 import atexit
 import functools

@@ -1,7 +1,5 @@
 """What a model call used and cost. Under a limit, what the call does not state is estimated, and marked so."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace

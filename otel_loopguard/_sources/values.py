@@ -1,7 +1,5 @@
 """Attribute values as numbers, text and JSON. Nothing here raises, whatever the value."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """What lets a request find its loop again, from the ids of the calls in it."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterable
 

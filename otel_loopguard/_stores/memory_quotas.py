@@ -1,7 +1,5 @@
 """Quotas' balances in this process's memory."""
 
-from __future__ import annotations
-
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Quotas' balances as plain values, for people and programs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any

@@ -1,7 +1,5 @@
 """Trees and quotas in an SQLite file, for processes that live for one call."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Sequence

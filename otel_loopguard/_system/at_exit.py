@@ -1,7 +1,5 @@
 """Lets work on a daemon thread finish when the process ends, whether or not a provider shuts us down."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import os

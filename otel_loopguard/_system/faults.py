@@ -1,7 +1,5 @@
 """How the guard speaks up without harming its host: each thing is logged once."""
 
-from __future__ import annotations
-
 import logging
 import os
 import time

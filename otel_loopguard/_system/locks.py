@@ -4,8 +4,6 @@ A finaliser or a signal handler can end a span on any thread at any moment, even
 no hook may depend on getting one.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 from collections import deque

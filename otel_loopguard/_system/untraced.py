@@ -1,7 +1,5 @@
 """Keeps our own requests out of the host's traces, where an address or a key would be exported."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """What the guard wrote, in Langfuse's terms. Langfuse keeps no span events, and filters only on its own metadata."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re

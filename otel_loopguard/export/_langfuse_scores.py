@@ -1,7 +1,5 @@
 """Posts scores in few requests, because they count towards Langfuse's limit on its public API."""
 
-from __future__ import annotations
-
 import json
 import threading
 import time

@@ -1,7 +1,5 @@
 """Gathers a replay's events into its results."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

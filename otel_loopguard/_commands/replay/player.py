@@ -1,7 +1,5 @@
 """Replays a recording. Only the traces that are open at one moment are in memory."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import sys

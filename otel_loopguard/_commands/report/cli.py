@@ -1,7 +1,5 @@
 """`loopguard report`."""
 
-from __future__ import annotations
-
 import re
 import time
 from datetime import datetime, timezone

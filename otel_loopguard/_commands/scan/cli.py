@@ -1,7 +1,5 @@
 """`loopguard scan`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated

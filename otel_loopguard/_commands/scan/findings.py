@@ -1,7 +1,5 @@
 """Replays transcripts, and keeps the turns that would have been stopped."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime

@@ -1,7 +1,5 @@
 """A scan's findings in words, for the terminal and for a page."""
 
-from __future__ import annotations
-
 from html import escape
 
 from ..._core.words import counted

@@ -1,7 +1,5 @@
 """Steps that differ from each other but lead nowhere."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..checks import check_escalation, check_number

@@ -1,7 +1,5 @@
 """The detectors that are on unless a policy says otherwise."""
 
-from __future__ import annotations
-
 from ..history import History
 from .dead_end import DeadEnd
 from .long_stall import LongStall

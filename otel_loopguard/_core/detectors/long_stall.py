@@ -1,7 +1,5 @@
 """A very long run of steps that bring nothing new, whatever their excuse."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..checks import check_escalation

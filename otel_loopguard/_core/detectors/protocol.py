@@ -1,7 +1,5 @@
 """What a detector is, and how it names steps and tools in a finding."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Protocol

@@ -1,7 +1,5 @@
 """Research rounds that, by their own account, add nothing."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..checks import check_escalation, check_number

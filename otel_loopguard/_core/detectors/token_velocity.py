@@ -1,7 +1,5 @@
 """Token use that leaps, or keeps multiplying."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..checks import check_count, check_escalation, check_number

@@ -1,7 +1,5 @@
 """The same call with the same result, alone or in a short cycle."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..checks import check_count, check_escalation

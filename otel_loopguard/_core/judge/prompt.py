@@ -1,7 +1,5 @@
 """What the judge is shown, and how its reply is read."""
 
-from __future__ import annotations
-
 import json
 import re
 from bisect import bisect_left

@@ -1,7 +1,5 @@
 """When the judge is asked about a turn, and what follows from its opinion. Times are a `Detection`'s moments."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 

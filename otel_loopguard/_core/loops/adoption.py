@@ -4,8 +4,6 @@ Until that span comes, the work is counted in a provisional loop, which the span
 exists apart from it takes its totals, latest work and stop instead, and becomes the loop around it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Set
 
 from ..convergence import Score

@@ -1,7 +1,5 @@
 """What a tree remembers of spans that come over the network: late, twice, and children before their parents."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """What the guard can fail to see of a loop, whatever the source. Each message has its cure."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

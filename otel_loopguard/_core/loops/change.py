@@ -1,7 +1,5 @@
 """What the rules for facts share: opening a loop, charging it, announcing its verdict, and ending it."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from ..budget import Grant

@@ -1,7 +1,5 @@
 """Where the claims on a call are kept, and in which turn. Nothing here changes a loop."""
 
-from __future__ import annotations
-
 from .answers import FindTree, find_loop
 from .claims import LimitedCall, Turn, conversation_key, turn_holders
 from .facts import Fact, TurnBegan

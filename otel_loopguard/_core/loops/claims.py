@@ -1,7 +1,5 @@
 """Which calls have been made in a turn, for tools that have `max_identical_calls`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """Finds loops that are made of agents, each of which is too short or too new to look stuck by itself."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from msgspec import Struct, field, structs

@@ -1,7 +1,5 @@
 """What outputs are told. None holds a prompt, an argument or a result, but for an excerpt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """What a source can tell a tree. Times are Unix nanoseconds, taken from the spans."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """Whom a loop's work is for."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ..quota import Quota

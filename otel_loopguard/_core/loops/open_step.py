@@ -1,7 +1,5 @@
 """What a loop's state keeps of the step that may still gain calls."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 from msgspec.structs import replace
 

@@ -1,7 +1,5 @@
 """The rules by which a loop puts a question to the judge, and takes its opinion."""
 
-from __future__ import annotations
-
 from ..decision import Action
 from ..judge.review import Review
 from .blind_spots import BlindSpot

@@ -1,7 +1,5 @@
 """The rules that a tree needs only when several processes change it. A shared store calls `apply_shared`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Puts a loop's model and tool calls together into steps, and gives them to its detectors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from operator import attrgetter
 

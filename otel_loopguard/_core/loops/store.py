@@ -1,7 +1,5 @@
 """Where trees are kept, and how a source reaches them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Protocol
 

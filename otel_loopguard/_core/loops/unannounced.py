@@ -1,7 +1,5 @@
 """An operator's process has none of a loop's outputs, so the tree keeps what a command did for a process that has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from .change import Unannounced

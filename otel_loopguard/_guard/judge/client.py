@@ -1,7 +1,5 @@
 """One call of the judge, to an endpoint or to the user's function."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """The report as plain values."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Whether an agent's recent runs still resemble those that its policy was tuned on."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What to do next, from what a report found."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..._core.words import counted, dollars, listed

@@ -1,7 +1,5 @@
 """The report's words and tables, for the terminal and the page alike."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ..._core.words import counted, dollars, listed, percent

@@ -1,7 +1,5 @@
 """Takes exports of spans and of log events, and has the guard judge them."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence

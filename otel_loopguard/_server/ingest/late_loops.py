@@ -1,7 +1,5 @@
 """Tells the guard what late parents show about one trace's loops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Content that comes as log events. Logs and spans are batched apart, so either may come first."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 
 from ..._sources.recordings.otlp_logs import LogEvent

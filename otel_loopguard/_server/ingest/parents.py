@@ -1,7 +1,5 @@
 """The parents that a trace awaits, as one export changes them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Plays the spans that one export has of a trace that is still running."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from ..._core.loops.adoption import ParentsAwaited

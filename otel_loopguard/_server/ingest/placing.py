@@ -4,8 +4,6 @@ An SDK exports a span when it ends, so a parent that has not come is still open.
 therefore another loop's, beside the first or inside it, unless that parent can be a wrapper around one step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Stands between the tracker and the guard, so that a span which is sent again counts once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..._core.loops.adoption import SpanReceived

@@ -1,7 +1,5 @@
 """What one replica keeps of a running trace between exports, besides its tree."""
 
-from __future__ import annotations
-
 from collections import deque
 
 from ..._core.loops.arrivals import Arrivals, ReportedCall

@@ -1,7 +1,5 @@
 """Langfuse's download of a trace as spans, with the attributes that its SDK gives them."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

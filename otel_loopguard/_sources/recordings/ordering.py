@@ -1,7 +1,5 @@
 """Puts a trace's spans in the order in which a live processor would have seen them end."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter

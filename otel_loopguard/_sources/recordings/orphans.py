@@ -4,8 +4,6 @@ They go under the span that held them in time, if the trace has ended and that s
 trace. There their work joins the loop, unless it shows that its missing parent is a loop of its own.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

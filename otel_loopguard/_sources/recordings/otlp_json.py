@@ -1,7 +1,5 @@
 """OTLP JSON, and Tempo's JSON, which is the same under older names. Protobuf's own parser reads it."""
 
-from __future__ import annotations
-
 import base64
 import json
 import math

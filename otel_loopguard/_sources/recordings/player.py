@@ -1,7 +1,5 @@
 """Plays recorded spans through the tracker that live spans go through."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from opentelemetry.context import Context

@@ -1,7 +1,5 @@
 """The transcripts among a recording's files. Each is read only when its turns are played."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from collections import Counter

@@ -1,7 +1,5 @@
 """Each thing that the guard can fail to see, with its cure."""
 
-from __future__ import annotations
-
 from ..._core import names
 from ..._core.loops.blind_spots import BlindSpot
 from . import cures

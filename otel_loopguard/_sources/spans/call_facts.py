@@ -1,7 +1,5 @@
 """The facts of a span that made a model call or tool calls. Text is parsed, measured and priced here, under no lock."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

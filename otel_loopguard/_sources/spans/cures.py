@@ -1,7 +1,5 @@
 """How to make each instrumentation show its content and its token counts, by its instrumentation scope."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Counts a call once, however many instrumentors or parent spans report it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from msgspec import Struct

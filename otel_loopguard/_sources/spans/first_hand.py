@@ -1,7 +1,5 @@
 """A call that a hook or a wrapped client reports first-hand is not counted again from an instrumentor's span."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from contextvars import ContextVar
 from dataclasses import dataclass, field

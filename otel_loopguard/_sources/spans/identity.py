@@ -1,7 +1,5 @@
 """Whom a span's work is for, from its attributes, those of the spans above it, and baggage."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

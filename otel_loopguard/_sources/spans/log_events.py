@@ -1,7 +1,5 @@
 """Content that comes as log events, turned into the attributes that its model call's span would have had."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The facts of a span that was an iteration, or whose end is that of a loop."""
 
-from __future__ import annotations
-
 from ..._core.fingerprints import fingerprint_round
 from ..._core.loops.facts import BlindSpotSeen, Ending, Fact, IterationMade, LoopClosed, LoopLeft, RoundMade, Status
 from ..._core.loops.reference import LoopRef

@@ -1,7 +1,5 @@
 """Which loop a span belongs to: the one that its id names, else the nearest named one or agent, else its trace."""
 
-from __future__ import annotations
-
 from time import time_ns
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Whether a loop's work came out well, as a span or an evaluation says."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a caller is asking about, from the span that it is in."""
 
-from __future__ import annotations
-
 import re
 from time import time_ns
 from typing import Literal

@@ -1,7 +1,5 @@
 """Everything that one span says to the guard."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

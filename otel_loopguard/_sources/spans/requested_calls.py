@@ -1,7 +1,5 @@
 """Tool calls as the model's messages show them: asked for in one reply, and answered in the next request."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

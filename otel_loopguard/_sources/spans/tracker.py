@@ -1,7 +1,5 @@
 """Follows spans from start to end, and gives their facts to a guard. Live and recorded spans both come through here."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from time import time_ns
 from typing import Any

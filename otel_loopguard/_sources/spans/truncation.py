@@ -1,7 +1,5 @@
 """Notices text that the SDK's value length limit has cut, which leaves no mark on the span."""
 
-from __future__ import annotations
-
 import json
 
 from opentelemetry.sdk.trace import SpanLimits

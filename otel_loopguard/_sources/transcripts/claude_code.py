@@ -1,7 +1,5 @@
 """Claude Code's transcripts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Codex's transcripts. They give a reply no id, so the order of the lines must show where one ends."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

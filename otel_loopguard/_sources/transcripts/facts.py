@@ -1,7 +1,5 @@
 """Makes a turn into the facts of one loop."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from hashlib import blake2b
 

@@ -1,7 +1,5 @@
 """Gemini CLI's transcripts. A message is written again whenever it changes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Where coding agents keep their transcripts, and how to tell whose a file is."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

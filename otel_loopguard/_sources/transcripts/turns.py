@@ -1,7 +1,5 @@
 """Puts a transcript's entries together into turns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """Bookmarks in Redis, so that any worker can take a conversation's next request."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple

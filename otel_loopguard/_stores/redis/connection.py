@@ -1,7 +1,5 @@
 """The connection to a server or a cluster, through redis-py."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

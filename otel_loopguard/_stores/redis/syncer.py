@@ -1,7 +1,5 @@
 """Decides which thread talks to the server, and when. A question makes its own round trip; a thread does the rest."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Collection, Generator, Hashable, Iterator

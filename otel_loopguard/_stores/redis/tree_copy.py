@@ -1,7 +1,5 @@
 """This process's copy of one tree, and the facts in it that the server does not have yet."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Sequence

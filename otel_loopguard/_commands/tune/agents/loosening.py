@@ -4,8 +4,6 @@ A journal holds no content, so the detectors cannot be run on it again. But amon
 count that each threshold was compared with.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """Claude Code, which follows the GenAI conventions but for its tools' content and its costs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from opentelemetry.sdk.trace import ReadableSpan

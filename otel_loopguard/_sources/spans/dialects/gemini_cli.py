@@ -1,7 +1,5 @@
 """Gemini CLI's tool calls, whose spans hold its own records of a call in the attributes for messages."""
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -1,7 +1,5 @@
 """The OpenTelemetry GenAI conventions, in attributes or in span events (Strands)."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from opentelemetry.sdk.trace import ReadableSpan

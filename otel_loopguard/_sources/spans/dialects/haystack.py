@@ -1,7 +1,5 @@
 """Haystack's own spans: those of an agent, and those of a pipeline's generators."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

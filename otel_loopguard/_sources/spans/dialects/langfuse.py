@@ -1,7 +1,5 @@
 """The Langfuse SDK's observations."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from opentelemetry.sdk.trace import ReadableSpan

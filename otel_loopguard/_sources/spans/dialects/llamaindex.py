@@ -1,7 +1,5 @@
 """LlamaIndex's own spans. They cut their content short, so they show that a tool was called and no more."""
 
-from __future__ import annotations
-
 import re
 
 from opentelemetry.sdk.trace import ReadableSpan

@@ -1,7 +1,5 @@
 """OpenInference."""
 
-from __future__ import annotations
-
 import re
 
 from opentelemetry.sdk.trace import ReadableSpan

@@ -1,7 +1,5 @@
 """OpenLLMetry, which is the GenAI conventions plus its own older attributes."""
 
-from __future__ import annotations
-
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ...messages.parsing import read_flattened, read_flattened_request

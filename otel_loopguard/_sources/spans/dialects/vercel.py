@@ -1,7 +1,5 @@
 """The Vercel AI SDK up to version 6. Later versions follow the GenAI conventions."""
 
-from __future__ import annotations
-
 from opentelemetry.sdk.trace import ReadableSpan
 
 from ...messages.parsing import read_messages
