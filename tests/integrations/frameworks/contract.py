@@ -1,6 +1,7 @@
 """What must hold for every framework. A test class supplies `run`, which drives one agent to its end."""
 
 import contextvars
+import gc
 import json
 import random
 from collections import Counter
@@ -114,9 +115,14 @@ class Obeys:
         raise NotImplementedError
 
     def run_together(self, tasks):
-        with ThreadPoolExecutor(len(tasks)) as pool:
-            futures = [pool.submit(contextvars.copy_context().run, self.run, task) for task in tasks]
-            return [future.result() for future in futures]
+        # Frameworks parse source, and in Python 3.11 that fails if a collection lets another thread parse meanwhile.
+        gc.disable()
+        try:
+            with ThreadPoolExecutor(len(tasks)) as pool:
+                futures = [pool.submit(contextvars.copy_context().run, self.run, task) for task in tasks]
+                return [future.result() for future in futures]
+        finally:
+            gc.enable()
 
     def assert_advised_then_stopped(self, talk, outcome):
         assert talk.advice_counts[:5] == [0, 0, 0, 1, 1]
