@@ -90,7 +90,8 @@ async def off_the_event_loop(work: Callable[..., _T], *args: Any, guard: Guard |
         return work(*args, **kwargs)
 
     with CancelScope(shield=True):  # what a cancelled request has used must still be counted
-        return await to_thread.run_sync(in_thread)
+        result = await to_thread.run_sync(in_thread)
+    return result  # noqa: RET504 - mypy must allow for a scope that swallows an exception
 
 
 def mark_as_agent(span: Span) -> None:
