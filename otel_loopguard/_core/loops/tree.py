@@ -150,7 +150,7 @@ def _inherit(change: Change, fact: facts.HistoryInherited) -> None:
     if (loop := change.enter(fact.loop)) and not loop.own_steps:
         # Both are changed in place from now on, and a shared store may apply this fact again.
         loop.assemble().inherit(copy.deepcopy(fact.past))
-        loop.recent_text = fact.recent_text.copy().copy()
+        loop.recent_text = fact.recent_text.copy()
 
 
 def _take_quota(change: Change, fact: facts.QuotaChecked) -> None:
