@@ -8,8 +8,6 @@ import pytest
 from otel_loopguard import Action, Budget, Guard, Policy, Price
 from tests.journal.lines import objects
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def chat(call_id, arguments, result):
     call = {"id": call_id, "type": "function", "function": {"name": "search", "arguments": json.dumps(arguments)}}

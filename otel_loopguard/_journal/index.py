@@ -6,6 +6,7 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -63,6 +64,9 @@ class Index:
         self.path = None if isinstance(source, HeldLines) else Path(source)
         self._missing_ok, self._max_seconds = missing_ok, math.inf
         self._place, self._database, self._lock = Place(), Database(), threading.RLock()
+        # A server's index has no owner to close it. At exit it stays open, as a thread may still be reading.
+        self._close = weakref.finalize(self, _close, self._database, self._source)
+        self._close.atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -72,9 +76,7 @@ class Index:
 
     def close(self) -> None:
         with self._lock:
-            self._database.close()
-            if isinstance(self._source, HeldLines):
-                self._source.close()
+            self._close()
 
     @property
     def generation(self) -> int:
@@ -170,6 +172,12 @@ class Index:
         place.fingerprint = _fingerprint(opened, offset)
         connection.execute("REPLACE INTO place (rowid, state) VALUES (1, ?)", [msgspec.json.encode(place)])
         return place
+
+
+def _close(database: Database, source: NamedFile | HeldLines) -> None:
+    database.close()
+    if isinstance(source, HeldLines):
+        source.close()
 
 
 def _start_empty(connection: sqlite3.Connection) -> Place:

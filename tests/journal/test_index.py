@@ -38,6 +38,17 @@ def append(journal, text):
         file.write(text)
 
 
+def test_a_journal_that_is_dropped_leaves_nothing_open():
+    program = (
+        "import gc\n"
+        "from otel_loopguard._journal.journal import HeldLines, Journal\n"
+        "print(Journal(HeldLines(None)).count())\n"
+        "gc.collect()"
+    )
+    ran = subprocess.run([sys.executable, "-W", "always", "-c", program], capture_output=True, text=True, check=True)
+    assert (ran.stdout, ran.stderr) == ("0\n", "")
+
+
 def test_a_second_reading_takes_only_what_was_appended(journal, index, monkeypatch):
     append(journal, line("iteration", "new", tokensUsed=7))
     monkeypatch.setattr("otel_loopguard._journal.index._start_empty", None)
