@@ -42,7 +42,7 @@ def test_a_journal_that_is_dropped_leaves_nothing_open():
     program = (
         "import gc\n"
         "from otel_loopguard._journal.journal import HeldLines, Journal\n"
-        "print(Journal(HeldLines(None)).count())\n"
+        "print(Journal(HeldLines(None)).revision)\n"
         "gc.collect()"
     )
     ran = subprocess.run([sys.executable, "-W", "always", "-c", program], capture_output=True, text=True, check=True)
