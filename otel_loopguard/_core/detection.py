@@ -21,6 +21,7 @@ from .steps import Round
 
 _FEWEST_ROUNDS = 16
 _CARRIED_FUTILE_COUNT = 4
+_REPEATED_TURNS, _KEPT_STEP_KEYS = 16, 32
 _NOTABLE_GROWTH = 1.2
 
 
@@ -53,6 +54,9 @@ class Detection(Struct, array_like=True):
     is_settled: bool = True
     review: Review | None = None
     """Only with a judge."""
+    repeated_turns: int = 0
+    """Turns in a row, with no pause, that had only steps of earlier turns. The next field has those steps' keys."""
+    earlier_steps: tuple[int, ...] = ()
 
     @property
     def finding(self) -> Finding | None:
@@ -61,8 +65,18 @@ class Detection(Struct, array_like=True):
     def for_unseen_turn(self) -> Detection:
         """What a turn starts with when nothing shows who began it, as with an automatic continuation.
 
-        A person may well ask for the same calls again. But the counts go on after talk alone, or after futile steps.
+        A person may well ask for the same calls again, but not at once and time after time.
         """
+        keys = [step.key for step in self.meter.steps if step.tools]
+        is_repeat = all(key in self.earlier_steps for key in keys)
+        repeated_turns = self.repeated_turns + bool(keys) if is_repeat else 0
+        following = self if repeated_turns >= _REPEATED_TURNS else self._with_counts_only()
+        following.repeated_turns = repeated_turns
+        following.earlier_steps = tuple(dict.fromkeys((*filter(None, keys), *self.earlier_steps)))[:_KEPT_STEP_KEYS]
+        return following
+
+    def _with_counts_only(self) -> Detection:
+        """They go on after talk alone, or after futile steps."""
         meter = self.meter
         if not meter.steps:
             return Detection()

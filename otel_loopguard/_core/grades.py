@@ -63,30 +63,41 @@ def _grade_change(call: ContentPrint, seen: Seen) -> Grade:
 
 
 def _grade_new_request(call: ContentPrint, seen: Seen) -> Grade:
-    """It is work, unless it only rewords an earlier one, or clicks about on a known page."""
-    novelty, known = seen.novelty, seen.known
+    """It is work, unless it only rewords an earlier one, or goes over a known text again."""
     if seen.overwritten_length:
-        is_rewritten = call.request_length <= seen.overwritten_length and novelty.overlap >= _MOSTLY
+        is_rewritten = call.request_length <= seen.overwritten_length and seen.novelty.overlap >= _MOSTLY
         return Grade.FUTILE if is_rewritten else Grade.NEW
-    is_alike, is_empty = novelty.learnt is not Learnt.NEW, call.outcome is Outcome.NOTHING
     is_answer = call.size >= PASSAGE_SIZE and not call.is_write
-    is_search = is_answer and call.is_query and not is_empty
-    is_rewritten_search = is_search and novelty.overlap >= _HALF
-    if is_answer and known == 1:
-        # The very same text for another question may be a stock answer, such as "nothing matches".
-        is_like_the_others = seen.follows_a_repeat or (is_rewritten_search and not seen.fills_in_a_form)
-        if (is_search and (novelty.learnt is not Learnt.SAME or is_like_the_others)) or _reads_again(call, seen):
-            return Grade.FUTILE
-    is_reworded = is_rewritten_search or (novelty.asked is Asked.REWORDED and _stays_on_its_subject(call, seen))
-    if is_reworded and (seen.form_has_a_repeat or not seen.fills_in_a_form):
-        if is_alike and call.is_prose and not seen.fills_in_a_form and (known == 1 or call.is_write or is_empty):
-            return Grade.FUTILE
-        if is_alike or (known >= _MOSTLY and (call.is_prose or is_search)):
-            return Grade.STALE
-    if is_answer and known == 1 and seen.is_in_range:
+    is_search = is_answer and call.is_query and call.outcome is not Outcome.NOTHING
+    is_known_answer = is_answer and seen.known == 1
+    if is_known_answer and ((is_search and not _may_be_a_stock_answer(seen)) or _reads_again(call, seen)):
+        return Grade.FUTILE
+    if grade := _grade_rewording(call, seen, is_search=is_search):
+        return grade
+    if is_known_answer and seen.is_in_range:
         return Grade.STALE
-    looks_alike = (is_alike and is_empty) or (is_answer and known >= (_MOSTLY if is_alike else _NEARLY_ALL))
-    return Grade.ALIKE if looks_alike else Grade.NEW
+    if seen.novelty.learnt is Learnt.NEW:
+        return Grade.ALIKE if is_answer and seen.known >= _NEARLY_ALL else Grade.NEW
+    return Grade.ALIKE if call.outcome is Outcome.NOTHING or (is_answer and seen.known >= _MOSTLY) else Grade.NEW
+
+
+def _may_be_a_stock_answer(seen: Seen) -> bool:
+    """As "nothing matches" is: the very same text, for a search that is no rewriting of the others."""
+    is_rewritten = seen.novelty.overlap >= _HALF and not seen.fills_in_a_form
+    return seen.novelty.learnt is Learnt.SAME and not (seen.follows_a_repeat or is_rewritten)
+
+
+def _grade_rewording(call: ContentPrint, seen: Seen, *, is_search: bool) -> Grade | None:
+    """None for a request that is no rewording, or that has brought enough."""
+    novelty = seen.novelty
+    has_no_new_word = novelty.asked is Asked.REWORDED and _stays_on_its_subject(call, seen)
+    is_batch = seen.fills_in_a_form and not seen.form_has_a_repeat
+    if is_batch or not (has_no_new_word or (is_search and novelty.overlap >= _HALF)):
+        return None
+    if novelty.learnt is Learnt.NEW:
+        return Grade.STALE if seen.known >= _MOSTLY and (call.is_prose or is_search) else None
+    learns_nothing = seen.known == 1 or call.is_write or call.outcome is Outcome.NOTHING
+    return Grade.FUTILE if learns_nothing and call.is_prose and not seen.fills_in_a_form else Grade.STALE
 
 
 def _stays_on_its_subject(call: ContentPrint, seen: Seen) -> bool:

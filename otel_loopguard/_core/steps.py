@@ -60,7 +60,7 @@ class Asked(Code):
 
     SAME = "same"
     REWORDED = "reworded"
-    """Made of pairs of words that earlier requests had. For a search, single words are enough."""
+    """Made of words that earlier requests had."""
     NEW = "new"
 
 
@@ -82,7 +82,7 @@ class Novelty(NamedTuple):
     asked: Asked = Asked.NEW
     learnt: Learnt = Learnt.NEW
     overlap: float = 0.0
-    """The share of the request's pairs of words that earlier requests had."""
+    """The share of the request's words that earlier requests had."""
     repeats: int = 0
     """How often the request has had this result since the last step that brought news."""
     times: int = 0

@@ -234,6 +234,29 @@ def test_a_turn_that_a_program_began_neither_wipes_the_history_nor_lifts_a_stop(
     assert answers[-3:] == [stops] * 3
 
 
+@pytest.mark.parametrize(
+    ("seconds", "status", "stopped_in"),
+    [(0, "at the depot", 22), (60, "at the depot", None), (0, "parcel {} is at the depot", None)],
+    ids=["a program", "a schedule", "other results"],
+)
+@pytest.mark.parametrize("turn", ["a label", "a trace"])
+def test_turns_that_only_repeat_calls_are_stopped_late_though_their_author_is_not_shown(
+    rig, turn, seconds, status, stopped_in
+):
+    stops, loop_id = [], f"{turn} {seconds} {status}"
+    with contextlib.ExitStack() as whole_run:
+        if turn == "a label":
+            whole_run.enter_context(rig.agent())
+        for number in range(1, 41):
+            rig.clock += seconds * 10**9
+            with rig.span("turn", {"loopguard.id": loop_id}):
+                rig.chat("I will look.", **{"loopguard.turn": number})
+                rig.tool("track", "{}", status.format(number))
+                rig.chat("It is at the depot.", **{"loopguard.turn": number})
+            stops += [number] if should_stop(loop_id=loop_id) else []
+    assert next(iter(stops), None) == stopped_in
+
+
 def test_turns_of_the_same_talk_alone_are_stopped_late(rig):
     with rig.agent():
         for turn in range(1, 40):

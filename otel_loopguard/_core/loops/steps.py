@@ -315,6 +315,8 @@ class StepAssembler(Struct, array_like=True):
     def _begin(
         self, started_ns: int, ended_ns: int, model: ModelReply | None, setup: StepSetup, *, is_reply: bool
     ) -> None:
+        if self.detection.repeated_turns and started_ns - self.step.ended_ns >= setup.policy.long_wait_seconds * 1e9:
+            self.detection.repeated_turns = 0
         waited_seconds, kept = self._seconds_idle(started_ns), model and reply_to_keep(model)
         expected_calls = (model.requested_calls if model else 0) or self.step.answered_calls
         self.step, self.past = OpenStep(started_ns, ended_ns, waited_seconds, kept, expected_calls, True), None
