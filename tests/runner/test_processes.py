@@ -17,13 +17,17 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def has_ended(project):
+def state_of(pid):
     state = subprocess.run(
-        ["sh", "-c", "cat /proc/$0/stat || ps -o state= -p $0", project.read("pid").strip()],
+        ["sh", "-c", "cat /proc/$0/stat || ps -o state= -p $0", str(pid).strip()],
         capture_output=True,
         text=True,
     ).stdout
-    return state.rpartition(")")[2].strip()[:1] in ("", "Z")
+    return state.rpartition(")")[2].strip()[:1]
+
+
+def has_ended(project):
+    return state_of(project.read("pid")) in ("", "Z")
 
 
 def test_the_time_limit_ends_a_whole_group_that_ignores_sigterm(project):
@@ -100,6 +104,27 @@ def test_a_closed_terminal_exits_129(project, options):
             os.close(terminal)
             os.close(window)
     assert (process.returncode, project.rows()[0][-1]) == (129, "interrupted")
+
+
+@pytest.mark.parametrize("wrapper", ["", "timeout 100"], ids=["in its group", "in another group"])
+def test_ctrl_z_suspends_the_agent_too(project, wrapper):
+    project.loop(f"{wrapper} {project.script('inner', HANGS)}; true")
+    # As in a shell, the job has a process group of its own, and SIGTSTP is not ignored.
+    job = "import os, runpy, signal; os.setpgrp(); signal.signal(signal.SIGTSTP, signal.SIG_DFL); runpy.run_module"
+    with subprocess.Popen(
+        [sys.executable, "-c", f"{job}('otel_loopguard', run_name='__main__')", "run", "."]
+    ) as runner:
+        try:
+            wait_until((project.folder / "pid").exists)
+            pids = runner.pid, project.read("pid")
+            for _ in range(2):
+                runner.send_signal(signal.SIGTSTP)
+                wait_until(lambda: {*map(state_of, pids)} == {"T"})
+                runner.send_signal(signal.SIGCONT)
+                wait_until(lambda: {*map(state_of, pids)} <= {"R", "S"})
+        finally:
+            runner.kill()
+    wait_until(lambda: has_ended(project))
 
 
 def test_a_child_left_in_the_background_does_not_hold_the_loop(project):

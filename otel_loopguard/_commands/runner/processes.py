@@ -73,7 +73,7 @@ class Commands:
         stdout, stderr = map(Stream, readers)
         # Encoded here as UTF-8, because under cron the locale's encoding is often ASCII.
         data = (prompt or "").replace("\0", "\ufffd").encode(errors="replace")
-        with tempfile.TemporaryDirectory(prefix="loopguard-prompt-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="loopguard-prompt-") as scratch, _noting_ctrl_z() as ctrl_z:
             prompt_file, stdin = Path(scratch, "prompt.md"), Path(scratch, "input")
             prompt_file.write_bytes(data)
             stdin.write_bytes(data if reads_stdin(command, is_trusted=is_trusted) else b"")
@@ -95,7 +95,7 @@ class Commands:
                 raise LoopError(_start_problem(command, len(data), folder, error)) from None
             self._tell_watchdog(process.pid)
             with process:
-                was_cut_short = _watch(process, stdout, stderr, must_end)
+                was_cut_short = _watch(process, stdout, stderr, must_end, ctrl_z)
                 self._tell_watchdog(0)
         output = "\n".join(filter(None, (stdout.close(), stderr.close())))
         return Finished(command, process.returncode, output, time.monotonic() - started, was_cut_short)
@@ -122,7 +122,34 @@ def noting_signals(received: list[int]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _watch(process: subprocess.Popen[bytes], stdout: Stream, stderr: Stream, must_end: Callable[[], bool]) -> bool:
+@contextlib.contextmanager
+def _noting_ctrl_z() -> Iterator[list[int]]:
+    """A command has a session of its own, which the terminal's Ctrl-Z does not reach."""
+    received: list[int] = []
+    before = signal.getsignal(signal.SIGTSTP)
+    if before is signal.SIG_DFL:
+        signal.signal(signal.SIGTSTP, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTSTP, before)
+        if received:  # it came as the command ended
+            signal.raise_signal(signal.SIGTSTP)
+
+
+def _suspend_with(group: int) -> None:
+    """Returns when the runner is continued."""
+    groups = watchdog.groups_under(group)
+    watchdog.signal_groups(groups, signal.SIGSTOP)  # a group without a terminal ignores SIGTSTP
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
+    watchdog.signal_groups(groups, signal.SIGCONT)
+
+
+def _watch(
+    process: subprocess.Popen[bytes], stdout: Stream, stderr: Stream, must_end: Callable[[], bool], ctrl_z: list[int]
+) -> bool:
     """Reads until the command ends, or `must_end` says to end it. Returns whether it was cut short."""
     groups = {process.pid}
     with selectors.DefaultSelector() as selector:
@@ -132,6 +159,9 @@ def _watch(process: subprocess.Popen[bytes], stdout: Stream, stderr: Stream, mus
         try:
             while process.poll() is None and not must_end():
                 _read(selector, _POLL_SECONDS)
+                if ctrl_z:
+                    ctrl_z.clear()
+                    _suspend_with(process.pid)
             if was_cut_short := process.poll() is None:
                 groups = watchdog.groups_under(process.pid)
             deadline = time.monotonic() + _GRACE_SECONDS
