@@ -18,6 +18,7 @@ from opentelemetry.trace import set_span_in_context, use_span
 
 from otel_loopguard import Budget, LoopGuardProcessor, Policy, Quota, decision, should_stop
 from otel_loopguard._sources.spans.open_spans import process_spans
+from otel_loopguard._stores.memory import process_store
 from tests.support.rig import trace_id
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -146,6 +147,31 @@ def test_a_chain_of_iterations_each_the_child_of_the_last_is_one_loop(make_rig):
             )
             span.end()
         assert decision().totals.iterations == 2000
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {},
+        {"loopguard.name": "retry"},
+        {"loopguard.name": "retry", "loopguard.error_signal": 1},
+        {"loopguard.id": "retry", "loopguard.error_signal": 1},
+    ],
+)
+def test_a_chain_of_spans_is_not_remembered_whole(rig, attributes, overlaps):
+    span = rig.tracer.start_span("first", attributes={"user.id": "ada"})
+    for _ in range(300):
+        if not overlaps:
+            span.end()
+        last, span = span, rig.tracer.start_span("next", set_span_in_context(span), attributes=attributes)
+        if overlaps:
+            last.end()
+    with use_span(span, end_on_exit=True):
+        rig.chat()
+        assert decision().user_id == "ada"
+        assert len(list(process_spans.find(span.context).outwards())) < 40
+        assert len(process_store.get(trace_id(span)).loops) < 200
 
 
 @pytest.mark.usefixtures("small_registry")

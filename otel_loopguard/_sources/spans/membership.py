@@ -10,7 +10,7 @@ from ..._core.loops.reference import LoopKind, LoopRef
 from ..._core.policy import Policy
 from ..values import to_label, to_loop_id
 from .duplicates import LOOP, WORK_OF_ITS_OWN, mark_loop_inside
-from .open_spans import OpenSpan
+from .open_spans import OpenSpan, skip_ended_parents
 from .reading import NO_MARKS
 
 Purpose = Literal["call", "iteration", "question"]
@@ -28,8 +28,10 @@ class Place(Struct):
 
 def place_of_work(span: OpenSpan, purpose: Purpose) -> Place:
     """For a call or an iteration that has just ended."""
-    marks, parent = span.marks, span.parent
-    place = Place(trace_loop(span)) if parent is None else place_inside(parent, purpose)
+    marks = span.marks
+    if marks.name is not None and span.parent and span.parent.marks.name == marks.name:
+        skip_ended_parents(span)  # the iteration before it is no loop, though it has the loop's name
+    place = Place(trace_loop(span)) if span.parent is None else place_inside(span.parent, purpose)
     if marks is NO_MARKS and not span.baggage:
         return place
     if loop_id := _joined_id(span):

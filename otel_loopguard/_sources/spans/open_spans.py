@@ -21,6 +21,8 @@ from ..values import Attributes
 from .reading import IDENTITY_KEYS, NO_MARKS, Marks, Report, attributes_of, read_identity, read_outline
 
 _REMEMBERED_CANCELLED = 1000
+_LONG_CHAIN = 32
+_KEPT_AT_EACH_END = 8
 
 
 class Owner(Protocol):
@@ -67,6 +69,8 @@ class OpenSpan(Struct, eq=False):
     owner: Owner
     task_began_ns: int = 0
     """When the root span around it began, if that span's parent is in another process."""
+    depth: int = 0
+    """At least as many as the spans around it."""
     span: Callable[[], ReadableSpan | None] = lambda: None
     """A weak reference."""
     baggage: Any = None
@@ -170,9 +174,11 @@ class SpanTable:
         ids = span.parent
         parent = ids and (self.spans.get(ids[:2]) or self._find_parent(ids, context, owner))
         if parent:
-            added = OpenSpan(self, key, key[1], parent, parent.trace, owner, parent.task_began_ns)
+            added = OpenSpan(self, key, key[1], parent, parent.trace, owner, parent.task_began_ns, parent.depth + 1)
             if parent.is_ended:
-                _skip_ended_parents(added)
+                skip_ended_parents(added)
+            if added.depth > _LONG_CHAIN:
+                _shorten_chain(added)
         else:
             if is_new and ids is None and key[0] not in self.traces:
                 owner.recorder.store.forget(key[0])  # a seeded random generator gives a new trace the id of an old one
@@ -206,10 +212,25 @@ class SpanTable:
         return trace.root if trace else None
 
 
-def _skip_ended_parents(span: OpenSpan) -> None:
-    """This keeps a chain of spans, each the child of the last, from growing."""
+def _shorten_chain(span: OpenSpan) -> None:
+    """Spans can each start inside the last, for ever. Of the ended loops, it keeps the nearest and the outermost."""
+    for each in span.outwards():
+        skip_ended_parents(each)
+    inside_ended = [each for each in span.outwards() if each.parent and each.parent.is_ended]
+    for each in reversed(inside_ended[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]):
+        _skip_parent(each)
+    span.depth = len(list(span.outwards()))
+
+
+def skip_ended_parents(span: OpenSpan) -> None:
     while (parent := span.parent) and parent.is_ended and parent.parent and not (parent.loop or parent.marks.loop_id):
+        _skip_parent(span)
+
+
+def _skip_parent(span: OpenSpan) -> None:
+    if (parent := span.parent) and parent.parent:
         span.parent, span.quota_keys = parent.parent, (parent.quota_keys or {}) | (span.quota_keys or {})
+        span.identity = span.identity or parent.identity
 
 
 process_spans = SpanTable()
