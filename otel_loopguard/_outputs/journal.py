@@ -44,17 +44,13 @@ class JournalWriter(QueuedOutput[Fields]):
         self._path = writable_journal(path)
         self._caller = _caller()
         self._next_trim, self._next_heartbeat = 0.0, time.monotonic() + HEARTBEAT_SECONDS
-        super().__init__("journal", report_problem, batch_size=_BATCH, idle_seconds=HEARTBEAT_SECONDS / 4)
-        self._start_thread()
+        super().__init__("journal", report_problem, batch_size=_BATCH)
+        self._is_closed = False
         _open_paths[self] = self._path
 
     def listen(self, event: Event) -> None:
-        if (fields := fields_of(event)) is None:
+        if self._is_closed or (fields := fields_of(event)) is None:
             return
-        if self._thread is None:
-            if self not in _open_paths:
-                return
-            self._start_thread()
         if type(event) is LoopStarted:
             self._open_loops.add(event.loop.address)
             fields |= {} if fields["parentSpanId"] else self._caller
@@ -64,19 +60,30 @@ class JournalWriter(QueuedOutput[Fields]):
             self._queue.put(fields)
         else:
             self._overflowed += 1
+        self._start_thread()
 
     def flush(self, timeout_seconds: float) -> bool:
         """False if time ran out, or if the file cannot be written."""
-        return self._thread is None or (self._wait(timeout_seconds) and not self._unrecorded_drops)
+        return self._is_closed or (self._wait(timeout_seconds) and not self._unrecorded_drops)
 
     def finish(self) -> None:
         self._wait(_CLOSE_SECONDS)
 
     def close(self) -> None:
         if _open_paths.pop(self, None):
-            self._end_thread(_CLOSE_SECONDS)
+            self._is_closed = True
+            self.finish()
+            self._needs_thread()  # another writer may have to take over the heartbeat
             if lost := self._all_drops + self._overflowed + max(0, self._queue.qsize() - 1):
                 self._report(f"In all, {lost} events did not reach the journal {self._path}.")
+
+    def _needs_thread(self) -> bool:
+        """A heartbeat speaks for the whole process, so only a file's oldest writer with open loops stays for it."""
+        writers = filter(None, (reference() for reference in _open_paths.keyrefs()))
+        oldest = next((each for each in writers if each._path == self._path and each._open_loops), None)
+        if oldest is not None:
+            oldest._start_thread()
+        return oldest is self or (self._unrecorded_drops > 0 and not self._is_closed)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
@@ -86,7 +93,7 @@ class JournalWriter(QueuedOutput[Fields]):
     def _work(self, items: list[Fields]) -> None:
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-            if self._open_loops:
+            if self._open_loops and not self._is_closed:
                 items.append(header("heartbeat", time.time_ns()))
         if overflowed := self._overflowed:
             self._overflowed -= overflowed

@@ -70,7 +70,6 @@ class WebhookSender(QueuedOutput[tuple[Webhook, dict[str, Any]]]):
     def close(self) -> None:
         self._webhook = None
         self.finish()
-        self._end_thread(wait_seconds=0)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()

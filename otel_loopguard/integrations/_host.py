@@ -25,7 +25,7 @@ PROCESSOR_KEY = otel_context.create_key("loopguard-processor")
 _T = TypeVar("_T")
 
 _problems = Problems()
-# A guard's threads keep it alive, so a copy that shares its parts is given out, and shows when it is no longer used.
+# A guard's loops keep it alive, so a copy that shares its parts is given out, and shows when it is no longer used.
 _made: dict[weakref.ref[Guard], tuple[PolicySource, Guard]] = {}
 _latest: deque[Guard] = deque(maxlen=64)
 

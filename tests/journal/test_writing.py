@@ -1,13 +1,16 @@
 import fcntl
 import os
 import subprocess
+import threading
 from collections import Counter
 
 import pytest
 
 from otel_loopguard import LoopGuardProcessor, Policy, PolicyError, ToolPolicy, check_call, feedback
 from otel_loopguard._outputs import journal as writer
+from otel_loopguard._outputs import queued
 from tests.journal.lines import metrics, objects, program, run, written
+from tests.support.rig import wait_for
 
 
 def test_a_loop_is_written_with_the_documented_fields(rig, journal):
@@ -195,6 +198,37 @@ def test_heartbeats_are_written_only_while_a_loop_is_open(make_rig, journal, mon
     rig.guard.force_flush()
     assert journal.stat().st_size == size
     assert [record["event"] for record in objects(journal, "history")] == ["loop_start", "loop_end"]
+
+
+def test_of_many_idle_guards_one_keeps_a_thread_for_the_heartbeat(make_rig, journal, monkeypatch):
+    def threads():
+        return [each for each in set(threading.enumerate()) - before if each.name == "loopguard-journal"]
+
+    monkeypatch.setattr(queued, "_IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(writer, "HEARTBEAT_SECONDS", 0.0)
+    before, rigs = set(threading.enumerate()), [make_rig(journal=journal) for _ in range(5)]
+    assert not threads()
+    *first, last = [rig.tracer.start_span("job", attributes={"loopguard.name": "job"}) for rig in rigs]
+    wait_for(lambda: len(threads()) == 1)
+    for span in first:
+        span.end()
+    wait_for(lambda: len(threads()) == 1)
+    beats = journal.read_text().count("heartbeat")
+    wait_for(lambda: journal.read_text().count("heartbeat") > beats + 1)
+    last.end()
+    wait_for(lambda: not threads())
+    assert journal.read_text().count("loop_end") == 5
+
+
+def test_a_flush_writes_the_journal_where_no_thread_can_start(make_rig, journal, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    rig = make_rig(journal=journal)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    rig.run_errors([0], name="late")
+    assert rig.guard.force_flush()
+    assert metrics(journal, "late")["outcome"] == "target_met"
 
 
 def test_a_fault_does_not_end_the_writers_thread(rig, journal, monkeypatch, caplog):

@@ -131,11 +131,11 @@ def test_a_stop_keeps_its_excerpt(provider):
 def test_a_policy_for_each_request_leaves_no_threads_behind(tmp_path, monkeypatch, provider):
     monkeypatch.setenv("LOOPGUARD_JOURNAL", str(tmp_path / "loops.jsonl"))
     kept, plain = Chat(provider.url, partial(wrap, policy=ONE_REFUND)), openai.OpenAI(api_key="none")
-    before = threading.active_count()
+    before = set(threading.enumerate())
     for steps in range(1, 150):
         wrap(plain, policy=Policy(budget=Budget(max_steps=steps)))
         gc.collect(1)
-    assert threading.active_count() < before + 100
+    assert set(threading.enumerate()) <= before
     kept.run("stuck")
     wait_until(lambda: "tool_repeat" in (tmp_path / "loops.jsonl").read_text())
 
