@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import requests
 
 from .._core.budget import Grant
+from .._core.webhook import is_http
 from .._guard import redis_commands
 from .._guard.core import Verb
 from .._stores.quota_rows import quota_rows
@@ -46,10 +47,11 @@ class Redis:
 
 class Serve:
     def __init__(self, url: str, token: str | None) -> None:
-        address = _address(url) or fail("--serve-url or LOOPGUARD_SERVE_URL must look like http://host:4318")
+        if not is_http(url) or "?" in url or "#" in url:
+            fail("--serve-url or LOOPGUARD_SERVE_URL must look like http://host:4318")
         if token and not (token.isascii() and token.isprintable()):
             fail("The token has a character that cannot be sent. Use printable ASCII.")
-        self._url, self._name = url.rstrip("/"), f"loopguard serve at {address}"
+        self._url, self._name = url.rstrip("/"), f"loopguard serve at {urlsplit(url).netloc.rpartition('@')[2]}"
         self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
 
     def command(self, verb: Verb, key: int | str, grant: Grant) -> tuple[str, Json]:
@@ -97,12 +99,3 @@ def _done(verb: Verb, subject: str, decision: Json, *, was_running: bool) -> str
 
 def _extras(grant: Grant) -> dict[str, float]:
     return {f"extra_{name}": value for name, value in asdict(grant).items() if value}
-
-
-def _address(url: str) -> str | None:
-    """Without any user and password. None if the URL is wrong."""
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and not (parts.query or parts.fragment):
-            return f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
-    return None

@@ -13,6 +13,7 @@ Evidence = Mapping[str, bool | int | float | str]
 # Every piece of advice starts with this, so that it is never mistaken for a user's new turn.
 ADVICE_PREFIX = "[loopguard] "
 REFUSAL_PREFIX = ADVICE_PREFIX + "This call was refused, and did not run: "
+_STEP_RANGES = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?)*", re.ASCII)
 _MAX_STEPS = 256
 _MAX_STORED_TEXT = 1000
 _MAX_STORED_EVIDENCE = 32
@@ -74,6 +75,20 @@ class Reason(Code):
 _REASONS: dict[str, Reason] = {reason.value: reason for reason in Reason}
 
 
+def reason_named(text: str) -> str:
+    """A `Reason`, unless it is a user's own."""
+    return _REASONS.get(text, text)
+
+
+def steps_in(evidence: Evidence) -> list[tuple[int, int]]:
+    """The first and last number of each run of steps that the evidence names, as in "3,5,7-9"."""
+    steps = evidence.get("step_numbers")
+    if not isinstance(steps, str) or not _STEP_RANGES.fullmatch(steps):
+        return []
+    runs = [part.split("-") for part in steps.split(",")]
+    return [(int(run[0]), int(run[-1])) for run in runs]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     """What a detector saw.
@@ -92,18 +107,16 @@ class Finding:
 
     def __post_init__(self) -> None:
         # A reason that was loaded is a plain string.
-        object.__setattr__(self, "reason", _REASONS.get(self.reason, self.reason))
+        object.__setattr__(self, "reason", reason_named(self.reason))
 
     def _steps(self) -> set[int]:
-        """Those that the evidence names, as in "3,5,7-9"."""
-        ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", str(self.evidence.get("step_numbers", "")))
-        return {step for first, last in ranges for step in range(int(first), int(last or first) + 1)[-_MAX_STEPS:]}
+        return {step for first, last in steps_in(self.evidence) for step in range(first, last + 1)[-_MAX_STEPS:]}
 
     def _plain(self) -> Finding:
         """Fit to be stored. A user's detector can give anything, at any length."""
         evidence = list(self.evidence.items())[:_MAX_STORED_EVIDENCE]
         return Finding(
-            reason=str(self.reason),
+            reason=_stored_text(self.reason),
             message=_stored_text(self.message),
             advice=_stored_text(self.advice or ""),
             evidence={_stored_text(name): _stored_value(value) for name, value in evidence},

@@ -7,13 +7,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-Evidence = Mapping[str, bool | float | str]
+from .decision import Evidence, steps_in
+
 Key = tuple[str, ...]
 """A setting of a policy file, after the tables that it is in."""
 
 _EACH_TOOL = "tools.*"
 _MAX_TOOLS_TEXT = 10_000
-_STEP_RANGES = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?)*", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,15 +266,6 @@ def settings_for(reason: str, evidence: Evidence) -> dict[Key, float]:
     explanation = explanation_of(reason)
     loosening = explanation.loosenings_by_pattern.get(str(evidence.get("pattern")), explanation.loosening)
     return loosening.settings(evidence) if loosening else {}
-
-
-def steps_in(evidence: Evidence) -> list[tuple[int, int]]:
-    """The first and last number of each run of steps that the evidence names, as in "3,5,7-9"."""
-    steps = evidence.get("step_numbers")
-    if not isinstance(steps, str) or not _STEP_RANGES.fullmatch(steps):
-        return []
-    runs = [part.split("-") for part in steps.split(",")]
-    return [(int(run[0]), int(run[-1])) for run in runs]
 
 
 def _tools_in(evidence: Evidence) -> list[str]:

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from .explanations import Evidence, Key, settings_for
+from .decision import Evidence
+from .explanations import Key, settings_for
 from .policy import Policy
 
 _IN_LOOP_FILE: dict[Key, tuple[str, ...]] = {

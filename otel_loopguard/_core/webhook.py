@@ -40,7 +40,7 @@ class Webhook:
 
 def is_http(url: object) -> bool:
     try:
-        parts = urlsplit(url) if isinstance(url, str) else None
+        parts = urlsplit(url if isinstance(url, str) else "")
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
-    return parts is not None and parts.scheme in ("http", "https") and bool(parts.hostname)

@@ -20,6 +20,7 @@ from .._core.loops.reference import LoopRef
 from .._core.loops.sharing import is_root
 from .._core.policy import Policy
 from .._sources.call_keys import limited_call, limits_calls, outcome_of_failure
+from .._sources.values import to_label
 from .core import GuardCore
 
 _MAX_WAIT_SECONDS = 5
@@ -97,7 +98,7 @@ def check_call(
         reason = "max_identical_calls"
         message = refusal.format(tool=tool, times="once" if limit == 1 else f"{limit} times")
     events: list[Event] = []
-    guard.record([CallRefused(*about, tool=tool, reason=reason)], events.extend)
+    guard.record([CallRefused(*about, tool=to_label(tool) or tool, reason=reason)], events.extend)
     # A shared loop has the mode of the process that began it.
     is_enforced = next((each.is_enforced for each in events if isinstance(each, Refused)), policy.mode == "enforce")
     return CallCheck(not is_enforced, reason, REFUSAL_PREFIX + message)

@@ -104,7 +104,7 @@ class GuardCore:
         self.caught_up(question)
 
     def stop_loop(self, loop: LoopRef, finding: Finding, now_ns: int) -> None:
-        self._command(StopRequested(loop, now_ns, finding=finding))
+        self._command(StopRequested(loop, now_ns, finding=finding._plain()))
 
     def knows(self, question: Question) -> bool:
         return question.loop is not None or self.store.get(question.key) is not None

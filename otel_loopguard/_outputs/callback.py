@@ -49,8 +49,7 @@ class Callback:
         self._join_threads(_CLOSE_SECONDS)
         self._threads.clear()  # so that the exit does not wait for them again
 
-    def close(self) -> None:
-        self.finish()
+    close = finish
 
     def _join_threads(self, seconds: float) -> None:
         """It cannot wait for tasks on the host's event loop, which may be the caller's."""

@@ -16,8 +16,6 @@ Fields = dict[str, Any]
 """One line, before it is encoded. None stands for a field that is left out."""
 
 _FEATURE_DIGITS, _COST_DIGITS = 4, 10
-_MAX_TEXT = 1000
-_MAX_EVIDENCE = 32
 
 
 def fields_of(event: events.Event) -> Fields | None:
@@ -45,7 +43,7 @@ def fields_of(event: events.Event) -> Fields | None:
         case events.OutcomeReported():
             return _line("outcome", event, success=event.success)
         case events.Refused(tool=tool):
-            return _line("refusal", event, tools=[tool[:_MAX_TEXT]], reason=event.reason, enforced=event.is_enforced)
+            return _line("refusal", event, tools=[tool], reason=event.reason, enforced=event.is_enforced)
         case events.JudgeCalled(usage=usage):
             used = {"tokensUsed": usage.tokens, "costUsd": _cost(usage.cost_usd)} if usage else {}
             return _line("judge", event, status="success" if event.has_opinion else "failed") | used
@@ -103,15 +101,15 @@ def _totals(tally: Tally) -> Fields:
 
 def _verdict(event: events.Decided | events.LoopEnded) -> Fields:
     decision, tally = event.decision, event.tally
-    totals, evidence = decision.totals, list(decision.evidence.items())[:_MAX_EVIDENCE]
+    totals = decision.totals
     people = {"userId": decision.user_id, "conversationId": decision.conversation_id}
     return {
         "state": decision.state.value,
         "decision": decision.action.value,
-        "reason": decision.reason and str(decision.reason)[:_MAX_TEXT],
+        "reason": decision.reason and str(decision.reason),
         "enforced": decision.enforced,
-        "message": str(decision.message)[:_MAX_TEXT] or None,
-        "evidence": {str(key)[:_MAX_TEXT]: _scalar(value) for key, value in evidence} or None,
+        "message": decision.message or None,
+        "evidence": {key: _scalar(value) for key, value in decision.evidence.items()} or None,
         "excerpt": decision.excerpt and asdict(decision.excerpt),
         "bestIteration": decision.best_iteration,
         "blindSpots": decision.blind_spots or None,
@@ -159,7 +157,5 @@ def _cost(cost: float | None) -> float | None:
 
 
 def _scalar(value: object) -> object:
-    """A user's detector can give anything as evidence, and JSON has no infinity."""
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return str(value)[:_MAX_TEXT]
+    """JSON has no infinity."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,7 +13,6 @@ from .publisher import Listeners
 
 _TOOL_NAME = "gen_ai.tool.name"
 _STATE_NAMES = {state: state.value for state in State}
-_MAX_EVIDENCE = 32
 
 FindSpan = Callable[[int, int | None], ReadableSpan | None]
 """By trace id and span id."""
@@ -106,7 +105,6 @@ def _outcome(event: Decided | LoopEnded) -> dict[str, Any]:
 
 def decision_attributes(event: Decided) -> dict[str, Any]:
     decision = event.decision
-    evidence = list(decision.evidence.items())[:_MAX_EVIDENCE]
     return {
         **_outcome(event),
         names.STATE: decision.state.value,
@@ -114,5 +112,5 @@ def decision_attributes(event: Decided) -> dict[str, Any]:
         names.ITERATION: decision.totals.iterations,
         names.STEP: decision.totals.steps,
         names.ROLLBACK: decision.rollback,
-        **{f"{names.EVIDENCE_PREFIX}{key}": value for key, value in evidence},
+        **{f"{names.EVIDENCE_PREFIX}{key}": value for key, value in decision.evidence.items()},
     }

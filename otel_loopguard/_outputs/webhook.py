@@ -2,19 +2,21 @@
 
 import base64
 import hmac
-import json
 import secrets
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from datetime import datetime, timezone
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
+
 from .._core.decision import Action, Decision, Reason
 from .._core.loops.events import Decided, Event, ReportProblem, Resumed
 from .._core.webhook import Webhook
+from .._system.latest import Latest
 from .._system.locks import Serialiser
 from .queued import QueuedOutput
 
@@ -87,7 +89,7 @@ class WebhookSender(QueuedOutput[tuple[Webhook, dict[str, Any]]]):
     def _work(self, items: list[tuple[Webhook, dict[str, Any]]]) -> None:
         for webhook, payload in items:
             self._sending_since = time.monotonic()
-            if cause := self._deliver(webhook, _encoded(payload)):
+            if cause := self._deliver(webhook, msgspec.json.encode(payload, enc_hook=str)):
                 self._report(f"An alert did not reach the webhook: {cause}. Check its address.")
             self._sending_since = None
 
@@ -115,7 +117,7 @@ class _Limiter:
     """One alert for each run, name, action and reason, and no more than so many a minute."""
 
     def __init__(self) -> None:
-        self._said: OrderedDict[tuple[object, ...], float] = OrderedDict()
+        self._said: Latest[tuple[object, ...], float] = Latest(_MAX_REMEMBERED)
         self._sent: deque[float] = deque()
         self._held_back = 0
 
@@ -132,8 +134,6 @@ class _Limiter:
             self._held_back += 1
             return None
         self._said[key] = now
-        if len(self._said) > _MAX_REMEMBERED:
-            self._said.popitem(last=False)
         self._sent.append(now)
         held_back, self._held_back = self._held_back, 0
         return held_back
@@ -160,11 +160,6 @@ def _payload(webhook: Webhook, event: Decided, held_back: int) -> dict[str, Any]
         "text": "\n".join(filter(None, lines)).translate(_SLACK_ESCAPES),
         "data": {**decision.to_dict(), **unscored, "trace_url": link, "held_back": held_back},
     }
-
-
-def _encoded(payload: dict[str, Any]) -> bytes:
-    """A user's detector can give anything as evidence, and receivers refuse Python's NaN and Infinity."""
-    return json.dumps(json.loads(json.dumps(payload, default=str), parse_constant=lambda _: None)).encode()
 
 
 def _headline(decision: Decision, title: str) -> str:

@@ -10,7 +10,8 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from .._core.explanations import evidence_in_words, explanation_of, steps_in
+from .._core.decision import steps_in
+from .._core.explanations import evidence_in_words, explanation_of
 from .._journal.journal import Journal
 from .._journal.loop_views import View
 from .._journal.report.data import report_of

@@ -75,12 +75,16 @@ def checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
+def checksum_in_letters(text: str) -> str:
+    """Digits that change are taken for noise."""
+    return checksum(text).translate(_DIGITS_TO_LETTERS)
+
+
 def abridge(text: str) -> str:
-    """The ends of a long text, around a checksum of the rest in letters, which masking leaves alone."""
+    """The ends of a long text, around a checksum of the rest."""
     if len(text) <= 2 * _KEPT_END:
         return text
-    middle = checksum(text[_KEPT_END:-_KEPT_END]).translate(_DIGITS_TO_LETTERS)
-    return f"{text[:_KEPT_END]} {middle} {text[-_KEPT_END:]}"
+    return f"{text[:_KEPT_END]} {checksum_in_letters(text[_KEPT_END:-_KEPT_END])} {text[-_KEPT_END:]}"
 
 
 def to_text(value: object) -> str | None:

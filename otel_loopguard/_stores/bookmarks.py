@@ -1,9 +1,10 @@
 """What lets a request find its loop again, from the ids of the calls in it."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 
 from msgspec import Struct
+
+from .._system.latest import Latest
 
 _REMEMBERED = 30_000
 
@@ -54,13 +55,11 @@ class Bookmarks:
     is_shared = False
 
     def __init__(self) -> None:
-        self._by_key: OrderedDict[int, Bookmark] = OrderedDict()
+        self._by_key: Latest[int, Bookmark] = Latest(_REMEMBERED)
         self.get = self._by_key.get
 
     def put(self, key: int, bookmark: Bookmark) -> None:
         self._by_key[key] = bookmark
-        if len(self._by_key) > _REMEMBERED:
-            self._by_key.popitem(last=False)
 
     def fetch(self, keys: Iterable[int]) -> None:
         """Read these afresh, if other processes write them too."""

@@ -5,13 +5,13 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import get_current_span
 
+from .._core.webhook import is_http
 from .._system.faults import logger
 from ._langfuse_client import Client
 from ._langfuse_mapping import Mapper, scores_of
@@ -109,12 +109,7 @@ def _key(argument: str, given: str | None) -> str:
 def _base_url(given: str | None) -> str:
     url = given or os.environ.get("LANGFUSE_BASE_URL") or os.environ.get("LANGFUSE_HOST") or _CLOUD_URL
     url = str(url).strip().rstrip("/")
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or any(character in url for character in "@?# "):
+    if not is_http(url) or any(character in url for character in "@?# "):
         raise ValueError(
             f"LANGFUSE_BASE_URL (or LANGFUSE_HOST, or base_url) must be like {_CLOUD_URL}, with no credentials or query"
         )

@@ -5,7 +5,6 @@ import math
 import re
 import threading
 import uuid
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, cast
@@ -16,6 +15,7 @@ from opentelemetry.trace import SpanContext
 
 from .._core import names
 from .._core.decision import Action, Reason
+from .._system.latest import Latest
 
 Attributes = Mapping[str, Any]
 
@@ -28,7 +28,6 @@ _ENVIRONMENT_KEYS = ("langfuse.environment", "deployment.environment.name", "dep
 _RESERVED_PREFIX = re.compile(r"^(?:langfuse[-_]?)+")
 _VALID_ENVIRONMENT = re.compile(r"[a-z0-9_-]+")
 _MAX_ENVIRONMENT = 40
-_MAX_OPEN_TRACES = 10_000
 
 
 class _Outcome(NamedTuple):
@@ -51,7 +50,7 @@ class _WithAttributes:
 class Mapper:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._outcomes: OrderedDict[int, _Outcome] = OrderedDict()
+        self._outcomes: Latest[int, _Outcome] = Latest()
         """By trace, until its root comes: that is the observation which Langfuse lists and filters."""
         self._has_decision_spans = False
 
@@ -76,8 +75,6 @@ class Mapper:
         known, own = self._outcomes.get(trace_id), _outcome_of(span, ours)
         if own is not None and (known is None or own.rank >= known.rank):
             known = self._outcomes[trace_id] = own
-            if len(self._outcomes) > _MAX_OPEN_TRACES:
-                self._outcomes.popitem(last=False)
         is_root = span.parent is None or span.parent.is_remote
         if is_root:
             self._outcomes.pop(trace_id, None)

@@ -3,14 +3,14 @@
 import json
 import threading
 import time
-from collections import OrderedDict
 from itertools import islice
 from typing import Any
 
+from .._system.latest import Latest
 from ._langfuse_client import Client
 
 _BATCH_SIZE = 100
-_MAX_WAITING = _MAX_TIMESTAMPS = 10_000
+_MAX_WAITING = 10_000
 _PAUSE_SECONDS = 5.0
 _PARTLY_TAKEN, _BAD_BODY, _RATE_LIMITED = 207, 400, 429
 _OVER_THE_LIMIT = "scores came faster than Langfuse's rate limit allows. Raise OTEL_BSP_SCHEDULE_DELAY."
@@ -23,7 +23,8 @@ class ScoreQueue:
         self._client, self._url = client, url
         self._lock = threading.Lock()
         self._waiting: dict[str, dict[str, Any]] = {}
-        self._timestamps: OrderedDict[str, str] = OrderedDict()
+        self._timestamps: Latest[str, str] = Latest()
+        """Each score's first. Langfuse replaces a score only with one of the same id and timestamp."""
         self._not_before = 0.0
         self._takes_lists = True
         """Until one is refused: older servers take one score a request."""
@@ -33,7 +34,8 @@ class ScoreQueue:
         with self._lock:
             for score in scores:
                 if len(self._waiting) < _MAX_WAITING:
-                    self._waiting.setdefault(score["id"], {}).update(score, timestamp=self._first_timestamp(score))
+                    timestamp = self._timestamps.setdefault(score["id"], score["timestamp"])
+                    self._waiting.setdefault(score["id"], {}).update(score, timestamp=timestamp)
                 else:
                     self._client.report(self._url, _OVER_THE_LIMIT)
             while self._waiting and time.monotonic() >= self._not_before:
@@ -44,13 +46,6 @@ class ScoreQueue:
         self._not_before = 0.0
         if not self.send([]):
             self._client.report(self._url, _OVER_THE_LIMIT)
-
-    def _first_timestamp(self, score: dict[str, Any]) -> str:
-        """Langfuse replaces a score only with one of the same id and timestamp."""
-        timestamp = self._timestamps.setdefault(score["id"], score["timestamp"])
-        if len(self._timestamps) > _MAX_TIMESTAMPS:
-            self._timestamps.popitem(last=False)
-        return timestamp
 
     def _post_some(self) -> None:
         batch = list(islice(self._waiting.values(), _BATCH_SIZE if self._takes_lists else 1))

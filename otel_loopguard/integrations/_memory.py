@@ -1,30 +1,19 @@
 """What hooks remember between calls, where the framework has no place for it."""
 
 import weakref
-from collections import OrderedDict
 from typing import Generic, TypeVar
 
 from .._core.decision import Decision
-
-_REMEMBERED = 10_000
+from .._system.latest import Latest
 
 _T = TypeVar("_T")
-
-
-class Latest(OrderedDict[object, _T]):
-    """Forgets its oldest entry when it is full. It has no lock, which a fork could inherit while it is held."""
-
-    def __setitem__(self, key: object, value: _T) -> None:
-        super().__setitem__(key, value)
-        if len(self) > _REMEMBERED:
-            self.popitem(last=False)
 
 
 class ByLoop:
     """What has been done in each loop. Kept outside the hooks, so that a hook added twice still acts once."""
 
     def __init__(self) -> None:
-        self._done: Latest[set[object]] = Latest()
+        self._done: Latest[str | None, set[object]] = Latest()
 
     def has(self, decision: Decision, thing: object) -> bool:
         return thing in self._done.get(decision.loop_id or decision.trace_id, ())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from .._core.decision import Action, Decision, Excerpt, Reason, State, Totals, Trend
+from .._core.decision import Action, Decision, Excerpt, State, Totals, Trend, reason_named
 from ._host import warn
 
 METADATA_KEY = "loopguard"
@@ -74,7 +74,7 @@ def stop_in(*metadata: object) -> Decision | None:
     typed = {
         "action": Action(fields["action"]),
         "state": State(fields["state"]),
-        "reason": next((reason for reason in Reason if reason == fields["reason"]), fields["reason"]),
+        "reason": reason_named(fields["reason"]),
         "excerpt": fields.get("excerpt") and _made_from(Excerpt, fields["excerpt"]),
         "totals": _made_from(Totals, fields["totals"]),
         "trend": _made_from(Trend, fields["trend"]),

@@ -11,10 +11,10 @@ from msgspec import convert
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
 from .._processor import default_processor
+from .._system.latest import Latest
 from ._coding_agents.agents import CLAUDE_CODE, Answer, HookEvent
 from ._coding_agents.session import Notes, Session
 from ._host import guard_for
-from ._memory import Latest
 
 __all__ = ["loopguard_hooks"]
 
@@ -27,7 +27,7 @@ def loopguard_hooks(policy: PolicySource = None, *, guard: Guard | None = None) 
         guard: In place of `policy`, a guard with its own journal, `on_decision` or Redis.
     """
     own = guard_for(policy, guard) or default_processor()
-    sessions: Latest[tuple[Notes, threading.Lock]] = Latest()
+    sessions: Latest[str, tuple[Notes, threading.Lock]] = Latest()
 
     def answer(event: HookEvent, notes: Notes, lock: threading.Lock) -> Answer:
         with lock:

@@ -19,12 +19,12 @@ from .._guard.policy_file import PolicySource
 from .._guard.reporter import Caller
 from .._sources.messages.history import as_mapping
 from .._sources.values import to_loop_id
+from .._system.latest import Latest
 from ._clients.exchange import Exchange, passing_on
 from ._clients.formats import CHAT, MESSAGES, RESPONSES, Api, Json
 from ._clients.requests import BINDING_BETA, dropping_stale_thinking
 from ._clients.streams import ReplyStream, encoded
 from ._host import off_the_event_loop
-from ._memory import Latest
 from ._verdict import METADATA_KEY
 from ._words import OnStop
 
@@ -65,7 +65,7 @@ class LoopGuardGuardrail(CustomGuardrail):
         if self.event_hook is not None and not all(mode in str(self.event_hook) for mode in ("pre_call", "post_call")):
             raise PolicyError("LoopGuardGuardrail reads both requests and replies. Set mode: [pre_call, post_call].")
         self._guard, self._on_stop = Guard(policy, redis_url=redis_url, journal=journal), on_stop
-        self._exchanges: Latest[Exchange] = Latest()
+        self._exchanges: Latest[object, Exchange] = Latest()
 
     async def async_pre_call_hook(self, user_api_key_dict: Any, cache: Any, data: Json, call_type: str) -> Json:
         if (api := _APIS.get(call_type)) is None:

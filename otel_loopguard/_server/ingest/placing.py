@@ -11,10 +11,9 @@ from typing import NamedTuple
 from ..._core.loops.arrivals import AwaitedParent
 from ..._core.loops.reference import LoopRef
 from ..._core.loops.tree import LoopTree
-from ..._sources.recordings.nodes import SpanNode
+from ..._sources.recordings.nodes import SpanNode, latest_start
 from ..._sources.recordings.span import RecordedSpan
 
-_MILLISECOND_NS = 1_000_000
 # Where parents are lost, each loop would seem to be inside the one before.
 _MAX_NESTING = 8
 
@@ -102,9 +101,7 @@ def _awaits_tools(parent: AwaitedParent, tree: LoopTree) -> bool:
 
 
 def _overlaps(span: RecordedSpan, parent: AwaitedParent) -> bool:
-    # JavaScript's SDK rounds a start down to the millisecond.
-    slack_ns = 0 if span.start_ns % _MILLISECOND_NS else _MILLISECOND_NS
-    return span.start_ns + slack_ns < parent.ended_ns and parent.started_ns < span.end_ns
+    return latest_start(span.start_ns) < parent.ended_ns and parent.started_ns < span.end_ns
 
 
 def _is_late(node: SpanNode, tree: LoopTree) -> bool:

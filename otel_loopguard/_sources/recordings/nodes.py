@@ -67,6 +67,11 @@ class SpanNode:
         return False
 
 
+def latest_start(start_ns: float) -> float:
+    """When a span may really have begun, if its start was rounded."""
+    return start_ns if start_ns % _OUTLASTING_NS else start_ns + _OUTLASTING_NS
+
+
 def _is_read(span: RecordedSpan, policy: Policy) -> bool:
     if not _READ_KEYS.isdisjoint(span.values) or policy.success_evaluation:
         return True

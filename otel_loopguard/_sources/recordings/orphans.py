@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from ..._core import names
 from ..spans.dialects import genai
-from .nodes import Position, SpanNode
+from .nodes import Position, SpanNode, latest_start
 from .span import RecordedSpan
 
 PLACEHOLDER_NAME = "missing span"
-_MILLISECOND_NS = 1_000_000
 
 
 class PlaceholderSpan(RecordedSpan):
@@ -125,9 +124,7 @@ def _overlapping(ordered: Mapping[int, _Orphans]) -> set[int]:
     found: set[int] = set()
     latest_id, latest_ns = 0, 0.0
     for parent_id, each in ordered.items():
-        # JavaScript's SDK rounds a start down to the millisecond.
-        slack_ns = 0 if each.started_ns % _MILLISECOND_NS else _MILLISECOND_NS
-        if each.started_ns + slack_ns < latest_ns:
+        if latest_start(each.started_ns) < latest_ns:
             found |= {parent_id, latest_id}
         if each.last[0] > latest_ns:
             latest_id, latest_ns = parent_id, each.last[0]

@@ -1,12 +1,12 @@
 """A call that a hook or a wrapped client reports first-hand is not counted again from an instrumentor's span."""
 
-from collections import OrderedDict
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import time_ns
 
 from ..._core.loops.reference import LoopRef
 from ..._core.steps import Usage
+from ..._system.latest import Latest
 from . import duplicates
 from .membership import place_of_work
 from .open_spans import OpenSpan, OpenTrace
@@ -34,8 +34,6 @@ class FirstHandCall:
         self.ended_ns, self.tools = time_ns(), tools
         if self.loop is None and usage is not None:
             _unplaced[usage.tokens] = self
-            if len(_unplaced) > _REMEMBERED:
-                _unplaced.popitem(last=False)
 
     def overlaps(self, span: Reading) -> bool:
         return self.started_ns <= span.ended_ns and (self.ended_ns is None or span.started_ns <= self.ended_ns)
@@ -44,7 +42,7 @@ class FirstHandCall:
 current_call: ContextVar[FirstHandCall | None] = ContextVar("loopguard_first_hand_call", default=None)
 """Set by a hook while its model call runs, so that a wrapped client below it stands back."""
 
-_unplaced: OrderedDict[int, FirstHandCall] = OrderedDict()
+_unplaced: Latest[int, FirstHandCall] = Latest(_REMEMBERED)
 """By their tokens: the calls made under no span. Some instrumentors never make their spans current."""
 
 

@@ -1,6 +1,5 @@
 """Whom a span's work is for, from its attributes, those of the spans above it, and baggage."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,10 @@ from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, HistoryInherite
 from ..._core.loops.identity import NOBODY, Account, Identity
 from ..._core.loops.reference import LoopRef
 from ..._core.quota import Quota
+from ..._system.latest import Latest
 from ..values import Attributes, to_label
 from .open_spans import OpenSpan
 from .reading import IDENTITY_KEYS, read_identity
-
-_MAX_CONVERSATIONS = 10_000
 
 
 class Conversations:
@@ -25,7 +23,7 @@ class Conversations:
 
     def __init__(self, find: FindTree) -> None:
         self._find = find
-        self._latest: OrderedDict[tuple[str, str | None], LoopRef] = OrderedDict()
+        self._latest: Latest[tuple[str, str | None], LoopRef] = Latest()
 
     def history_for(self, loop: LoopRef, conversation_id: str, time_ns: int) -> HistoryInherited | None:
         """Call it for each call. For a loop's first, it gives the history of the loop before, if that is kept."""
@@ -35,8 +33,6 @@ class Conversations:
             return None
         self._latest.pop(key, None)
         self._latest[key] = loop
-        if len(self._latest) > _MAX_CONVERSATIONS:
-            self._latest.popitem(last=False)
         paused = find_loop(self._find, latest) if latest else None
         if paused is None or paused.is_open or paused.assembler is None:
             return None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from datetime import datetime
 from typing import Any
-from zlib import crc32
 
 from msgspec import Struct
 
 from ..._core.steps import Usage
 from ..usage import first_amount
+from ..values import checksum_in_letters
 
 Line = dict[str, Any]
 
@@ -86,10 +86,4 @@ def text_of(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(map(text_of, content))
     text = content.get("text") if isinstance(content, dict) else content or ""
-    if isinstance(text, str):
-        return text
-    # In letters, since digits that change are taken for noise.
-    return f"[{str(crc32(ascii(content).encode())).translate(_DIGITS_TO_LETTERS)}]"
-
-
-_DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
+    return text if isinstance(text, str) else f"[{checksum_in_letters(ascii(content))}]"

@@ -324,8 +324,7 @@ def _policy(stored: str) -> Policy:
 
 
 def _finding(row: list[Any]) -> Finding:
-    reason = next((known for known in Reason if known == row[0]), row[0])
-    return Finding(reason=reason, message=row[1], advice=row[2], evidence=dict(row[3]))
+    return Finding(reason=row[0], message=row[1], advice=row[2], evidence=dict(row[3]))
 
 
 def _held(counts: Counter[str]) -> int:
