@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import time_ns
 
-from msgspec.structs import replace
-
 from .._core.decision import Decision, Finding
 from .._core.fingerprints import CallPrint, fingerprint_call, fingerprint_message, fingerprint_thought
 from .._core.loops import answers
@@ -123,8 +121,7 @@ class Reporter:
         now_ns = time_ns()
         if call is not None:
             call.end(reply.usage, tuple(each.name for each in reply.calls))
-        calls, *spots = self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, 0)
-        self.record([calls if is_step else replace(calls, model=None), *spots])
+        self.record(self.reply_facts(reply, call.started_ns if call else now_ns, now_ns, 0, is_step=is_step))
 
     def decision(self, *, asks_for_news: bool = True) -> Decision:
         question = self._question()
@@ -146,7 +143,9 @@ class Reporter:
         """Only for a joined loop. A span's loop ends with its span."""
         self.core.record([LoopClosed(self.loop, time_ns(), ending=ending, may_resume=may_resume)])
 
-    def reply_facts(self, reply: Reply, started_ns: int, ended_ns: int, key: int) -> list[Fact]:
+    def reply_facts(
+        self, reply: Reply, started_ns: int, ended_ns: int, key: int, *, is_step: bool = True
+    ) -> list[Fact]:
         loop, has_journal = self.loop, self.core.has_journal
         usage, spots = price_call(loop, reply.model, reply.usage, provider=reply.provider, read_text=reply.read_text)
         facts = [BlindSpotSeen(loop, ended_ns, spot=spot) for spot in spots]
@@ -159,7 +158,9 @@ class Reporter:
         )
         request = Request(reply.position, fingerprint_message(reply.prompt), follows=reply.follows)
         requested = min(len(reply.calls), MAX_CALLS_IN_A_STEP)
-        model = ModelReply(thought, usage, started_ns, ended_ns, requested, bool(requested), request)
+        model = (
+            ModelReply(thought, usage, started_ns, ended_ns, requested, bool(requested), request) if is_step else None
+        )
         return [CallsMade(loop, ended_ns, None, model, (), usage, is_for_journal=has_journal, report_key=key), *facts]
 
     def results_fact(self, calls: Sequence[CallPrint], now_ns: int, key: int) -> Fact:

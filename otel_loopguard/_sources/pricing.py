@@ -17,7 +17,9 @@ _UNSEEN_INPUT_TOKENS, _UNSEEN_OUTPUT_TOKENS = 2000, 500
 _BYTES_IN_A_TOKEN = 4
 # A picture or a PDF in base64 is far fewer tokens than its length suggests, so only its start counts.
 _MEDIA = re.compile(r"((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR|JVBERi0)[A-Za-z0-9+/]{6000})[A-Za-z0-9+/]+")
-_CUT_OFF = re.compile(r"cancel|abort|disconnect|generatorexit|(?<!connect)(?<!pool)timeout|timed out", re.IGNORECASE)
+_CUT_OFF = re.compile(
+    r"cancel|abort|disconnect|generatorexit|(?<!connect)(?<!connection)(?<!pool)timeout|timed out", re.IGNORECASE
+)
 _RELEASE_SUFFIX = re.compile(r"[-@](?:\d{4}-?\d\d-?\d\d|latest)$")
 
 
@@ -56,6 +58,11 @@ def price_call(
 def is_cut_off(failure: str) -> bool:
     """A provider bills a call that the client gave up on, but not one that it refused."""
     return _CUT_OFF.search(failure) is not None
+
+
+def was_cut_off_by(error: BaseException) -> bool:
+    """A client's own exception often stands for several of its HTTP library's."""
+    return is_cut_off(type(error.__cause__ or error).__name__)
 
 
 def load_prices_for(policy: Policy) -> None:

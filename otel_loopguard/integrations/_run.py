@@ -14,6 +14,7 @@ from .._guard.reporter import Caller, Reply, Reporter
 from .._own_span import OwnSpan
 from .._processor import processor_of
 from .._sources.messages.parsing import RequestedCall
+from .._sources.pricing import was_cut_off_by
 from .._sources.spans.dialects import genai
 from .._sources.spans.first_hand import FirstHandCall, current_call
 from .._sources.spans.identity import identity_facts
@@ -74,18 +75,19 @@ class Run:
             current_call.set(before)  # not by a token, since a stream may be closed in another context
 
     def fail_call(self, call: FirstHandCall, error: BaseException, request: Reply) -> None:
-        """A call that failed is no step. One that was cancelled has cost tokens, which are estimated."""
-        if isinstance(error, Exception):
+        """A call that failed is no step. After a time-out or a cancellation, the provider bills it all the same."""
+        if call.ended_ns is None:
             call.end()
-        elif call.ended_ns is None:
-            self.add_reply(call, lambda: request)
+            with contained():
+                if was_cut_off_by(error) and self._reporter().loop.limits_usage:
+                    self.add_reply(call, lambda: request, is_step=False)
 
-    def add_reply(self, call: FirstHandCall, read_reply: Callable[[], Reply]) -> None:
+    def add_reply(self, call: FirstHandCall, read_reply: Callable[[], Reply], *, is_step: bool = True) -> None:
         with contained():
             reply, reporter, now_ns = read_reply(), self._reporter(), time_ns()
             call.end(reply.usage, tuple(each.name for each in reply.calls))
             self.waiting.update({each.id: (each, now_ns) for each in reply.calls})
-            facts = reporter.reply_facts(reply, call.started_ns, now_ns, 0)
+            facts = reporter.reply_facts(reply, call.started_ns, now_ns, 0, is_step=is_step)
             reporter.record([*identity_facts(self.span, facts, self.processor._tracker.conversations), *facts])
 
     def expect(self, call: RequestedCall) -> None:

@@ -11,7 +11,7 @@ from ..._guard.guard import Guard
 from ..._guard.reporter import Caller, Reply
 from ..._sources.messages.history import is_unique
 from ..._sources.messages.parsing import RequestedCall
-from ..._sources.pricing import is_cut_off
+from ..._sources.pricing import was_cut_off_by
 from ..._sources.spans.duplicates import OPENING_TOKENS
 from ..._sources.usage import provider_usage
 from ..._sources.values import to_text
@@ -154,7 +154,7 @@ class Exchange:
 
     def take_failure(self, error: BaseException, model: str | None = None) -> None:
         """After a time-out or a cancellation, the provider bills the call all the same."""
-        if self._call.ended_ns is None and self.loop.limits_usage and is_cut_off(type(error).__name__):
+        if self._call.ended_ns is None and self.loop.limits_usage and was_cut_off_by(error):
             self._reporter.add_reply(self._report({}, model), self._call, is_step=False)
         self.end_call()
 

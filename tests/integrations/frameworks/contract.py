@@ -444,6 +444,19 @@ class FirstHand:
         assert self.run(talk.task, guard=guard).stop.evidence["used"] == 220 + 270 + 320
         assert (decisions[-1].reason, telemetry.decisions) == ("max_tokens", [])
 
+    @pytest.mark.parametrize(("failure", "reason"), [(TimeoutError, "quota"), (ConnectionRefusedError, None)])
+    def test_a_call_that_timed_out_is_paid_for(self, server, monkeypatch, failure, reason):
+        def fail(*_, **__):
+            raise failure
+
+        guard = otel_loopguard.Guard(Policy(quotas=[otel_loopguard.Quota(max_tokens=10)]))
+        with monkeypatch.context() as patch:
+            patch.setattr("openai._base_client.BaseClient._build_request", fail)
+            with pytest.raises(failure):
+                self.run(server.begin("polls").task, guard=guard)
+        with tracer.start_as_current_span("request") as request:
+            assert guard.decision(request.get_span_context().trace_id).reason == reason
+
 
 def assert_says_how_to_instrument(run, server, notices, cure):
     talk = server.begin("polls")
