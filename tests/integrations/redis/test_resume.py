@@ -118,6 +118,16 @@ def test_a_loops_own_reason_holds_everywhere_in_observe_mode(make_process):
     assert verdicts(rig) == [("stop", "needs_human")]
 
 
+def test_a_loops_own_stop_is_saved_whatever_its_message(make_process):
+    rig = make_process()
+    with loop("fix", loop_id="job") as run:
+        run.stop("needs_human", "caf\udce9 " * 100_000)
+    assert rig.guard.force_flush()
+    decision = make_process().guard.decision(loop_id="job")
+    assert (decision.reason, decision.message[:3]) == ("needs_human", "caf")
+    assert len(decision.message) < 10_000
+
+
 def test_the_functions_take_the_ids_that_decisions_give(make_process):
     operator, agent = make_process(), make_process()
     with agent.span() as root, agent.named("outer"):
