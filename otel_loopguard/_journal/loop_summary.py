@@ -160,6 +160,11 @@ class LoopSummary(Struct, omit_defaults=True, eq=False):
         return not self.iterations.count and bool(self.steps.count or self.pattern == "agent")
 
     @property
+    def is_resumed(self) -> bool:
+        """A joined loop ends at its stop. After a resume it waits for work."""
+        return self.pattern == "joined" and self.last_resume is not None and self.last_resume[0] >= self.updated
+
+    @property
     def named_workers(self) -> Work:
         return self.iterations if self.iterations.workers else self.steps
 

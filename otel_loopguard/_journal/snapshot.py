@@ -48,7 +48,8 @@ class Snapshot:
         """For the dashboard's list."""
         latest = (record for _, record in self.points(loop, _kind(loop), _SPARK_POINTS))
         values = (each.tokens if loop.value is None else each.value for each in latest)
-        return self.overview(loop) | {"spark": [each for each in values if each is not None], "revision": loop.revision}
+        spark = [each for each in values if each is not None]
+        return self.overview(loop) | {"spark": spark, "revision": loop.revision, "isResumed": loop.is_resumed}
 
     def detail(self, loop: LoopSummary, limit: int, before: int, steps_before: int) -> View:
         """`steps` is for loops that have iterations too: otherwise the steps are the trajectory."""

@@ -8,7 +8,7 @@ import msgspec
 
 from .loop_summary import LoopSummary
 
-VERSION = 7
+VERSION = 8
 """Raise this when the tables change, or the same lines come to give other summaries. Indexes are then built again."""
 
 ANY_OF = "(SELECT value FROM json_each(?))"
@@ -21,6 +21,7 @@ def _words(loop: LoopSummary) -> str:
     for last in loop.verdicts[-1:]:
         verb = "warning" if last.action == "warn" else "stopped" if last.enforced else "would stop"
         words.append(f"{verb}: {last.reason}" if last.is_stop or last.action == "warn" else last.reason)
+    words.append(loop.is_resumed and "resumed")
     words.append(f"cut off: {loop.cut_off_by}" if loop.cut_off_by else loop.ending)
     return folded("\n".join(each for each in words if each))
 

@@ -58,7 +58,8 @@ class Actions:
         for loop_id, action in list(self._asked.items()):
             loop = self._journal.detail(loop_id, limit=1)
             is_stopped = loop is not None and loop["decision"] == "stop" and loop["enforced"]
-            if loop is None or loop["status"] != "running" or is_stopped == (action == "stop"):
+            may_go_on = loop is not None and (loop["canResume"] if action == "resume" else loop["status"] == "running")
+            if not may_go_on or is_stopped == (action == "stop"):
                 self._asked.pop(loop_id, None)
         return dict(self._asked)
 

@@ -27,12 +27,12 @@ def take_unannounced(tree: LoopTree) -> Iterator[Event]:
     for each in kept:
         if (loop := tree.loops.get(each.loop_id)) is None:
             continue
-        about = loop.ref, each.time_ns
+        about, tally = (loop.ref, each.time_ns), loop.tally()
         if each.verdict is not None:
-            yield Decided(*about, None, loop.decision(each.verdict), each.verdict, each.depth, loop.own_steps)
+            yield Decided(*about, None, loop.decision(each.verdict), each.verdict, each.depth, loop.own_steps, tally)
         elif each.grant is not None:
             yield Resumed(*about, each.grant)
         elif each.has_ended:
-            yield LoopEnded(*about, None, loop.decision(), each.depth, "completed", success=loop.success)
+            yield LoopEnded(*about, None, loop.decision(), each.depth, "completed", success=loop.success, tally=tally)
         else:
             yield LoopStarted(*about)

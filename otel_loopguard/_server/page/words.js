@@ -119,6 +119,7 @@ export function headline(loop) {
   if (loop.pending) return [`${capital(loop.pending)} pending`, "warn"];
   if (loop.cutOffBy) return [`Cut off: ${spaced(loop.cutOffBy)}`, "bad"];
   if (loop.decision === "stop") return [verdictWords(loop), verdictTone(loop)];
+  if (loop.status === "completed" && loop.isResumed) return ["Resumed", "accent"];
   if (loop.status === "abandoned") return ["Abandoned", "lost"];
   if (loop.status !== "running") return [capital(loop.status), loop.status === "completed" ? "plain" : "bad"];
   if (loop.decision === "warn") return [verdictWords(loop), "warn"];

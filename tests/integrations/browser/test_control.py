@@ -1,5 +1,7 @@
 """Stopping and resuming a running loop from the page, through a real Redis server and through serve."""
 
+import time
+
 import httpx
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -59,6 +61,26 @@ def test_resuming_past_a_limit_takes_a_grant(page, dashboard, make_rig, journal,
         wait_until(lambda: not rig.guard.should_stop())
         rig.iteration(7)
         assert rig.guard.decision().evidence == {"used": 3, "limit": 3}
+
+
+def test_a_joined_loop_reads_as_resumed_until_it_has_work(page, dashboard, make_rig, journal, redis):
+    rig = make_rig(Policy(budget=Budget(max_steps=1)), journal=journal, redis_url=redis.url)
+
+    def request():
+        with rig.span("request", {"loopguard.id": "chat-7"}):
+            rig.clock = time.time_ns()
+            rig.chat(seconds=0)
+        rig.guard.force_flush()
+
+    request()
+    page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
+    confirm(page, "Resume", steps="5")
+    expect(page.locator("#detail .badge").first).to_have_text("Resume pending")
+    wait_until(lambda: not rig.guard.should_stop(loop_id="chat-7"))
+    expect(page.locator("#detail .badge").first).to_have_text("Resumed")
+    expect(page.locator("#loops")).to_contain_text("1 step · 110 tokens")
+    request()
+    expect(page.locator("#detail .badge").first).to_have_text("Completed")
 
 
 def test_stop_resume_and_mark_in_serve(page, command, make_rig, journal):
