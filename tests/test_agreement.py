@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from opentelemetry import baggage, context, propagate
@@ -16,6 +17,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import use_span
 
 from otel_loopguard import load_policy
+from otel_loopguard._commands.replay import player
 from tests.journal.lines import objects
 from tests.replay.recordings import finished, protobuf, replayed
 from tests.serve.scenes import Server
@@ -116,7 +118,19 @@ def policy_file(tmp_path):
 
 
 def replayed_loops(spans, policy_file):
-    return [loop for trace in replayed(protobuf(spans), "--policy", policy_file) for loop in trace["loops"]]
+    """In the policy's own modes. A replay otherwise only observes."""
+    with mock.patch.object(player, "_observing", lambda policy: policy):
+        return [loop for trace in replayed(protobuf(spans), "--policy", policy_file) for loop in trace["loops"]]
+
+
+def announced_in(loops, scenario):
+    by_loop = {}
+    for loop in loops:
+        for event in loop["timeline"]:
+            if event["event"] == "decision" and event["action"] != "continue":
+                verdict = event["action"], event["reason"], event["message"]
+                by_loop.setdefault(scenario.key(loop["loop_id"]), []).append(verdict)
+    return by_loop
 
 
 def around(loop, by_id):
@@ -163,16 +177,20 @@ def test_reads_a_journal_replay_and_serve_change_no_decision(make_rig, policy_fi
     read = Scenario(make_rig, policy_file, seed, "journal", reads=True, journal=tmp_path / "journal.jsonl")
     assert read.announced() == expected
 
-    loops, again = replayed_loops(spans, policy_file), {}
-    for loop in loops:
-        for event in loop["timeline"]:
-            if event["event"] == "decision" and event["action"] != "continue":
-                again.setdefault(plain.key(loop["loop_id"]), []).append(
-                    (event["action"], event["reason"], event["message"])
-                )
-    assert again == expected
+    loops = replayed_loops(spans, policy_file)
+    assert announced_in(loops, plain) == expected
     assert_journal_agrees(tmp_path / "journal.jsonl", read, plain, policy_file)
     assert_serve_agrees(loops, spans, policy_file)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_replay_decides_as_a_guard_that_observes(make_rig, policy_file, monkeypatch, seed):
+    with monkeypatch.context() as observing:
+        observing.setenv("LOOPGUARD_MODE", "observe")
+        save_after_each_change(observing)
+        live = Scenario(make_rig, policy_file, seed, "observed")
+    traces = replayed(protobuf(finished(live.rig)), "--policy", policy_file)
+    assert announced_in([loop for trace in traces for loop in trace["loops"]], live) == live.announced()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from .steps import Usage
+
 # The bounds keep NaN and infinity in a damaged journal out of its sums.
 _Dollars = Annotated[float, Meta(ge=-1e100, le=1e100)]
 
@@ -19,6 +21,11 @@ class Amounts(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False)
     estimated_tokens: int = 0
     """The part of the tokens that is an estimate; likewise of the cost."""
     estimated_cost_usd: _Dollars = 0.0
+
+    @classmethod
+    def of(cls, usage: Usage | None, steps: int) -> Amounts:
+        used = (usage.tokens, usage.cost_usd, usage.estimated_tokens, usage.estimated_cost_usd) if usage else ()
+        return cls(0, steps, *used)
 
     def __add__(self, other: Amounts) -> Amounts:
         return Amounts(
@@ -62,4 +69,4 @@ class Tally(Struct, frozen=True, gc=False):
     after_stop: Amounts = NOTHING
     """The part that came after a would-be stop."""
     saved: Amounts = NOTHING
-    """The part of `after_stop` that no other loop claims, so that it can be added up over loops."""
+    """What its would-be stop saves. No other loop claims that, so it can be added up over loops."""

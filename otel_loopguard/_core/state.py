@@ -25,6 +25,10 @@ class Verdict(NamedTuple):
     def reason(self) -> str | None:
         return self.finding.reason if self.finding else None
 
+    @property
+    def is_would_be_stop(self) -> bool:
+        return self.action is Action.STOP and not self.is_stopped
+
     def says_the_same_as(self, other: Verdict) -> bool:
         return (self.action, self.reason, self.is_stopped) == (other.action, other.reason, other.is_stopped)
 
@@ -64,8 +68,10 @@ class LoopState(Struct, omit_defaults=True):
     """The part of the totals that the loops inside it used."""
     at_stop: Amounts | None = None
     """The totals at its first would-be stop, with the call that caused it, which an enforced run pays for too."""
-    saved_elsewhere: Amounts = NOTHING
-    """The part of the totals since then that the would-be stop of another loop has claimed."""
+    saved: Amounts = NOTHING
+    """The work, in any loop, that its would-be stop saves."""
+    saved_inside: Amounts = NOTHING
+    """Observed, the part of the totals that inner loops' would-be stops save. Its budget does not count that."""
     trend: ScoreTrend | None = None
     verdict: Verdict = GO_ON
     _is_last_scored: bool = False
@@ -102,7 +108,7 @@ class LoopState(Struct, omit_defaults=True):
         self.check_budget(now_ns)
 
     def add_usage(self, usage: Usage | None, steps: int, is_inner: bool, is_saved: bool) -> None:
-        """`is_saved` means that the would-be stop of another loop has claimed it."""
+        """`is_saved` means that the would-be stop of an inner loop has claimed it."""
         self.steps += steps
         if usage is not None:
             self.input_tokens += usage.input_tokens
@@ -112,13 +118,10 @@ class LoopState(Struct, omit_defaults=True):
                 self.cost_usd = (self.cost_usd or 0.0) + usage.cost_usd
             self.estimated_tokens += usage.estimated_tokens
             self.estimated_cost_usd += usage.estimated_cost_usd
-        if is_inner or is_saved:
-            used = (usage.tokens, usage.cost_usd, usage.estimated_tokens, usage.estimated_cost_usd) if usage else ()
-            amounts = Amounts(0, steps, *used)
-            if is_inner:
-                self.inner += amounts
-            if is_saved and self.at_stop is not None:
-                self.saved_elsewhere += amounts
+        if is_inner:
+            self.inner += (amounts := Amounts.of(usage, steps))
+            if is_saved and not self.is_enforced:
+                self.saved_inside += amounts
 
     def add_refusal(self) -> None:
         self.refused_calls += 1
@@ -126,14 +129,15 @@ class LoopState(Struct, omit_defaults=True):
     def check_budget(self, now_ns: int) -> None:
         if now_ns > self.latest_ns:
             self.latest_ns = now_ns
-        budget, finding = self.budget, None
+        budget, saved, finding = self.budget, self.saved_inside, None
+        steps, tokens = self.steps - saved.steps, self.input_tokens + self.output_tokens - saved.tokens
         if budget.max_iterations is not None and self.iterations >= budget.max_iterations:
             finding = limit_reached(Reason.MAX_ITERATIONS, self.iterations, budget.max_iterations)
-        elif budget.max_steps is not None and self.steps >= budget.max_steps:
-            finding = limit_reached(Reason.MAX_STEPS, self.steps, budget.max_steps)
-        elif budget.max_tokens is not None and (tokens := self.input_tokens + self.output_tokens) >= budget.max_tokens:
+        elif budget.max_steps is not None and steps >= budget.max_steps:
+            finding = limit_reached(Reason.MAX_STEPS, steps, budget.max_steps)
+        elif budget.max_tokens is not None and tokens >= budget.max_tokens:
             finding = limit_reached(Reason.MAX_TOKENS, tokens, budget.max_tokens, self.estimated_tokens)
-        elif budget.max_cost_usd is not None and (cost := round(self.cost_usd or 0.0, 10)) >= budget.max_cost_usd:
+        elif budget.max_cost_usd is not None and (cost := self._cost_against_budget()) >= budget.max_cost_usd:
             finding = limit_reached(Reason.MAX_COST_USD, cost, budget.max_cost_usd, round(self.estimated_cost_usd, 10))
         elif budget.max_seconds is not None:
             finding = self.overtime(self.latest_ns)
@@ -190,8 +194,7 @@ class LoopState(Struct, omit_defaults=True):
         totals = Amounts(self.iterations, self.steps, tokens, cost, self.estimated_tokens, self.estimated_cost_usd)
         if self.at_stop is None:
             return Tally(self.started_ns, step, totals, self.inner)
-        after_stop = totals - self.at_stop
-        return Tally(self.started_ns, step, totals, self.inner, after_stop, after_stop - self.saved_elsewhere)
+        return Tally(self.started_ns, step, totals, self.inner, totals - self.at_stop, self.saved)
 
     def decision(self, verdict: Verdict | None = None, **about_the_loop: Any) -> Decision:
         trend, (action, finding, is_stopped) = self.trend, verdict or self.verdict
@@ -214,6 +217,9 @@ class LoopState(Struct, omit_defaults=True):
             rollback=bool(trend and (trend.value != trend.best_value or not self._is_last_scored)),
             **about_the_loop,
         )
+
+    def _cost_against_budget(self) -> float:
+        return round((self.cost_usd or 0.0) - (self.saved_inside.cost_usd or 0.0), 10)
 
     def _set_budget(self, budget: Budget) -> None:
         self.budget = self.granted.added_to(budget) if self.granted else budget

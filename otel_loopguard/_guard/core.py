@@ -13,7 +13,7 @@ from .._core.loops import answers, sharing
 from .._core.loops.answers import Question
 from .._core.loops.claim_places import conversation_loop, conversations_in
 from .._core.loops.events import BlindSpotFound, Decided, Event, LoopEnded, OpinionWanted, Publish
-from .._core.loops.facts import MANUAL_STOP, Fact, ResetRequested, ResumeRequested, StopRequested
+from .._core.loops.facts import MANUAL_STOP, Fact, OuterStopSeen, ResetRequested, ResumeRequested, StopRequested
 from .._core.loops.identity import Account
 from .._core.loops.loop import Loop
 from .._core.loops.quotas import QuotaLedger, by_balance, quota_stop, unrecorded_stop, used_up
@@ -214,8 +214,15 @@ class GuardCore:
         for fact in facts:
             if fact.loop.is_in_a_joined_loop:
                 applied = partial(self._update_outer_trees, facts, publish, applied)
+                facts = [*facts, *self._outer_stop(fact)]
                 break
         self.store.update(facts[0].loop.key, facts, publish, applied)
+
+    def _outer_stop(self, fact: Fact) -> list[Fact]:
+        """A tree cannot see the would-be stops of the trees around it."""
+        around = [(ref, self.store.get(ref.key)) for ref in fact.loop.outwards() if ref.key != fact.loop.key]
+        stopped = [ref for ref, tree in around if tree and ref.address in tree.would_be_stops]
+        return [OuterStopSeen(stopped[-1], fact.time_ns)] if stopped else []
 
     def _update_outer_trees(
         self, facts: Sequence[Fact], publish: Publish, applied: Publish | None, events: Sequence[Event]

@@ -17,13 +17,14 @@ observers: list[Listener] = []
 class Publisher:
     """A listener is given the kinds of event that it names, or else all."""
 
-    def __init__(self, problems: Problems) -> None:
+    def __init__(self, problems: Problems, *, logs_blind_spots: bool = True) -> None:
         self._problems = problems
         self._listeners: dict[type, list[tuple[str, Listener]]] = {kind: [] for kind in get_args(Event)}
         self._outputs: list[Output] = []
         self.charge: Listener = lambda event: None
         """Charges quotas. It comes after all listeners, since a stop that it causes is later than the whole batch."""
-        self.add_listener("log", lambda event: problems.warn(event.message, event.code), BlindSpotFound)
+        if logs_blind_spots:
+            self.add_listener("log", lambda event: problems.warn(event.message, event.code), BlindSpotFound)
         self.add_listener("log", lambda event: problems.fault(event.component, event.error), FaultContained)
 
     def add_listener(self, component: str, listener: Callable[[Any], None], *kinds: type) -> None:

@@ -95,11 +95,11 @@ def test_a_saving_inside_another_counts_once(make_rig, journal):
     with rig.named("outer"):
         with rig.agent():
             work(rig, 10)
-        work(rig, 2)
+        work(rig, 5)
     rig.guard.force_flush()
     found = report(journal)
-    assert (found["tokens"], found["stopped"]) == (1200, 2)
-    assert found["saved_tokens"] == 800  # the last eight steps came after a stop
+    assert (found["tokens"], found["stopped"]) == (1500, 2)
+    assert found["saved_tokens"] == 800  # enforced, the run would end at the outer budget
 
 
 def test_the_call_that_crosses_a_budget_is_not_saved(make_rig, journal):

@@ -1,12 +1,14 @@
 """What the journal says of a run is what happened to it."""
 
 import time
+import uuid
 
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from otel_loopguard import Budget, Policy, Quota, feedback, loop
 from tests.journal.lines import line, metrics, objects, run
+from tests.replay.recordings import command, finished, json_of
 from tests.support.rig import trace_id
 from tests.support.spending import CHAT, counts, sent
 
@@ -28,9 +30,9 @@ def research(rig, name, topics):
             rig.tool("search", topic, f"All about {topic}.")
 
 
-def requests(rig, count, topics, agents=("helper",)):
+def requests(rig, count, topics, agents=("helper",), marks=None):
     for _ in range(count):
-        with rig.span("request", {"user.id": "ada"}):
+        with rig.span("request", {"user.id": "ada", **(marks or {})}):
             for name in agents:
                 research(rig, name, topics)
 
@@ -42,17 +44,41 @@ def requests(rig, count, topics, agents=("helper",)):
         ({"budget": Budget(max_steps=2)}, TOPICS),
         ({"quotas": [Quota(per="user.id", max_cost_usd=10.5)]}, TOPICS),
         ({}, ["tides"] * 8),
+        ({"budget": Budget(max_steps=22)}, ["tides"] * 12),
     ],
 )
 @pytest.mark.parametrize("agents", [["helper"], ["first", "second", "third"]])
-def test_the_saving_is_what_an_enforced_run_does_not_spend(make_rig, tmp_path, settings, topics, agents):
-    found = {}
+@pytest.mark.parametrize("mark", ["note", "loopguard.name", "loopguard.id"])
+def test_observing_counts_the_stops_and_the_saving_of_enforcing(make_rig, tmp_path, settings, topics, agents, mark):
+    found, stops = {}, {}
     for mode in ("observe", "enforce"):
         rig = make_rig(Policy(mode=mode, **settings), journal=tmp_path / mode)
-        requests(rig, 3, topics, agents)
+        requests(rig, 3, topics, agents, {mark: uuid.uuid4().hex})
         found[mode] = report(rig, tmp_path / mode)
+        stops[mode] = found[mode]["stopped"], rig.total("loopguard.decisions", action="stop")
+    assert stops["observe"] == stops["enforce"] > (0, 0)
     for amount in ("cost_usd", "tokens"):
         assert found["observe"][f"saved_{amount}"] == found["observe"][amount] - found["enforce"][amount] > 0
+
+
+def test_after_a_resume_the_next_would_be_stop_counts(make_rig):
+    rig = make_rig(Policy(mode="observe", budget=Budget(max_cost_usd=3)))
+    with rig.span():
+        research(rig, "first", TOPICS[:3])
+        rig.guard.resume(extra_cost_usd=2)
+        research(rig, "second", TOPICS[:2])
+        research(rig, "third", TOPICS)
+    assert [each.evidence["limit"] for each in rig.decisions if each.action == "stop"] == [3, 5]
+
+
+def test_a_replay_finds_the_stops_and_the_saving_that_the_report_does(rig, journal, tmp_path):
+    requests(rig, 2, TOPICS, ["first", "second"])
+    (recording := tmp_path / "spans.pb").write_bytes(encode_spans(finished(rig)).SerializeToString())
+    (policy := tmp_path / "policy.toml").write_text("[budget]\nmax_cost_usd = 3")
+    (found,) = json_of(command("report", "--json", "--policy", policy, recording))
+    summary = command("replay", "--policy", policy, recording).stdout.splitlines()[-1]
+    assert (found["stopped"], found["saved_cost_usd"]) == (2, 26)
+    assert ("2 stopped" in summary, summary.endswith("$26.00.")) == (True, True)
 
 
 def test_a_run_in_a_journal_and_a_recording_counts_once(rig, make_rig, journal, tmp_path):
@@ -179,9 +205,9 @@ def test_the_excerpt_is_shown_as_text(make_rig, journal):
         for _ in range(6):
             rig.step("search", "[red]moss", "<b>None</b>")
     assert report(rig, journal)["repeated"][0]["call"] == "search [red]moss"
-    for command in (["history"], ["metrics", "helper"], ["report"]):
-        text = run(journal, *command).stdout
-        assert ("[red]moss" in text, "<b>None</b>" in text) == (True, True), command
+    for words in (["history"], ["metrics", "helper"], ["report"]):
+        text = run(journal, *words).stdout
+        assert ("[red]moss" in text, "<b>None</b>" in text) == (True, True), words
     run(journal, "report", "--html", str(page := journal.with_name("report.html")))
     assert "&lt;b&gt;None" in page.read_text()
 

@@ -70,7 +70,7 @@ class Collector:
         loops = list(self._loops.get(key, {}).values())
         for replayed in loops:
             if loop := find_loop(self._find, replayed.loop):
-                replayed.decision = self._stretch(loop.ref).decision = loop.decision()
+                replayed.decision = self._stretch(loop.ref).decision = loop.announced_decision()
         self._is_finishing = True
         yield
         self._is_finishing = False
@@ -90,7 +90,7 @@ class Collector:
         if loop := find_loop(self._find, ref):
             replayed.loop, replayed.started_ns = loop.ref, loop.state.started_ns
             if ref.kind == "joined" and not self._is_finishing:
-                stretch.decision = replayed.decision = loop.decision()  # it may go on in another trace
+                stretch.decision = replayed.decision = loop.announced_decision()  # it may go on in another trace
         return stretch
 
     def _replayed(self, ref: LoopRef) -> ReplayedLoop | None:
@@ -102,16 +102,16 @@ class Collector:
 
     def _count(self, event: IterationEnded | UsageAdded) -> None:
         self.trace.totals.count(event)
-        is_after_stop = False
-        for ref in reversed(list(event.loop.outwards())):
-            replayed = self._replayed(ref)
-            is_after_stop |= replayed is not None and replayed.stop is not None
-            # As in a loop's totals, usage rolls up and iterations do not.
-            if replayed and is_after_stop and (ref is event.loop or isinstance(event, UsageAdded)):
+        if event.after_stop_of is None:
+            return
+        self.after_stop.count(event)
+        # As in a loop's totals, usage rolls up and iterations do not.
+        for ref in event.loop.outwards() if isinstance(event, UsageAdded) else [event.loop]:
+            if replayed := self._replayed(ref):
                 replayed.after_stop.count(event)
                 self._stretch(ref).after_stop.count(event)
-        if is_after_stop:
-            self.after_stop.count(event)
+            if ref.address == event.after_stop_of:
+                break
 
     def _add_to_timeline(self, stretch: Stretch, event: TimelineEvent) -> None:
         """A step is reported when the next one begins, but belongs before the verdicts that it caused."""

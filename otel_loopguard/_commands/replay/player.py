@@ -4,16 +4,19 @@ import heapq
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import count
 
-from ..._core.loops.events import Decided, Event, FaultContained, JudgeCalled, Listener, LoopEnded
+from ..._core.loops.events import Decided, Event, JudgeCalled, Listener, LoopEnded
 from ..._core.loops.quotas import charge_quotas
 from ..._core.loops.reference import Key
 from ..._core.policy import Policy
 from ..._core.steps import Usage
 from ..._guard.core import GuardCore
 from ..._guard.judge.asker import Asking
+from ..._outputs.publisher import Publisher
 from ..._sources.recordings.nodes import Position
 from ..._sources.recordings.ordering import RecordedTrace
 from ..._sources.recordings.player import Player
@@ -40,14 +43,18 @@ class Replay:
     def __init__(
         self, recording: Recording, policy: Policy, listen: Listener | None = None, *, asking: Asking = "in_turn"
     ) -> None:
-        self._recording, self._listen = recording, listen
+        policy, publisher = _observing(policy), Publisher(Problems(), logs_blind_spots=False)
+        self._recording = recording
         self._store = MemoryStore(sys.maxsize, math.inf)
-        self._guard = GuardCore(policy, self._store, self._publish, asking=asking)
+        self._guard = GuardCore(policy, self._store, publisher.publish, asking=asking)
         self._guard.has_journal = True
         self._tracker = Tracker(self._guard)
         self._collector = Collector(self._store.get)
-        self._problems = Problems()
-        self._quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
+        publisher.add_listener("replay", self._collect)
+        if listen is not None:
+            publisher.add_listener("replay", listen)
+        quotas = MemoryQuotas(lambda component, message: self._collector.warn(message))
+        publisher.charge = partial(charge_quotas, quotas, self._guard)
         self._numbers = count()
         self._policies = policies_by_agent(policy)
         self._paused: deque[Key] = deque()
@@ -121,19 +128,18 @@ class Replay:
         if len(self._paused) > _MAX_PAUSED:
             store.forget(self._paused.popleft())
 
-    def _publish(self, events: Sequence[Event]) -> None:
-        for event in events:
-            if isinstance(event, FaultContained):
-                self._problems.fault(event.component, event.error)
-            self._collector.listen(
-                self._guard.with_judges_words(event) if isinstance(event, Decided | LoopEnded) else event
-            )
-            if isinstance(event, JudgeCalled):
-                self.judge_calls.append(event.usage or Usage())
-            if self._listen is not None:
-                self._listen(event)
-        for event in events:
-            charge_quotas(self._quotas, self._guard, event)
+    def _collect(self, event: Event) -> None:
+        self._collector.listen(
+            self._guard.with_judges_words(event) if isinstance(event, Decided | LoopEnded) else event
+        )
+        if isinstance(event, JudgeCalled):
+            self.judge_calls.append(event.usage or Usage())
+
+
+def _observing(policy: Policy) -> Policy:
+    """A recording goes on after a stop, as an observed loop does."""
+    loops = {name: replace(each, mode="observe") for name, each in policy.loops.items()}
+    return replace(policy, mode="observe", loops=loops)
 
 
 def _split_runs(spans: list[RecordedSpan]) -> list[list[RecordedSpan]]:

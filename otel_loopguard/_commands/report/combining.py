@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ..._core.loops.events import Event
 from ..._core.policy import Policy
@@ -51,8 +50,7 @@ def _replay_into(
         elif fields:
             lines.append(to_line(fields))
 
-    loops = {name: replace(each, mode="observe") for name, each in policy.loops.items()}
-    replay = Replay(recording, replace(policy, mode="observe", loops=loops), write)
+    replay = Replay(recording, policy, write)
     for trace in replay:
         on_trace(trace)
     twice = f"The journal's verdicts count for the {counted(len(left_out), 'recorded run')} that it has too."

@@ -2,10 +2,11 @@
 
 from msgspec import Struct
 
+from ..amounts import Amounts
 from ..budget import Grant
 from ..decision import Action, Reason
 from ..excerpts import excerpt_of
-from ..state import GO_ON, Verdict
+from ..state import Verdict
 from ..steps import Usage
 from .arrivals import Arrivals
 from .events import Decided, Event, LoopEnded, LoopStarted, TotalsChanged, UsageAdded
@@ -38,6 +39,8 @@ class Loops(Struct, omit_defaults=True, eq=False):
     """The open loops, with the joined ones that have had work in this trace."""
     last_ended: LoopRef | None = None
     ended: list[str] = []
+    would_be_stops: dict[Address, str] = {}
+    """For each loop that enforcing would have stopped, the id of the loop that announced that stop."""
     arrivals: Arrivals | None = None
     """Only for spans that come over the network."""
     is_loaded: bool = False
@@ -75,6 +78,8 @@ class Change(Struct):
     events: list[Event] = []
     changed: list[Loop] = []
     """Those whose verdict may be new."""
+    outer_stop: Address | None = None
+    """A loop in another tree, around those of the facts, that has had a would-be stop."""
 
     def enter(self, ref: LoopRef, has_work: bool = False) -> Loop | None:
         """Open a loop and those around it. Returns it, if it is this tree's."""
@@ -114,7 +119,7 @@ class Change(Struct):
         if ending != "abandoned":
             loop.state.check_budget(fact.time_ns)
         self._announce(loop)
-        about = loop.ref, fact.time_ns, fact.span_id, loop.decision(), self._depth(loop)
+        about = loop.ref, fact.time_ns, fact.span_id, loop.announced_decision(), self._depth(loop)
         self.events.append(
             LoopEnded(*about, ending, was_only_work, loop.success, loop.state.is_unenforced, loop.tally())
         )
@@ -123,10 +128,10 @@ class Change(Struct):
             self.changed.append(outer)
         if not may_resume:
             loop.release_history()
-        if loop is not tree.root:
+        if loop is not tree.root and loop.ref.id != tree.would_be_stops.get(tree.root.ref.address):
             tree.ended.append(loop.ref.id)
-        if len(tree.ended) > MAX_ENDED_LOOPS:
-            tree.loops.pop(tree.ended.pop(0), None)
+        if len(tree.ended) > MAX_ENDED_LOOPS and (oldest := tree.loops.pop(tree.ended.pop(0), None)):
+            tree.would_be_stops.pop(oldest.ref.address, None)
 
     def charge(
         self, innermost: LoopRef, usage: Usage | None, steps: int, tool_calls: int, is_saved: bool = False
@@ -134,18 +139,17 @@ class Change(Struct):
         """Add usage to a loop and to those around it."""
         key, fact, accounts = self.key, self.fact, NOBODY.accounts
         ref: LoopRef | None = innermost
-        counted_steps = steps
+        counted_steps, stopped = steps, self.outermost_stopped(innermost)
         while ref is not None:
             if ref.key == key and (loop := self.tree.loops.get(ref.id)):
                 if ref is innermost:
                     accounts = loop.identity.accounts
                 state = loop.state
-                if not (loop.is_started or is_saved) and loop.announced.action is Action.STOP:
-                    self._announce_would_be_stop(loop)
                 state.tool_calls += tool_calls
                 if usage or counted_steps:
                     state.add_usage(usage, counted_steps, ref is not innermost, is_saved)
-                    is_saved = is_saved or state.at_stop is not None
+                    if stopped and not is_saved:
+                        is_saved = self.credit_stop(loop.ref, Amounts.of(usage, steps), loop)
                     if loop.is_started and not (ref is innermost and loop.is_open):
                         self.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally()))
                 if loop.limits_apply:
@@ -155,43 +159,73 @@ class Change(Struct):
                 counted_steps = 0  # it has a step limit of its own, which the trace's must not undercut
             ref = ref.outer
         if innermost.key == key:
-            added = UsageAdded(innermost, fact.time_ns, fact.span_id, usage, steps, tool_calls, accounts, is_saved)
-            self.events.append(added)
+            used = usage, steps, tool_calls, accounts
+            self.events.append(UsageAdded(innermost, fact.time_ns, fact.span_id, *used, is_saved, stopped))
+
+    def outermost_stopped(self, ref: LoopRef) -> Address | None:
+        """Of a loop and those around it, the outermost that has had a would-be stop."""
+        if not (self.tree.would_be_stops or self.outer_stop):
+            return None
+        stopped = (each.address for each in reversed(list(ref.outwards())))
+        return next((each for each in stopped if each in self.tree.would_be_stops or each == self.outer_stop), None)
+
+    def credit_stop(self, ref: LoopRef, work: Amounts, reporting: Loop) -> bool:
+        """Count work as saved by a loop's would-be stop, if it has one. The caller reports `reporting`'s totals."""
+        announcer = self.tree.loops.get(self.tree.would_be_stops.get(ref.address, ""))
+        if announcer is None or announcer.state.at_stop is None:
+            return False
+        announcer.state.saved += work
+        if announcer is not reporting:
+            self.events.append(TotalsChanged(announcer.ref, announcer.state.latest_ns, announcer.tally()))
+        return True
+
+    def lift_would_be_stop(self, loop: Loop) -> None:
+        if loop.verdict().action is not Action.STOP:
+            self.tree.would_be_stops.pop(loop.ref.address, None)
 
     def announce_changes(self) -> None:
         tree, changed, self.changed = self.tree, self.changed, []
         for loop in changed:
             if loop.announced is loop.state.verdict is loop.quota or (verdict := loop.verdict()) == loop.announced:
                 continue
-            is_repeat = any(each.announced.says_the_same_as(verdict) for each in changed)
-            if not loop.is_started and (is_repeat or (isinstance(self.fact, StopRequested) and tree.listed)):
-                loop.announced = verdict  # an inner loop announces it, and the trace has no work of its own
+            inner = next((each for each in changed if each.announced.says_the_same_as(verdict)), None)
+            # An inner loop announces it, if the trace has no work of its own.
+            if not loop.is_started and inner and verdict.is_would_be_stop:
+                tree.would_be_stops.setdefault(loop.ref.address, inner.ref.id)
+            elif not loop.is_started and (inner or (isinstance(self.fact, StopRequested) and tree.listed)):
+                loop.announced = verdict
             if self._announce(loop) and loop.state.verdict.is_stopped and not loop.has_span and loop is tree.root:
                 self.end(loop, "completed")  # no span's end will do it
 
-    def _announce_would_be_stop(self, trace: Loop) -> None:
-        """A trace left that to an inner loop, and now has work after it which no inner loop's stop accounts for."""
-        if not trace.announced.is_stopped:
-            trace.announced = GO_ON
-            self._announce(trace)
+    def _follows_would_be_stop(self, loop: Loop, verdict: Verdict) -> bool:
+        """Whether enforcing would have ended the work before it came to this verdict."""
+        stops = self.tree.would_be_stops
+        if verdict.is_would_be_stop and verdict.reason == Reason.QUOTA:
+            # A request is told of a quota's stop once.
+            told = (each for each in self.tree.loops.values() if each.announced.reason == Reason.QUOTA)
+            for each in told:
+                if each.ref.address in stops and each.identity.accounts == loop.identity.accounts:
+                    stops.setdefault(loop.ref.address, each.ref.id)
+        is_observed = verdict.is_would_be_stop or (verdict.action is Action.WARN and not loop.state.is_enforced)
+        return is_observed and verdict.reason != Reason.TARGET_MET and self.outermost_stopped(loop.ref) is not None
 
     def _announce(self, loop: Loop) -> bool:
         """Tell the outputs, if the loop's verdict has changed."""
         verdict, fact, text = loop.verdict(), self.fact, loop.recent_text
         if verdict.action is not Action.STOP or not verdict.says_the_same_as(loop.announced):
             text.excerpt = excerpt_of(verdict.finding, text.steps)
-        if verdict.says_the_same_as(loop.announced):
+        if verdict.says_the_same_as(loop.announced) or self._follows_would_be_stop(loop, verdict):
             return False
         loop.announced = verdict
         if not loop.is_started:
             if verdict.finding is None:
                 return False
             self.start(loop, loop.state.started_ns)
-        decision = loop.decision()
-        is_would_be_stop = decision.action is Action.STOP and not decision.enforced
-        if is_would_be_stop and decision.reason != Reason.TARGET_MET and loop.state.at_stop is None:
-            loop.state.at_stop = loop.tally().totals
-        about = loop.ref, fact.time_ns, fact.span_id, decision
+        if verdict.is_would_be_stop:
+            self.tree.would_be_stops[loop.ref.address] = loop.ref.id
+            if verdict.reason != Reason.TARGET_MET and loop.state.at_stop is None:
+                loop.state.at_stop = loop.tally().totals
+        about = loop.ref, fact.time_ns, fact.span_id, loop.decision()
         self.events.append(Decided(*about, verdict, self._depth(loop), loop.own_steps, loop.tally(), text.excerpt))
         return True
 

@@ -14,7 +14,7 @@ from ..state import Verdict
 from ..steps import Usage
 from .facts import Ending, Status
 from .identity import Account
-from .reference import LoopRef
+from .reference import Address, LoopRef
 
 
 class _LoopEvent(Struct, frozen=True):
@@ -46,6 +46,8 @@ class IterationEnded(_WorkEnded, frozen=True):
     gain: float | None
     progressed: bool
     verdict: Verdict
+    after_stop_of: Address | None = None
+    """The outermost loop, of its own and those around it, that has had a would-be stop."""
 
 
 class StepEnded(_WorkEnded, frozen=True):
@@ -65,6 +67,8 @@ class UsageAdded(_LoopEvent, frozen=True):
     accounts: tuple[Account, ...] = ()
     is_saved: bool = False
     """A would-be stop in this tree claims it, so none in another tree may."""
+    after_stop_of: Address | None = None
+    """As for an iteration."""
 
     @property
     def use(self) -> Use:

@@ -154,6 +154,10 @@ class UsageReported(Fact, frozen=True):
     is_saved: bool = False
 
 
+class OuterStopSeen(Fact, frozen=True):
+    """Goes last in a batch. Its loop is around theirs, in another tree, and has had a would-be stop."""
+
+
 class IterationMade(Fact, frozen=True):
     started_ns: int = 0
     score: Score | None = None

@@ -95,6 +95,10 @@ class Loop(Struct, omit_defaults=True, eq=False):
             conversation_id=self.identity.conversation_id,
         )
 
+    def announced_decision(self) -> Decision:
+        """Without a verdict that was kept from the outputs, because it follows a would-be stop."""
+        return self.decision(None if self.verdict().says_the_same_as(self.announced) else self.announced)
+
     def with_judges_words(self, decision: Decision) -> Decision:
         """Adds the judge's explanation. It may quote content, so it is given to callers and never put in an event."""
         opinion = self.recent_text.opinion if decision.reason == Reason.JUDGED_STUCK else None

@@ -9,6 +9,9 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from ..amounts import Amounts
 from ..steps import Usage
 from . import adoption, blind_spots, claims, facts, opinions
 from .change import Change, Loops
@@ -39,6 +42,8 @@ class LoopTree(Loops):
         if self.is_loaded:
             self.take_policies(ref for fact in batch for ref in fact.loop.outwards())
         change = Change(self, self.loops[self.root_id].ref.key, first)
+        if type(batch[-1]) is facts.OuterStopSeen:
+            change.outer_stop, batch = batch[-1].loop.address, batch[:-1]
         for fact in batch:
             change.fact = fact
             try:
@@ -106,8 +111,12 @@ def _add_usage(change: Change, fact: facts.UsageReported) -> None:
 
 def _add_iteration(change: Change, fact: facts.IterationMade) -> None:
     if loop := change.enter(fact.loop, has_work=True):
+        stopped = change.outermost_stopped(loop.ref)
+        for ref in loop.ref.outwards() if stopped else ():
+            if change.credit_stop(ref, Amounts(iterations=1), loop):
+                break
         ended = loop.add_iteration(fact, change.events)
-        change.events.append(ended)
+        change.events.append(replace(ended, after_stop_of=stopped) if stopped else ended)
         if fact.agents:
             _score_agents(change, fact.agents, ended.progressed)
 
@@ -197,12 +206,14 @@ def _reset(change: Change, fact: facts.ResetRequested) -> None:
             is_idle = loop.ref.kind == "joined" and not loop.has_span
             change.events.append(TotalsChanged(loop.ref, fact.time_ns, loop.tally(), is_idle=is_idle))
         loop.reset(fact.time_ns)
+        change.lift_would_be_stop(loop)
         change.changed.append(loop)
 
 
 def _resume(change: Change, fact: facts.ResumeRequested) -> None:
     if loop := change.tree.own(fact.loop):
         loop.resume(fact.grant, fact.time_ns, is_over_quota=fact.is_over_quota)
+        change.lift_would_be_stop(loop)
         change.events.append(Resumed(loop.ref, fact.time_ns, fact.grant))
 
 

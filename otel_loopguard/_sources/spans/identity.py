@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..._core.decision import Action
 from ..._core.loops.answers import FindTree, find_loop
 from ..._core.loops.blind_spots import BlindSpot
 from ..._core.loops.facts import BlindSpotSeen, CallsMade, Fact, HistoryInherited, IdentitySeen
@@ -36,7 +37,7 @@ class Conversations:
         paused = find_loop(self._find, latest) if latest else None
         if paused is None or paused.is_open or paused.assembler is None:
             return None
-        past = paused.assembler.as_past_run(is_stopped=paused.state.verdict.is_stopped)
+        past = paused.assembler.as_past_run(is_stopped=paused.state.verdict.action is Action.STOP)
         return HistoryInherited(loop, time_ns, past=past, recent_text=paused.recent_text.copy())
 
 
