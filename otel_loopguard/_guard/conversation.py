@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from .._core.decision import ADVICE_PREFIX, Action, Decision, Reason
-from .._core.loops.facts import Fact
+from .._core.loops.facts import Fact, LoopOpened
 from .._core.loops.loop import Loop
 from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
 from .._core.steps import ToolCall
@@ -219,16 +219,18 @@ class Conversation:
         return _step_key(last_result) not in (0, bookmark.step, bookmark.step_before)
 
     def _read_turn_again(self, last: PastStep, kept: Bookmark) -> None:
-        """As a new loop. The advice that its steps had stays as it was."""
+        """As a new loop. Its steps keep their advice, and no quota, outer loop or conversation counts them again."""
         self.bookmark, words_for, self._words_for = kept, self._words_for, None
         self._begin_turn()
-        identity = self.reporter.identity
-        self.reporter.identity = identity._replace(accounts=())  # the quotas have had these steps
+        reporter, opened = self.reporter, LoopOpened(self.reporter.loop, time_ns())
+        reporter.core.record([opened])
+        self.reporter = Reporter(reporter.core, reporter.loop.replace(outer=None))
         newest_first = chain([last], steps_newest_first(self._messages[: last.start]))
         for step in reversed(list(takewhile(lambda step: step.calls, newest_first))):
             self._add(_Found(step, self._key_of(step), None), None)
         self._words_for, self.bookmark = words_for, replace(self.bookmark, advised=kept.advised)
-        self.reporter.identity = identity
+        self.reporter = reporter
+        reporter.record([opened])  # this puts it back in the loops around it
 
     def _is_written_after_a_stop(self, step: PastStep) -> bool:
         return step.prompt is not None and self.reporter.decision(asks_for_news=False).should_stop

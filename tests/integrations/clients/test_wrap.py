@@ -247,6 +247,26 @@ def test_going_back_in_a_turn_charges_no_step_to_a_quota_again(provider):
     assert stop_decision(agent.go_on()) is None
 
 
+def test_going_back_in_a_turn_charges_no_step_to_the_loop_around_again(rig, provider):
+    with loop("support", policy=Policy(budget=Budget(max_tokens=10**6))) as run:
+        agent = Chat(provider.url, wrap)
+        agent.run("healthy", steps=6)
+        del agent.history[7:]
+        agent.go_on()
+        totals = run.decision.totals
+    assert (totals.steps, totals.tool_calls, totals.tokens) == (10, 8, 1100)
+
+
+def test_going_back_in_a_turn_uses_up_no_limited_call(make_rig, provider):
+    with make_rig(Policy(tools={"refund": ToolPolicy(max_identical_calls=2)})).span():
+        agent = Chat(provider.url, wrap)
+        agent.run("refunds_again", steps=2)
+        resource, request = agent.request()
+        resource.create(**request, stream=True).close()
+        del agent.history[3:]
+        assert (stop_decision(agent.go_on()), agent.ran.count("refund")) == (None, 2)
+
+
 @pytest.mark.parametrize("kind", [Chat, Responses, Messages])
 def test_advice_stays_where_it_was_after_each_restart(kind, provider):
     agent = kind(provider.url)
