@@ -3,12 +3,14 @@
 import os
 import random
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 
 from otel_loopguard import Budget, Policy, Quota
 from tests.serve.scenes import AGENT, Scene, Server, lines_of
+from tests.support.saving import save_after_each_change
 
 POLICY = Policy(budget=Budget(max_iterations=9, max_tokens=2500), loops={"short": Policy(budget=Budget(max_steps=3))})
 SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "40")))
@@ -115,3 +117,23 @@ def test_the_traces_budget_holds_however_its_work_is_divided_among_loops(seed):
     for batch in deliveries(scene.spans, chance):
         server.send(batch)
     assert server.ask()["should_stop"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_quota_gets_every_call_whichever_span_around_has_its_key(seed, monkeypatch):
+    if seed % 4 == 0:
+        save_after_each_change(monkeypatch)
+    chance, scene, per = random.Random(seed), Scene(), ("user.id", "tenant")[seed % 2]
+    expected = {}
+    with scene.span(chance.choice([None, AGENT])):
+        for user in ["ann", "bob"][: chance.randint(1, 2)]:
+            with scene.span({per: user, **chance.choice([{}, AGENT])}), ExitStack() as between:
+                for _ in range(chance.randint(0, 2)):
+                    between.enter_context(scene.span(chance.choice([None, AGENT]), is_remote=chance.random() < 0.2))
+                add_steps(scene, chance)
+            calls = sum(span.values.get("gen_ai.operation.name") == "chat" for span in scene.spans)
+            expected[user] = 100 * calls - sum(expected.values())
+    server = Server(Policy(quotas=[Quota(per=per, max_tokens=10**6)]))
+    for batch in deliveries(scene.spans, chance):
+        server.send(batch)
+    assert {row["key"]: row["used"] for row in server.http.get("/v1/quotas").json()["quotas"]} == expected

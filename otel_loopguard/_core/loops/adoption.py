@@ -8,7 +8,7 @@ from collections.abc import Mapping, Set
 
 from ..convergence import Score
 from ..decision import Finding
-from .arrivals import FINGERPRINT_BYTES, REMEMBERED_SPANS, Arrivals, AwaitedParent, ReportedCall
+from .arrivals import FINGERPRINT_BYTES, REMEMBERED_SPANS, Arrivals, AwaitedParent, ReportedCall, Uncharged
 from .change import Change
 from .events import Event, StepEnded, TotalsChanged
 from .facts import CallsMade, Fact, UsageReported
@@ -26,6 +26,11 @@ class ParentsAwaited(Fact, frozen=True, kw_only=True):
     changes: Mapping[int, AwaitedParent | None]
     """By span id. None for one that has come."""
     last_calls: tuple[ReportedCall, ...]
+
+
+class ChargesDeferred(Fact, frozen=True, kw_only=True):
+    changes: Mapping[tuple[int, str], Uncharged | None]
+    """To `Arrivals.uncharged`."""
 
 
 class LoopTakenOver(Fact, frozen=True, kw_only=True):
@@ -56,6 +61,11 @@ def await_parents(change: Change, fact: ParentsAwaited) -> None:
     changed = [(span_id, each) for span_id, each in fact.changes.items() if each is not None]
     arrivals.awaited = dict([*others, *changed])
     arrivals.last_calls = fact.last_calls
+
+
+def defer_charges(change: Change, fact: ChargesDeferred) -> None:
+    arrivals = change.tree.arrivals = change.tree.arrivals or Arrivals()
+    arrivals.uncharged = {key: each for key, each in {**arrivals.uncharged, **fact.changes}.items() if each}
 
 
 def take_over(change: Change, fact: LoopTakenOver) -> None:

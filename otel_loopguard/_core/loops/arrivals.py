@@ -24,8 +24,6 @@ class AwaitedParent(Struct, omit_defaults=True):
     """The loops under it that have ended, and that no other has adopted."""
     scores: tuple[Score | None, ...] = ()
     """One for each of the latest iterations."""
-    uncharged: dict[str, Use] = {}
-    """By a quota's label: what was used while nobody knew whose it was."""
     contains: int = 0
     """As `OpenSpan.contains`; likewise the usage."""
     usage: Usage | None = None
@@ -36,6 +34,13 @@ class AwaitedParent(Struct, omit_defaults=True):
     started_ns: int = 0
     """Of its latest work; likewise the end."""
     ended_ns: int = 0
+
+
+class Uncharged(NamedTuple):
+    """What was used while nobody knew whose it was."""
+
+    loop: LoopRef
+    use: Use
 
 
 class ReportedCall(NamedTuple):
@@ -52,6 +57,8 @@ class ReportedCall(NamedTuple):
 class Arrivals(Struct, omit_defaults=True):
     awaited: dict[int, AwaitedParent] = {}
     """By span id."""
+    uncharged: dict[tuple[int, str], Uncharged] = {}
+    """By the nearest span above that has not come, and a quota's label."""
     fingerprints: bytes = b""
     """Those of the latest spans, end to end."""
     last_calls: tuple[ReportedCall, ...] = ()

@@ -287,6 +287,7 @@ _RULES: dict[type[Fact], Callable[[Change, Any], None]] = {
     facts.TurnBegan: _begin_turn,
     adoption.SpanReceived: adoption.receive,
     adoption.ParentsAwaited: adoption.await_parents,
+    adoption.ChargesDeferred: adoption.defer_charges,
     adoption.LoopTakenOver: adoption.take_over,
     adoption.LoopAdopted: adoption.adopt,
 }

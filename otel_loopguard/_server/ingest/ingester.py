@@ -19,9 +19,9 @@ from ..._sources.recordings.otlp_logs import LogEvent
 from ..._sources.recordings.player import Player
 from ..._sources.recordings.span import RecordedSpan, join_by_conversation
 from ..._sources.spans.outcomes import EVALUATION_EVENT
-from ..._sources.spans.reading import IDENTITY_KEYS
 from ..._sources.spans.tracker import Tracker
-from ..._sources.values import Attributes, to_label, to_loop_id
+from ..._sources.values import to_loop_id
+from .late_charges import LateCharges, SeenSpan
 from .log_content import LogContent
 from .part_player import PartPlayer
 from .recorder import SpanRecorder, fingerprint_of
@@ -29,7 +29,6 @@ from .trace_memory import TraceMemory
 
 _Value = TypeVar("_Value")
 _NOTHING_YET = Arrivals()
-_MAX_SPANS_KEPT = 16
 # These make the id of a second report from that of the first, so that content which is sent again counts once.
 _SECOND_REPORT_BITS = 2**63 + 1
 
@@ -43,8 +42,8 @@ class SpanIngester:
         self._tracker = Tracker(self._recorder)
         self._log_content = LogContent(max_log_bytes)
         self._memories: OrderedDict[int, TraceMemory] = OrderedDict()
-        self._whose: OrderedDict[int, dict[int, Attributes]] = OrderedDict()
-        """For work that comes after a span around it: whom that span said it was for, by its id. The root's is 0."""
+        self._seen: OrderedDict[int, dict[int, SeenSpan]] = OrderedDict()
+        """For work that comes after a span around it, which may say whom it was for."""
         self._writing = threading.Lock()
 
     def take(self, spans: Iterable[RecordedSpan]) -> tuple[int, str]:
@@ -94,13 +93,18 @@ class SpanIngester:
         if not new:
             return
         trace = RecordedTrace(new, policy, also_play=arrivals.awaited)
-        self._keep_whose(trace)
-        if not (nodes := trace.in_order()):
-            return
+        charges, self._recorder.usage = LateCharges(self._guard, trace, self._seen.get(trace_id, {})), []
+        if seen := charges.worth_keeping():
+            self._keep(self._seen, trace_id, seen)
+        if nodes := trace.in_order():
+            self._play(trace, nodes, arrivals, charges)
+        charges.settle(max(span.end_ns for span in new), self._recorder.usage)
+
+    def _play(self, trace: RecordedTrace, nodes: list[SpanNode], arrivals: Arrivals, charges: LateCharges) -> None:
         if (arrivals is _NOTHING_YET and trace.roots) or (not arrivals.awaited and _are_remote_requests(trace, nodes)):
             self._play_whole(trace, nodes)
         elif arrivals is not _NOTHING_YET or any(node.is_work for node in nodes):
-            self._play_part(trace, nodes, arrivals)
+            self._play_part(trace, nodes, arrivals, charges)
 
     def _arrivals(self, trace_id: int, spans: list[RecordedSpan]) -> Arrivals:
         tree = self._guard.store.get(trace_id)
@@ -115,7 +119,7 @@ class SpanIngester:
             return arrivals
         self._guard.store.forget(trace_id)
         self._memories.pop(trace_id, None)
-        self._whose.pop(trace_id, None)
+        self._seen.pop(trace_id, None)
         return _NOTHING_YET
 
     def _play_whole(self, trace: RecordedTrace, nodes: list[SpanNode]) -> None:
@@ -124,11 +128,11 @@ class SpanIngester:
             self._recorder.play(player, node)
         player.abandon()
 
-    def _play_part(self, trace: RecordedTrace, nodes: list[SpanNode], arrivals: Arrivals) -> None:
+    def _play_part(self, trace: RecordedTrace, nodes: list[SpanNode], arrivals: Arrivals, charges: LateCharges) -> None:
         memory = self._memories.pop(trace.id, None)
         if memory is None or not memory.is_current(arrivals):
             memory = TraceMemory(trace.id, arrivals)
-        PartPlayer(self._tracker, self._recorder, trace, memory, self._whose.get(trace.id, {})).play_all(nodes)
+        PartPlayer(self._tracker, self._recorder, trace, memory, charges).play_all(nodes)
         calls = [node.span for node in nodes if node.is_call]
         if calls:
             is_model = not trace.nodes[calls[-1].span_id].is_tool
@@ -147,19 +151,6 @@ class SpanIngester:
             ids = trace_id, span_id ^ _SECOND_REPORT_BITS, parent_id
             report = RecordedSpan(span.name, *ids, span.start_ns, span.end_ns, span.values, scope="log events")
             self._take_trace(trace_id, [report])
-
-    def _keep_whose(self, trace: RecordedTrace) -> None:
-        """Only a quota is worth the memory for any span but the root."""
-        quotas, whose = self._guard.policy.quotas, self._whose.get(trace.id, {})
-        keys = IDENTITY_KEYS.union(quota.per for quota in quotas if quota.per)
-        for node in [each for each in trace.nodes.values() if not each.is_call] if quotas else trace.roots[:1]:
-            above = whose.get(node.span.parent_id, {})  # the nodes are in the order of their starts
-            if named := above | {key: to_label(node.span.values[key]) for key in keys.intersection(node.span.values)}:
-                whose[node.span.span_id if node.span.parent_id else 0] = named
-        if whose:
-            self._keep(
-                self._whose, trace.id, dict(sorted(whose.items(), key=lambda pair: not pair[0])[-_MAX_SPANS_KEPT:])
-            )
 
     def _keep(self, kept: OrderedDict[int, _Value], trace_id: int, value: _Value) -> None:
         kept[trace_id] = value

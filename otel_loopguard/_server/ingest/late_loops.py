@@ -6,7 +6,8 @@ from typing import Any
 from ..._core.decision import Action
 from ..._core.loops.adoption import LoopAdopted, LoopTakenOver
 from ..._core.loops.arrivals import AwaitedParent
-from ..._core.loops.facts import CallsMade, Ending, LoopClosed, UsageReported
+from ..._core.loops.facts import CallsMade, Ending, IdentitySeen, LoopClosed, UsageReported
+from ..._core.loops.identity import NOBODY, Identity
 from ..._core.loops.reference import Address, LoopRef
 from ..._core.steps import Usage
 from ..._guard.core import GuardCore
@@ -43,6 +44,15 @@ class LateLoops:
     def describe(self, loop: LoopRef, time_ns: int, **changes: Any) -> None:
         if known := self._guard.find_loop(loop):
             self._guard.record([LoopTakenOver(known.ref.replace(**changes), time_ns)])
+
+    def identify(self, loop: LoopRef, identity: Identity, time_ns: int) -> LoopRef:
+        """A late span may be the first to say whom a loop's work was for. Returns the loop as it is now."""
+        if identity == NOBODY or (known := self._guard.find_loop(loop)) is None:
+            return loop
+        is_news = identity != known.identity and len(identity.accounts) >= len(known.identity.accounts)
+        if is_news and not known.identity.user_id:
+            self._guard.record([IdentitySeen(known.ref, time_ns, identity=identity)])
+        return known.ref
 
     def adopt(self, loop: LoopRef, inside: list[AwaitedParent], time_ns: int, latest: Iterable[CallsMade] = ()) -> None:
         """Finished loops become inner ones. A provisional one was this loop all along, so it hands over and ends."""

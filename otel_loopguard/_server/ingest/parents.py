@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from ..._core.loops.arrivals import AwaitedParent
 from ..._core.loops.reference import LoopRef
-from ..._core.quota import Use
 from ..._sources.recordings.nodes import SpanNode
 
 _MAX_AWAITED = 256
@@ -55,7 +54,7 @@ class Parents:
         for node in path:
             self._offer(left, node)
         left.depth += levels if left.depth else 0
-        left.contains, left.usage, left.uncharged = 0, None, {}  # these go up as the spans are played
+        left.contains, left.usage = 0, None  # these go up as the spans are played
         self._merge(left, self.edit(path[-1].parent_id))
         return known
 
@@ -100,10 +99,6 @@ class Parents:
 def note_latest(parent: AwaitedParent, started_ns: int, ended_ns: int) -> None:
     if ended_ns > parent.ended_ns:
         parent.started_ns, parent.ended_ns = started_ns, ended_ns
-
-
-def add_uncharged(parent: AwaitedParent, label: str, use: Use) -> None:
-    parent.uncharged = {**parent.uncharged, label: parent.uncharged.get(label, Use()).plus(use)}
 
 
 def _owned_loop(parent: AwaitedParent) -> LoopRef | None:

@@ -1,15 +1,9 @@
 """Plays the spans that one export has of a trace that is still running."""
 
-from collections.abc import Mapping
-
 from ..._core.loops.adoption import ParentsAwaited
 from ..._core.loops.arrivals import AwaitedParent
-from ..._core.loops.events import UsageAdded
-from ..._core.loops.facts import CallsMade, IdentitySeen, IterationMade
-from ..._core.loops.identity import NOBODY
-from ..._core.loops.quotas import charge_quotas
+from ..._core.loops.facts import CallsMade, IterationMade
 from ..._core.loops.reference import LoopRef
-from ..._core.steps import Usage
 from ..._sources.recordings.nodes import SpanNode
 from ..._sources.recordings.ordering import MISSING_ROOT_ID, RecordedTrace
 from ..._sources.recordings.player import NO_CONTEXT, Player
@@ -19,9 +13,9 @@ from ..._sources.spans.membership import place_inside
 from ..._sources.spans.open_spans import OpenSpan
 from ..._sources.spans.reading import Report
 from ..._sources.spans.tracker import Tracker
-from ..._sources.values import Attributes
+from .late_charges import LateCharges
 from .late_loops import LateLoops
-from .parents import MAX_KEPT, Inheritance, Parents, add_uncharged, note_latest
+from .parents import MAX_KEPT, Inheritance, Parents, note_latest
 from .placing import Work, innermost_loop, place
 from .recorder import SpanRecorder
 from .trace_memory import TraceMemory
@@ -36,11 +30,10 @@ class PartPlayer(Player):
         recorder: SpanRecorder,
         trace: RecordedTrace,
         memory: TraceMemory,
-        whose: Mapping[int, Attributes],
+        charges: LateCharges,
     ) -> None:
-        """`whose` has what the spans that have come say of whom their work is for, by id. The root's is 0."""
         super().__init__(tracker, trace)
-        self._recorder, self._memory, self._whose = recorder, memory, whose
+        self._recorder, self._memory, self._charges = recorder, memory, charges
         tree = recorder.store.get(trace.id)
         self._parents = Parents(tree.arrivals.awaited if tree and tree.arrivals else {})
         self._loops = LateLoops(recorder.guard, trace.id)
@@ -62,8 +55,6 @@ class PartPlayer(Player):
         try:
             for node in nodes:
                 self._recorder.play(self, node)
-            if self.trace.roots:
-                self._charge_the_rest(nodes[-1].span.end_ns)
         finally:
             self._finish(nodes[-1].span)
 
@@ -119,7 +110,7 @@ class PartPlayer(Player):
             span = memory.placeholders.get(top_id) or OpenSpan(table, key, key[1], None, memory.calls, self.tracker)
             known = self._parents.edit(top_id)
             span.contains, span.usage = known.contains, known.usage
-            if named := self._whose.get(0, {}) | self._whose.get(top_id, {}):
+            if named := dict(self._charges.look_up(top_id).whose):
                 span.report = Report(named)
                 span.set_marks(span.marks, named)
             self._placed[top_id] = memory.placeholders[top_id] = table.spans[key] = span
@@ -138,7 +129,11 @@ class PartPlayer(Player):
             opened.usage = known.usage
             if placeholder := self._memory.placeholders.pop(span.span_id, None):
                 placeholder.parent = opened
-            self._charge(opened, known, span.end_ns)
+            for each in opened.outwards():
+                each.read_marks()
+            loop = known.loop or next(reversed(known.finished), self._trace_loop)
+            self._loops.identify(loop, identity_of(opened), span.end_ns)
+            self._charges.settle(span.end_ns)  # while the loop is open, so that it ends with a quota's stop
 
     def _inherit(self, opened: OpenSpan, inheritance: Inheritance, span: RecordedSpan) -> None:
         loop = place_inside(opened, "call").loop
@@ -147,40 +142,9 @@ class PartPlayer(Player):
             self._loops.take_over(loop, span.end_ns)
         self._loops.adopt(loop, inheritance.adopts, span.end_ns, self._memory.latest_facts)
 
-    def _charge(self, opened: OpenSpan, known: AwaitedParent, time_ns: int) -> None:
-        """A late parent may be the first span to say whom the work inside it was for."""
-        for each in opened.outwards():
-            each.read_marks()
-        identity, guard = identity_of(opened), self._recorder.guard
-        loop = known.loop or next(reversed(known.finished), self._trace_loop)
-        uncharged = dict(known.uncharged)
-        if identity != NOBODY and (found := guard.find_loop(loop)):
-            loop = found.ref
-            if not found.identity.user_id and len(identity.accounts) >= len(found.identity.accounts):
-                guard.record([IdentitySeen(loop, time_ns, identity=identity)])
-        for account in identity.accounts:
-            if guard.quotas is not None and (use := uncharged.pop(account.quota.label, None)):
-                usage = Usage(use.tokens, cost_usd=use.cost_usd)
-                added = UsageAdded(loop, time_ns, opened.id, usage, use.steps, 0, (account,))
-                charge_quotas(guard.quotas, guard, added)
-        for label, use in uncharged.items():
-            add_uncharged(self._parents.edit(self._top_id), label, use)
-
-    def _charge_the_rest(self, time_ns: int) -> None:
-        """The root has come, so the work under a parent that is lost, or came too soon, is for whomever it names."""
-        for span_id, parent in list(self._parents.awaited.items()):
-            if parent.uncharged:
-                self._top_id = span_id
-                self._charge(self._placeholder(), parent, time_ns)
-
     def _note(self, ended: OpenSpan, parent: AwaitedParent, *, is_loose: bool) -> None:
         """Keep what the parent will need of a span that has just been played."""
         recorder = self._recorder
-        for added in recorder.usage:
-            charged = {account.quota.label for account in added.accounts}
-            for quota in recorder.policy.quotas:
-                if quota.label not in charged:
-                    add_uncharged(parent, quota.label, added.use)
         if is_loose:
             self._memory.latest_facts += [fact for fact in recorder.facts if isinstance(fact, CallsMade)]
         if is_loose and (scores := [fact.score for fact in recorder.facts if isinstance(fact, IterationMade)]):

@@ -23,12 +23,13 @@ class SpanRecorder:
         self.policy, self.store, self.publish = guard.policy, guard.store, guard.publish
         self.has_journal = True
         self.facts: list[Fact] = []
-        """Those of the span that is being played; likewise the usage, if there are quotas."""
+        """Those of the span that is being played."""
         self.usage: list[UsageAdded] = []
+        """That of the trace's spans in this export, if there are quotas."""
         self._unmarked: RecordedSpan | None = None
 
     def play(self, player: Player, node: SpanNode) -> None:
-        self.facts, self.usage, self._unmarked = [], [], node.span
+        self.facts, self._unmarked = [], node.span
         player.play(node)
         # A span that only repeats its children makes no fact. Mark it anyway, or it would count if resent alone.
         if self._unmarked is not None and (tree := self.store.get(node.span.trace_id)):
