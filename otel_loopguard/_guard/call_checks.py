@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import time_ns
-from typing import Any
+from typing import Any, Literal
 
 from .._core.decision import REFUSAL_PREFIX
 from .._core.loops import answers
 from .._core.loops.answers import Question
-from .._core.loops.claim_places import places_of, turn_facts
-from .._core.loops.claims import CallOutcome, LimitedCall, Turn
+from .._core.loops.claim_places import offered_places, places_of, turn_facts
+from .._core.loops.claims import CallOutcome, LimitedCall, Offer, Turn
 from .._core.loops.events import Event, Refused
 from .._core.loops.facts import CallClaimed, CallRefused, CallsMade, ClaimSettled
 from .._core.loops.reference import LoopRef
@@ -30,6 +30,8 @@ _MAY_HAVE_RUN = (
     "Check first whether it took effect, or tell the user that you cannot be sure."
 )
 
+CheckedBy = Literal["caller", "client", "client's other choice"]
+"""Whoever will make the call, or a wrapped client before that. A reply's choices are one attempt, however many."""
 _Places = list[tuple[LoopRef, LimitedCall]]
 
 
@@ -64,6 +66,7 @@ def check_call(
     *,
     read_schema: Callable[[], Any] = lambda: None,
     read_turn: Callable[[], Turn | None] = lambda: None,
+    checked_by: CheckedBy = "caller",
 ) -> CallCheck:
     """A hook can give the tool's JSON Schema and the user's turn. They are read only where a limit needs them."""
     if not isinstance(tool, str) or not tool:
@@ -80,8 +83,8 @@ def check_call(
         note_turn(guard, question, ref, read_turn())
     if limit is None and not policy.refuse_warned_calls:
         return CallCheck()
-    call = limited_call(tool, arguments, policy, limit and read_schema())
-    call = call._replace(conversation=question.identity.conversation_id)
+    schema = limit and read_schema()
+    call = limited_call(tool, arguments, policy, schema)._replace(conversation=question.identity.conversation_id)
     if question.turn is not None:
         guard.record([CallsMade(*about, turn=question.turn)])
     if policy.refuse_warned_calls and loop and loop.assembler and call.key_as_written in loop.assembler.warned_calls:
@@ -90,15 +93,19 @@ def check_call(
     elif limit is None:
         return CallCheck()
     else:
-        places, claim_id = places_of(guard.store.get, ref, call), secrets.randbits(63)
+        plain_key = limited_call(tool, arguments, policy).key if schema else call.key
+        offer = None if checked_by == "caller" else (plain_key, Offer(ref.id, call.key))
+        offered = [] if offer else offered_places(guard.store.get, ref, call._replace(key=plain_key))
+        places, claim_id = offered or places_of(guard.store.get, ref, call), secrets.randbits(63)
         settle = partial(_settle, guard, places, claim_id)
-        if (refusal := _claim(guard, question, places, claim_id, limit)) is None:
+        if (refusal := _claim(guard, question, places, claim_id, limit, offer)) is None:
             return CallCheck(_settle=settle)
         settle(None)  # one of the places may have granted it
         reason = "max_identical_calls"
         message = refusal.format(tool=tool, times="once" if limit == 1 else f"{limit} times")
     events: list[Event] = []
-    guard.record([CallRefused(*about, tool=to_label(tool) or tool, reason=reason)], events.extend)
+    if checked_by != "client's other choice":
+        guard.record([CallRefused(*about, tool=to_label(tool) or tool, reason=reason)], events.extend)
     # A shared loop has the mode of the process that began it.
     is_enforced = next((each.is_enforced for each in events if isinstance(each, Refused)), policy.mode == "enforce")
     return CallCheck(not is_enforced, reason, REFUSAL_PREFIX + message)
@@ -121,12 +128,14 @@ def _policy_for(guard: GuardCore, question: Question, ref: LoopRef, tool: str) -
     return ref.policy if loop is None or (loop.ref.is_loaded and loop.ref.name == ref.name) else loop.ref.policy
 
 
-def _claim(guard: GuardCore, question: Question, places: _Places, claim_id: int, limit: int) -> str | None:
+def _claim(
+    guard: GuardCore, question: Question, places: _Places, claim_id: int, limit: int, offer: tuple[int, Offer] | None
+) -> str | None:
     """Take a claim in each place in turn. Returns the words for the refusal, if one has none left."""
     for keeper, call in places:
         applied: SimpleQueue[Sequence[Event]] = SimpleQueue()
-        fact = CallClaimed(keeper, question.now_ns, question.span_id, call=call, claim_id=claim_id, limit=limit)
-        guard.record([fact], applied.put)
+        about = keeper, question.now_ns, question.span_id
+        guard.record([CallClaimed(*about, call=call, claim_id=claim_id, limit=limit, offer=offer)], applied.put)
         with suppress(Empty):  # a signal handler has interrupted this thread's own change of the tree
             applied.get(timeout=_MAX_WAIT_SECONDS)
         is_up_to_date = guard.store.catch_up([keeper.key])

@@ -100,6 +100,11 @@ class Conversation:
         else:
             self.reporter.close()
 
+    def mark_other_choice(self, step: PastStep) -> None:
+        """The client may go on from this one, which is then the step that has been counted."""
+        if step.calls and self.bookmark.position == step.start:
+            self._bookmarks.put(self._key_of(step), self.bookmark)
+
     def mark_unanswered(self, ids: Sequence[str | None], call_ids: Sequence[str | None]) -> None:
         """The client will send no result for these calls, but a provider that keeps the reply waits for them.
 

@@ -9,6 +9,7 @@ from .._core.decision import Decision, Finding
 from .._core.fingerprints import CallPrint, fingerprint_call, fingerprint_message, fingerprint_thought
 from .._core.loops import answers
 from .._core.loops.answers import Question
+from .._core.loops.claim_places import stand_in_conversation
 from .._core.loops.facts import BlindSpotSeen, CallsMade, Ending, Fact, IdentitySeen, LoopClosed, ModelReply, Request
 from .._core.loops.identity import NOBODY, Identity
 from .._core.loops.open_step import MAX_CALLS_IN_A_STEP
@@ -25,7 +26,7 @@ from .._sources.spans.open_spans import process_spans
 from .._sources.spans.questions import current_span
 from .._sources.spans.reading import read_identity
 from .._sources.values import to_text
-from .call_checks import CallCheck, check_call
+from .call_checks import CallCheck, CheckedBy, check_call
 from .core import GuardCore
 
 
@@ -90,12 +91,10 @@ class Caller:
         )
 
     def conversation(self) -> str | None:
-        """For limited calls. A retried turn is a new loop, so without an id the trace or the loop around stands in."""
+        """For limited calls."""
         if self.identity.conversation_id or self.loop is None:
             return self.identity.conversation_id
-        around = next(each for each in self.loop.outwards() if each.kind != "agent")
-        loop = self.core.find_loop(around)
-        return f"{around.address} {loop.resets if loop else 0}"
+        return stand_in_conversation(self.core.store.get, self.loop)
 
     def begin_call(self) -> FirstHandCall:
         """From now until its `end`, instrumentors' spans of a model call here are passed over."""
@@ -132,9 +131,9 @@ class Reporter:
         from_inside = answers.decision(self.core.store.get, question._replace(key=0))
         return from_inside if from_inside.should_stop else decision
 
-    def check_call(self, tool: str, arguments: object, schema: object = None) -> CallCheck:
+    def check_call(self, tool: str, arguments: object, schema: object, checked_by: CheckedBy) -> CallCheck:
         question = self._question()._replace(identity=self.identity._replace(conversation_id=self._conversation))
-        return check_call(self.core, question, tool, arguments, read_schema=lambda: schema)
+        return check_call(self.core, question, tool, arguments, read_schema=lambda: schema, checked_by=checked_by)
 
     def stop(self, finding: Finding) -> None:
         self.core.stop_loop(self.loop, finding, time_ns())

@@ -37,7 +37,7 @@ _APIS: dict[str, Api] = {
     "anthropic_messages": MESSAGES,
 }
 _KEPT_BY_THE_PROVIDER = ("previous_response_id", "conversation", "thread")
-_READ = ("model", "messages", "input", "system", "instructions", "tools", *_KEPT_BY_THE_PROVIDER)
+_READ = ("model", "messages", "input", "system", "instructions", "tools", "n", *_KEPT_BY_THE_PROVIDER)
 _REQUEST, _REQUEST_ID = "proxy_server_request", "loopguard_id"
 _CODEX_SUMMARY = re.compile(r'"request_kind":\s*"[^"]*compact')
 

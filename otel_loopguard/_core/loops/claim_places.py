@@ -27,6 +27,27 @@ def places_of(find: FindTree, ref: LoopRef, call: LimitedCall) -> list[tuple[Loo
     return places
 
 
+def offered_places(find: FindTree, ref: LoopRef, call: LimitedCall) -> list[tuple[LoopRef, LimitedCall]]:
+    """Those in which a wrapped client has claimed this call in a turn that is not over, if it has."""
+    conversation = call.conversation or stand_in_conversation(find, ref)
+    tree = find(conversation_key(conversation))
+    offer = tree.root.limited_calls.offers.get(call.key) if tree else None
+    if tree is None or offer is None or (turn := find(offer.loop_id)) is None:
+        return []
+    places = places_of(find, turn.root.ref, call._replace(key=offer.key, conversation=conversation))
+    if turn.root.is_open:
+        return places
+    # A claim would open the turn's own loop again.
+    return places[1:] if places[-1][1].turn == tree.root.limited_calls.latest_turn else []
+
+
+def stand_in_conversation(find: FindTree, ref: LoopRef) -> str:
+    """A wrapped client's retried turn is a new loop, so without a conversation the loop around keeps its claims."""
+    around = next(each for each in ref.outwards() if each.kind != "agent")
+    loop = find_loop(find, around)
+    return f"{around.address} {loop.resets if loop else 0}"
+
+
 def turn_facts(find: FindTree, ref: LoopRef, now_ns: int, turn: Turn, *, is_told: bool = False) -> list[Fact]:
     """What to record, each by itself, when a loop shows its turn. Only the first word of each kind counts."""
     loop, run = find_loop(find, ref), turn_holders(ref)[0]

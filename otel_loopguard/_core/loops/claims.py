@@ -11,6 +11,7 @@ from .reference import LoopRef
 _MAX_CALLS_IN_A_TURN = 10_000
 _REMEMBERED_TURNS = 256
 _REMEMBERED_FAILURES = 16
+_REMEMBERED_OFFERS = 256
 
 CallOutcome = Literal["done", "failed", "unknown"]
 
@@ -35,6 +36,13 @@ class LimitedCall(NamedTuple):
     """It is made for another process, and nothing shows for which of that one's agents, loops or turns."""
 
 
+class Offer(NamedTuple):
+    """Where a wrapped client has claimed a call, which its caller will make and may check again."""
+
+    loop_id: str
+    key: int
+
+
 class Claim(Struct, omit_defaults=True):
     """One allowed call. It counts until it is known to have failed."""
 
@@ -50,6 +58,8 @@ class Claim(Struct, omit_defaults=True):
     refused_ns: int = 0
     """When a duplicate of it was first refused."""
     is_workers: bool = False
+    is_offered: bool = False
+    """A wrapped client made it, and the caller's own check has not taken it over."""
 
     @property
     def counts(self) -> bool:
@@ -66,6 +76,8 @@ class LimitedCalls(Struct, omit_defaults=True):
     seen: Turn | None = None
     """This loop's own turn, as its spans show it. A hook's word, in `told`, goes before it."""
     told: Turn | None = None
+    offers: dict[int, Offer] = {}
+    """By the key that the call has without its tool's schema, which the caller's check lacks."""
 
     def claims_on(self, loop: LoopRef, turn: str | None, call: LimitedCall) -> list[Claim]:
         self.latest_turn = turn or self.latest_turn
@@ -79,6 +91,11 @@ class LimitedCalls(Struct, omit_defaults=True):
         if len(calls) > _MAX_CALLS_IN_A_TURN:
             del calls[next(iter(calls))]
         return claims
+
+    def add_offer(self, key: int, offer: Offer) -> None:
+        self.offers[key] = offer
+        if len(self.offers) > _REMEMBERED_OFFERS:
+            del self.offers[next(iter(self.offers))]
 
     def of_call(self, key: int) -> list[Claim]:
         """In any turn."""
@@ -106,6 +123,9 @@ class LimitedCalls(Struct, omit_defaults=True):
 
 def take(claims: list[Claim], claim: Claim, limit: int, elsewhere: Sequence[Claim] = ()) -> None:
     """Add the claim, if the limit leaves room for it. Those that are kept `elsewhere` count too."""
+    offered = next((each for each in claims if each.is_offered and each.counts and each.outcome is None), None)
+    if offered is not None and not (claim.is_offered or claim.outcome):
+        claims.remove(offered)
     counted = [each for each in (*claims, *elsewhere) if each.counts]
     if len(counted) >= limit:
         for each in counted:

@@ -14,7 +14,7 @@ from ..recent_text import RecentText
 from ..state import Verdict
 from ..steps import Usage
 from .blind_spots import BlindSpot
-from .claims import CallOutcome, LimitedCall, Turn
+from .claims import CallOutcome, LimitedCall, Offer, Turn
 from .identity import Identity
 from .reference import LoopRef
 
@@ -229,6 +229,8 @@ class CallClaimed(Fact, frozen=True, kw_only=True):
     call: LimitedCall
     claim_id: int
     limit: int
+    offer: tuple[int, Offer] | None = None
+    """A wrapped client's, with its key in `LimitedCalls.offers`."""
 
 
 class LimitedCallEnded(Fact, frozen=True, kw_only=True):

@@ -221,6 +221,9 @@ def _claim(change: Change, fact: facts.CallClaimed) -> None:
     if loop := _keeper(change, fact):
         call, own = fact.call, loop.claims_on(fact.call)
         claim = claims.Claim(fact.claim_id, fact.time_ns, fact.span_id, call.conversation, is_workers=call.is_workers)
+        if fact.offer is not None:
+            claim.is_offered = True
+            loop.limited_calls.add_offer(*fact.offer)
         # A worker's call may be for any of the coordinator's loops, so the claims of each count against the other's.
         loops = change.tree.loops.values() if change.tree.is_loaded and loop.turn is None else ()
         others = [each for other in loops for each in other.limited_calls.of_call(call.key) if each not in own]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.decision import Decision, Finding, Reason
+from ..._guard.call_checks import CheckedBy
 from ..._guard.conversation import Conversation
 from ..._guard.guard import Guard
 from ..._guard.reporter import Caller, Reply
@@ -123,7 +124,7 @@ class Exchange:
         if said.calls and not is_streamed:
             self.look_for_a_stop()
         self._conversation.count_reply(said, self._report(reply, model), self._call)
-        refused = [call for call in said.calls if self._is_refused(call)]
+        refused = [call for call in said.calls if self._refusal(call, "client")]
         refused_ids = [call.id for call in refused]
         self._mark_unanswered(refused_ids)
         is_unanswered = self.stop is not None and not said.text.strip()
@@ -136,9 +137,10 @@ class Exchange:
             self._conversation.mark_unanswered([reply.get("id"), *left], refused_ids)
             said = self._conversation.step_of(self.api.items(reply))
         self._conversation.mark_reply(said, reply.get("id"), is_last=self.stop is not None)
+        are_edited = [self._take_other_choice({"choices": [each]}) for each in reply.get("choices", ())[1:]]
         if self._reporter.core.store.is_shared:  # the next request may go to another worker
             self._reporter.core.store.catch_up([self.loop.key])
-        return bool(refused) or is_unanswered
+        return bool(refused) or is_unanswered or any(are_edited)
 
     def take_broken_reply(self, reply: Json, model: str | None, deltas: str) -> None:
         """A stream that broke off is no step, and ends no turn, but it has been paid for.
@@ -187,10 +189,23 @@ class Exchange:
             return {**request, "previous_response_id": real_id}, unanswered
         return request, self._conversation.unanswered_in(given)
 
-    def _is_refused(self, call: RequestedCall) -> bool:
-        if self.stop is not None or not self.may_refuse(call.name):
-            return self.stop is not None
-        return not self._reporter.check_call(call.name, call.arguments, _schema_of(call.name, self.request))
+    def _take_other_choice(self, reply: Json) -> bool:
+        """The client may act on any choice, so the calls of each count. Returns whether this one has changed."""
+        said = self._conversation.step_of(self.api.items(reply))
+        refusals = [(call.id, words) for call in said.calls if (words := self._refusal(call, "client's other choice"))]
+        if refusals:
+            closing = refusals[-1][1] if len(refusals) == len(said.calls) else None
+            self.api.leave_out(reply, dict(refusals), closing)
+        self._conversation.mark_other_choice(self._conversation.step_of(self.api.items(reply)))
+        return bool(refusals)
+
+    def _refusal(self, call: RequestedCall, checked_by: CheckedBy) -> str | None:
+        if self.stop is not None:
+            return self.closing or closing_message(self.stop)
+        if not self.may_refuse(call.name):
+            return None
+        check = self._reporter.check_call(call.name, call.arguments, _schema_of(call.name, self.request), checked_by)
+        return None if check else check.message
 
     def _stop_for(self, call: RequestedCall) -> Decision:
         """A refusal cannot be given to the model as a result, because the client would never send it back."""

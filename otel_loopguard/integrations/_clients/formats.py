@@ -37,9 +37,9 @@ class ChatCompletions:
     no_tools: object = "none"
 
     def empty_reply(self, model: str) -> Json:
-        choice = {"index": 0, "message": {"role": "assistant", "content": None}, "finish_reason": None}
         head = {"id": _new_id("chatcmpl-"), "object": "chat.completion", "created": int(time.time()), "model": model}
-        return {**head, "choices": [choice], "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}}
+        usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+        return {**head, "choices": [_choice_at([], 0)], "usage": usage}
 
     def items(self, reply: Json) -> list[Json]:
         return [{**reply["choices"][0]["message"], "role": "assistant"}]
@@ -54,8 +54,9 @@ class ChatCompletions:
 
     def gather(self, reply: Json, event: Json) -> tuple[str, int] | None:
         reply.update({key: event[key] for key in ("id", "created", "model", "usage", "service_tier") if event.get(key)})
-        choice, begun = reply["choices"][0], None
-        for news in (each for each in event.get("choices") or () if not each.get("index")):
+        begun = None
+        for news in event.get("choices") or ():
+            choice = _choice_at(reply["choices"], news.get("index") or 0)
             delta, message = news.get("delta") or {}, choice["message"]
             choice["finish_reason"] = news.get("finish_reason") or choice["finish_reason"]
             _append(message, "content", delta.get("content"))
@@ -74,13 +75,15 @@ class ChatCompletions:
         return begun
 
     def events(self, reply: Json, first_part: int | None = None) -> Iterator[Json]:
-        choice = reply["choices"][0]
-        head = {**reply, "object": "chat.completion.chunk", "usage": None}
-        calls = [{**call, "index": index} for index, call in enumerate(choice["message"].get("tool_calls") or ())]
-        delta = {"tool_calls": calls[first_part:]} if calls else {"content": choice["message"]["content"]}
-        yield {**head, "choices": [{"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": None}]}
-        last = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
-        yield {**head, "choices": [last], "usage": reply["usage"]}
+        head, choices = {**reply, "object": "chat.completion.chunk", "usage": None}, reply["choices"]
+        for choice in choices:
+            delta = dict(choice["message"])
+            if calls := [{**call, "index": index} for index, call in enumerate(delta.get("tool_calls") or ())]:
+                delta.update(tool_calls=calls[first_part:], content=delta["content"] if first_part is None else None)
+            yield {**head, "choices": [{"index": choice["index"], "delta": delta, "finish_reason": None}]}
+        for choice in choices:
+            last = {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}
+            yield {**head, "choices": [last], "usage": reply["usage"] if choice is choices[-1] else None}
 
 
 class Responses:
@@ -206,6 +209,14 @@ def finish_reason(reply: Json) -> str | None:
     if "choices" in reply:
         return reply["choices"][0].get("finish_reason")  # type: ignore[no-any-return]
     return reply.get("stop_reason") or (reply.get("incomplete_details") or {}).get("reason")
+
+
+def _choice_at(choices: list[Json], index: int) -> Json:
+    """It is added, if this is the first that is heard of it."""
+    if (choice := next((each for each in choices if each["index"] == index), None)) is None:
+        choice = {"index": index, "message": {"role": "assistant", "content": None}, "finish_reason": None}
+        choices.append(choice)
+    return choice
 
 
 def _append(fields: Json, key: str, text: object) -> None:

@@ -25,7 +25,10 @@ class ReplyStream:
         self._reply = {**exchange.api.empty_reply(exchange.request.get("model", "")), "usage": None}
         self._held: list[Any] = []
         self._deltas: list[str] = []
-        self._first_held_part: int | None = None
+        self._has_choices = exchange.request.get("n") not in (None, 1)
+        # The pieces of several choices come in any order, so no part of such a stream could be sent apart.
+        holds_all = self._has_choices and exchange.request.get("tools") and exchange.may_refuse("")
+        self._first_held_part = 0 if holds_all else None
         self._unread = b""
         self._is_bytes = self._is_finished = self._has_a_call = False
         self.is_whole = False
@@ -46,7 +49,7 @@ class ReplyStream:
             begun = exchange.api.gather(self._reply, event)
             if isinstance(delta := event.get("delta"), str):
                 self._deltas.append(delta)
-            if begun and not self._has_a_call:  # a call that has been passed on cannot be taken back
+            if begun and not (self._has_a_call or self._has_choices):  # what has been passed on cannot be taken back
                 self._has_a_call = True
                 exchange.look_for_a_stop()
             if begun and self._first_held_part is None and exchange.may_refuse(begun[0]):
@@ -67,13 +70,13 @@ class ReplyStream:
             return []
         self._is_finished, exchange = True, self._exchange
         with passing_on(exchange.guard):
-            parts_sent = self._first_held_part
-            if parts_sent is None:
+            parts_sent = None if self._has_choices else self._first_held_part
+            if self._first_held_part is None:
                 parts_sent = len(self._reply.get("content") or self._reply.get("output") or ())
             has_ended = self.is_whole or finish_reason(self._reply)
             if not (has_ended if self._first_held_part is None else is_read):
                 exchange.take_broken_reply(self._reply, model, "".join(self._deltas))
-            elif exchange.take_reply(self._reply, model, is_streamed=True):
+            elif exchange.take_reply(self._reply, model, is_streamed=parts_sent is not None):
                 events = [_marked(each, exchange) for each in exchange.api.events(self._reply, parts_sent)]
                 return [encoded(exchange, events)] if self._is_bytes else events
         return [*self._held, self._unread] if self._unread else self._held

@@ -79,6 +79,10 @@ class Chat(Agent):
         self.history += [{"role": "tool", "tool_call_id": id_, "content": text} for id_, text in results]
 
 
+def calls_by_choice(reply):
+    return [[call.function.name for call in each.message.tool_calls or ()] for each in reply.choices]
+
+
 class Responses(Agent):
     final = "get_final_response"
 

@@ -11,6 +11,7 @@ import threading
 import uuid
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain, zip_longest
 
 from tests.integrations.frameworks.model_server import _completion, _message, _misplaced_message, _response
 
@@ -20,7 +21,7 @@ TOPICS = ["tides", "comets", "moss", "jazz", "granite", "sonnets"]
 SEARCH, REFUND = ("search", {"query": "refund policy"}), ("refund", {"order": "7"})
 
 
-def calls_for(script, step, text):
+def calls_for(script, step, text, choice=0):
     if LAST_CALL in text and script != "never_answers":
         return []
     if script == "healthy":
@@ -29,6 +30,8 @@ def calls_for(script, step, text):
         return [[REFUND], [SEARCH], [REFUND], []][step]
     if script == "refunds_twice_at_once":
         return [] if step else [REFUND, REFUND, SEARCH]
+    if script == "refunds_in_other_choices":
+        return [[SEARCH], [], [REFUND], [REFUND, SEARCH], [REFUND]][choice] if not step else []
     return [] if step >= 12 or (script == "recovers" and ADVICE in text) else [SEARCH]
 
 
@@ -86,6 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
         server.prefixes[name] = _digest(request, history)
         build, stream = {"completions": CHAT, "responses": RESPONSES, "messages": MESSAGES}[api]
         reply = build({**request, "stream": False}, None if calls else ANSWER, calls, 100, 10)
+        others = (_choice(index, name, calls_for(script, step, turn, index)) for index in range(1, request.get("n", 1)))
+        reply.get("choices", []).extend(others)
         if api == "messages":
             reply["content"].insert(0, {"type": "thinking", "thinking": "Hm.", "signature": f"signed_{name}_"})
             server.stored[reply["id"]] = {
@@ -134,6 +139,12 @@ class _Handler(BaseHTTPRequestHandler):
                     self.server.may_go_on.wait()
 
 
+def _choice(index, name, calls):
+    calls = [(f"call_{name}_{index}{number}", *call) for number, call in enumerate(calls)]
+    [choice] = _completion({"model": "m"}, None if calls else ANSWER, calls, 0, 0)["choices"]
+    return {**choice, "index": index}
+
+
 def _digest(request, history):
     return hashlib.sha256(json.dumps([request.get("tools"), history], sort_keys=True).encode()).digest()
 
@@ -143,17 +154,22 @@ def _halves(text):
 
 
 def _chat_events(reply, request):
-    head, [choice] = {**reply, "object": "chat.completion.chunk", "usage": None}, reply["choices"]
+    head = {**reply, "object": "chat.completion.chunk", "usage": None}
+    in_turn = chain.from_iterable(zip_longest(*map(_choice_events, reply["choices"])))
+    yield from ({**head, "choices": [each]} for each in in_turn if each)
+    if (request.get("stream_options") or {}).get("include_usage"):
+        yield {**head, "choices": [], "usage": reply["usage"]}
+
+
+def _choice_events(choice):
     message, deltas = choice["message"], [{"role": "assistant"}]
     deltas += [{"content": half} for half in _halves(message["content"])] if message["content"] else []
     for call in message.get("tool_calls", ()):
         deltas.append({"tool_calls": [{**call, "function": {**call["function"], "arguments": ""}}]})
         for half in _halves(call["function"]["arguments"]):
             deltas.append({"tool_calls": [{"index": call["index"], "function": {"arguments": half}}]})
-    yield from ({**head, "choices": [{"index": 0, "delta": delta}]} for delta in deltas)
-    yield {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
-    if (request.get("stream_options") or {}).get("include_usage"):
-        yield {**head, "choices": [], "usage": reply["usage"]}
+    yield from ({"index": choice["index"], "delta": delta} for delta in deltas)
+    yield {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}
 
 
 def _responses_events(reply, request):

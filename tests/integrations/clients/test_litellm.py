@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from otel_loopguard import stop_decision
-from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses
+from tests.integrations.clients.agents import APIS, Chat, Messages, Responses, StoredResponses, calls_by_choice
 from tests.integrations.clients.provider import ANSWER
 from tests.integrations.clients.proxy import proxies, write_config
 from tests.journal.lines import objects
@@ -126,6 +126,15 @@ def test_a_limited_tool_runs_once(make_agent, provider, api, is_streamed):
         agent = make_agent(api, "limits", is_streamed=is_streamed)
         stop = stop_decision(agent.run(script))
         assert (agent.ran, stop and stop.reason, provider.refusals) == (["refund", "search"], reason, [])
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_limited_call_is_in_one_choice_only(make_agent, is_streamed):
+    agent = make_agent(Chat, "limits", is_streamed=is_streamed)
+    agent.options["n"] = 5
+    reply = agent.run("refunds_in_other_choices", steps=1)
+    assert calls_by_choice(reply) == [["search"], [], ["refund"], ["search"], []]
+    assert reply.choices[1].message.content == ANSWER
 
 
 @every_way

@@ -130,7 +130,8 @@ def test_a_stop_keeps_its_excerpt(provider):
 
 def test_a_policy_for_each_request_leaves_no_threads_behind(tmp_path, monkeypatch, provider):
     monkeypatch.setenv("LOOPGUARD_JOURNAL", str(tmp_path / "loops.jsonl"))
-    kept, plain = Chat(provider.url, partial(wrap, policy=ONE_REFUND)), openai.OpenAI(api_key="none")
+    own = Policy(budget=Budget(max_steps=777))  # another test's policy would bring that test's guard
+    kept, plain = Chat(provider.url, partial(wrap, policy=own)), openai.OpenAI(api_key="none")
     before = set(threading.enumerate())
     for steps in range(1, 150):
         wrap(plain, policy=Policy(budget=Budget(max_steps=steps)))
