@@ -35,6 +35,8 @@ _Agent = TypeVar("_Agent", bound=Agent | Team)
 
 # The output of the run that each reply belongs to. It holds the reply, so the reference is weak.
 _outputs: ByObject[weakref.ref[Any]] = ByObject()
+# Whether each reply's calls wait for a person. Agno asks that on the event loop, so `arun` finds it out before.
+_pauses: ByObject[bool] = ByObject()
 
 
 def add_loopguard(agent: _Agent, *, on_stop: OnStop = None) -> _Agent:
@@ -67,22 +69,33 @@ def _guarded(kind: type) -> type:
     return type(kind.__name__, (_GuardedModel, kind), {"__module__": kind.__module__})
 
 
-def _hooked(call: FunctionCall, *, must_wait: bool) -> FunctionCall:
+def _hooked(call: FunctionCall, *, must_wait: bool = False, approved_in: Hook | None = None) -> FunctionCall:
     """Not in the agent's `tool_hooks`, which would replace a tool's own."""
     with contained():
         function = call.function = copy.copy(call.function)
-        function.tool_hooks = [*(function.tool_hooks or ()), functools.partial(_call_tool, function.entrypoint)]
+        hook = functools.partial(_call_tool, function.entrypoint, approved_in)
+        function.tool_hooks = [*(function.tool_hooks or ()), hook]
         if must_wait:
             function.requires_confirmation = True
     return call
 
 
 def _call_tool(
-    entrypoint: Any, function_name: str, function_call: Callable[..., Any], arguments: dict[str, Any], run_context: Any
+    entrypoint: Any,
+    approved_in: Hook | None,
+    function_name: str,
+    function_call: Callable[..., Any],
+    arguments: dict[str, Any],
+    run_context: Any,
 ) -> Any:
     """Under `arun`, Agno awaits what a hook returns."""
     session = run_context and run_context.session_id
-    check = functools.partial(check_tool, function_name, arguments, lambda: entrypoint, lambda: turn_of(session))
+
+    def check() -> Permit:
+        if approved_in is not None:
+            approved_in.pause_before_tool(is_approved=True)
+        return check_tool(function_name, arguments, lambda: entrypoint, lambda: turn_of(session))
+
     if inspect.iscoroutinefunction(function_call):
         return _acall_tool(check, function_call, arguments)
     permit = check()
@@ -110,7 +123,9 @@ class _GuardedModel:
     async def ainvoke(self, **request: Any) -> Any:
         if (verdict := await off_the_event_loop(self._prepare, request)).calls_model:
             with verdict.model_call():
-                return _answer_or_closing(verdict, await self._unguarded.ainvoke(**request))
+                response = _answer_or_closing(verdict, await self._unguarded.ainvoke(**request))
+                await self._look_for_a_pause(request, has_calls=bool(response.tool_calls))
+                return response
         return _closing(verdict)
 
     def invoke_stream(self, **request: Any) -> Iterator[Any]:
@@ -127,36 +142,50 @@ class _GuardedModel:
     async def ainvoke_stream(self, **request: Any) -> AsyncIterator[Any]:
         if (verdict := await off_the_event_loop(self._prepare, request)).calls_model:
             with verdict.model_call():
-                has_text = False
+                has_text = has_calls = False
                 async for delta in self._unguarded.ainvoke_stream(**request):
-                    has_text |= bool(delta.content)
+                    has_text, has_calls = has_text or bool(delta.content), has_calls or bool(delta.tool_calls)
                     yield replace(delta, tool_calls=[]) if verdict.ending else delta
+                await self._look_for_a_pause(request, has_calls=has_calls and not verdict.ending)
                 if has_text or not verdict.ending:
                     return
         yield _closing(verdict)
 
     def get_function_calls_to_run(self, assistant_message: Message, *args: Any, **kwargs: Any) -> Any:
         calls = self._unguarded.get_function_calls_to_run(assistant_message, *args, **kwargs)
-        if pause := self._loopguard.pause_before_tool():
-            output = _outputs.get(assistant_message)
-            _record(output and output(), pause)
-        return [_hooked(call, must_wait=pause is not None) for call in calls]
+        if (must_wait := _pauses.get(assistant_message)) is None:
+            must_wait = self._pause(assistant_message)
+        return [_hooked(call, must_wait=must_wait) for call in calls]
 
     def get_function_call_to_run_from_tool_execution(self, *args: Any, **kwargs: Any) -> Any:
         """For a call that has waited for a person."""
-        self._loopguard.pause_before_tool(is_approved=True)
-        return _hooked(self._unguarded.get_function_call_to_run_from_tool_execution(*args, **kwargs), must_wait=False)
+        call = self._unguarded.get_function_call_to_run_from_tool_execution(*args, **kwargs)
+        return _hooked(call, approved_in=self._loopguard)
 
     @property
     def _unguarded(self) -> Any:
         return super()
 
+    async def _look_for_a_pause(self, request: dict[str, Any], *, has_calls: bool) -> None:
+        if has_calls and self._loopguard.on_stop == "ask":
+            reply = request.get("assistant_message")
+            _pauses.set(reply, await off_the_event_loop(self._pause, reply))
+
+    def _pause(self, reply: object) -> bool:
+        if pause := self._loopguard.pause_before_tool():
+            output = _outputs.get(reply)
+            _record(output and output(), pause)
+        return pause is not None
+
     def _prepare(self, request: dict[str, Any]) -> Verdict:
         """Changes the request in place."""
         with contained():
             messages: list[Message] = request["messages"]
-            verdict = self._loopguard.before_model(has_called=bool(messages and messages[-1].tool_call_id))
-            if (output := request.get("run_response")) is not None:
+            call_id, output = messages and messages[-1].tool_call_id, request.get("run_response")
+            if output and any(each.confirmed is False and each.tool_call_id == call_id for each in output.tools or ()):
+                self._loopguard.pause_before_tool(is_approved=True)  # a person has replied with guidance
+            verdict = self._loopguard.before_model(has_called=bool(call_id))
+            if output is not None:
                 _outputs.set(request.get("assistant_message"), weakref.ref(output))
                 _record(output, verdict)
                 tell_turn(lambda: Turn(output.session_id, output.run_id))  # a run goes on under its id after a pause

@@ -78,7 +78,7 @@ class LoopGuardModel(agents.Model):
         if step.verdict.calls_model:
             with step.verdict.model_call(), step.run.model_call(step.reply) as call:
                 response: agents.ModelResponse = await self._wrapped.get_response(*step.args, **step.kwargs)
-                if step.accept(call, response):
+                if await step.accept(call, response):
                     return response
         return agents.ModelResponse(output=[step.close()], usage=agents.Usage(), response_id=None)
 
@@ -91,7 +91,7 @@ class LoopGuardModel(agents.Model):
                 async with aclosing(events) if hasattr(events, "aclose") else nullcontext():
                     async for event in events:
                         is_last = isinstance(event, responses.ResponseCompletedEvent)
-                        if not is_last or (is_accepted := step.accept(call, event.response)):
+                        if not is_last or (is_accepted := await step.accept(call, event.response)):
                             yield event
         if step.verdict.ending and not is_accepted:
             for event in _events_of(step.close()):
@@ -149,14 +149,15 @@ class _Step:
         self.reply = Reply(model=name and str(name), position=len(self._items), read_request=lambda: sent)
         self.reply.prompt = to_text(last.get("content")) if last.get("role") == "user" else None
 
-    def accept(self, call: FirstHandCall, response: Any) -> bool:
+    async def accept(self, call: FirstHandCall, response: Any) -> bool:
         """Count the response. Returns False if it should be a final answer, and is none."""
         output = response.output
         with contained():
             self._count(call, response)
             keep_notes(output, self._notes)
         if not self.verdict.ending:
-            self._pause_if_stopped(output)
+            if self._hook.on_stop == "ask":
+                await off_the_event_loop(self._pause_if_stopped, output, guard=self.run.processor)
             return True
         text = agents.ItemHelpers.extract_last_text(output[-1]) if output else None
         if not text or not text.strip() or any(item.type not in ("message", "reasoning") for item in output):

@@ -417,6 +417,18 @@ class Asks:
         assert "No results found." in talk.last_result(6)
 
 
+class AsksOffTheEventLoop(Asks):
+    @pytest.mark.parametrize("guidance", [GUIDANCE, None], ids=["guidance", "yes"])
+    def test_it_asks_the_guard_on_no_event_loop(self, server, telemetry, monkeypatch, guidance):
+        """Each question that waits for a judge would wait for Redis too."""
+        event_loops = set()
+        monkeypatch.setattr(Asker, "wait", lambda *_: event_loops.add(running_event_loop()))
+        telemetry.use(Policy(judge=Judge(ask=lambda prompt: '{"stuck": 0}', wait_seconds=30)))
+        with tracer.start_as_current_span("request", attributes={"loopguard.name": "support"}):
+            asked, outcome = self.ask(server.begin("stuck").task, guidance)
+        assert (asked.reason, outcome.answer, event_loops) == ("tool_repeat", ANSWER, {None})
+
+
 class Everything(Hook, Refuses, EndsWell):
     pass
 

@@ -15,6 +15,7 @@ from tests.integrations.frameworks.contract import (
     MODEL,
     TOOLS,
     Asks,
+    AsksOffTheEventLoop,
     Converses,
     EndsWell,
     Everything,
@@ -67,9 +68,23 @@ class TestStreamed(EndsWell):
         return outcome_of([event for event in events if isinstance(event, RunOutput)][-1])
 
 
-class TestArun(Everything):
+class TestArun(Everything, AsksOffTheEventLoop):
+    calls_before_pause = 6
+
     async def start(self, agent, task):
         return await agent.arun(task)
+
+    def ask(self, task, guidance):
+        async def main():
+            async with AsyncOpenAI() as client:
+                agent = make_agent("ask", client=client, db=InMemoryDb())
+                paused = await self.start(agent, task)
+                asked = stop_decision(paused)
+                for each in paused.active_requirements:
+                    each.reject(guidance) if guidance else each.confirm()
+                return asked, outcome_of(await agent.acontinue_run(paused, requirements=paused.requirements))
+
+        return asyncio.run(main())
 
     def run(self, task, **options):
         async def main():
@@ -79,8 +94,9 @@ class TestArun(Everything):
         return outcome_of(asyncio.run(main()))
 
 
-class TestArunStreamed(EndsWell):
-    run = TestArun.run
+class TestArunStreamed(EndsWell, AsksOffTheEventLoop):
+    calls_before_pause = 6
+    run, ask = TestArun.run, TestArun.ask
 
     async def start(self, agent, task):
         events = agent.arun(task, stream=True, yield_run_output=True)

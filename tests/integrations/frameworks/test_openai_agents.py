@@ -24,7 +24,7 @@ from tests.integrations.frameworks.contract import (
     MODEL,
     ONE_REFUND,
     TOOLS,
-    Asks,
+    AsksOffTheEventLoop,
     Converses,
     Everything,
     FirstHand,
@@ -99,11 +99,11 @@ class Runs:
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRun(Runs, FirstHand, Everything, GivesStructure, Asks, Converses):
+class TestRun(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses):
     pass
 
 
-class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, Asks, Converses):
+class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses):
     """With no instrumentor."""
 
     async def start(self, agent, task, **options):
