@@ -67,6 +67,7 @@ def check_call(
     read_schema: Callable[[], Any] = lambda: None,
     read_turn: Callable[[], Turn | None] = lambda: None,
     checked_by: CheckedBy = "caller",
+    claim_id: int = 0,
 ) -> CallCheck:
     """A hook can give the tool's JSON Schema and the user's turn. They are read only where a limit needs them."""
     if not isinstance(tool, str) or not tool:
@@ -96,7 +97,7 @@ def check_call(
         plain_key = limited_call(tool, arguments, policy).key if schema else call.key
         offer = None if checked_by == "caller" else (plain_key, Offer(ref.id, call.key))
         offered = [] if offer else offered_places(guard.store.get, ref, call._replace(key=plain_key))
-        places, claim_id = offered or places_of(guard.store.get, ref, call), secrets.randbits(63)
+        places, claim_id = offered or places_of(guard.store.get, ref, call), claim_id or secrets.randbits(63)
         settle = partial(_settle, guard, places, claim_id)
         if (refusal := _claim(guard, question, places, claim_id, limit, offer)) is None:
             return CallCheck(_settle=settle)

@@ -123,6 +123,35 @@ def test_a_limited_call_runs_again_after_a_clear_failure_or_a_new_prompt(agent, 
         assert ["deny" in str(agent.call("deploy", result)) for result in results] == [False, False, False, True]
 
 
+def mcp_result(text, is_error):
+    return {"result": {"content": [{"type": "text", "text": text}], "isError": is_error}}
+
+
+@pytest.mark.parametrize("who", [{}, {"agent_id": "a1"}], ids=["main agent", "sub-agent"])
+@pytest.mark.parametrize(
+    ("item", "may_run_again"),
+    [
+        ({"exit_code": 2, "aggregated_output": "no such host"}, True),
+        ({"exit_code": 1, "aggregated_output": ""}, True),
+        (mcp_result("no such order", True), True),
+        ({"exit_code": 0, "aggregated_output": "failed", "status": "completed"}, False),
+        ({"exit_code": 28, "aggregated_output": "curl: Operation timed out"}, False),
+        ({"exit_code": 124}, False),
+        ({"exit_code": 137}, False),
+        ({"exit_code": 2, "id": "another call"}, False),
+        (mcp_result("the bank timed out", True), False),
+        ({"error": {"message": "Transport closed"}}, False),
+    ],
+)
+def test_codexs_transcript_shows_whether_a_limited_call_clearly_failed(agent, home, item, may_run_again, who):
+    home.write(USERS_POLICY, "[tools.Bash]\nmax_identical_calls = 1")
+    agent.name = "codex"
+    assert agent.call("deploy", **who) == {}
+    payload = {"type": "item_completed", "item": {"id": "c0", "status": "failed", **item}}
+    home.write("s1.jsonl", f'"failed" half a line\n{json.dumps({"type": "event_msg", "payload": payload})}\n')
+    assert ["deny" not in str(agent.call("deploy", **who)) for _ in range(2)] == [may_run_again, False]
+
+
 def test_half_a_surrogate_pair_is_read(agent):
     assert agent.calls_until_stopped(command="cat \ud83d", result="cut short \ud83d") == 5
 

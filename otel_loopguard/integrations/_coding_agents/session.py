@@ -22,7 +22,7 @@ from ..._core.text import stable_key
 from ..._guard.core import GuardCore
 from ..._sources.transcripts import with_long_turns
 from ..._sources.values import to_label, to_text
-from .agents import AFTER_CALLS, BEFORE_CALL, ENDS, GEMINI, PROMPTS, Agent, Answer, Call, HookEvent
+from .agents import AFTER_CALLS, BEFORE_CALL, CODEX, ENDS, GEMINI, PROMPTS, Agent, Answer, Call, HookEvent
 
 _REMEMBERED_CALLS = 128
 
@@ -155,8 +155,14 @@ class Session:
         from ..._guard.call_checks import check_call
 
         event, question = self._event, self._question._replace(span_id=self._loop.span_id)
-        turn = Turn(self._identity.conversation_id, self._notes.turn)
-        check = check_call(self._guard, question, event.tool_name, event.tool_input, read_turn=lambda: turn)
+        turn, claim_id = Turn(self._identity.conversation_id, self._notes.turn), 0
+        if self._agent is CODEX and event.tool_use_id and event.tool_name in self._loop.policy.tools:
+            from .codex_failures import release_failed
+
+            release_failed(self._guard, self._loop, event)
+            claim_id = stable_key(event.tool_use_id)
+        call = event.tool_name, event.tool_input
+        check = check_call(self._guard, question, *call, read_turn=lambda: turn, claim_id=claim_id)
         return None if check else check.message
 
     def _count(self, calls: list[Call]) -> None:

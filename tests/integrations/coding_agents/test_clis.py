@@ -76,6 +76,12 @@ def test_a_limited_call_runs_once(home, agent):
     assert len(home.journal("refusal")) == 1
 
 
+def test_a_limited_call_that_failed_runs_again_under_codex(home):
+    home.write("work/loopguard.toml", "[tools.Bash]\nmax_identical_calls = 1")
+    _, requests = run(home, "codex", ["ls missing", "ls missing", "echo paid", "echo paid"])
+    assert ["This call was refused" in each for each in requests] == [False] * 4 + [True]
+
+
 @each_agent
 def test_a_token_limit_reads_the_transcript(home, agent):
     home.write(".config/loopguard/policy.toml", "[budget]\nmax_tokens = 2500")
