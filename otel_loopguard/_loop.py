@@ -24,6 +24,7 @@ from ._sources.pricing import load_prices_for
 from ._sources.spans.open_spans import process_spans
 from ._sources.spans.questions import current_span, question_inside
 from ._sources.values import to_number
+from ._system.event_loop import in_a_thread
 
 
 def loop(
@@ -150,18 +151,29 @@ class Run:
     def _read_decision(self, *, refreshes: bool = True) -> Decision:
         """The store's, or the last that it gave if it has since forgotten the loop."""
         if self._span is not None:
-            question = question_inside(self._span.known)
-            decision = self._guard.decision(question) if refreshes else self._guard.known_decision(question)
+            guard, asked = self._guard, question_inside(self._span.known)
+            decision = guard.decision(asked) if refreshes else guard.known_decision(asked, waits_for_a_judge=False)
             if decision.loop_id is not None or decision.should_stop:
                 self._decision = decision
         return self._decision
 
     def _next_attempt(self) -> Attempt | None:
-        span = self._span
-        if span is None or not self._is_running:
+        return self._begin_attempt(self._between_attempts(), self._read_decision())
+
+    async def _next_attempt_async(self) -> Attempt | None:
+        span = self._between_attempts()
+        judges = (each.policy.judge for each in self._loop.outwards())
+        may_wait = self._guard.store.is_shared or any(judge and judge.wait_seconds for judge in judges)
+        return self._begin_attempt(span, await in_a_thread(self._read_decision) if may_wait else self._read_decision())
+
+    def _between_attempts(self) -> OwnSpan:
+        """End the attempt, and return the loop's span."""
+        if self._span is None or not self._is_running:
             raise RuntimeError("iterate inside the block: `with loop(name) as run:`, then `for attempt in run:`")
         self._end_attempt()
-        decision = self._read_decision()
+        return self._span
+
+    def _begin_attempt(self, span: OwnSpan, decision: Decision) -> Attempt | None:
         # In observe mode nothing else would end the `for`, so it still ends at the target and the iteration limit.
         if decision.should_stop or decision.state is State.TARGET_MET:
             return None
@@ -230,7 +242,7 @@ class _Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
         return attempt
 
     async def __anext__(self) -> Attempt:
-        if (attempt := self._run._next_attempt()) is None:
+        if (attempt := await self._run._next_attempt_async()) is None:
             raise StopAsyncIteration
         return attempt
 

@@ -80,10 +80,11 @@ class GuardCore:
     def decision(self, question: Question) -> Decision:
         return self.known_decision(self._prepared(question))
 
-    def known_decision(self, question: Question) -> Decision:
+    def known_decision(self, question: Question, *, waits_for_a_judge: bool = True) -> Decision:
         """Without asking a shared store for news."""
         catalogue.finish_waiting_work()
-        self._asker.wait(question)
+        if waits_for_a_judge:
+            self._asker.wait(question)
         return answers.decision(self.store.get, self._with_quotas(question))
 
     def with_judges_words(self, event: _Verdict) -> _Verdict:

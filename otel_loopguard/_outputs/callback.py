@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from typing import Any
 
 from .._core.decision import Action, Decision
 from .._core.loops.events import Decided, Event
 from .._system.at_exit import finish_at_exit
+from .._system.event_loop import running_event_loop, waiting_event_loop
 from .._system.faults import Problems
 
 _MAX_PENDING = 1000
 _FLUSH_SECONDS = 1.0
 _CLOSE_SECONDS = 5.0
-
-waiting_event_loop: ContextVar[Any] = ContextVar("loopguard_event_loop", default=None)
-"""In a thread that does an async hook's work: the event loop that the hook runs on."""
 
 
 class Callback:
@@ -94,11 +90,3 @@ class Callback:
             await work
         except Exception as error:
             self._problems.fault("callback", error)
-
-
-def running_event_loop() -> Any:
-    """Without importing asyncio into a host that does not use it. The thread of a callback may be halfway there."""
-    try:
-        return sys.modules["asyncio"].get_running_loop()
-    except (KeyError, AttributeError, RuntimeError):
-        return None

@@ -13,11 +13,11 @@ from opentelemetry.trace import Span
 from .._core.decision import LoopStopped
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
-from .._outputs.callback import running_event_loop, waiting_event_loop
 from .._processor import LoopGuardProcessor, newest_processor
 from .._sources.spans.dialects import genai
 from .._sources.spans.open_spans import process_spans
 from .._sources.spans.questions import current_span
+from .._system.event_loop import in_a_thread
 from .._system.faults import Problems
 
 PROCESSOR_KEY = otel_context.create_key("loopguard-processor")
@@ -81,17 +81,7 @@ async def off_the_event_loop(work: Callable[..., _T], *args: Any, guard: Guard |
     """In a thread, if it may wait for Redis or a judge, so that the host's other tasks go on."""
     if not _may_wait(guard or current_processor()):
         return work(*args, **kwargs)
-    from anyio import CancelScope, to_thread
-
-    event_loop = running_event_loop()
-
-    def in_thread() -> _T:
-        waiting_event_loop.set(event_loop)
-        return work(*args, **kwargs)
-
-    with CancelScope(shield=True):  # what a cancelled request has used must still be counted
-        result = await to_thread.run_sync(in_thread)
-    return result  # noqa: RET504 - mypy must allow for a scope that swallows an exception
+    return await in_a_thread(lambda: work(*args, **kwargs))
 
 
 def mark_as_agent(span: Span) -> None:

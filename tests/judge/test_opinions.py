@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import pytest
 from opentelemetry.trace import use_span
 
-from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy
+from otel_loopguard import Budget, Guard, Judge, LoopStopped, Policy, loop
 from tests.judge.agents import ADVICE, NOT_STUCK, REASON, STUCK, WORDS, Asked, guess, judged_by, learn, opinion, run
 from tests.support.rig import AGENT, trace_id, wait_for
 from tests.support.saving import save_after_each_change
@@ -105,6 +105,24 @@ def test_an_async_function_keeps_its_event_loop_while_the_hosts_waits(make_rig):
 
     assert asyncio.run(agent())[-1].reason == "judged_stuck"
     assert loops == [loops[0]] * 2
+
+
+def test_async_for_lets_the_hosts_other_tasks_run_while_it_waits(make_rig):
+    async def agent():
+        event_loop = asyncio.get_running_loop()
+
+        def ask(prompt):
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), event_loop).result(timeout=20)
+            return STUCK
+
+        make_rig(judged_by(ask))
+        async with loop("agent") as run:
+            async for attempt in run:
+                attempt.report(tool="log_in", arguments="x" * attempt.number, result="Error: denied.", is_error=True)
+        return run.decision
+
+    decision = asyncio.run(agent())
+    assert (decision.reason, decision.totals.steps, decision.blind_spots) == ("judged_stuck", 9, ())
 
 
 @pytest.mark.parametrize("cap", ["max_calls_per_loop", "max_calls_per_minute"])
