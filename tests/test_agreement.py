@@ -30,7 +30,6 @@ loops.named-1.budget.max_tokens = 700
 loops.agent-1.mode = "observe"
 """
 MOVES = ["iterations"] * 4 + ["steps"] * 4 + ["named", "agent", "plain", "joined", "leave", "leave", "leave"]
-PATIENT = "?socket_timeout=20"
 needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="the suite `agreement` installs a server")
 SEEDS = range(int(os.environ.get("FUZZ_EXAMPLES", "15")))
 
@@ -208,7 +207,7 @@ def test_redis_changes_no_decision(make_rig, policy_file, tmp_path, seed):
     journal = tmp_path / "journal.jsonl"
     with RedisServer(tmp_path) as server:
         shared = Scenario(
-            make_rig, policy_file, seed, "redis", reads=True, redis_url=server.url + PATIENT, journal=journal
+            make_rig, policy_file, seed, "redis", reads=True, redis_url=server.patient_url, journal=journal
         )
         shared.rig.provider.shutdown()
     assert shared.announced() == plain.announced()
@@ -268,7 +267,7 @@ def test_two_redis_processes_decide_as_one_process_does(make_rig, policy_file, t
         return answers, [(each.action, each.message, each.totals.iterations, each.totals.steps) for each in announced]
 
     with RedisServer(tmp_path) as server:
-        assert played("redis", redis_url=server.url + PATIENT) == played("memory")
+        assert played("redis", redis_url=server.patient_url) == played("memory")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

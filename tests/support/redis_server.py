@@ -6,7 +6,6 @@ Import the `redis_server` fixture into a conftest.py. REDIS_SERVER names the pro
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,12 +16,7 @@ import redis
 
 from otel_loopguard._sources.spans.open_spans import SpanTable
 from otel_loopguard._stores.memory import MemoryStore
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from tests.support.ports import free_port
 
 
 def wait_until(condition, seconds=30):
@@ -48,6 +42,8 @@ class RedisServer:
         self.port, self._folder, self._process = free_port(), folder, None
         self._options = [*options, *(["--requirepass", password] if password else [])]
         self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
+        # By default the guard goes on alone after a quarter of a second, which a busy machine can take to answer.
+        self.patient_url = f"{self.url}?socket_timeout=20"
         self.client = redis.Redis.from_url(self.url, socket_timeout=10)
 
     def __enter__(self):

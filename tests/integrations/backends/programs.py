@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import socket
 import subprocess
 import time
 import urllib.parse
@@ -19,11 +18,6 @@ DASHBOARD = json.loads((CONFIG / "grafana" / "loopguard.json").read_text())
 
 def read_yaml(name):
     return yaml.safe_load((CONFIG / name).read_text())
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from otel_loopguard import LoopGuardProcessor
 from otel_loopguard._commands.demo import scenarios
-from tests.integrations.backends.programs import eventually, fill, free_ports, get_data, panel, running
+from tests.integrations.backends.programs import eventually, fill, get_data, panel, running
+from tests.support.ports import free_port
 
 SERVICE = "loopguard-demo"
 # Each would otherwise listen on every interface.
@@ -34,7 +35,7 @@ LISTENERS = (
 
 @contextlib.contextmanager
 def jaeger_with_demo(pause_seconds=0.0):
-    addresses = {name: f"127.0.0.1:{port}" for name, port in zip(LISTENERS, free_ports(len(LISTENERS)), strict=True)}
+    addresses = {name: f"127.0.0.1:{free_port()}" for name in LISTENERS}
     url = f"http://{addresses['query.http-server.host-port']}"
     flags = [f"--{name}={address}" for name, address in addresses.items()]
     flags += [f"--reporter.grpc.host-port={addresses['collector.grpc-server.host-port']}", "--log-level=error"]

@@ -11,7 +11,8 @@ import termios
 import pyte
 import pytest
 
-from tests.integrations.backends.programs import eventually, free_ports, running
+from tests.integrations.backends.programs import eventually, running
+from tests.support.ports import free_port
 
 ROWS, COLUMNS = 60, 240
 # It draws on its controlling terminal, which a new session gets by opening one.
@@ -20,7 +21,7 @@ ON_TERMINAL = 'exec "$@" <>"$0" >&0 2>&0'
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_the_receiver_shows_the_traces_and_metrics(protocol, tmp_path):
-    grpc_port, http_port = free_ports(2)
+    grpc_port, http_port = free_port(), free_port()
     port = grpc_port if protocol == "grpc" else http_port
     keyboard, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (ROWS, COLUMNS))

@@ -18,12 +18,12 @@ from tests.integrations.backends.programs import (
     DASHBOARD,
     eventually,
     fill,
-    free_ports,
     get_data,
     panel,
     read_yaml,
     running,
 )
+from tests.support.ports import free_port
 
 (GROUP,) = read_yaml("prometheus/rules.yaml")["groups"]
 ALERTS = {rule["alert"] for rule in GROUP["rules"] if "alert" in rule}
@@ -34,10 +34,12 @@ class Scraped:
     def __init__(self, app, url):
         self._app, self.url = app, url
 
-    def run(self, loops, ended):
+    def run(self, loops):
         self._app.stdin.write(f"{loops}\n")
         self._app.stdin.flush()
         assert self._app.stdout.readline().strip() == loops
+
+    def wait_for(self, ended):
         eventually(lambda: self.query(f"sum(loopguard_loop_length_count) == {ended}"))
         # A scrape reads one metric after another, so the one that saw the last loop may have missed some counts.
         seen = time.time()
@@ -69,7 +71,7 @@ class Scraped:
 @contextlib.contextmanager
 def scraping(folder):
     """The shipped configuration, but faster, and aimed at the application in place of the Collector."""
-    app_port, port = free_ports(2)
+    app_port, port = free_port(), free_port()
     config = read_yaml("prometheus/prometheus.yaml")
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(CONFIG / "prometheus" / name) for name in config["rule_files"]]
@@ -78,13 +80,13 @@ def scraping(folder):
     script = Path(__file__).with_name("scraped_app.py")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("LOOPGUARD_", "OTEL_"))}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        running(sys.executable, script, str(app_port), env=environment, **pipes) as app,
-        running("prometheus", "--config.file=prometheus.yaml", f"--web.listen-address=127.0.0.1:{port}", cwd=folder),
-    ):
+    options = "--config.file=prometheus.yaml", f"--web.listen-address=127.0.0.1:{port}"
+    with running(sys.executable, script, str(app_port), env=environment, **pipes) as app:
         scraped = Scraped(app, f"http://127.0.0.1:{port}")
-        scraped.run("demo", ended=8)
-        yield scraped
+        scraped.run("demo")  # first, or Prometheus would extrapolate from a scrape in the middle of it
+        with running("prometheus", *options, cwd=folder):
+            scraped.wait_for(ended=8)
+            yield scraped
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +137,8 @@ def test_the_demo_raises_no_alert_and_trouble_raises_them_all(tmp_path):
     with scraping(tmp_path) as scraped:
         eventually(lambda: scraped.query("sum(job:loopguard_loops_ended:increase15m) == 8"))
         assert scraped.firing() == set()
-        scraped.run("trouble", ended=11)
+        scraped.run("trouble")
+        scraped.wait_for(ended=11)
         eventually(lambda: scraped.firing() == ALERTS)
         assert [rule for rule in GROUP["rules"] if not scraped.query(rule["expr"])] == []
         assert scraped.shown("Blind spots") == {"bad_value": 3}

@@ -7,6 +7,8 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.ports import free_port
+
 PATIENCE_MS = int(os.environ.get("BROWSER_PATIENCE_MS", "40000"))
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -54,7 +56,10 @@ def journal(tmp_path):
 
 @pytest.fixture
 def dashboard(command, journal):
-    return lambda *options, port=0: command("dashboard", "--journal", journal, "--port", port, *options)
+    def start(*options, port=None):
+        return command("dashboard", "--journal", journal, "--port", port or free_port(), *options)
+
+    return start
 
 
 @pytest.fixture

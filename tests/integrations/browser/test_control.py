@@ -26,7 +26,7 @@ def confirm(page, verb, **fields):
 
 
 def test_stop_and_resume_through_redis(page, dashboard, make_rig, journal, redis):
-    rig = make_rig(journal=journal, redis_url=redis.url)
+    rig = make_rig(journal=journal, redis_url=redis.patient_url)
     page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
     with rig.named("overnight"):
         rig.iteration(9)
@@ -49,7 +49,7 @@ def test_stop_and_resume_through_redis(page, dashboard, make_rig, journal, redis
 
 
 def test_resuming_past_a_limit_takes_a_grant(page, dashboard, make_rig, journal, redis):
-    rig = make_rig(Policy(budget=Budget(max_iterations=2)), journal=journal, redis_url=redis.url)
+    rig = make_rig(Policy(budget=Budget(max_iterations=2)), journal=journal, redis_url=redis.patient_url)
     page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
     with rig.named("overnight"):
         rig.iteration(9)
@@ -105,7 +105,7 @@ def test_stop_resume_and_mark_in_serve(page, command, make_rig, journal):
 
 
 def test_a_stop_shows_as_pending_until_the_program_asks(page, dashboard, make_rig, journal, redis):
-    rig = make_rig(journal=journal, redis_url=redis.url)
+    rig = make_rig(journal=journal, redis_url=redis.patient_url)
     page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
     with rig.named("overnight"):
         rig.iteration(9)
@@ -122,7 +122,7 @@ def test_a_stop_shows_as_pending_until_the_program_asks(page, dashboard, make_ri
 
 
 def test_a_resume_that_a_quota_refuses_leaves_the_stop(page, dashboard, make_rig, journal, redis):
-    rig = make_rig(Policy(quotas=[Quota(max_cost_usd=1)]), journal=journal, redis_url=redis.url)
+    rig = make_rig(Policy(quotas=[Quota(max_cost_usd=1)]), journal=journal, redis_url=redis.patient_url)
     page.goto(dashboard("--allow-writes", "--redis-url", redis.url).url)
     with rig.agent():
         rig.chat(**{"gen_ai.usage.cost": 2.0})

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.redis_server import free_port, wait_until
+from tests.support.ports import free_port
+from tests.support.redis_server import wait_until
 
 KEY = "sk-test-of-the-guardrail"
 GUARDRAIL = "otel_loopguard.integrations.litellm.LoopGuardGuardrail"

@@ -17,7 +17,7 @@ from tests.support.redis_server import redis_server  # noqa: F401
 @pytest.fixture(autouse=True)
 def _shared(redis_server, telemetry, monkeypatch):  # noqa: F811
     # A loaded machine can miss the usual deadline.
-    monkeypatch.setenv("LOOPGUARD_REDIS_URL", redis_server.url + "?socket_timeout=20")
+    monkeypatch.setenv("LOOPGUARD_REDIS_URL", redis_server.patient_url)
     telemetry.use()
     yield
     telemetry.remove_guard()

@@ -24,7 +24,6 @@ from otel_loopguard import (
     should_stop,
 )
 
-os.environ["LOOPGUARD_REDIS_URL"] += "" if "?" in os.environ["LOOPGUARD_REDIS_URL"] else "?socket_timeout=20"
 CALL = {"gen_ai.usage.input_tokens": 7, "gen_ai.operation.name": "chat"}
 
 

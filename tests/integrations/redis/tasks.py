@@ -43,7 +43,7 @@ def verdicts(*rigs):
 
 def in_parallel(redis_server, *arguments):
     """Run a function of agents.py in four real processes. They start together, and end when all have flushed."""
-    environment = {**os.environ, "LOOPGUARD_REDIS_URL": redis_server.url}
+    environment = {**os.environ, "LOOPGUARD_REDIS_URL": redis_server.patient_url}
     options = {"env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with ExitStack() as stack:
         agents = [

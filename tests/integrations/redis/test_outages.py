@@ -9,7 +9,8 @@ import pytest
 from otel_loopguard import Budget, Policy, loop
 from otel_loopguard._stores.redis import connection, store
 from tests.integrations.redis.tasks import store_of
-from tests.support.redis_server import RedisServer, free_port, wait_until
+from tests.support.ports import free_port
+from tests.support.redis_server import RedisServer, wait_until
 from tests.support.rig import trace_id
 
 

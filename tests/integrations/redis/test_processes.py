@@ -15,8 +15,8 @@ from tests.support.rig import trace_id
 
 @pytest.fixture
 def python(redis_server, tmp_path):
-    def run(*arguments):
-        environment = {**os.environ, "LOOPGUARD_REDIS_URL": redis_server.url}
+    def run(*arguments, url=redis_server.patient_url):
+        environment = {**os.environ, "LOOPGUARD_REDIS_URL": url}
         return subprocess.run(
             [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
@@ -103,6 +103,6 @@ def test_spans_that_the_collector_ends_never_deadlock_the_host(python):
 @pytest.mark.parametrize("trouble", ["frozen", "full"])
 def test_the_stop_command_fails_unless_the_server_confirms(python, redis_server, trouble):
     redis_server.freeze() if trouble == "frozen" else redis_server.client.config_set("maxmemory", 1)
-    result = python("-m", "otel_loopguard", "stop", "a" * 32)
+    result = python("-m", "otel_loopguard", "stop", "a" * 32, url=redis_server.url)
     assert (result.returncode, result.stdout) == (2, "")
     assert f"127.0.0.1:{redis_server.port}" in result.stderr

@@ -134,7 +134,7 @@ def test_a_hash_stays_small_however_many_processes_come_and_go(redis_server):
     calls = [charge("steady", 1)]
     for number in range(3000):
         calls += [charge("steady", number + 2), charge(f"brief-{number}", 1), charge("steady", number + 2)]
-    connection = Connection(redis_server.url)
+    connection = Connection(redis_server.patient_url)
     replies = [connection.run(calls[start : start + 500]) for start in range(0, len(calls), 500)]
     connection.disconnect()
     assert replies[-1][-1][1] == b"6001 0 0 0 0 0"

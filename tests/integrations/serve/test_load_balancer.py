@@ -9,7 +9,8 @@ import pytest
 
 from tests.integrations.serve.replica import Client
 from tests.serve.scenes import AGENT, Scene
-from tests.support.redis_server import free_port, redis_cluster, wait_until
+from tests.support.ports import free_port
+from tests.support.redis_server import redis_cluster, wait_until
 from tests.support.rig import ROOT
 
 POLICY = """
@@ -36,9 +37,9 @@ http {
 def redis_url(request, tmp_path):
     if request.param == "cluster":
         with redis_cluster(tmp_path) as nodes:
-            yield nodes[0].url
+            yield nodes[0].patient_url
     else:
-        yield request.getfixturevalue("redis_server").url
+        yield request.getfixturevalue("redis_server").patient_url
 
 
 @pytest.fixture
@@ -103,6 +104,6 @@ def test_limits_and_a_repeat_hold_when_a_replica_is_killed_in_mid_run(balancer, 
 def test_a_limited_call_is_refused_after_a_restart(start, redis_server, tmp_path):
     (policy := tmp_path / "policy.toml").write_text(POLICY)
     for wanted in ([True, False], [False, False]):
-        server = start("--redis-url", redis_server.url, "--policy", policy)
+        server = start("--redis-url", redis_server.patient_url, "--policy", policy)
         assert [may_refund(server, loop_id="job") for _ in range(2)] == wanted
         server.process.kill()

@@ -1,4 +1,4 @@
-"""Replicas that share one Redis. A question gives up on a slow server, so on a busy machine it is asked again."""
+"""Replicas that share one Redis."""
 
 import random
 import time
@@ -15,7 +15,7 @@ from tests.support.rig import trace_id
 
 @pytest.fixture
 def pair(start, redis_server):
-    return [start("--redis-url", redis_server.url, "--expiry-seconds", 600) for _ in range(2)]
+    return [start("--redis-url", redis_server.patient_url, "--expiry-seconds", 600) for _ in range(2)]
 
 
 def comes_to(replica, key, **wanted):
@@ -48,7 +48,7 @@ def test_a_replica_knows_of_a_detectors_stop_and_the_key_expires_with_the_loop(p
 
 
 def test_replicas_that_take_turns_decide_as_one_server_does(redis_server):
-    pair = [Server(POLICY, redis_url=redis_server.url) for _ in range(2)]
+    pair = [Server(POLICY, redis_url=redis_server.patient_url) for _ in range(2)]
     for seed in range(1, 25):
         chance, scene, alone = random.Random(seed), Scene(seed), Server(POLICY)
         add_part(scene, chance, 0)
@@ -89,7 +89,7 @@ def test_a_loop_id_is_one_loop_across_replicas(pair):
 
 
 def test_the_operators_stop_and_reset_reach_every_replica(pair, redis_server, monkeypatch):
-    monkeypatch.setenv("LOOPGUARD_REDIS_URL", redis_server.url)
+    monkeypatch.setenv("LOOPGUARD_REDIS_URL", redis_server.patient_url)
     scene = Scene(clock=time.time_ns() - 10**10)
     pair[0].send(scene.errors(8, 4, parent=99))
     comes_to(pair[1], 1, iterations=2)
@@ -128,7 +128,7 @@ def test_a_route_of_one_replica_stops_and_resumes_anothers_loop(pair):
 
 def test_replicas_share_a_quota(start, redis_server, tmp_path):
     (policy := tmp_path / "policy.toml").write_text('[[quotas]]\nper = "user.id"\nmax_tokens = 500\n')
-    pair = [start("--redis-url", redis_server.url, "--policy", policy) for _ in range(2)]
+    pair = [start("--redis-url", redis_server.patient_url, "--policy", policy) for _ in range(2)]
     for number, each in enumerate(pair, 1):
         for span in request(number, 3, on_calls={"user.id": "ann"})[: -2 if number == 2 else None] * 2:
             each.send([span])
@@ -141,7 +141,7 @@ def test_replicas_share_a_quota(start, redis_server, tmp_path):
 
 
 def test_a_python_coordinator_is_stopped_by_its_workers_in_another_language(start, redis_server, make_rig):
-    server, rig = start("--redis-url", redis_server.url), make_rig(redis_url=redis_server.url)
+    server, rig = start("--redis-url", redis_server.patient_url), make_rig(redis_url=redis_server.patient_url)
     with rig.named("fix-tests") as root:
         rig.guard.should_stop()
         assert wait_until(rig.guard.force_flush)
@@ -152,8 +152,8 @@ def test_a_python_coordinator_is_stopped_by_its_workers_in_another_language(star
         assert (rig.guard.decision().reason, rig.guard.decision().totals.iterations) == ("stalled", 6)
 
 
-def test_a_replica_goes_on_alone_while_redis_is_frozen_and_catches_up(pair, redis_server):
-    owner, other = pair
+def test_a_replica_goes_on_alone_while_redis_is_frozen_and_catches_up(start, redis_server):
+    owner, other = (start("--redis-url", redis_server.url) for _ in range(2))
     spans = Scene().errors(*STALL, parent=99)
     owner.send(spans[:2])
     redis_server.freeze()
@@ -172,7 +172,7 @@ def test_a_replica_finds_an_inner_loop_that_only_another_has_seen(pair):
 
 def test_an_export_is_in_redis_with_its_charges_once_it_is_answered(start, redis_server, tmp_path):
     (policy := tmp_path / "policy.toml").write_text('[[quotas]]\nper = "user.id"\nmax_tokens = 500\n')
-    killed, other = (start("--redis-url", redis_server.url, "--policy", policy) for _ in range(2))
+    killed, other = (start("--redis-url", redis_server.patient_url, "--policy", policy) for _ in range(2))
     killed.send(request(1, 3, on_calls={"user.id": "ann"})[:3])
     killed.process.kill()
     assert other.ask(1)["totals"]["input_tokens"] == 300
