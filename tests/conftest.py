@@ -1,14 +1,37 @@
 import logging
 import os
 import signal
+import sys
 
 import pytest
 
+from otel_loopguard._outputs import decision_spans
+from otel_loopguard._sources import catalogue
+from tests.support.isolation import leaving_nothing_behind
 from tests.support.rig import Rig
 
 # A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems():
+    # Hypothesis draws on the constants of the modules imported so far, so its examples would depend on test order.
+    if (providers := sys.modules.get("hypothesis.internal.conjecture.providers")) and "FUZZ_EXAMPLES" not in os.environ:
+        providers.is_local_module_file = lambda path: False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nothing_comes_late():
+    """On a busy machine a decision's span, or the first call's price, would come after the test has looked for it."""
+    decision_spans._HOOK_WAIT_SECONDS = decision_spans._FLUSH_WAIT_SECONDS = 30
+    catalogue.load()
+
+
+@pytest.fixture(autouse=True)
+def _alone_in_the_process():
+    with leaving_nothing_behind():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,9 @@
 import gc
 import json
 import os
+import subprocess
+import sys
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,16 +20,15 @@ from opentelemetry.trace import set_span_in_context, use_span
 from otel_loopguard import Budget, LoopGuardProcessor, Policy, Quota, decision, should_stop
 from otel_loopguard._sources.spans.open_spans import process_spans
 from otel_loopguard._stores.memory import process_store
-from tests.support.rig import trace_id
+from tests.support.rig import ROOT, trace_id, wait_for
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
 @pytest.fixture
-def small_registry():
-    """The registry is the process's, so its bounds are put back afterwards."""
-    yield
-    LoopGuardProcessor(max_loops=10_000, expiry_seconds=3600)
+def short_wait_in_hooks(monkeypatch):
+    """As in production."""
+    monkeypatch.setattr("otel_loopguard._outputs.decision_spans._HOOK_WAIT_SECONDS", 0.1)
 
 
 def test_threads_lose_no_iteration(make_rig):
@@ -46,14 +46,15 @@ def test_threads_lose_no_iteration(make_rig):
         assert (decision().totals.iterations, decision().totals.input_tokens) == (400, 40_000)
 
 
+@pytest.mark.usefixtures("short_wait_in_hooks")
 def test_the_concurrent_processor_with_one_worker_does_not_deadlock(make_rig):
     rig = make_rig(provider_options={"active_span_processor": ConcurrentMultiSpanProcessor(1)})
     with ThreadPoolExecutor(2) as pool:
         assert [each.reason for each in pool.map(rig.run_errors, [[3] * 9] * 2)] == ["stalled"] * 2
-    while len(rig.exported("loopguard.decision")) < 4:  # the test's time-out ends a hang
-        time.sleep(0.01)
+    wait_for(lambda: len(rig.exported("loopguard.decision")) == 4)
 
 
+@pytest.mark.usefixtures("short_wait_in_hooks")
 def test_a_decisions_span_that_is_held_up_is_exported_when_the_flush_returns():
     is_flushing = threading.Event()
 
@@ -89,25 +90,32 @@ def test_a_callback_may_ask_the_guard_and_start_spans(make_rig):
     assert answers == [False, True]
 
 
+FORKS = """
+import os, threading
+from otel_loopguard import Policy
+from tests.support.rig import Rig
+
+inside, leave = threading.Event(), threading.Event()
+
+def slow_detector(_):
+    inside.set()
+    leave.wait()
+
+rig = Rig(Policy(detectors=[slow_detector]))
+threading.Thread(target=rig.chat).start()
+inside.wait()
+if not os.fork():
+    print(rig.run_errors([3] * 9).reason, flush=True)
+    os._exit(0)
+leave.set()
+os.wait()
+"""
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_works_though_another_thread_was_inside_the_guard(make_rig):
-    inside, leave = threading.Event(), threading.Event()
-
-    def slow_detector(_):
-        inside.set()
-        leave.wait()
-
-    rig = make_rig(Policy(detectors=[slow_detector]))
-    thread = threading.Thread(target=rig.chat)
-    thread.start()
-    inside.wait()
-    child = os.fork()
-    if not child:
-        os._exit(0 if rig.run_errors([3] * 9).reason == "stalled" else 1)
-    leave.set()
-    thread.join()
-    assert os.waitpid(child, 0)[1] == 0
+def test_a_forked_child_works_though_another_thread_was_inside_the_guard():
+    """Not in this process, where other tests' threads, such as gRPC's, may hold locks of their own."""
+    assert subprocess.check_output([sys.executable, "-c", FORKS], cwd=ROOT, text=True) == "stalled\n"
 
 
 def test_spans_that_never_end_are_not_kept_alive(rig):
@@ -174,7 +182,6 @@ def test_a_chain_of_spans_is_not_remembered_whole(rig, attributes, overlaps):
         assert len(process_store.get(trace_id(span)).loops) < 200
 
 
-@pytest.mark.usefixtures("small_registry")
 def test_finished_loops_are_evicted_before_a_live_stop(make_rig):
     rig = make_rig(max_loops=20)
     live = rig.tracer.start_span("live")
@@ -185,7 +192,6 @@ def test_finished_loops_are_evicted_before_a_live_stop(make_rig):
     assert [decision(finished[0]).observed, decision(finished[-1]).observed] == [False, True]
 
 
-@pytest.mark.usefixtures("small_registry")
 def test_loops_that_never_end_are_bounded_too(make_rig):
     rig = make_rig(max_loops=20)
     roots = [rig.tracer.start_span("live", attributes={"loopguard.name": "work"}) for _ in range(100)]
@@ -194,7 +200,6 @@ def test_loops_that_never_end_are_bounded_too(make_rig):
     assert rig.total("loopguard.loops.active") <= 20
 
 
-@pytest.mark.usefixtures("small_registry")
 def test_a_finished_loop_expires(make_rig):
     rig = make_rig(expiry_seconds=1e-9)
     first = rig.run_errors([0]).trace_id
@@ -205,7 +210,6 @@ def test_a_finished_loop_expires(make_rig):
     assert not decision(first).observed
 
 
-@pytest.mark.usefixtures("small_registry")
 def test_idle_joined_loops_leave_room_for_fresh_verdicts(make_rig):
     rig = make_rig(max_loops=20)
     for number in range(60):

@@ -12,13 +12,6 @@ from otel_loopguard import Budget, LoopGuardProcessor, Policy, PolicyError, deci
 from tests.support.rig import trace_id
 
 
-@pytest.fixture
-def small_store():
-    """The store is the process's, so its bounds are put back afterwards."""
-    yield
-    LoopGuardProcessor(max_loops=10_000, expiry_seconds=3600)
-
-
 @pytest.mark.parametrize("has_journal", [False, True])
 def test_an_agent_whose_error_keeps_falling_is_left_alone(make_rig, tmp_path, has_journal):
     rig = make_rig(journal=tmp_path / "journal.jsonl" if has_journal else None)
@@ -84,7 +77,6 @@ def test_attempts_are_their_own_loops_although_another_is_current(rig):
     assert not get_current_span().get_span_context().is_valid
 
 
-@pytest.mark.usefixtures("small_store")
 def test_short_joined_loops_do_not_push_out_a_running_one(make_rig):
     rig = make_rig(max_loops=20)
     with rig.named("long"):
@@ -95,7 +87,6 @@ def test_short_joined_loops_do_not_push_out_a_running_one(make_rig):
         assert decision().reason == "max_iterations"
 
 
-@pytest.mark.usefixtures("small_store")
 def test_a_loop_counts_its_own_attempts_when_it_is_evicted(make_rig, caplog):
     rig = make_rig(Policy(budget=Budget(max_iterations=6)), max_loops=2)
     crowd, numbers = [], []
@@ -150,7 +141,6 @@ def test_a_span_that_ends_while_a_detector_holds_its_loop_does_not_wait_and_is_n
     assert decision(trace_id(root)).reason == "target_met"
 
 
-@pytest.mark.usefixtures("small_store")
 def test_a_constructor_that_raises_changes_nothing(rig, tmp_path):
     threads = set(threading.enumerate())
     with pytest.raises(PolicyError, match="journal"):

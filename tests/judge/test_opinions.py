@@ -225,6 +225,7 @@ def test_questions_past_the_queues_bound_go_unanswered(make_rig, caplog):
         for agent in agents:
             agent.end()
         may_answer.set()
+        wait_for(lambda: not rig.guard._core._asker._jobs)  # the queue is the process's, and the next test needs it
     assert (last.reason, last.blind_spots) == ("dead_end", ("no_opinion",))
     assert caplog.text.count("cannot keep up") == 1
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -96,3 +97,13 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def an_hour_passes(project, monkeypatch):
+    """When the agent makes the file `pid`. A short limit on the real clock could be reached before the agent starts."""
+
+    def time_ns():
+        return time.time_ns() + 3600 * 10**9 * (project.folder / "pid").exists()
+
+    monkeypatch.setattr("otel_loopguard._sources.spans.questions.time_ns", time_ns)

@@ -30,8 +30,14 @@ def has_ended(project):
     return state_of(project.read("pid")) in ("", "Z")
 
 
+def test_the_time_limit_goes_by_the_clock(project):
+    project.loop("exec sleep 1000", budget={"max_seconds": 0.3})
+    assert project.run()["reason"] == "budget-exceeded"
+
+
+@pytest.mark.usefixtures("an_hour_passes")
 def test_the_time_limit_ends_a_whole_group_that_ignores_sigterm(project):
-    project.loop(f"trap '' TERM; {HANGS}", iterations=None, budget={"max_seconds": 1.5})
+    project.loop(f"trap '' TERM; {HANGS}", iterations=None, budget={"max_seconds": 600})
     outcome = project.run()
     assert (outcome["reason"], outcome["exit_code"]) == ("budget-exceeded", 1)
     wait_until(lambda: has_ended(project))
@@ -68,8 +74,9 @@ def test_the_agent_dies_with_a_killed_runner_and_the_next_run_starts(project, wr
     wait_until(lambda: project.cli("run", ".").exit_code == 0)
 
 
+@pytest.mark.usefixtures("an_hour_passes")
 def test_the_time_limit_ends_a_child_in_another_group(project):
-    project.loop(f"timeout 100 {project.script('inner', HANGS)}; true", budget={"max_seconds": 1.5})
+    project.loop(f"timeout 100 {project.script('inner', HANGS)}; true", budget={"max_seconds": 600})
     assert project.ending() == ("budget-exceeded", 1)
     wait_until(lambda: has_ended(project))
 

@@ -80,8 +80,9 @@ def test_the_journal_has_the_reason(project, tables, reason):
 
 @pytest.mark.parametrize(
     ("act", "seconds", "status"),
-    [("true", None, "success"), ("false", None, "failed"), ("exec sleep 100", 1, "timeout")],
+    [("true", None, "success"), ("false", None, "failed"), ("touch pid; exec sleep 100", 600, "timeout")],
 )
+@pytest.mark.usefixtures("an_hour_passes")
 def test_the_journal_has_how_the_agent_ended(project, act, seconds, status):
     project.loop(act, iterations=1, budget={"max_seconds": seconds})
     project.run("--journal", "journal.jsonl")

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 from google.rpc.status_pb2 import Status
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
@@ -209,7 +209,7 @@ SPANS = st.builds(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(batches=st.lists(st.lists(SPANS, max_size=5), max_size=6))
 def test_no_tangle_of_spans_is_a_fault(batches):
     """Rings, several roots, reused ids and clocks that run backwards."""

@@ -1,6 +1,5 @@
 """Random requests against one quota, each of whose calls is reported in one of the ways that real ones are."""
 
-import gc
 import json
 import random
 
@@ -58,7 +57,6 @@ def cancelled(start, tokens):
 
 def dropped(start, tokens):
     start("client", CHAT | sent(tokens) | EMPTY_REPLY)
-    gc.collect(0)
     start("app", {}).end()
 
 

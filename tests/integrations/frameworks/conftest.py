@@ -12,7 +12,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 
 from otel_loopguard import LoopGuardProcessor, LoopGuardSampler
-from otel_loopguard._processor import _standby
 from otel_loopguard._system.faults import Problems
 from otel_loopguard.integrations import _host
 from tests.integrations.frameworks.model_server import ModelServer
@@ -35,9 +34,6 @@ class Telemetry(SpanProcessor):
         guard, self.guard = self.guard, None
         if guard:
             guard.shutdown()
-        if _standby.cache_info().currsize:  # it was set up from an earlier test's environment
-            _standby().shutdown()
-            _standby.cache_clear()
 
     def export_share(self, share):
         self.sampler._sampler = ParentBased(TraceIdRatioBased(share))
@@ -94,6 +90,7 @@ def telemetry(_telemetry, _clean_environment, server, monkeypatch, caplog):
     monkeypatch.setattr(_host, "_problems", Problems())
     before = trace.get_current_span()
     yield _telemetry
+    _telemetry.remove_guard()
     assert trace.get_current_span() is before
     assert not server.refusals
     assert not sitecustomize.refused
