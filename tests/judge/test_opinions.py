@@ -150,6 +150,7 @@ def test_its_words_are_kept_nowhere_unless_the_user_opts_in(make_rig, monkeypatc
     request = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "Open the vault."}]}])
     stop = run(rig, lambda rig, n: guess(rig, n) if n else rig.chat(**{"gen_ai.input.messages": request}))[-1]
     assert (stop.advice, stop.message.count(REASON)) == (f"[loopguard] {ADVICE}", 1)
+    assert rig.guard.force_flush()
     spans = "".join(span.to_json() for span in rig.exported("loopguard.decision"))
     kept = [spans, (tmp_path / "journal.jsonl").read_text(), str(saved)]
     assert [REASON in each for each in kept] == [record_words] * 3

@@ -101,6 +101,8 @@ class Rig:
             self.tool(tool, arguments, result, **tool_options)
 
     def exported(self, name):
+        if name == "loopguard.decision":  # on a busy machine, its thread can outlast the hook
+            self.guard.force_flush()
         return [span for span in self.exporter.get_finished_spans() if span.name == name]
 
     def events(self, name):
