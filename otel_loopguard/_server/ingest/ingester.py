@@ -1,10 +1,8 @@
 """Takes exports of spans and of log events, and has the guard judge them."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from time import time_ns
-from typing import TypeVar
 
 from ..._core import names
 from ..._core.loops.arrivals import Arrivals
@@ -21,13 +19,13 @@ from ..._sources.recordings.span import RecordedSpan, join_by_conversation
 from ..._sources.spans.outcomes import EVALUATION_EVENT
 from ..._sources.spans.tracker import Tracker
 from ..._sources.values import to_loop_id
+from ..._system.latest import Latest
 from .late_charges import LateCharges, SeenSpan
 from .log_content import LogContent
 from .part_player import PartPlayer
 from .recorder import SpanRecorder, fingerprint_of
 from .trace_memory import TraceMemory
 
-_Value = TypeVar("_Value")
 _NOTHING_YET = Arrivals()
 # These make the id of a second report from that of the first, so that content which is sent again counts once.
 _SECOND_REPORT_BITS = 2**63 + 1
@@ -37,12 +35,12 @@ class SpanIngester:
     """Thread-safe. Its methods return how many items were rejected, and why."""
 
     def __init__(self, guard: GuardCore, max_traces: int, max_log_bytes: int) -> None:
-        self._guard, self._max_traces = guard, max_traces
+        self._guard = guard
         self._recorder = SpanRecorder(guard)
         self._tracker = Tracker(self._recorder)
         self._log_content = LogContent(max_log_bytes)
-        self._memories: OrderedDict[int, TraceMemory] = OrderedDict()
-        self._seen: OrderedDict[int, dict[int, SeenSpan]] = OrderedDict()
+        self._memories: Latest[int, TraceMemory] = Latest(max_traces)
+        self._seen: Latest[int, dict[int, SeenSpan]] = Latest(max_traces)
         """For work that comes after a span around it, which may say whom it was for."""
         self._writing = threading.Lock()
 
@@ -95,7 +93,7 @@ class SpanIngester:
         trace = RecordedTrace(new, policy, also_play=arrivals.awaited)
         charges, self._recorder.usage = LateCharges(self._guard, trace, self._seen.get(trace_id, {})), []
         if seen := charges.worth_keeping():
-            self._keep(self._seen, trace_id, seen)
+            self._seen[trace_id] = seen
         if nodes := trace.in_order():
             self._play(trace, nodes, arrivals, charges)
         charges.settle(max(span.end_ns for span in new), self._recorder.usage)
@@ -138,7 +136,7 @@ class SpanIngester:
             is_model = not trace.nodes[calls[-1].span_id].is_tool
             memory.last_call = calls[-1] if is_model and not _has_messages(calls[-1]) else None
         if memory.placeholders:
-            self._keep(self._memories, trace.id, memory)
+            self._memories[trace.id] = memory
 
     def _complete_last_call(self, trace_id: int, span_id: int) -> None:
         """Content that comes just after its span is played as a second instrumentor's report of that call."""
@@ -151,11 +149,6 @@ class SpanIngester:
             ids = trace_id, span_id ^ _SECOND_REPORT_BITS, parent_id
             report = RecordedSpan(span.name, *ids, span.start_ns, span.end_ns, span.values, scope="log events")
             self._take_trace(trace_id, [report])
-
-    def _keep(self, kept: OrderedDict[int, _Value], trace_id: int, value: _Value) -> None:
-        kept[trace_id] = value
-        if len(kept) > self._max_traces:
-            kept.popitem(last=False)
 
 
 def _are_remote_requests(trace: RecordedTrace, nodes: list[SpanNode]) -> bool:
