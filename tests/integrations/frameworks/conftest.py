@@ -7,8 +7,6 @@ import pytest
 import sitecustomize
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 
 from otel_loopguard import LoopGuardProcessor, LoopGuardSampler
@@ -20,10 +18,10 @@ pytest.register_assert_rewrite("tests.integrations.frameworks.contract")
 
 
 class Telemetry(SpanProcessor):
-    """Passes spans to the guard of the running test."""
+    """Passes the running test's spans to its guard. The collector may end an earlier test's span at any time."""
 
     def __init__(self):
-        self.guard, self.exporter, self.decisions = None, InMemorySpanExporter(), []
+        self.guard, self.started, self.spans, self.decisions = None, set(), [], []
         self.sampler = LoopGuardSampler(ParentBased(TraceIdRatioBased(1)))
 
     def use(self, policy=None):
@@ -38,19 +36,20 @@ class Telemetry(SpanProcessor):
     def export_share(self, share):
         self.sampler._sampler = ParentBased(TraceIdRatioBased(share))
 
-    @property
-    def spans(self):
-        return self.exporter.get_finished_spans()
-
     def on_start(self, span, parent_context=None):
+        self.started.add(span.context.span_id)
         if self.guard:
             self.guard.on_start(span, parent_context)
 
     def _on_ending(self, span):
-        if self.guard:
+        if self.guard and span.context.span_id in self.started:
             self.guard._on_ending(span)
 
     def on_end(self, span):
+        if span.context.span_id not in self.started:
+            return
+        if span.context.trace_flags.sampled:
+            self.spans.append(span)
         if self.guard:
             self.guard.on_end(span)
 
@@ -59,7 +58,6 @@ class Telemetry(SpanProcessor):
 def _telemetry():
     telemetry = Telemetry()
     provider = TracerProvider(sampler=telemetry.sampler)
-    provider.add_span_processor(SimpleSpanProcessor(telemetry.exporter))
     provider.add_span_processor(telemetry)
     trace.set_tracer_provider(provider)
     return telemetry
@@ -81,7 +79,8 @@ def server():
 
 @pytest.fixture(autouse=True)
 def telemetry(_telemetry, _clean_environment, server, monkeypatch, caplog):
-    _telemetry.exporter.clear()
+    _telemetry.started.clear()
+    _telemetry.spans.clear()
     _telemetry.decisions.clear()
     _telemetry.export_share(1)
     _telemetry.use()
