@@ -29,14 +29,16 @@ class Run:
 
     def __init__(self, guard: Guard | None, name: str, span: OpenSpan | None, conversation: object = None) -> None:
         self.processor, self._has_own_span = processor_of(guard), span is None
-        self.end: Callable[[], object] = lambda: None
+        self._end_span: Callable[[], object] = lambda: None
+        active_ns = self._active_ns = [0]
         self.waiting: dict[str | None, tuple[RequestedCall, int]] = {}
         """By id: the calls whose results have not come, and since when."""
         if span is None:
             own = OwnSpan(f"invoke_agent {name}", processor=self.processor)
             own.set_attributes({genai.OPERATION: "invoke_agent", "gen_ai.agent.name": name})
-            # Not every framework says when a run has ended, as with an error.
-            span, context, self.end = own.known, own.context, weakref.finalize(self, own.end)
+            span, context, active_ns[0] = own.known, own.context, time_ns()
+            # Not every framework says when a run has ended, as with an error. The collector may come much later.
+            self._end_span = weakref.finalize(self, lambda: own.end(ended_ns=active_ns[0]))
         else:
             context = set_span_in_context(span.span())  # type: ignore[arg-type]
         self.span, self._context = span, otel_context.set_value(PROCESSOR_KEY, self.processor, context)
@@ -47,6 +49,10 @@ class Run:
         span.report.attributes.update({key: str(value) for key, value in whose.items() if value})
         if guard is not None and span.owner.recorder is not guard._core:
             span.owner, span.report.policy = self.processor._tracker, guard.policy
+
+    def end(self) -> None:
+        self._mark_active()
+        self._end_span()
 
     def inside(self) -> AbstractContextManager[None]:
         """For questions about this run."""
@@ -78,6 +84,7 @@ class Run:
         """A call that failed is no step. After a time-out or a cancellation, the provider bills it all the same."""
         if call.ended_ns is None:
             call.end()
+            self._mark_active()
             with contained():
                 if was_cut_off_by(error) and self._reporter().loop.limits_usage:
                     self.add_reply(call, lambda: request, is_step=False)
@@ -107,7 +114,11 @@ class Run:
                 whose = identity_facts(self.span, facts, self.processor._tracker.conversations)
                 reporter.record([*whose, *facts], [call])
 
+    def _mark_active(self) -> None:
+        self._active_ns[0] = time_ns()
+
     def _reporter(self) -> Reporter:
+        self._mark_active()
         return Reporter(self.processor._core, place_inside(self.span, "call").loop)
 
 

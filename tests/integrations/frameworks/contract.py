@@ -429,6 +429,14 @@ class AsksOffTheEventLoop(Asks):
         assert (asked.reason, outcome.answer, event_loops) == ("tool_repeat", ANSWER, {None})
 
 
+class Retries:
+    """`run` takes `retries`, which has the framework make a failed model call again."""
+
+    def test_a_model_call_that_is_retried_loses_no_step_and_no_advice(self, server):
+        talk = server.begin("stuck", fails_once_at={0, 1, 2, 3, 4})
+        self.assert_advised_then_stopped(talk, self.run(talk.task, retries=True))
+
+
 class Everything(Hook, Refuses, EndsWell):
     pass
 

@@ -67,6 +67,7 @@ class Conversation:
     tool_calls: int = 0
     in_step_with: threading.Barrier | None = None
     is_history_checked: bool = True
+    fails_once_at: set = field(default_factory=set)
 
     @property
     def task(self):
@@ -135,6 +136,9 @@ class _Handler(BaseHTTPRequestHandler):
         if talk is None:
             return self._send(json.dumps({"error": {"message": "the script has no such task"}}), status=404)
         turn = len(talk.requests)
+        if turn in talk.fails_once_at:
+            talk.fails_once_at.remove(turn)
+            return self._send(json.dumps({"error": {"message": "Too many requests."}}), status=429)
         talk.requests.append(request)
         if talk.in_step_with and turn < 5:
             talk.in_step_with.wait(60)
@@ -171,6 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(text.encode())))
+        self.send_header("x-should-retry", "false")  # a framework's own retries are under test, not its client's
         self.end_headers()
         self.wfile.write(text.encode())
 

@@ -21,6 +21,7 @@ from tests.integrations.frameworks.contract import (
     Everything,
     GivesStructure,
     Outcome,
+    Retries,
     instrumented,
     tracer,
 )
@@ -32,8 +33,8 @@ def _instrumentor():
         yield
 
 
-def make_agent(on_stop=None, output_type=None, client=None, **options):
-    model = OpenAIChat(id=MODEL, async_client=client)
+def make_agent(on_stop=None, output_type=None, client=None, retries=False, **options):
+    model = OpenAIChat(id=MODEL, async_client=client, retries=int(retries), delay_between_retries=0)
     agent = Agent(name="helper", model=model, tools=TOOLS, output_schema=output_type, telemetry=False, **options)
     return add_loopguard(agent, on_stop=on_stop)
 
@@ -42,7 +43,7 @@ def outcome_of(output):
     return Outcome(output.content, stop_decision(output), [message.to_dict() for message in output.messages])
 
 
-class TestRun(Everything, GivesStructure, Asks, Converses):
+class TestRun(Everything, GivesStructure, Asks, Converses, Retries):
     calls_before_pause = 6
 
     def run(self, task, **options):
@@ -68,7 +69,7 @@ class TestStreamed(EndsWell):
         return outcome_of([event for event in events if isinstance(event, RunOutput)][-1])
 
 
-class TestArun(Everything, AsksOffTheEventLoop):
+class TestArun(Everything, AsksOffTheEventLoop, Retries):
     calls_before_pause = 6
 
     async def start(self, agent, task):

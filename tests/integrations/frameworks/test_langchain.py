@@ -2,7 +2,12 @@ import asyncio
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware, before_model
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelRetryMiddleware,
+    ToolRetryMiddleware,
+    before_model,
+)
 from langchain.agents.structured_output import ToolStrategy
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -23,6 +28,7 @@ from tests.integrations.frameworks.contract import (
     FirstHand,
     GivesStructure,
     Outcome,
+    Retries,
     Terms,
     instrumented,
 )
@@ -31,9 +37,11 @@ from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE, LONG_RU
 THREAD = {"configurable": {"thread_id": "1"}}
 
 
-def make_agent(model=None, on_stop=None, output_type=None, guard=None, **options):
+def make_agent(model=None, on_stop=None, output_type=None, guard=None, retries=False, **options):
     # With the first, errors become results.
     middleware = [ToolRetryMiddleware(max_retries=0), LoopGuardMiddleware(on_stop=on_stop, guard=guard)]
+    if retries:
+        middleware.insert(0, ModelRetryMiddleware(initial_delay=0))
     model = model or ChatOpenAI(model=MODEL)
     return create_agent(model, TOOLS, middleware=middleware, response_format=output_type, **options)
 
@@ -60,7 +68,7 @@ def openinference():
 
 
 @pytest.mark.usefixtures("openinference")
-class TestInvoke(FirstHand, Everything, GivesStructure, Asks, Converses):
+class TestInvoke(FirstHand, Everything, GivesStructure, Asks, Converses, Retries):
     run = staticmethod(run)
 
     def ask(self, task, guidance):
@@ -72,7 +80,7 @@ class TestInvoke(FirstHand, Everything, GivesStructure, Asks, Converses):
             run(task, agent, THREAD)
 
 
-class TestAinvoke(FirstHand, Everything):
+class TestAinvoke(FirstHand, Everything, Retries):
     """With no instrumentor."""
 
     def run(self, task, **options):

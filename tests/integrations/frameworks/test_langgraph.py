@@ -10,7 +10,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command, Send
+from langgraph.types import Command, RetryPolicy, Send
 from openinference.instrumentation.langchain import LangChainInstrumentor, get_current_span
 from opentelemetry.trace import set_span_in_context
 
@@ -26,6 +26,7 @@ from tests.integrations.frameworks.contract import (
     Everything,
     FirstHand,
     Outcome,
+    Retries,
     instrumented,
     tracer,
 )
@@ -48,8 +49,10 @@ def model_and_tools(start=lambda builder: builder.add_edge(START, "model"), mode
     return start(builder)
 
 
-def usual_graph(checkpointer=None, builder=None, **options):
+def usual_graph(checkpointer=None, builder=None, retries=False, **options):
     builder = builder or model_and_tools(model=options.get("model"))
+    if retries:
+        builder.nodes["model"].retry_policy = RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)
     builder.add_conditional_edges("model", tools_condition)
     add_loopguard_router(builder, "tools", "model", **options)
     return builder.compile(checkpointer)
@@ -59,7 +62,7 @@ def outcome_of(state):
     return Outcome(state["messages"][-1].content, stop_decision(state), state["messages"])
 
 
-class TestInvoke(FirstHand, Everything, Asks, Converses):
+class TestInvoke(FirstHand, Everything, Asks, Converses, Retries):
     def run(self, task, **options):
         return outcome_of(usual_graph(model=ChatOpenAI(model=MODEL), **options).invoke({"messages": [task]}))
 
@@ -74,7 +77,7 @@ class TestInvoke(FirstHand, Everything, Asks, Converses):
             graph.invoke({"messages": [task]}, {"configurable": {"thread_id": "1"}})
 
 
-class TestAinvokeWithoutAModelOrAnInstrumentor(FirstHand, Everything):
+class TestAinvokeWithoutAModelOrAnInstrumentor(FirstHand, Everything, Retries):
     forbids_tools = False
 
     @pytest.fixture(autouse=True, scope="class")

@@ -1,10 +1,15 @@
 import asyncio
+import gc
 from contextlib import closing
+from time import time_ns
 
 import pytest
 from agents import (
     Agent,
     AgentsException,
+    MaxTurnsExceeded,
+    ModelRetrySettings,
+    ModelSettings,
     OpenAIChatCompletionsModel,
     OpenAIResponsesModel,
     RunConfig,
@@ -14,11 +19,11 @@ from agents import (
     function_tool,
     set_trace_processors,
 )
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, RateLimitError
 from openinference.instrumentation.openai import OpenAIInstrumentor
 from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
 
-from otel_loopguard import Budget, Policy
+from otel_loopguard import Budget, LoopStopped, Policy
 from otel_loopguard.integrations.openai_agents import LoopGuardModel, stop_decision
 from tests.integrations.frameworks.contract import (
     MODEL,
@@ -31,6 +36,7 @@ from tests.integrations.frameworks.contract import (
     GivesStructure,
     Obeys,
     Outcome,
+    Retries,
     Terms,
     _refunds,
     assert_counts_past_the_attribute_limit,
@@ -48,7 +54,10 @@ def openinference():
     set_trace_processors([])
 
 
-def make_agent(model=MODEL, on_stop=None, guard=None, **options):
+def make_agent(model=MODEL, on_stop=None, guard=None, retries=False, **options):
+    if retries:
+        retry = ModelRetrySettings(max_retries=1, backoff={"initial_delay": 0}, policy=lambda _: True)
+        options["model_settings"] = ModelSettings(retry=retry)
     tools = [function_tool(tool) for tool in TOOLS]
     return Agent("helper", model=LoopGuardModel(model, on_stop=on_stop, guard=guard), tools=tools, **options)
 
@@ -99,11 +108,11 @@ class Runs:
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRun(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses):
+class TestRun(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses, Retries):
     pass
 
 
-class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses):
+class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses, Retries):
     """With no instrumentor."""
 
     async def start(self, agent, task, **options):
@@ -195,6 +204,20 @@ def test_an_approved_refund_runs_once_in_other_processes_with_tracing_off(server
     asyncio.run(pause_and_approve())
     assert (talk.last_result(1), "refused" in talk.last_result(3)) == ("Refunded.", True)
     assert _refunds[f"job-{talk.number}"] == 1
+
+
+@pytest.mark.parametrize("error", [LoopStopped, MaxTurnsExceeded, RateLimitError])
+def test_the_span_of_a_run_that_raised_does_not_last_until_it_is_collected(server, telemetry, error):
+    talk = server.begin("stuck", fails_once_at={2} if error is RateLimitError else set())
+    with pytest.raises(error) as raised:
+        Runner.run_sync(make_agent(on_stop="raise"), talk.task, max_turns=2 if error is MaxTurnsExceeded else 30)
+    raised_ns = time_ns()
+    assert telemetry.spans or error is not LoopStopped
+    raised.value.__traceback__ = None
+    del raised
+    gc.collect()
+    [span] = [each for each in telemetry.spans if each.name.startswith("invoke_agent")]
+    assert span.start_time < span.end_time <= raised_ns
 
 
 def test_it_refuses_what_is_not_a_model():

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 from pydantic_ai import Agent, DeferredToolRequests, ModelMessagesTypeAdapter, ModelRetry, Tool, ToolDenied
 from pydantic_ai.exceptions import RunCancelled
+from pydantic_ai.models.fallback import FallbackModel
 
 from otel_loopguard.integrations.pydantic_ai import LoopGuardCapability, stop_decision
 from tests.integrations.frameworks.contract import (
@@ -14,6 +15,7 @@ from tests.integrations.frameworks.contract import (
     FirstHand,
     GivesStructure,
     Outcome,
+    Retries,
     Terms,
     refund,
 )
@@ -34,15 +36,18 @@ def _instrumentation():
     Agent.instrument_all(False)
 
 
-def make_agent(on_stop=None, guard=None, **options):
+def make_agent(on_stop=None, guard=None, retries=False, **options):
     tools, capabilities = (
         [*TOOLS[:2], Tool(retried, name="refund")],
         [LoopGuardCapability(on_stop=on_stop, guard=guard)],
     )
-    return Agent(f"openai-chat:{MODEL}", name="helper", tools=tools, capabilities=capabilities, **options)
+    name = f"openai-chat:{MODEL}"
+    return Agent(
+        FallbackModel(name, name) if retries else name, name="helper", tools=tools, capabilities=capabilities, **options
+    )
 
 
-class TestRun(FirstHand, Everything, GivesStructure, Asks, Converses):
+class TestRun(FirstHand, Everything, GivesStructure, Asks, Converses, Retries):
     calls_before_pause = 6
     raises = RunCancelled
 

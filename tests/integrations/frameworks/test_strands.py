@@ -1,5 +1,5 @@
 import pytest
-from strands import Agent, tool
+from strands import Agent, ModelRetryStrategy, tool
 from strands.models.openai import OpenAIModel
 from strands.session import FileSessionManager, SnapshotSessionManager
 from strands.storage import LocalFileStorage
@@ -13,6 +13,7 @@ from tests.integrations.frameworks.contract import (
     Everything,
     GivesStructure,
     Outcome,
+    Retries,
     Terms,
 )
 from tests.integrations.frameworks.model_server import ANSWER, GUIDANCE
@@ -23,14 +24,14 @@ def make_agent(on_stop=None, **options):
     return Agent(OpenAIModel(model_id=MODEL), tools=tools, hooks=hooks, callback_handler=None, **options)
 
 
-def run(task, agent=None, on_stop=None, output_type=None, **options):
-    agent = agent or make_agent(on_stop)
+def run(task, agent=None, on_stop=None, output_type=None, retries=False, **options):
+    agent = agent or make_agent(on_stop, retry_strategy=ModelRetryStrategy(initial_delay=0) if retries else None)
     result = agent(task, structured_output_model=output_type, **options)
     assert result.stop_reason == "end_turn" or output_type
     return Outcome(result.structured_output or str(result).strip(), stop_decision(result), agent.messages)
 
 
-class TestAgent(Everything, GivesStructure, Asks, Converses):
+class TestAgent(Everything, GivesStructure, Asks, Converses, Retries):
     run = staticmethod(run)
 
     @pytest.fixture(autouse=True)
