@@ -6,8 +6,8 @@ It wraps the model, because the SDK's hooks can end a run only by raising, and `
 import copy
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from time import time
 from typing import Any
@@ -19,7 +19,7 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.result import RunResultBase
 from openai.types import responses
 
-from .._core.decision import Decision, LoopStopped
+from .._core.decision import Decision
 from .._guard.guard import Guard
 from .._guard.policy_file import PolicySource
 from .._guard.reporter import Reply
@@ -31,15 +31,14 @@ from ._hook import Hook
 from ._host import contained, guard_for, off_the_event_loop
 from ._memory import ByObject
 from ._openai_agents_notes import keep_notes, keep_turn, with_notes
-from ._openai_agents_tools import add_guardrail, requested, run_for_request, runs_by_call
+from ._openai_agents_runs import invocation_for_request, invocations, requested
+from ._openai_agents_tools import add_guardrail
 from ._words import OnStop, closing_message
 
 __all__ = ["LoopGuardModel", "stop_decision"]
 
 # Beside an output item: on it, the decision would be sent to the provider with the history.
 _stops: ByObject[Decision] = ByObject()
-# By run, from a model call that failed until its retry.
-_unkept_notes: ByObject[dict[str, str]] = ByObject()
 
 
 class _StoppedError(agents.AgentsException):
@@ -78,7 +77,7 @@ class LoopGuardModel(agents.Model):
     async def get_response(self, *args: Any, **kwargs: Any) -> agents.ModelResponse:
         step = await off_the_event_loop(_Step, self, *args, guard=self._guard, **kwargs)
         if step.verdict.calls_model:
-            with step.model_call() as call:
+            with step.verdict.model_call(), step.run.model_call(step.reply) as call:
                 response: agents.ModelResponse = await self._wrapped.get_response(*step.args, **step.kwargs)
                 if await step.accept(call, response):
                     return response
@@ -87,7 +86,7 @@ class LoopGuardModel(agents.Model):
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
         step, is_accepted = await off_the_event_loop(_Step, self, *args, guard=self._guard, **kwargs), False
         if step.verdict.calls_model:
-            with step.model_call() as call:
+            with step.verdict.model_call(), step.run.model_call(step.reply) as call:
                 events = self._wrapped.stream_response(*step.args, **step.kwargs)
                 # A stream ends its span when it is closed, which must not be left to the garbage collector.
                 async with aclosing(events) if hasattr(events, "aclose") else nullcontext():
@@ -98,6 +97,13 @@ class LoopGuardModel(agents.Model):
         if step.verdict.ending and not is_accepted:
             for event in _events_of(step.close()):
                 yield event
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        with contained():
+            if invocation := invocations.get(owner):
+                invocation.end()
+        if "_wrapped" in vars(self):
+            await self._wrapped._cleanup_on_run_end(owner)
 
     def _reports_dispatch(self, *, stream: bool) -> bool:
         """Not passed on: the runner would wait for this object's report, and the wrapped model gives only its own."""
@@ -136,16 +142,12 @@ class _Step:
         self._schema = output_schema if output_schema and not output_schema.is_plain_text() else None
         self._items = [{"role": "user", "content": input}] if isinstance(input, str) else input
         last = self._items[-1] if self._items and isinstance(self._items[-1], dict) else {}
-        self.run = run_for_request(model._guard, self._items)
-        self._runs, self._last_call_id = runs_by_call(), last.get("call_id")
-        try:
-            with self.run.inside():
-                self.verdict = self._hook.before_model(has_called="call_id" in last)
-        except LoopStopped:
-            self.run.end()
-            raise
-        self._notes = {last["call_id"]: self.verdict.note} if self.verdict.note else _unkept_notes.get(self.run) or {}
-        _unkept_notes.set(self.run, None)
+        self._invocation = invocation_for_request(model._guard, self._items)
+        self.run, self._notes = self._invocation.run, self._invocation.notes
+        with self.run.inside():
+            self.verdict = self._hook.before_model(has_called="call_id" in last)
+        if self.verdict.note:
+            self._notes[last["call_id"]] = self.verdict.note
         sent, settings = input, _or_defaults(model_settings, model._given)
         with contained():
             add_guardrail(tools)
@@ -157,24 +159,13 @@ class _Step:
         self.reply = Reply(model=name and str(name), position=len(self._items), read_request=lambda: sent)
         self.reply.prompt = to_text(last.get("content")) if last.get("role") == "user" else None
 
-    @contextmanager
-    def model_call(self) -> Iterator[FirstHandCall]:
-        """The runner may make a call that failed again, which must find the same run and carry the same note."""
-        with self.verdict.model_call(), self.run.model_call(self.reply) as call:
-            try:
-                yield call
-            except BaseException:
-                if self._last_call_id and not self.verdict.ending:
-                    self._runs[self._last_call_id] = self.run
-                    _unkept_notes.set(self.run, self._notes)
-                raise
-
     async def accept(self, call: FirstHandCall, response: Any) -> bool:
         """Count the response. Returns False if it should be a final answer, and is none."""
         output = response.output
         with contained():
             self._count(call, response)
             keep_notes(output, self._notes)
+        self._invocation.notes = {}
         if not self.verdict.ending:
             if self._hook.on_stop == "ask":
                 await off_the_event_loop(self._pause_if_stopped, output, guard=self.run.processor)
@@ -188,7 +179,7 @@ class _Step:
         return True
 
     def close(self) -> responses.ResponseOutputMessage:
-        self.run.end()
+        self._invocation.waits_for_tools = False
         if self._schema:
             raise _StoppedError(self.verdict.stop)
         text = responses.ResponseOutputText(type="output_text", text=self.verdict.closing, annotations=[])
@@ -206,12 +197,11 @@ class _Step:
         if used and used.total_tokens:
             reply.usage = provider_usage({**vars(used), "input_tokens_details": used.input_tokens_details.model_dump()})
         self.run.add_reply(call, lambda: reply)
-        self._runs.update({each.id: self.run for each in reply.calls})
+        self._invocation.runs_by_call.update({each.id: self.run for each in reply.calls})
+        self._invocation.waits_for_tools = bool(reply.calls)
         if limits_calls(self.run.processor.policy):
             group = getattr(agents.get_current_trace(), "group_id", None)
             keep_turn(response.output, self._items, self.kwargs.get("conversation_id") or group)
-        if not reply.calls:
-            self.run.end()
 
     def _pause_if_stopped(self, output: list[Any]) -> None:
         """The runner looks this response's calls up in the same list of tools, which it makes anew for each turn."""

@@ -19,6 +19,7 @@ from agents import (
     function_tool,
     set_trace_processors,
 )
+from agents.extensions.handoff_filters import remove_all_tools
 from openai import AsyncOpenAI, RateLimitError
 from openinference.instrumentation.openai import OpenAIInstrumentor
 from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
@@ -162,13 +163,19 @@ def test_a_model_without_the_wrapper_is_not_sent_the_kept_notes(server, openinfe
     assert "loopguard" not in str(talk.requests[0])
 
 
-def test_agents_that_hand_off_for_ever_are_stopped_by_the_budget(server, telemetry, openinference):
+@pytest.mark.parametrize("tracing_disabled", [False, True])
+@pytest.mark.parametrize("history", [{}, {"handoff_input_filter": remove_all_tools}, {"nest_handoff_history": True}])
+def test_agents_that_hand_off_for_ever_are_stopped_by_the_budget(
+    server, telemetry, openinference, history, tracing_disabled
+):
     telemetry.use(Policy(budget=Budget(max_steps=4)))
     first, second = Agent("first"), Agent("second")
     first.handoffs, second.handoffs = [second], [first]
     talk = server.begin("hands_off", is_history_checked=False)  # each agent has other tools
-    result = Runner.run_sync(first, talk.task, run_config=RunConfig(model=LoopGuardModel(MODEL)))
+    config = RunConfig(model=LoopGuardModel(MODEL), tracing_disabled=tracing_disabled, **history)
+    result = Runner.run_sync(first, talk.task, run_config=config)
     assert (stop_decision(result).reason, len(talk.requests)) == ("max_steps", 4)
+    assert [span.parent for span in telemetry.spans].count(None) == 1
 
 
 def test_a_structured_output_is_not_made_up(server, openinference):
@@ -212,7 +219,7 @@ def test_the_span_of_a_run_that_raised_does_not_last_until_it_is_collected(serve
     with pytest.raises(error) as raised:
         Runner.run_sync(make_agent(on_stop="raise"), talk.task, max_turns=2 if error is MaxTurnsExceeded else 30)
     raised_ns = time_ns()
-    assert telemetry.spans or error is not LoopStopped
+    assert telemetry.spans or error is MaxTurnsExceeded  # which waits for its tools
     raised.value.__traceback__ = None
     del raised
     gc.collect()
