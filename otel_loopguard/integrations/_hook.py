@@ -43,18 +43,23 @@ class Hook:
         check_on_stop(on_stop, can_pause=pauses_before is not None)
         self.on_stop, self._cure, self._pauses_before, self._raise_stop = on_stop, cure, pauses_before, raise_stop
 
-    def before_model(self, *, has_called: bool, expects_spans: bool = True, has_replies: bool = False) -> Verdict:
+    def before_model(
+        self, *, has_called: bool, expects_spans: bool = True, has_replies: bool = False, is_denied: bool | None = None
+    ) -> Verdict:
         """Each warning gives its advice once, so the hook must store the note where later requests find it.
 
         Args:
             has_called: False before a run's first call. A stopped run then closes, or a quota would never hold.
                 Advice waits for the first result.
             has_replies: Advise without a result too, for an agent that can loop without tools.
+            is_denied: A person has turned the last call down. If the hook cannot tell, a result after a pause says so.
         """
         with contained():
             decision = _decision()
-            if has_called and decision.should_stop and _stopped.has(decision, "paused"):
-                decision = _resume(decision)  # a person has turned the call down, with guidance as its result
+            if is_denied is None:
+                is_denied = has_called and _stopped.has(decision, "paused")
+            if is_denied and decision.should_stop and self.on_stop == "ask":
+                decision = _resume(decision)
             if decision.should_stop:
                 return self._ending(decision, has_called)
             if not (has_called or has_replies):
@@ -99,7 +104,10 @@ class Hook:
             if self._pauses_before == "model":
                 return Verdict(None, "ask", stop, closing_message(stop))
             if _stopped.add(stop, "asked"):  # only a tool call can wait, so the model gets to make one
+                _stopped.add(stop, ("asked at", stop.totals.steps))
                 return Verdict(paragraph(stop.advice) if stop.advice else None)
+            if _stopped.has(stop, ("asked at", stop.totals.steps)):  # that call failed, and is made again
+                return Verdict()
         if has_called and self.on_stop in ("answer", "ask") and _stopped.add(stop, "answered"):
             return _last_call(stop)
         return Verdict(None, "close", stop, closing_message(stop, self.on_stop))

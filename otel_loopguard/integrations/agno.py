@@ -182,9 +182,9 @@ class _GuardedModel:
         with contained():
             messages: list[Message] = request["messages"]
             call_id, output = messages and messages[-1].tool_call_id, request.get("run_response")
-            if output and any(each.confirmed is False and each.tool_call_id == call_id for each in output.tools or ()):
-                self._loopguard.pause_before_tool(is_approved=True)  # a person has replied with guidance
-            verdict = self._loopguard.before_model(has_called=bool(call_id))
+            # A call that names no tool gets its result without waiting, so a result alone is no reply.
+            denied = [each.tool_call_id for each in (output and output.tools) or () if each.confirmed is False]
+            verdict = self._loopguard.before_model(has_called=bool(call_id), is_denied=call_id in denied)
             if output is not None:
                 _outputs.set(request.get("assistant_message"), weakref.ref(output))
                 _record(output, verdict)

@@ -206,7 +206,10 @@ class _Step:
     def _pause_if_stopped(self, output: list[Any]) -> None:
         """The runner looks this response's calls up in the same list of tools, which it makes anew for each turn."""
         with contained(), self.run.inside():
-            if any(item.type == "function_call" for item in output) and (pause := self._hook.pause_before_tool()):
+            # A handoff is a function call too, but cannot wait.
+            can_wait = {tool.name for tool in self._tools if isinstance(tool, agents.FunctionTool)}
+            called = {item.name for item in output if item.type == "function_call"}
+            if called & can_wait and (pause := self._hook.pause_before_tool()):
                 _stops.set(output[-1], pause.stop)
                 self._tools[:] = map(_needing_approval, self._tools)
 

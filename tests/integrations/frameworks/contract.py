@@ -437,6 +437,18 @@ class Retries:
         self.assert_advised_then_stopped(talk, self.run(talk.task, retries=True))
 
 
+class RetriesBeforeAsking(Retries):
+    """For a hook that lets the model make one more call, since only a tool call can wait. `ask` takes `retries`."""
+
+    def test_a_person_is_asked_though_the_call_after_the_stop_is_retried(self, server):
+        talk = server.begin("stuck", fails_once_at={5})
+        asked, outcome = self.ask(talk.task, GUIDANCE, retries=True)
+        assert (asked.reason, outcome.answer, outcome.stop) == ("tool_repeat", ANSWER, None)
+        assert talk.last_result(5).endswith(asked.advice)
+        assert talk.last_result(5).count(asked.advice) == 1
+        assert GUIDANCE in talk.last_result(6)
+
+
 class Everything(Hook, Refuses, EndsWell):
     pass
 

@@ -47,6 +47,8 @@ def tool_calls(script, turn, job, is_advised, is_guided):
         return refunds[script][turn] if turn < len(refunds[script]) else []
     if script == "parcel":
         return [("track_parcel", {"order": 8})]
+    if script == "invents_a_tool":
+        return [SEARCH] if turn < LONG_RUN else []
     if script == "insists":
         return [refund] if turn < LONG_RUN else []
     if is_guided:
@@ -144,6 +146,8 @@ class _Handler(BaseHTTPRequestHandler):
             talk.in_step_with.wait(60)
         wanted = tool_calls(talk.script, turn, f"job-{talk.number}", any(talk.advice_counts), GUIDANCE in body)
         text, calls = _in_the_form_asked(body, request, wanted)
+        if talk.script == "invents_a_tool" and calls:
+            calls = [("look_up", SEARCH[1])]
         if LAST_CALL in _TAG.split(body)[-1]:  # in this turn
             if talk.script == "fails_at_last":
                 return self._send(json.dumps({"error": {"message": "no answer"}}), status=400)

@@ -21,10 +21,11 @@ from tests.integrations.frameworks.contract import (
     Everything,
     GivesStructure,
     Outcome,
-    Retries,
+    RetriesBeforeAsking,
     instrumented,
     tracer,
 )
+from tests.integrations.frameworks.model_server import ANSWER
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -43,14 +44,14 @@ def outcome_of(output):
     return Outcome(output.content, stop_decision(output), [message.to_dict() for message in output.messages])
 
 
-class TestRun(Everything, GivesStructure, Asks, Converses, Retries):
+class TestRun(Everything, GivesStructure, Asks, Converses, RetriesBeforeAsking):
     calls_before_pause = 6
 
     def run(self, task, **options):
         return outcome_of(make_agent(**options).run(task))
 
-    def ask(self, task, guidance):
-        agent = make_agent("ask", db=InMemoryDb())
+    def ask(self, task, guidance, **options):
+        agent = make_agent("ask", db=InMemoryDb(), **options)
         paused = agent.run(task)
         asked = stop_decision(paused)
         for each in paused.active_requirements:
@@ -69,16 +70,16 @@ class TestStreamed(EndsWell):
         return outcome_of([event for event in events if isinstance(event, RunOutput)][-1])
 
 
-class TestArun(Everything, AsksOffTheEventLoop, Retries):
+class TestArun(Everything, AsksOffTheEventLoop, RetriesBeforeAsking):
     calls_before_pause = 6
 
     async def start(self, agent, task):
         return await agent.arun(task)
 
-    def ask(self, task, guidance):
+    def ask(self, task, guidance, **options):
         async def main():
             async with AsyncOpenAI() as client:
-                agent = make_agent("ask", client=client, db=InMemoryDb())
+                agent = make_agent("ask", client=client, db=InMemoryDb(), **options)
                 paused = await self.start(agent, task)
                 asked = stop_decision(paused)
                 for each in paused.active_requirements:
@@ -133,3 +134,12 @@ def test_a_team_is_stopped(server):
     with tracer.start_as_current_span("request"):  # the instrumentor leaves a team's span current
         output = add_loopguard(team, on_stop="answer").run(server.begin("stuck").task)
     assert (output.content, stop_decision(output).reason) == ("All done.", "tool_repeat")
+
+
+@pytest.mark.parametrize("way", [TestRun, TestArun, TestArunStreamed])
+def test_a_call_of_no_tool_cannot_wait_for_a_person_so_the_run_ends_with_an_answer(server, way):
+    answered, asked = server.begin("invents_a_tool"), server.begin("invents_a_tool")
+    reason = way().run(answered.task, on_stop="answer").stop.reason
+    outcome = way().run(asked.task, on_stop="ask")
+    assert (len(asked.requests), outcome.answer) == (len(answered.requests) + 1, ANSWER)
+    assert outcome.stop.reason == reason

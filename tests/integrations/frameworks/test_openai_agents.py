@@ -37,7 +37,7 @@ from tests.integrations.frameworks.contract import (
     GivesStructure,
     Obeys,
     Outcome,
-    Retries,
+    RetriesBeforeAsking,
     Terms,
     _refunds,
     assert_counts_past_the_attribute_limit,
@@ -95,10 +95,10 @@ class Runs:
 
         asyncio.run(turns())
 
-    def ask(self, task, guidance):
+    def ask(self, task, guidance, **options):
         async def pause_and_reply():
             async with AsyncOpenAI() as client:
-                agent = make_agent(self.api(MODEL, client), on_stop="ask")
+                agent = make_agent(self.api(MODEL, client), on_stop="ask", **options)
                 paused = await self.start(agent, task)
                 state = paused.to_state()
                 for call in paused.interruptions:
@@ -109,11 +109,11 @@ class Runs:
 
 
 @pytest.mark.usefixtures("openinference")
-class TestRun(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses, Retries):
+class TestRun(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses, RetriesBeforeAsking):
     pass
 
 
-class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses, Retries):
+class TestRunStreamed(Runs, FirstHand, Everything, GivesStructure, AsksOffTheEventLoop, Converses, RetriesBeforeAsking):
     """With no instrumentor."""
 
     async def start(self, agent, task, **options):
@@ -176,6 +176,22 @@ def test_agents_that_hand_off_for_ever_are_stopped_by_the_budget(
     result = Runner.run_sync(first, talk.task, run_config=config)
     assert (stop_decision(result).reason, len(talk.requests)) == ("max_steps", 4)
     assert [span.parent for span in telemetry.spans].count(None) == 1
+
+
+@pytest.mark.parametrize("budget", [Budget(), Budget(max_steps=4)], ids=["a loop", "a budget"])
+def test_handoffs_cannot_wait_for_a_person_so_the_run_ends_with_an_answer(server, telemetry, budget):
+    telemetry.use(Policy(budget=budget))
+    first, second = Agent("first"), Agent("second")
+    first.handoffs, second.handoffs = [second], [first]
+
+    def run(on_stop):
+        talk = server.begin("hands_off", is_history_checked=False)
+        config = RunConfig(model=LoopGuardModel(MODEL, on_stop=on_stop))
+        result = Runner.run_sync(first, talk.task, run_config=config, max_turns=60)
+        return stop_decision(result).reason, result.final_output, len(talk.requests)
+
+    reason, _, calls = run("answer")
+    assert run("ask") == (reason, ANSWER, calls + 1)
 
 
 def test_a_structured_output_is_not_made_up(server, openinference):

@@ -15,7 +15,7 @@ from tests.integrations.frameworks.contract import (
     FirstHand,
     GivesStructure,
     Outcome,
-    Retries,
+    RetriesBeforeAsking,
     Terms,
     refund,
 )
@@ -47,7 +47,7 @@ def make_agent(on_stop=None, guard=None, retries=False, **options):
     )
 
 
-class TestRun(FirstHand, Everything, GivesStructure, Asks, Converses, Retries):
+class TestRun(FirstHand, Everything, GivesStructure, Asks, Converses, RetriesBeforeAsking):
     calls_before_pause = 6
     raises = RunCancelled
 
@@ -65,9 +65,9 @@ class TestRun(FirstHand, Everything, GivesStructure, Asks, Converses, Retries):
 
         return asyncio.run(together())
 
-    def ask(self, task, guidance):
+    def ask(self, task, guidance, **options):
         async def pause_and_reply():
-            async with make_agent("ask", output_type=[str, DeferredToolRequests]) as agent:
+            async with make_agent("ask", output_type=[str, DeferredToolRequests], **options) as agent:
                 paused = await agent.run(task)
                 replies = {
                     call.tool_call_id: ToolDenied(guidance) if guidance else True for call in paused.output.approvals
